@@ -1,0 +1,53 @@
+//! `gpulb run`
+
+use std::path::PathBuf;
+
+use super::source::{Source, no_library};
+use super::{Error, Simulate, block_on, own_path};
+use crate::config::Flags;
+use crate::{app, telemetry};
+
+const ONE_LINE: &str = "Without a file";
+
+#[derive(clap::Args)]
+pub(super) struct Arguments {
+    /// The config file [default: $GPULB_CONFIG, then ./config.yaml]
+    #[arg(short, long, value_name = "FILE", conflicts_with = "command")]
+    config: Option<PathBuf>,
+    #[command(flatten)]
+    simulate: Simulate,
+    /// The GPUs to use, such as 0-3 or 0,2; may be repeated [default: all]
+    #[arg(long, help_heading = ONE_LINE)]
+    gpus: Vec<String>,
+    /// Where clients connect; may be repeated [default: 127.0.0.1:8000]
+    #[arg(long, value_name = "ADDRESS", help_heading = ONE_LINE)]
+    listen: Vec<String>,
+    /// Where health checks and the status are served [default: 127.0.0.1:8099]
+    #[arg(long, value_name = "ADDRESS", help_heading = ONE_LINE)]
+    admin: Option<String>,
+    /// How to tell that a worker is ready: auto, /a/path, grpc, grpc:SERVICE or tcp [default: auto]
+    #[arg(long, value_name = "PROBE", help_heading = ONE_LINE)]
+    ready: Option<String>,
+    /// The worker's command line; {port} stands for the port that it must listen on
+    #[arg(last = true, help_heading = ONE_LINE)]
+    command: Vec<String>,
+}
+
+pub(super) fn run(arguments: Arguments) -> Result<(), Error> {
+    let Arguments { config, simulate, gpus, listen, admin, ready, command } = arguments;
+    let flags = Flags { listen, admin, gpus, ready, command };
+    let source = if !flags.command.is_empty() {
+        Source::from_flags(&flags)?
+    } else if let Some((flag, key)) = flags.first_given() {
+        return Err(Error::Usage(format!("{flag} goes with a command after `--`; in a config file, set `{key}`")));
+    } else {
+        Source::from_file(config)?
+    };
+    let host = source.host(&simulate)?.ok_or_else(no_library)?;
+    let plans = source.plan(&host)?;
+
+    telemetry::start(source.config.log_level)?;
+    let outcome = block_on(app::run(source.config, host, plans, own_path()?));
+    telemetry::flush();
+    outcome
+}

@@ -1,0 +1,46 @@
+//! Reads `command`: a list, or one string with shell quoting but no shell.
+
+use super::ConfigError;
+use super::field::Field;
+use super::template::{Part, Template, is_variable_name};
+
+/// Stands on both sides of a part's number while the string is split. No value can hold it.
+const MARK: char = '\0';
+const SHELL_OPERATORS: [&str; 10] = ["&&", "||", "|", ";", "&", ">", ">>", "<", "2>", "2>&1"];
+
+pub(super) fn read(field: &Field) -> Result<Vec<Template>, ConfigError> {
+    let words = if field.is_list() {
+        field.items().iter().map(Field::template).collect::<Result<_, _>>()?
+    } else {
+        split(&field.template()?).map_err(|cause| field.error(cause))?
+    };
+    let program = words.first().map(|word| word.render(&|_| None)).unwrap_or_default();
+    if program.trim().is_empty() {
+        return Err(field.error("there is no program to run; write for example `python server.py --port {port}`"));
+    }
+    if let Some((name, _)) = program.split_once('=').filter(|(name, _)| is_variable_name(name)) {
+        return Err(field.error(format!("no shell runs this, so set {name} under `env`, or start with `env {name}=…`")));
+    }
+    Ok(words)
+}
+
+/// Splits before variables are filled in, so that a space or a quote in one never makes a new word.
+fn split(line: &Template) -> Result<Vec<Template>, String> {
+    let mask = |(number, part): (usize, &Part)| match part {
+        Part::Text(text) => text.clone(),
+        _ => format!("{MARK}{number}{MARK}"),
+    };
+    let masked: String = line.0.iter().enumerate().map(mask).collect();
+    let words = shlex::split(&masked).ok_or("a quote is never closed, or a backslash ends the line")?;
+    let is_unquoted = |word: &str| masked.split_whitespace().any(|bare| bare == word);
+    if let Some(operator) = words.iter().find(|word| SHELL_OPERATORS.contains(&word.as_str()) && is_unquoted(word)) {
+        return Err(format!(
+            "no shell runs this, so `{operator}` would be an argument; write `sh -c '…'`, or quote it"
+        ));
+    }
+    let unmask = |(position, piece): (usize, &str)| match position % 2 {
+        0 => Some(Part::Text(piece.to_owned())),
+        _ => line.0.get(piece.parse::<usize>().ok()?).cloned(),
+    };
+    Ok(words.iter().map(|word| Template(word.split(MARK).enumerate().filter_map(unmask).collect())).collect())
+}

@@ -1,0 +1,45 @@
+//! What is wrong with a config, and where.
+
+use std::fmt;
+
+use super::yaml::NodeId;
+
+/// A key's dotted path, and the node whose line a message should name.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Place {
+    pub path: String,
+    pub(super) node: Option<NodeId>,
+}
+
+impl Place {
+    pub(super) fn key(&self, key: &str, node: Option<NodeId>) -> Self {
+        let dot = if self.path.is_empty() { "" } else { "." };
+        Self { path: format!("{}{dot}{}", self.path, key.escape_debug()), node: node.or(self.node) }
+    }
+
+    pub(super) fn item(&self, index: usize, node: Option<NodeId>) -> Self {
+        Self { path: format!("{}[{index}]", self.path), node: node.or(self.node) }
+    }
+
+    pub fn error(&self, message: impl fmt::Display) -> ConfigError {
+        ConfigError { place: self.clone(), message: message.to_string() }
+    }
+}
+
+/// [`Document::explain`](super::Document::explain) adds the file and the line.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ConfigError {
+    pub place: Place,
+    pub message: String,
+}
+
+/// The end of a message about an unknown word: the nearest known one, if it is near, and all of them.
+pub(super) fn suggest(word: &str, known: &[&str]) -> String {
+    let word = word.to_lowercase();
+    let nearest = known.iter().map(|k| (strsim::damerau_levenshtein(&word, k), k)).min();
+    let all = known.join(", ");
+    match nearest {
+        Some((distance, near)) if distance <= 1 + word.len() / 5 => format!("did you mean `{near}`? (known: {all})"),
+        _ => format!("use one of: {all}"),
+    }
+}

@@ -1,0 +1,134 @@
+//! Walks the tree while keeping track of where it is, so that every error names its key.
+
+use std::fmt::Display;
+
+use super::error::suggest;
+use super::template::{Placeholders, Template};
+use super::yaml::{Node, Value};
+use super::{ConfigError, Environment, Place, Placed};
+
+/// One value of the config.
+#[derive(Clone)]
+pub(super) struct Field<'a> {
+    node: &'a Node,
+    pub place: Place,
+    pub environment: Environment<'a>,
+}
+
+impl<'a> Field<'a> {
+    pub fn root(node: &'a Node, environment: Environment<'a>) -> Self {
+        Self { node, place: Place::default(), environment }
+    }
+
+    pub fn error(&self, message: impl Display) -> ConfigError {
+        self.place.error(message)
+    }
+
+    pub fn placed<T>(&self, value: T) -> Placed<T> {
+        Placed { value, place: self.place.clone() }
+    }
+
+    pub fn is_list(&self) -> bool {
+        matches!(self.node.value, Value::List(_))
+    }
+
+    /// The value as it stands in the file.
+    pub fn written(&self) -> Result<String, ConfigError> {
+        match &self.node.value {
+            Value::Scalar { text, .. } => Ok(text.clone()),
+            Value::List(_) => Err(self.error("expected one value, not a list; if it is text, put quotes around it")),
+            Value::Map(entries) => match entries.as_slice() {
+                // YAML reads a bare {port} as a map with one key and no value.
+                [(key, value)] if value.text() == Some("") && value.is_null() => {
+                    Ok(format!("{{{}}}", key.text().unwrap_or_default()))
+                }
+                _ => Err(self.error("expected one value, not a map; if it is text, put quotes around it")),
+            },
+        }
+    }
+
+    pub fn template(&self) -> Result<Template, ConfigError> {
+        Template::parse(&self.written()?, self.environment, Placeholders::Read).map_err(|cause| self.error(cause))
+    }
+
+    /// The value with `${VAR}` expanded and outer spaces dropped, then read by `read`.
+    pub fn parse<T, E: Display>(&self, read: impl FnOnce(&str) -> Result<T, E>) -> Result<T, ConfigError> {
+        if self.node.is_null() {
+            return Err(self.error("this has no value; give one, or remove it"));
+        }
+        let template = Template::parse(&self.written()?, self.environment, Placeholders::AreText);
+        let text = template.map_err(|cause| self.error(cause))?.render(&|_| None);
+        read(text.trim()).map_err(|cause| self.error(cause))
+    }
+
+    /// The items of a list. One value stands for a list of one.
+    pub fn items(&self) -> Vec<Self> {
+        let Value::List(items) = &self.node.value else { return vec![self.clone()] };
+        let item = |(n, node): (usize, &'a Node)| Self { node, place: self.place.item(n, node.id), ..*self };
+        items.iter().enumerate().map(item).collect()
+    }
+
+    /// The entries of a map whose keys the user chooses.
+    pub fn entries(&self) -> Result<Vec<(&'a str, Self)>, ConfigError> {
+        let entry = |(key, node): &'a (Node, Node)| {
+            let name = key.text().unwrap_or_default();
+            (name, Self { node, place: self.place.key(name, key.id), ..*self })
+        };
+        match &self.node.value {
+            Value::Map(entries) => Ok(entries.iter().map(entry).collect()),
+            // What is left of a section whose lines are all commented out.
+            Value::Scalar { null: true, .. } => Ok(Vec::new()),
+            _ => Err(self.error("expected `key: value` pairs, each with a space after the colon")),
+        }
+    }
+
+    /// A map that may hold only `keys`.
+    pub fn section(&self, keys: &[&str]) -> Result<Section<'a>, ConfigError> {
+        let entries = self.entries().map_err(|error| self.error(format!("{} ({})", error.message, keys.join(", "))))?;
+        if let Some((key, field)) = entries.iter().find(|(key, _)| !keys.contains(key)) {
+            return Err(field.error(format!("unknown key; {}", suggest(key, keys))));
+        }
+        Ok(Section { entries, place: self.place.clone() })
+    }
+}
+
+pub(super) struct Section<'a> {
+    entries: Vec<(&'a str, Field<'a>)>,
+    pub place: Place,
+}
+
+impl<'a> Section<'a> {
+    pub fn get(&self, key: &str) -> Option<&Field<'a>> {
+        self.entries.iter().find(|(name, _)| *name == key).map(|(_, field)| field)
+    }
+
+    /// Where `key` is, or else where it would go.
+    pub fn place_of(&self, key: &str) -> Place {
+        self.get(key).map_or_else(|| self.place.key(key, None), |field| field.place.clone())
+    }
+
+    pub fn optional<T, E: Display>(
+        &self,
+        key: &str,
+        read: impl FnOnce(&str) -> Result<T, E>,
+    ) -> Result<Option<T>, ConfigError> {
+        self.get(key).map(|field| field.parse(read)).transpose()
+    }
+
+    pub fn or<T, E: Display>(
+        &self,
+        key: &str,
+        default: T,
+        read: impl FnOnce(&str) -> Result<T, E>,
+    ) -> Result<T, ConfigError> {
+        Ok(self.optional(key, read)?.unwrap_or(default))
+    }
+
+    /// The section under `key`, which is empty if the key is absent.
+    pub fn section(&self, key: &str, keys: &[&str]) -> Result<Self, ConfigError> {
+        match self.get(key) {
+            Some(field) => field.section(keys),
+            None => Ok(Self { entries: Vec::new(), place: self.place_of(key) }),
+        }
+    }
+}

@@ -1,0 +1,74 @@
+//! The one-line form. Its flags become the tree that a file would give, so both get the same checks.
+
+use std::path::Path;
+
+use super::yaml::{Node, Value};
+use super::{Config, ConfigError, Environment};
+
+const FLAG_OF_KEY: [(&str, &str); 5] = [
+    ("listen", "--listen"),
+    ("admin.listen", "--admin"),
+    ("upstreams.default.gpus", "--gpus"),
+    ("upstreams.default.ready", "--ready"),
+    ("upstreams.default.command", "the command"),
+];
+
+#[derive(Debug, Default)]
+pub struct Flags {
+    pub listen: Vec<String>,
+    pub admin: Option<String>,
+    pub gpus: Vec<String>,
+    pub ready: Option<String>,
+    pub command: Vec<String>,
+}
+
+impl Flags {
+    pub fn to_config(&self, folder: &Path, environment: Environment) -> Result<Config, ConfigError> {
+        let upstream = map([
+            ("command", Some(list(&self.command))),
+            ("gpus", one_or_list(&self.gpus)),
+            ("ready", self.ready.as_deref().map(scalar)),
+        ]);
+        let tree = map([
+            ("listen", one_or_list(&self.listen)),
+            ("admin", Some(map([("listen", self.admin.as_deref().map(scalar))]))),
+            ("upstreams", Some(map([("default", Some(upstream))]))),
+        ]);
+        Config::from_tree(&tree, folder, environment)
+    }
+
+    /// A flag that was given, with the key that does its job in a file.
+    pub fn first_given(&self) -> Option<(&'static str, &'static str)> {
+        let given = [!self.listen.is_empty(), self.admin.is_some(), !self.gpus.is_empty(), self.ready.is_some()];
+        let ((key, flag), _) = FLAG_OF_KEY.into_iter().zip(given).find(|(_, given)| *given)?;
+        Some((flag, key.trim_start_matches("upstreams.default.")))
+    }
+
+    /// Names the flag, since the user wrote no key.
+    pub fn explain(error: &ConfigError) -> String {
+        let path = error.place.path.as_str();
+        let flag = FLAG_OF_KEY.iter().find(|(key, _)| path.starts_with(key)).map_or(path, |(_, flag)| flag);
+        format!("{flag}: {}", error.message)
+    }
+}
+
+fn scalar(text: &str) -> Node {
+    Node { id: None, value: Value::Scalar { text: text.to_owned(), null: false } }
+}
+
+fn list(items: &[String]) -> Node {
+    Node { id: None, value: Value::List(items.iter().map(|item| scalar(item)).collect()) }
+}
+
+fn one_or_list(items: &[String]) -> Option<Node> {
+    match items {
+        [] => None,
+        [only] => Some(scalar(only)),
+        _ => Some(list(items)),
+    }
+}
+
+fn map<const N: usize>(entries: [(&str, Option<Node>); N]) -> Node {
+    let given = entries.into_iter().filter_map(|(key, value)| Some((scalar(key), value?)));
+    Node { id: None, value: Value::Map(given.collect()) }
+}

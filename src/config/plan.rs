@@ -1,0 +1,154 @@
+//! Lays a config over the host's devices: which worker runs where, with what command line.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use http::uri::Authority;
+
+use super::{Config, ConfigError, HTTP_PORT, PinBy, Server, Supervised, Template, Upstream, Workers};
+use crate::device::{Device, Inventory, join_ids};
+
+pub struct UpstreamPlan {
+    pub config: Upstream,
+    pub workers: Vec<WorkerPlan>,
+}
+
+#[derive(Clone)]
+pub struct WorkerPlan {
+    /// Its position within the upstream, and the value of `{worker}`.
+    pub number: usize,
+    /// Empty for a server that is on no GPU of this host.
+    pub devices: Vec<Device>,
+    pub origin: Origin,
+}
+
+#[derive(Clone)]
+pub enum Origin {
+    Supervised(Arc<Supervised>),
+    External { http: Authority, grpc: Authority },
+}
+
+/// A command line and the variables to add to gpulb's own environment.
+pub struct Launch {
+    pub words: Vec<String>,
+    pub env: Vec<(String, String)>,
+}
+
+impl Config {
+    pub fn plan(&self, inventory: &Inventory) -> Result<Vec<UpstreamPlan>, ConfigError> {
+        let plan = |upstream: &Upstream| {
+            let placed = match &upstream.workers {
+                Workers::Supervised(supervised) => place_workers(supervised, inventory)?,
+                Workers::External(servers) => {
+                    servers.iter().map(|server| place_server(server, inventory)).collect::<Result<_, _>>()?
+                }
+            };
+            let worker = |(number, (devices, origin))| WorkerPlan { number, devices, origin };
+            Ok(UpstreamPlan { config: upstream.clone(), workers: placed.into_iter().enumerate().map(worker).collect() })
+        };
+        self.upstreams.iter().map(plan).collect()
+    }
+}
+
+fn place_workers(config: &Supervised, inventory: &Inventory) -> Result<Vec<(Vec<Device>, Origin)>, ConfigError> {
+    let devices = inventory.select(&config.gpus.value).map_err(|cause| config.gpus.place.error(cause))?;
+    let devices: Vec<Device> = devices.into_iter().cloned().collect();
+    let (size, place) = (config.gpus_per_worker.value, &config.gpus_per_worker.place);
+    if !devices.len().is_multiple_of(size) {
+        let ids = join_ids(&devices);
+        return Err(
+            place.error(format!("GPUs {ids} do not split into groups of {size}; list a multiple of {size} in `gpus`"))
+        );
+    }
+    if let Some(slice) = devices.iter().find(|device| size > 1 && device.id.slice.is_some()) {
+        return Err(
+            place.error(format!("CUDA gives a process one MIG slice at most; leave {} out of `gpus`", slice.id))
+        );
+    }
+    let origin = Origin::Supervised(Arc::new(config.clone()));
+    let copies = |group: &[Device]| vec![(group.to_vec(), origin.clone()); config.workers_per_gpu];
+    Ok(devices.chunks(size).flat_map(copies).collect())
+}
+
+fn place_server(server: &Server, inventory: &Inventory) -> Result<(Vec<Device>, Origin), ConfigError> {
+    let devices = match &server.gpus {
+        Some(gpus) => inventory.select(&gpus.value).map_err(|cause| gpus.place.error(cause))?,
+        None => Vec::new(),
+    };
+    let origin = Origin::External { http: server.http.clone(), grpc: server.grpc.clone() };
+    Ok((devices.into_iter().cloned().collect(), origin))
+}
+
+impl Supervised {
+    /// The port placeholders that the command or its environment mentions.
+    pub fn ports(&self) -> BTreeSet<&str> {
+        self.command.iter().chain(self.env.iter().map(|(_, value)| value)).flat_map(Template::ports).collect()
+    }
+}
+
+impl WorkerPlan {
+    /// What to run, given the worker's ports and the path of this binary.
+    pub fn launch(&self, config: &Supervised, ports: &BTreeMap<String, u16>, own_path: &str) -> Launch {
+        let fill = |name: &str| self.fill(name, own_path).or_else(|| ports.get(name).map(u16::to_string));
+        let mut env = self.pin(config.pin_by);
+        env.extend(fill(HTTP_PORT).map(|port| ("PORT".to_owned(), port)));
+        env.extend(config.env.iter().map(|(name, value)| (name.clone(), value.render(&fill))));
+        Launch { words: config.command.iter().map(|word| word.render(&fill)).collect(), env }
+    }
+
+    /// One line for people. Ports and `${VAR}` stay as written, and `env` is left out: it holds secrets.
+    pub fn describe(&self, own_path: &str) -> String {
+        match &self.origin {
+            Origin::External { http, grpc } if http == grpc => format!("http://{http}"),
+            Origin::External { http, grpc } => format!("http://{http}, gRPC at http://{grpc}"),
+            Origin::Supervised(config) => {
+                let pin = self.pin(config.pin_by).into_iter().take(1).map(|(name, value)| format!("{name}={value}"));
+                let words = config.command.iter().map(|word| quoted(word.show(&|name| self.fill(name, own_path))));
+                pin.chain(words).collect::<Vec<_>>().join(" ")
+            }
+        }
+    }
+
+    /// `GPU 2`, `GPUs 2,3` or `no GPU`.
+    pub fn location(&self) -> String {
+        match self.devices.len() {
+            0 => "no GPU".to_owned(),
+            1 => format!("GPU {}", join_ids(&self.devices)),
+            _ => format!("GPUs {}", join_ids(&self.devices)),
+        }
+    }
+
+    fn fill(&self, placeholder: &str, own_path: &str) -> Option<String> {
+        match placeholder {
+            "gpu" => Some(join_ids(&self.devices)),
+            "gpu_uuid" => Some(self.uuids()),
+            "worker" => Some(self.number.to_string()),
+            "self" => Some(own_path.to_owned()),
+            _ => None,
+        }
+    }
+
+    fn uuids(&self) -> String {
+        self.devices.iter().map(|device| device.uuid.as_str()).collect::<Vec<_>>().join(",")
+    }
+
+    fn pin(&self, pin_by: PinBy) -> Vec<(String, String)> {
+        let visible = "CUDA_VISIBLE_DEVICES".to_owned();
+        if pin_by == PinBy::Uuid || self.devices.iter().any(|device| device.id.slice.is_some()) {
+            return vec![(visible, self.uuids())];
+        }
+        // Left alone, CUDA numbers the fastest card first, and NVML's index names another GPU.
+        vec![(visible, join_ids(&self.devices)), ("CUDA_DEVICE_ORDER".to_owned(), "PCI_BUS_ID".to_owned())]
+    }
+}
+
+/// Shows where a word ends. `shlex` would also quote every placeholder.
+fn quoted(word: String) -> String {
+    if word.contains(char::is_control) {
+        format!("{word:?}")
+    } else if word.is_empty() || word.contains([' ', '"', '\'', '\\', ';', '|', '&']) {
+        format!("'{}'", word.replace('\'', r"'\''"))
+    } else {
+        word
+    }
+}

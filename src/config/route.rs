@@ -1,0 +1,87 @@
+//! An upstream's `match`: which requests it takes.
+
+use http::uri::Authority;
+use http::{HeaderMap, HeaderName, HeaderValue};
+
+use super::ConfigError;
+use super::field::{Field, Section};
+use super::values::header_name;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Match {
+    /// Without a port it holds on any port.
+    host: Option<Authority>,
+    path_prefix: Option<String>,
+    /// Sorted, so that file order never makes two of these differ.
+    headers: Vec<(HeaderName, HeaderValue)>,
+}
+
+impl Match {
+    pub(super) const KEYS: [&str; 3] = ["host", "path_prefix", "headers"];
+
+    pub(super) fn read(section: &Section) -> Result<Self, ConfigError> {
+        let host = |text: &str| {
+            let host = text.parse::<Authority>().ok().filter(|_| !text.contains(['*', '@']));
+            host.ok_or_else(|| format!("{text:?} is not a host; write one whole name, such as models.example"))
+        };
+        let path_prefix = |text: &str| {
+            if text.starts_with('/') && !text.contains(['?', '#', '*', ' ']) {
+                return Ok(text.to_owned());
+            }
+            Err(format!("{text:?} is not the start of a path; write for example /v1/, with no wildcard or query"))
+        };
+        let mut headers: Vec<(HeaderName, HeaderValue)> = Vec::new();
+        for (name, field) in section.get("headers").map(Field::entries).transpose()?.unwrap_or_default() {
+            let name = header_name(name).map_err(|cause| field.error(cause))?;
+            if name == http::header::HOST {
+                return Err(field.error("HTTP/2 requests have no such header; use `match.host`"));
+            }
+            if headers.iter().any(|(earlier, _)| *earlier == name) {
+                return Err(field.error("this header is repeated, as letter case does not count; keep one of the two"));
+            }
+            let value = |text: &str| text.parse().map_err(|_| "a header cannot hold a control character");
+            headers.push((name, field.parse(value)?));
+        }
+        headers.sort_by(|a, b| a.0.as_str().cmp(b.0.as_str()));
+        Ok(Self {
+            host: section.optional("host", host)?,
+            path_prefix: section.optional("path_prefix", path_prefix)?,
+            headers,
+        })
+    }
+
+    /// The number of conditions, then the length of the prefix. The greatest wins.
+    pub(super) fn specificity(&self) -> (usize, usize) {
+        let conditions =
+            usize::from(self.host.is_some()) + usize::from(self.path_prefix.is_some()) + self.headers.len();
+        (conditions, self.path_prefix.as_ref().map_or(0, String::len))
+    }
+
+    pub fn holds(&self, host: Option<&Authority>, path: &str, headers: &HeaderMap) -> bool {
+        let same_host = |wanted: &Authority| {
+            host.is_some_and(|host| {
+                host.host().trim_end_matches('.').eq_ignore_ascii_case(wanted.host().trim_end_matches('.'))
+                    && wanted.port_u16().is_none_or(|port| host.port_u16().unwrap_or(80) == port)
+            })
+        };
+        self.host.as_ref().is_none_or(same_host)
+            && self.path_prefix.as_ref().is_none_or(|prefix| path.starts_with(prefix))
+            && self.headers.iter().all(|(name, wanted)| headers.get_all(name).iter().any(|value| value == wanted))
+    }
+
+    /// The conditions in words. Header values are left out, since one may be a tenant's secret.
+    pub fn describe(&self) -> String {
+        let host = self.host.iter().map(|host| format!("host {host}"));
+        let path = self.path_prefix.iter().map(|prefix| format!("paths under {prefix}"));
+        let headers = self.headers.iter().map(|(name, _)| format!("its value of header {name}"));
+        let conditions: Vec<_> = host.chain(path).chain(headers).collect();
+        if conditions.is_empty() { "any request".to_owned() } else { conditions.join(" with ") }
+    }
+
+    /// The path and the headers of a request that this match takes.
+    pub fn example(&self) -> (&str, Vec<String>) {
+        let host = self.host.iter().map(|host| format!("host: {host}"));
+        let headers = self.headers.iter().map(|(name, _)| format!("{name}: VALUE"));
+        (self.path_prefix.as_deref().unwrap_or("/"), host.chain(headers).collect())
+    }
+}

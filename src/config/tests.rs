@@ -1,0 +1,196 @@
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use proptest::prelude::*;
+
+use super::*;
+use crate::device::Inventory;
+
+fn environment(name: &str) -> Option<String> {
+    let known = [("SECRET", "a 'b' {port}"), ("EMPTY", ""), ("TWO", "2")];
+    known.iter().find(|(known, _)| *known == name).map(|(_, value)| value.to_string())
+}
+
+fn load(bytes: impl AsRef<[u8]>) -> Result<(Config, Vec<UpstreamPlan>), String> {
+    let document = Document::decode("f.yaml", bytes.as_ref())?;
+    let config = Config::from_document(&document, Path::new("/etc/gpulb"), &environment);
+    let config = config.map_err(|error| document.explain(&error))?;
+    let plans = config.plan(&Inventory::simulated(4)).map_err(|error| document.explain(&error))?;
+    Ok((config, plans))
+}
+
+/// A file whose one upstream has `lines`, the first of them on line 3.
+fn upstream(lines: &str) -> String {
+    format!("upstreams:\n  m:\n    {}\n", lines.replace('\n', "\n    "))
+}
+
+fn launch(worker: &WorkerPlan) -> Launch {
+    let Origin::Supervised(config) = &worker.origin else { panic!("not supervised") };
+    worker.launch(config, &BTreeMap::from([("port".into(), 1), ("grpc_port".into(), 2)]), "/bin/gpulb")
+}
+
+fn first_launch(text: impl AsRef<[u8]>) -> Launch {
+    launch(&load(text).unwrap().1[0].workers[0])
+}
+
+#[test]
+fn only_upstreams_is_required() {
+    let (config, plans) = load(upstream("command: serve")).unwrap();
+    assert_eq!(config.listen, ["127.0.0.1:8000".parse().unwrap()]);
+    assert_eq!(config.admin.listen.port(), 8099);
+    assert_eq!((config.nvml.poll, config.shutdown.grace), (Duration::from_millis(100), Duration::from_secs(30)));
+    assert_eq!(plans[0].config.queue, Queue { size: 1024, timeout: Duration::from_secs(60) });
+    assert_eq!(plans[0].workers.len(), 4);
+}
+
+#[test]
+fn bare_values_reach_the_worker_as_written() {
+    let launch =
+        first_launch(upstream("command: [a, 1.10, 007, 0x1F, 1e3, no, null, {port}]\nenv: {V: 3.10, B: True, E: }"));
+    assert_eq!(launch.words, ["a", "1.10", "007", "0x1F", "1e3", "no", "null", "1"]);
+    let env: Vec<_> = launch.env.iter().map(|(name, value)| format!("{name}={value}")).collect();
+    assert_eq!(env, ["CUDA_VISIBLE_DEVICES=0", "CUDA_DEVICE_ORDER=PCI_BUS_ID", "PORT=1", "V=3.10", "B=True", "E="]);
+}
+
+#[test]
+fn a_command_is_split_before_it_is_filled_in() {
+    let line = r#"command: a ${SECRET} ${UNSET:-x y} ${EMPTY:-d} $${HOME} {{port}} '{"a":{"b":1}}' '|' -p={grpc_port} {self} '' "#;
+    let words =
+        ["a", "a 'b' {port}", "x y", "d", "${HOME}", "{port}", r#"{"a":{"b":1}}"#, "|", "-p=2", "/bin/gpulb", ""];
+    assert_eq!(first_launch(upstream(line)).words, words);
+}
+
+#[test]
+fn what_people_are_shown_holds_no_variable_and_no_env() {
+    let (_, plans) = load(upstream("command: a --key ${SECRET} 'b c' {port} {gpu}\nenv: {K: hunter2}")).unwrap();
+    assert_eq!(plans[0].workers[3].describe(""), "CUDA_VISIBLE_DEVICES=3 a --key ${SECRET} 'b c' {port} 3");
+}
+
+#[test]
+fn groups_keep_the_order_given_and_workers_are_numbered() {
+    let text = upstream("command: a {gpu} {worker}\ngpus: [0, 2, 1, 3]\ngpus_per_worker: ${TWO}\nworkers_per_gpu: 2");
+    let lines: Vec<_> = load(text).unwrap().1[0].workers.iter().map(|worker| launch(worker).words.join(" ")).collect();
+    assert_eq!(lines, ["a 0,2 0", "a 0,2 1", "a 1,3 2", "a 1,3 3"]);
+}
+
+#[test]
+fn files_load_the_same_however_they_were_saved() {
+    let plain = "threads: 2\nupstreams:\n  m:\n    command: a {gpu}\n    gpus: [2]\n";
+    let utf16: Vec<u8> = format!("\u{feff}{plain}").encode_utf16().flat_map(u16::to_le_bytes).collect();
+    let spaced =
+        "---\n'threads ' : ' 2 '  \nadmin:\nupstreams:\n  m:\n    command:   a   {gpu}  \n    gpus: ' CUDA:2 '";
+    for bytes in [format!("\u{feff}{}", plain.replace('\n', "\r\n")).into_bytes(), utf16, spaced.into()] {
+        assert_eq!(load(&bytes).unwrap().0.threads, Some(2));
+        assert_eq!(first_launch(bytes).words, ["a", "2"]);
+    }
+}
+
+#[test]
+fn merged_keys_yield_to_own_ones_and_to_earlier_sources() {
+    let text = "upstreams:\n  a: &a {command: one, gpus: [1], match: {host: a}}\n  b: &b {command: two, gpus: [2], match: {host: b}}\n  \
+                c:\n    match: {host: c}\n    <<: [*b, *a]\n    command: three {gpu}\n";
+    assert_eq!(launch(&load(text).unwrap().1[2].workers[0]).words, ["three", "2"]);
+}
+
+#[test]
+fn the_most_conditions_win_then_the_longest_prefix_then_the_alphabet() {
+    let matches = [
+        ("rest", "{}"),
+        ("b", "{host: x}"),
+        ("a", "{headers: {x: 1}}"),
+        ("short", "{path_prefix: /v}"),
+        ("long", "{path_prefix: /v1/}"),
+        ("two", "{headers: {x: 1, y: 2}}"),
+    ];
+    let lines: String =
+        matches.iter().map(|(name, rule)| format!("  {name}: {{command: a, match: {rule}}}\n")).collect();
+    let names: Vec<_> = load(format!("upstreams:\n{lines}")).unwrap().0.upstreams.into_iter().map(|u| u.name).collect();
+    assert_eq!(names, ["two", "long", "short", "a", "b", "rest"]);
+}
+
+#[test]
+fn an_error_names_the_line_the_key_and_what_would_work() {
+    let with_command = |line: &str| upstream(&format!("command: a\n{line}"));
+    let top = |line: &str| format!("{}{line}\n", upstream("command: a"));
+    for (text, place, advice) in [
+        (upstream("comand: a"), "line 3: upstreams.m.comand:", "did you mean `command`?"),
+        (upstream("command: a {prot}"), "line 3: upstreams.m.command:", "did you mean `port`?"),
+        (upstream("command:\n- a\n- ${UNSET}"), "line 5: upstreams.m.command[1]:", "${UNSET:-default}"),
+        (upstream("command: cd x && a"), "line 3: upstreams.m.command:", "sh -c"),
+        (upstream("command: A=1 a"), "line 3: upstreams.m.command:", "under `env`"),
+        (upstream("command: a 'b"), "line 3: upstreams.m.command:", "never closed"),
+        (upstream("command: {self} a"), "line 3", "needs quotes"),
+        (upstream("gpus: all"), "line 2: upstreams.m:", "`command`"),
+        (with_command("gpus: 4"), "line 4: upstreams.m.gpus:", "0-3 for 4 GPUs, or gpu:4"),
+        (with_command("gpus: [0, 7]"), "line 4: upstreams.m.gpus:", "no GPU 7; the usable GPUs are 0,1,2,3"),
+        (with_command("gpus_per_worker: 3"), "line 4: upstreams.m.gpus_per_worker:", "multiple of 3"),
+        (with_command("env:\n  A: 1\n  A: 2"), "line 6: upstreams.m.env.A:", "repeated"),
+        (with_command("env: {CUDA_VISIBLE_DEVICES: 0}"), "line 4: upstreams.m.env.CUDA_VISIBLE_DEVICES:", "`gpus`"),
+        (with_command("start_timeout: soon"), "line 4: upstreams.m.start_timeout:", "250ms"),
+        (with_command("start_timeout: 1e300"), "line 4: upstreams.m.start_timeout:", "250ms"),
+        (with_command("stop_timeout:"), "line 4: upstreams.m.stop_timeout:", "no value"),
+        (with_command("ready: health"), "line 4: upstreams.m.ready:", "/health"),
+        (with_command("match: {path_prefix: /v1/*}"), "line 4: upstreams.m.match.path_prefix:", "no wildcard"),
+        (upstream("servers: [{url: 'https://a'}]"), "line 3: upstreams.m.servers[0].url:", "http://"),
+        (upstream("servers: [{url: 'http://a:99999'}]"), "line 3: upstreams.m.servers[0].url:", "http://"),
+        (upstream("servers: [{url: 'http://a'}]\ngpus: all"), "line 4: upstreams.m.gpus:", "not to `servers`"),
+        (top("  n: {command: b}"), "line 4: upstreams.n:", "`m` has the same `match`"),
+        (top("listen: 0.0.0.0:8099"), "line 4: listen:", "admin"),
+        (top("admin: {token: '${EMPTY}'}"), "line 4: admin.token:", "empty"),
+        (top("nvml: {poll: 100}"), "line 4: nvml.poll:", "a bare number is seconds"),
+        (top("threads: 0"), "line 4: threads:", "`auto`"),
+        (top("\tthreads: 1"), "line 4", "not tabs"),
+        ("# nothing\n".to_owned(), "f.yaml: upstreams:", "command: python"),
+        (top(&"#".repeat(1 << 20)), "f.yaml:", "1 MiB"),
+    ] {
+        let error = load(&text).err().unwrap_or_else(|| panic!("accepted: {text}"));
+        assert!(error.contains(place) && error.contains(advice), "{error}");
+    }
+}
+
+#[test]
+fn aliases_cannot_blow_a_small_file_up() {
+    let mut text = format!("a0: &a0 {}\n", "x".repeat(100_000));
+    for level in 1..10 {
+        text += &format!("a{level}: &a{level} [{}]\n", format!("*a{},", level - 1).repeat(9));
+    }
+    assert!(load(&text).is_err() && load("a: &a [*a]").is_err() && load("[".repeat(5000)).is_err());
+}
+
+#[test]
+fn flags_get_the_checks_of_a_file_and_errors_name_the_flag() {
+    let read = |gpus: &[&str]| {
+        let flags =
+            Flags { gpus: gpus.iter().map(|g| g.to_string()).collect(), command: vec!["a".into()], ..Flags::default() };
+        let plans =
+            flags.to_config(Path::new("/"), &environment).and_then(|config| config.plan(&Inventory::simulated(4)));
+        plans.map(|plans| plans[0].workers.len()).map_err(|error| Flags::explain(&error))
+    };
+    assert_eq!((read(&["1", "3"]), read(&["0"]), read(&[])), (Ok(2), Ok(1), Ok(4)));
+    assert!(read(&["3"]).unwrap_err().starts_with("--gpus: 3 could be a count"));
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        rng_seed: proptest::test_runner::RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..ProptestConfig::with_cases(500)
+    })]
+
+    #[test]
+    fn any_text_in_a_variable_is_exactly_one_argument(value in "[^\\x00]*") {
+        let document = Document::decode("f", upstream("command: a \"<${V}>\" b").as_bytes()).unwrap();
+        let config = Config::from_document(&document, Path::new("/"), &|_| Some(value.clone())).unwrap();
+        let words = launch(&config.plan(&Inventory::simulated(1)).unwrap()[0].workers[0]).words;
+        prop_assert_eq!(words, ["a".to_owned(), format!("<{value}>"), "b".to_owned()]);
+    }
+
+    #[test]
+    fn a_mangled_file_loads_or_is_refused_by_name(at in 0..100_usize, junk in "[-:&*!{}$'\"\\[\\]<,~#|é0-9a \n\t]{1,6}") {
+        let mut text = upstream("command: a '{port}' ${TWO:-1}\nenv: &e {A: 1}\ngpus: 0-1\nmatch: {headers: {<<: *e}}\nready: /x");
+        text.insert_str(at, &junk);
+        if let Err(error) = load(text) {
+            prop_assert!(error.starts_with("f.yaml"));
+        }
+    }
+}

@@ -1,0 +1,118 @@
+//! Readers for single values. Each error says what would work.
+
+use std::net::{Ipv4Addr, SocketAddr};
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
+use http::uri::Authority;
+use http::{HeaderName, Uri};
+
+use super::Ready;
+use super::error::suggest;
+
+/// Keeps every deadline far from overflowing the clock.
+const LONGEST_DURATION: Duration = Duration::from_secs(365 * 24 * 3600);
+
+pub(super) fn duration(text: &str) -> Result<Duration, String> {
+    let read = match text.parse::<f64>() {
+        Ok(seconds) => Duration::try_from_secs_f64(seconds).ok(),
+        // humantime reads a capital M as months, which nobody means here.
+        Err(_) => humantime::parse_duration(&text.to_lowercase()).ok(),
+    };
+    match read {
+        Some(duration) if duration <= LONGEST_DURATION => Ok(duration),
+        Some(_) => Err(format!("{text:?} is too long; the most is 365d")),
+        None => Err(format!("{text:?} is not a duration; write 250ms, 30s, 5m or a number of seconds")),
+    }
+}
+
+pub(super) fn duration_in(range: RangeInclusive<Duration>) -> impl Fn(&str) -> Result<Duration, String> {
+    move |text| match duration(text)? {
+        value if value < *range.start() => {
+            Err(format!("{text:?} is too short; the least is {}", humantime::format_duration(*range.start())))
+        }
+        value if value > *range.end() => Err(format!(
+            "{text:?} is too long; the most is {} (a bare number is seconds)",
+            humantime::format_duration(*range.end())
+        )),
+        value => Ok(value),
+    }
+}
+
+pub(super) fn positive_duration(text: &str) -> Result<Duration, String> {
+    duration_in(Duration::from_millis(1)..=LONGEST_DURATION)(text)
+}
+
+pub(super) fn count(range: RangeInclusive<usize>) -> impl Fn(&str) -> Result<usize, String> {
+    move |text| {
+        let value = text.parse().ok().filter(|value| range.contains(value));
+        value.ok_or_else(|| format!("expected a whole number from {} to {}, not {text:?}", range.start(), range.end()))
+    }
+}
+
+/// `None` for `word`, else whatever `read` makes of the text.
+pub(super) fn word_or<T>(
+    word: &'static str,
+    read: impl Fn(&str) -> Result<T, String>,
+) -> impl Fn(&str) -> Result<Option<T>, String> {
+    move |text| {
+        if text.eq_ignore_ascii_case(word) {
+            return Ok(None);
+        }
+        read(text).map(Some).map_err(|cause| format!("{cause}; `{word}` works too"))
+    }
+}
+
+pub(super) fn one_of<T: Copy>(choices: &[(&str, T)]) -> impl Fn(&str) -> Result<T, String> {
+    move |text| {
+        let chosen = choices.iter().find(|(name, _)| name.eq_ignore_ascii_case(text));
+        chosen.map(|(_, value)| *value).ok_or_else(|| {
+            let names: Vec<_> = choices.iter().map(|(name, _)| *name).collect();
+            format!("unknown value {text:?}; {}", suggest(text, &names))
+        })
+    }
+}
+
+pub(super) fn listen_address(text: &str) -> Result<SocketAddr, String> {
+    let on = |ip: Ipv4Addr, port: &str| Some(SocketAddr::from((ip, port.parse::<u16>().ok()?)));
+    let address = match text.split_once(':') {
+        None => on(Ipv4Addr::LOCALHOST, text),
+        Some(("", port)) => on(Ipv4Addr::UNSPECIFIED, port),
+        Some((host, port)) if host.eq_ignore_ascii_case("localhost") => on(Ipv4Addr::LOCALHOST, port),
+        Some(_) => text.parse().ok(),
+    };
+    address.ok_or_else(|| format!("{text:?} is not an address; write 127.0.0.1:8000, 0.0.0.0:8000 or \"[::]:8000\""))
+}
+
+/// The message leaves the URL out, since it may hold a password.
+pub(super) fn server_url(text: &str) -> Result<Authority, String> {
+    let refuse = |cause: &str| format!("{cause}; write it as http://127.0.0.1:9001");
+    let uri: Uri = text.parse().map_err(|_| refuse("this is not a URL"))?;
+    let authority = uri.authority().filter(|a| !a.host().is_empty()).ok_or_else(|| refuse("the URL has no host"))?;
+    if uri.scheme_str().is_some_and(|scheme| scheme != "http") {
+        return Err(refuse("gpulb speaks plain http to its servers"));
+    }
+    if authority.as_str().contains('@') || !matches!(uri.path(), "" | "/") || uri.query().is_some() {
+        return Err(refuse("the URL may hold only a host and a port"));
+    }
+    if authority.as_str() != authority.host() && authority.port_u16().is_none_or(|port| port == 0) {
+        return Err(refuse("the port must be from 1 to 65535"));
+    }
+    Ok(authority.clone())
+}
+
+pub(super) fn header_name(text: &str) -> Result<HeaderName, String> {
+    text.parse().map_err(|_| format!("{text:?} is not a header name; use letters, digits and hyphens"))
+}
+
+pub(super) fn ready(text: &str) -> Result<Ready, String> {
+    let (kind, service) = text.split_once(':').map_or((text, None), |(kind, service)| (kind, Some(service)));
+    let probe = match (kind.to_ascii_lowercase().as_str(), service) {
+        _ if text.starts_with('/') => text.parse().ok().map(Ready::Path),
+        ("auto", None) => Some(Ready::Auto),
+        ("tcp", None) => Some(Ready::Tcp),
+        ("grpc", service) => Some(Ready::Grpc(service.unwrap_or_default().trim().to_owned())),
+        _ => None,
+    };
+    probe.ok_or_else(|| format!("{text:?} is not a probe; use auto, a path such as /health, grpc, grpc:SERVICE or tcp"))
+}

@@ -1,0 +1,74 @@
+//! GPU identity, and the one grammar for naming a GPU.
+
+mod inventory;
+mod name;
+
+use std::fmt;
+
+pub use inventory::{Card, Inventory};
+pub use name::{GpuName, NameError, PciAddress};
+
+/// 64 cards of 7 MIG slices fit, which is more than any host holds.
+pub const MAX_DEVICES: usize = 512;
+
+/// The name that responses, logs and the status use: `2`, or `0:1` for a MIG slice.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct DeviceId {
+    /// The index that `nvidia-smi` shows.
+    pub card: u32,
+    pub slice: Option<u32>,
+}
+
+impl fmt::Display for DeviceId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.slice {
+            Some(slice) => write!(f, "{}:{slice}", self.card),
+            None => write!(f, "{}", self.card),
+        }
+    }
+}
+
+/// What a worker can be pinned to: a whole card, or one MIG slice.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Device {
+    /// Its position in the [`Inventory`], which tables and sets are indexed by.
+    pub slot: usize,
+    pub id: DeviceId,
+    pub uuid: String,
+    pub card_uuid: String,
+    pub name: String,
+    pub pci: Option<PciAddress>,
+    pub simulated: bool,
+}
+
+/// `2,3`: fit to send back as an affinity header.
+pub fn join_ids<'a>(devices: impl IntoIterator<Item = &'a Device>) -> String {
+    let ids: Vec<_> = devices.into_iter().map(|device| device.id.to_string()).collect();
+    ids.join(",")
+}
+
+/// Inventory slots, in a form that the request path can copy and compare without allocating.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct DeviceSet([u64; MAX_DEVICES / 64]);
+
+impl DeviceSet {
+    pub fn insert(&mut self, slot: usize) {
+        self.0[slot / 64] |= 1 << (slot % 64);
+    }
+
+    pub fn contains(&self, slot: usize) -> bool {
+        self.0[slot / 64] & (1 << (slot % 64)) != 0
+    }
+
+    pub fn is_empty(&self) -> bool {
+        *self == Self::default()
+    }
+}
+
+impl FromIterator<usize> for DeviceSet {
+    fn from_iter<I: IntoIterator<Item = usize>>(slots: I) -> Self {
+        let mut set = Self::default();
+        slots.into_iter().for_each(|slot| set.insert(slot));
+        set
+    }
+}

@@ -1,0 +1,25 @@
+//! gpulb: one endpoint in front of one supervised model server per GPU.
+//!
+//! This library exists for the binary and its tests. It is no public API, and any release may
+//! change it. `docs/architecture.md` is the map.
+
+#[cfg(not(target_os = "linux"))]
+compile_error!("gpulb runs on Linux (WSL 2 included): it needs Linux's process supervision and NVML");
+
+mod admin;
+mod app;
+pub mod cli;
+pub mod config;
+pub mod device;
+mod dispatch;
+mod failure;
+mod fleet;
+mod gpu;
+mod lifecycle;
+mod listen;
+mod protocol;
+mod proxy;
+pub mod schedule;
+mod supervisor;
+mod telemetry;
+mod upstream;

@@ -1,0 +1,43 @@
+//! Reads the header that names the GPU holding a request's data.
+
+use http::HeaderMap;
+
+use crate::config::Affinity;
+use crate::device::{DeviceSet, GpuName, Inventory, MAX_DEVICES, join_ids};
+use crate::failure::{Code, Failure};
+use crate::fleet::Upstream;
+use crate::schedule::Demand;
+
+/// Of several GPUs that would do, those without a worker of this upstream are passed over.
+pub(super) fn demand(
+    headers: &HeaderMap,
+    affinity: &Affinity,
+    inventory: &Inventory,
+    upstream: &Upstream,
+) -> Result<Demand, Failure> {
+    let refuse = |cause: String| {
+        let served = join_ids(inventory.devices().iter().filter(|device| upstream.devices.contains(device.slot)));
+        let offer = match served.as_str() {
+            "" => "is on no GPU of this host, so leave the header out".to_owned(),
+            ids => format!("has workers on: {ids}"),
+        };
+        Code::BadAffinity.because(format!("{}: {cause}; upstream {} {offer}", affinity.header, upstream.config.name))
+    };
+    let (mut wanted, mut names) = (DeviceSet::default(), 0);
+    for value in headers.get_all(&affinity.header) {
+        for word in GpuName::words(&String::from_utf8_lossy(value.as_bytes())) {
+            names += 1;
+            if names > MAX_DEVICES {
+                return Err(refuse(format!("it has more than {MAX_DEVICES} names")));
+            }
+            let name = GpuName::parse(word).map_err(|error| refuse(error.to_string()))?;
+            let slots = inventory.find(&name).map_err(refuse)?.into_iter().map(|device| device.slot);
+            slots.filter(|slot| upstream.devices.contains(*slot)).for_each(|slot| wanted.insert(slot));
+        }
+    }
+    match names {
+        0 => Ok(Demand::Any),
+        _ if wanted.is_empty() => Err(refuse("no worker is on that GPU".to_owned())),
+        _ => Ok(Demand::Only(wanted)),
+    }
+}

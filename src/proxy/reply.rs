@@ -1,0 +1,46 @@
+//! The one place where gpulb's own errors become HTTP or gRPC.
+
+use http::header::{CONTENT_TYPE, RETRY_AFTER};
+use http::{HeaderMap, HeaderValue, Response, StatusCode};
+
+use super::body::ProxyBody;
+use super::headers::ERROR_CODE;
+use crate::failure::Failure;
+use crate::protocol::grpc;
+
+const RETRY_AFTER_SECONDS: HeaderValue = HeaderValue::from_static("1");
+
+pub(super) fn failure(failure: &Failure, is_grpc: bool) -> Response<ProxyBody> {
+    let (code, status, _) = failure.code.on_the_wire();
+    tracing::debug!(code, "refused a request: {}", failure.message);
+    let mut response = if is_grpc {
+        // With no body, this goes out as the single frame of a trailers-only reply.
+        let mut response = typed(StatusCode::OK, grpc::CONTENT_TYPE_VALUE, ProxyBody::Ended);
+        response.headers_mut().extend(grpc_status(failure));
+        response
+    } else {
+        let body = serde_json::json!({ "error": failure.message, "code": code });
+        let mut response =
+            typed(status, HeaderValue::from_static("application/json"), ProxyBody::text(format!("{body}\n")));
+        response.headers_mut().insert(ERROR_CODE, HeaderValue::from_static(code));
+        response
+    };
+    if failure.code.invites_retry() {
+        response.headers_mut().insert(RETRY_AFTER, RETRY_AFTER_SECONDS);
+    }
+    response
+}
+
+pub(super) fn grpc_status(failure: &Failure) -> HeaderMap {
+    let (code, _, status) = failure.code.on_the_wire();
+    let mut headers = grpc::status_headers(status, &failure.message);
+    headers.insert(ERROR_CODE, HeaderValue::from_static(code));
+    headers
+}
+
+pub(super) fn typed(status: StatusCode, content_type: HeaderValue, body: ProxyBody) -> Response<ProxyBody> {
+    let mut response = Response::new(body);
+    *response.status_mut() = status;
+    response.headers_mut().insert(CONTENT_TYPE, content_type);
+    response
+}

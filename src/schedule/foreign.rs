@@ -1,0 +1,226 @@
+//! Tells the load that others put on a GPU from the load that gpulb put there.
+//!
+//! NVML's utilization is the share of a recent window in which any kernel ran. If gpulb had work
+//! on the GPU for a share `own` of that window, others account for
+//! `(utilization - own) / (1 - own)`. The window's edges are unknown, so each reading gives only
+//! bounds, and the estimate moves no further than they require.
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+/// NVML documents a sample period between these, by product.
+const SHORTEST_PERIOD: Duration = Duration::from_micros(166_667);
+const LONGEST_PERIOD: Duration = Duration::from_secs(1);
+/// After this many changes of the reading, the shortest gap between two is taken for one period.
+const CHANGES_TO_KNOW_THE_PERIOD: u32 = 8;
+/// With less idle time than this in the window, rounding and skew would decide the result.
+const LEAST_IDLE_SHARE: f64 = 0.1;
+/// Time constant of a move that a reading requires: one burst is not yet a tenant.
+const FOLLOW: Duration = Duration::from_millis(150);
+/// Time constant for giving up a load that readings neither confirm nor rule out.
+const FADE: Duration = Duration::from_secs(8);
+/// Marks are at least this far apart, which bounds their number at any request rate.
+const MARK_SPACING: Duration = Duration::from_millis(4);
+/// A window of the longest period may have ended a whole period ago.
+const HISTORY: Duration = Duration::from_millis(2500);
+
+/// One GPU's foreign load, across all upstreams.
+#[derive(Debug)]
+pub struct ForeignLoad {
+    own: OwnWork,
+    period: Period,
+    last_reading: Option<(Instant, u32)>,
+    estimate: f64,
+}
+
+impl ForeignLoad {
+    pub fn new(now: Instant) -> Self {
+        Self { own: OwnWork::new(now), period: Period::default(), last_reading: None, estimate: 0.0 }
+    }
+
+    pub fn request_began(&mut self, now: Instant) {
+        self.own.set_running(now, self.own.running + 1);
+    }
+
+    pub fn request_ended(&mut self, now: Instant) {
+        self.own.set_running(now, self.own.running.saturating_sub(1));
+    }
+
+    /// Takes a utilization reading in percent, and gives the share of time that others use the GPU.
+    pub fn observe(&mut self, now: Instant, percent: u32) -> f64 {
+        let previous = self.last_reading.replace((now, percent));
+        let since_last = previous.map_or(Duration::MAX, |(at, _)| now.saturating_duration_since(at));
+        let changed = previous.is_some_and(|(_, before)| before != percent);
+        if changed {
+            self.period.changed(now, since_last);
+        }
+        let (shortest, longest) = self.period.bounds();
+        // A new value means that its window ended since the last poll.
+        let lag = if changed { since_last.min(longest) } else { longest };
+        let (least_own, most_own) = self.own.share_bounds(now, lag, shortest, longest);
+
+        let utilization = f64::from(percent.min(100)) / 100.0;
+        let foreign_given =
+            |own: f64| (1.0 - own >= LEAST_IDLE_SHARE).then(|| ((utilization - own) / (1.0 - own)).max(0.0));
+        let at_least = foreign_given(most_own).unwrap_or(0.0);
+        let at_most = foreign_given(least_own).unwrap_or(utilization).max(at_least);
+
+        let step = |constant: Duration| 1.0 - (-since_last.as_secs_f64() / constant.as_secs_f64()).exp();
+        self.estimate += (self.estimate.clamp(at_least, at_most) - self.estimate) * step(FOLLOW);
+        self.estimate += (at_least - self.estimate) * step(FADE);
+        self.estimate
+    }
+}
+
+/// The card's sample period, which NVML does not tell, judged by how often the reading changes.
+#[derive(Debug, Default)]
+struct Period {
+    last_change: Option<Instant>,
+    changes: u32,
+    /// The shortest gap between changes, and the poll interval, which is how far off it may be.
+    shortest_gap: Option<(Duration, Duration)>,
+}
+
+impl Period {
+    fn changed(&mut self, now: Instant, poll_interval: Duration) {
+        self.changes = self.changes.saturating_add(1);
+        if let Some(before) = self.last_change.replace(now) {
+            let gap = (now.saturating_duration_since(before), poll_interval);
+            self.shortest_gap = Some(self.shortest_gap.map_or(gap, |shortest| shortest.min(gap)));
+        }
+    }
+
+    fn bounds(&self) -> (Duration, Duration) {
+        let Some((gap, error)) = self.shortest_gap else { return (SHORTEST_PERIOD, LONGEST_PERIOD) };
+        let plausible = |period: Duration| period.clamp(SHORTEST_PERIOD, LONGEST_PERIOD);
+        let known = self.changes >= CHANGES_TO_KNOW_THE_PERIOD && gap <= LONGEST_PERIOD + error;
+        (if known { plausible(gap.saturating_sub(error)) } else { SHORTEST_PERIOD }, plausible(gap + error))
+    }
+}
+
+/// When gpulb had at least one request on the GPU.
+#[derive(Debug)]
+struct OwnWork {
+    running: usize,
+    latest: Mark,
+    /// Earlier changes between idle and busy, oldest first.
+    marks: VecDeque<Mark>,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Mark {
+    at: Instant,
+    /// The busy time from the start until `at`.
+    busy: Duration,
+}
+
+impl OwnWork {
+    fn new(now: Instant) -> Self {
+        Self { running: 0, latest: Mark { at: now, busy: Duration::ZERO }, marks: VecDeque::new() }
+    }
+
+    fn set_running(&mut self, now: Instant, running: usize) {
+        if (running == 0) != (self.running == 0) {
+            // Threads read the clock before they take the lock, so times may arrive out of order.
+            let now = now.max(self.latest.at);
+            let ends_a_long_stretch = now - self.latest.at >= MARK_SPACING;
+            if ends_a_long_stretch || self.marks.back().is_none_or(|mark| self.latest.at - mark.at >= MARK_SPACING) {
+                self.marks.push_back(self.latest);
+            }
+            self.latest = Mark { at: now, busy: self.busy_until(now) };
+            while self.marks.get(1).is_some_and(|mark| now - mark.at > HISTORY) {
+                self.marks.pop_front();
+            }
+        }
+        self.running = running;
+    }
+
+    fn busy_until(&self, at: Instant) -> Duration {
+        if at >= self.latest.at {
+            return self.latest.busy + if self.running > 0 { at - self.latest.at } else { Duration::ZERO };
+        }
+        let position = self.marks.partition_point(|mark| mark.at <= at);
+        let after = self.marks.get(position).unwrap_or(&self.latest);
+        let Some(before) = position.checked_sub(1).and_then(|p| self.marks.get(p)) else { return after.busy };
+        before.busy + (after.busy - before.busy).mul_f64((at - before.at).div_duration_f64(after.at - before.at))
+    }
+
+    /// The least and the most busy share of any window that ended within `lag` of `now`.
+    fn share_bounds(&self, now: Instant, lag: Duration, shortest: Duration, longest: Duration) -> (f64, f64) {
+        const END_STEPS: u32 = 12;
+        let earlier = |at: Instant, by: Duration| at.checked_sub(by).unwrap_or(at);
+        let (mut least, mut most) = (1.0_f64, 0.0_f64);
+        for end in (0..=END_STEPS).map(|step| earlier(now, lag * step / END_STEPS)) {
+            let busy_at_end = self.busy_until(end);
+            for length in [shortest, (shortest + longest) / 2, longest] {
+                let share = busy_at_end.saturating_sub(self.busy_until(earlier(end, length))).div_duration_f64(length);
+                (least, most) = (least.min(share), most.max(share));
+            }
+        }
+        (least, most)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Runs a GPU for `seconds` in steps of 1 ms, and gives the estimate at each poll.
+    fn estimates(period_ms: u64, seconds: u64, own: impl Fn(u64) -> bool, tenant: impl Fn(u64) -> f64) -> Vec<f64> {
+        let start = Instant::now();
+        let mut load = ForeignLoad::new(start);
+        let (mut running, mut busy, mut reading, mut seen) = (false, 0.0, 0, Vec::new());
+        for ms in 1..=seconds * 1000 {
+            let now = start + Duration::from_millis(ms);
+            match (std::mem::replace(&mut running, own(ms)), running) {
+                (false, true) => load.request_began(now),
+                (true, false) => load.request_ended(now),
+                _ => {}
+            }
+            busy += if running { 1.0 } else { tenant(ms) };
+            if ms % period_ms == 37 {
+                reading = (std::mem::take(&mut busy) * 100.0 / period_ms as f64).round() as u32;
+            }
+            if ms % 100 == 0 {
+                seen.push(load.observe(now, reading));
+            }
+        }
+        assert!(load.own.marks.len() < 1300);
+        seen
+    }
+
+    /// Requests of `length_ms` that keep the GPU busy for about `share` of the time.
+    fn traffic(length_ms: u64, share: f64) -> impl Fn(u64) -> bool {
+        move |ms| fastrand::Rng::with_seed(ms / length_ms).f64() < share
+    }
+
+    #[test]
+    fn our_own_work_is_never_taken_for_a_tenant() {
+        for (period, length, share) in
+            [(167, 40, 0.3), (167, 1, 0.5), (167, 700, 0.5), (1000, 40, 0.8), (1000, 300, 0.5)]
+        {
+            let worst = estimates(period, 60, traffic(length, share), |_| 0.0).into_iter().fold(0.0, f64::max);
+            assert!(worst < 0.1, "{worst} with period {period}, length {length}, share {share}");
+        }
+    }
+
+    #[test]
+    fn a_tenant_shows_beside_our_work_and_goes_when_it_leaves() {
+        for period in [167, 1000] {
+            let seen = estimates(period, 30, traffic(40, 0.4), |ms| f64::from((10_000..20_000).contains(&ms)));
+            assert!(seen[130..200].iter().all(|share| *share > 0.9), "{period}: {seen:.2?}");
+            assert!(seen[240..].iter().all(|share| *share < 0.2), "{period}: {seen:.2?}");
+        }
+    }
+
+    #[test]
+    fn on_an_idle_gpu_the_whole_reading_is_foreign() {
+        assert!((estimates(167, 3, |_| false, |_| 0.4)[29] - 0.4).abs() < 0.01);
+    }
+
+    #[test]
+    fn a_tenant_hidden_by_our_own_work_is_kept_and_fades() {
+        let seen = estimates(167, 60, |ms| ms > 5000, |_| 1.0);
+        assert!(seen[65] > 0.7 && seen[599] < 0.05, "{seen:.2?}");
+    }
+}

@@ -1,0 +1,127 @@
+//! Reads what a worker prints. It always reads, and holds a bounded amount, whatever the worker does.
+
+use std::collections::VecDeque;
+use std::io::{self, ErrorKind, Read};
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::sync::oneshot;
+
+use crate::telemetry::WORKER_OUTPUT;
+
+/// A longer line is logged in pieces.
+const MAX_LINE_BYTES: usize = 8 << 10;
+const LAST_LINES: usize = 20;
+/// A child that outlives the worker keeps the pipe open, so its end cannot be waited for.
+const LAST_WORDS_PATIENCE: Duration = Duration::from_millis(100);
+
+pub(super) struct Output {
+    last_lines: Arc<Mutex<VecDeque<String>>>,
+    closed: oneshot::Receiver<()>,
+}
+
+impl Output {
+    /// A thread of its own, so that a flood takes no time from probes and the admin port.
+    pub fn follow(pipe: io::PipeReader) -> io::Result<Self> {
+        let last_lines = Arc::new(Mutex::new(VecDeque::new()));
+        let (open, closed) = oneshot::channel();
+        let (kept, worker) = (last_lines.clone(), tracing::Span::current());
+        std::thread::Builder::new().name("worker-output".to_owned()).spawn(move || {
+            let (_open, _tagged) = (open, worker.enter());
+            for_each_line(pipe, |line| {
+                tracing::info!(target: WORKER_OUTPUT, "| {line}");
+                let mut kept = kept.lock();
+                if kept.len() == LAST_LINES {
+                    kept.pop_front();
+                }
+                kept.push_back(line);
+            });
+        })?;
+        Ok(Self { last_lines, closed })
+    }
+
+    pub async fn catch_up(&mut self) {
+        if !self.closed.is_terminated() {
+            let _ = tokio::time::timeout(LAST_WORDS_PATIENCE, &mut self.closed).await;
+        }
+    }
+
+    /// The end of a report on the worker.
+    pub fn last_lines(&self) -> String {
+        let lines: String = self.last_lines.lock().iter().map(|line| format!("\n    | {line}")).collect();
+        if lines.is_empty() { "; it printed nothing".to_owned() } else { format!("; its last lines:{lines}") }
+    }
+}
+
+/// A carriage return ends a line too: progress bars may never print a newline.
+fn for_each_line(mut source: impl Read, mut emit: impl FnMut(String)) {
+    let (mut chunk, mut line) = (vec![0; 16 << 10], Vec::new());
+    let mut finish = |line: &mut Vec<u8>| {
+        let text = printable(line);
+        line.clear();
+        if !text.trim().is_empty() {
+            emit(text);
+        }
+    };
+    loop {
+        let read = match source.read(&mut chunk) {
+            Err(error) if error.kind() == ErrorKind::Interrupted => continue,
+            Ok(0) | Err(_) => return finish(&mut line),
+            Ok(read) => read,
+        };
+        for &byte in &chunk[..read] {
+            let ends_line = byte == b'\n' || byte == b'\r';
+            // A long line is cut between characters where there is a choice.
+            let slack = if byte & 0xc0 == 0x80 { 3 } else { 0 };
+            if ends_line || line.len() >= MAX_LINE_BYTES + slack {
+                finish(&mut line);
+            }
+            if !ends_line {
+                line.push(byte);
+            }
+        }
+    }
+}
+
+/// Drops colour and cursor sequences and escapes other control characters, so that text stays text.
+fn printable(line: &[u8]) -> String {
+    let line = String::from_utf8_lossy(line);
+    let (mut text, mut chars) = (String::with_capacity(line.len()), line.chars().peekable());
+    while let Some(c) = chars.next() {
+        if c == '\x1b' && chars.next_if_eq(&'[').is_some() {
+            while chars.next_if(|c| (' '..='?').contains(c)).is_some() {}
+            chars.next_if(|c| ('@'..='~').contains(c));
+        } else if c.is_control() && c != '\t' {
+            text.extend(c.escape_default());
+        } else {
+            text.push(c);
+        }
+    }
+    text
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn lines(bytes: &[u8]) -> Vec<String> {
+        let mut lines = Vec::new();
+        for_each_line(bytes, |line| lines.push(line));
+        lines
+    }
+
+    #[test]
+    fn terminal_tricks_and_broken_bytes_become_plain_lines() {
+        let printed = b"\x1b[1;32mINFO\x1b[0m up\r\n10%\r20%\r\x1b]0;title\x07\xff\nno newline";
+        assert_eq!(lines(printed), ["INFO up", "10%", "20%", "\\u{1b}]0;title\\u{7}\u{fffd}", "no newline"]);
+    }
+
+    #[test]
+    fn an_endless_line_is_cut_between_characters_and_loses_nothing() {
+        let long = "€".repeat(10_000);
+        let pieces = lines(long.as_bytes());
+        assert!(pieces.iter().all(|piece| piece.len() <= MAX_LINE_BYTES + 3));
+        assert_eq!(pieces.concat(), long);
+    }
+}

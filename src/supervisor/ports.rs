@@ -1,0 +1,71 @@
+//! Hands out ports for workers.
+
+use std::net::{Ipv4Addr, SocketAddr};
+use std::ops::Range;
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{self, UnixDatagram};
+
+use anyhow::{Context, bail};
+use socket2::{Domain, Socket, Type};
+
+/// Below Kubernetes' node ports and the kernel's ephemeral ones. A worker may load for minutes
+/// before it binds, and an outgoing connection could take an ephemeral port meanwhile.
+const PORTS: Range<u16> = 20_000..30_000;
+
+pub(super) struct Ports {
+    /// Only moves on, so a successor never inherits the port of a worker that has just died.
+    next: u16,
+    spoken_for: Vec<u16>,
+}
+
+/// A port that no gpulb on this host hands out again until this is dropped.
+pub(super) struct Claim {
+    pub port: u16,
+    /// An abstract socket named after the port: a lock that needs no file and dies with the process.
+    _lock: UnixDatagram,
+}
+
+impl Ports {
+    pub fn new(spoken_for: Vec<u16>) -> Self {
+        Self { next: fastrand::u16(PORTS), spoken_for }
+    }
+
+    pub fn claim(&mut self) -> anyhow::Result<Claim> {
+        for port in (self.next..PORTS.end).chain(PORTS.start..self.next) {
+            if self.spoken_for.contains(&port) {
+                continue;
+            }
+            match try_claim(port) {
+                Err(error) if error.kind() == std::io::ErrorKind::AddrInUse => {}
+                claimed => {
+                    self.next = port + 1;
+                    return claimed.context("cannot reserve a port");
+                }
+            }
+        }
+        bail!("every port from {} to {} is in use", PORTS.start, PORTS.end - 1)
+    }
+}
+
+fn try_claim(port: u16) -> std::io::Result<Claim> {
+    let lock = UnixDatagram::bind_addr(&net::SocketAddr::from_abstract_name(format!("gpulb-port-{port}"))?)?;
+    // Without SO_REUSEADDR, as the strictest of servers would.
+    Socket::new(Domain::IPV4, Type::STREAM, None)?.bind(&SocketAddr::from((Ipv4Addr::UNSPECIFIED, port)).into())?;
+    Ok(Claim { port, _lock: lock })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_port_that_is_claimed_bound_or_spoken_for_is_passed_over() {
+        let mut ports = Ports::new(Vec::new());
+        let claimed = ports.claim().unwrap();
+        let (bound, spoken_for) = (ports.claim().unwrap().port, ports.claim().unwrap().port);
+        let _listener = std::net::TcpListener::bind(("127.0.0.1", bound));
+
+        let mut other_instance = Ports { next: claimed.port, spoken_for: vec![spoken_for] };
+        assert!(![claimed.port, bound, spoken_for].contains(&other_instance.claim().unwrap().port));
+    }
+}

@@ -1,0 +1,139 @@
+//! Asks a worker whether it is ready, over a connection of its own that no traffic can hold up.
+
+use std::time::Duration;
+
+use http::header::{CONTENT_TYPE, TE, USER_AGENT};
+use http::uri::{Authority, PathAndQuery};
+use http::{HeaderValue, Method, Request, Response};
+use http_body_util::{BodyExt, Limited};
+
+use crate::config::{Protocol, Ready};
+use crate::failure::GrpcStatus;
+use crate::protocol::grpc::{self, Decoded};
+use crate::protocol::health::{CHECK_PATH, HealthRequest, HealthResponse};
+use crate::upstream::{Channel, Endpoint, RequestBody, ResponseBody, SendError, connect};
+
+/// SGLang's `/health` generates a token, which may take 20 s.
+const TIMEOUT: Duration = Duration::from_secs(30);
+const MAX_REPLY_BYTES: usize = 64 << 10;
+
+#[derive(Debug, thiserror::Error)]
+pub(super) enum Miss {
+    #[error("{0}")]
+    NotListening(String),
+    /// It listens, but in another protocol.
+    #[error("{0}")]
+    NotUnderstood(String),
+    #[error("{0}")]
+    NotReady(String),
+    #[error("its probe has got no answer")]
+    NoAnswer,
+}
+
+pub(super) struct Probe {
+    pub kind: Ready,
+    pub protocol: Protocol,
+    pub http: Authority,
+    pub grpc: Authority,
+    pub has_http: bool,
+}
+
+impl Probe {
+    /// Passes if the configured check does, and the worker's other port listens too.
+    pub async fn run(&self) -> Result<(), Miss> {
+        let checks = async {
+            let checked = self.check().await?;
+            for address in [Some(&self.grpc), self.has_http.then_some(&self.http)].into_iter().flatten() {
+                if address != checked {
+                    listens(address).await?;
+                }
+            }
+            Ok(())
+        };
+        tokio::time::timeout(TIMEOUT, checks).await.unwrap_or(Err(Miss::NoAnswer))
+    }
+
+    /// Gives the address that it has proved to listen.
+    async fn check(&self) -> Result<&Authority, Miss> {
+        match &self.kind {
+            Ready::Tcp => listens(&self.grpc).await.map(|()| &self.grpc),
+            Ready::Path(path) => self.get(path.clone(), |status| status < 400).await.map(|()| &self.http),
+            Ready::Grpc(service) => check_grpc(&self.grpc, service, false).await.map(|()| &self.grpc),
+            Ready::Auto if !self.has_http => check_grpc(&self.grpc, "", true).await.map(|()| &self.grpc),
+            Ready::Auto => match self.get(PathAndQuery::from_static("/health"), |status| status < 500).await {
+                // The port may speak only gRPC.
+                Err(first @ Miss::NotUnderstood(_)) => {
+                    check_grpc(&self.http, "", true).await.map_err(|second| match second {
+                        Miss::NotReady(_) => second,
+                        _ => first,
+                    })
+                }
+                other => other,
+            }
+            .map(|()| &self.http),
+        }
+    }
+
+    async fn get(&self, path: PathAndQuery, passes: fn(u16) -> bool) -> Result<(), Miss> {
+        let mut request = Request::new(RequestBody::default());
+        *request.uri_mut() = path.clone().into();
+        let response = send(&self.http, Channel::Http(self.protocol), request).await?;
+        let (status, is_grpc) = (response.status(), grpc::has_content_type(response.headers()));
+        // Read, since a server whose answer is cut off logs an error.
+        let _ = Limited::new(response.into_body(), MAX_REPLY_BYTES).collect().await;
+        let answered = |what| format!("GET {} at {} answered {what}", path.path(), self.http);
+        if is_grpc {
+            return Err(Miss::NotUnderstood(answered("in gRPC; use `ready: grpc`".to_owned())));
+        }
+        if passes(status.as_u16()) { Ok(()) } else { Err(Miss::NotReady(answered(status.to_string()))) }
+    }
+}
+
+async fn listens(address: &Authority) -> Result<(), Miss> {
+    connect(address)
+        .await
+        .map(drop)
+        .map_err(|error| Miss::NotListening(format!("cannot connect to {address}: {error}")))
+}
+
+/// With `is_optional`, a server that has no health service, or does not know the name, passes.
+async fn check_grpc(address: &Authority, service: &str, is_optional: bool) -> Result<(), Miss> {
+    let message = grpc::encode(&HealthRequest { service: service.to_owned() });
+    let mut request = Request::new(RequestBody::default().preceded_by(message));
+    (*request.method_mut(), *request.uri_mut()) = (Method::POST, PathAndQuery::from_static(CHECK_PATH).into());
+    request.headers_mut().insert(CONTENT_TYPE, grpc::CONTENT_TYPE_VALUE);
+    request.headers_mut().insert(TE, HeaderValue::from_static("trailers"));
+
+    let (head, body) = send(address, Channel::Grpc, request).await?.into_parts();
+    let reply = Limited::new(body, MAX_REPLY_BYTES).collect().await;
+    let reply =
+        reply.map_err(|error| Miss::NotUnderstood(format!("the gRPC health check at {address} broke: {error}")))?;
+    let status = grpc::status_of(reply.trailers().unwrap_or(&head.headers));
+    let not_ready = |what: String| Err(Miss::NotReady(format!("the gRPC health check at {address} {what}")));
+    match (status, grpc::decode::<HealthResponse>(&reply.to_bytes())) {
+        (Some(0), Decoded::Message(reply)) if reply.is_serving() => Ok(()),
+        (Some(0), _) => not_ready("says that it is not serving".to_owned()),
+        (Some(code), _) if is_optional && code != GrpcStatus::Unavailable as u16 => Ok(()),
+        (Some(code), _) if code == GrpcStatus::Unimplemented as u16 => {
+            not_ready("is not implemented; turn it on, or use `ready: tcp`".to_owned())
+        }
+        (Some(code), _) => not_ready(format!("failed with status {code}")),
+        (None, _) => not_ready(format!(
+            "got HTTP {} and no gRPC status; if this is plain HTTP/2, set `protocol: http2`",
+            head.status
+        )),
+    }
+}
+
+async fn send(
+    address: &Authority,
+    channel: Channel,
+    mut request: Request<RequestBody>,
+) -> Result<Response<ResponseBody>, Miss> {
+    request.headers_mut().insert(USER_AGENT, HeaderValue::from_static("gpulb-probe"));
+    let endpoint = Endpoint::new(address.clone(), address.clone(), 1);
+    endpoint.send(0, channel, address, request).await.map_err(|error| match error {
+        SendError::Unreachable(_, cause) => Miss::NotListening(cause),
+        other => Miss::NotUnderstood(format!("the probe of {address} failed: {}", other.into_cause())),
+    })
+}

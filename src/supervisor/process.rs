@@ -1,0 +1,91 @@
+//! gpulb's end of a keeper: starts one, gives it orders, and reads its reports.
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::path::Path;
+
+use rustix::process::{Pid, Signal, kill_process_group};
+use tokio::io::{AsyncBufReadExt, BufReader, Lines};
+use tokio::net::UnixStream;
+use tokio::process::{Child, Command};
+
+use super::keeper::{self, Job, Order, Report};
+use super::output::Output;
+use crate::config::Launch;
+
+pub(super) struct Process {
+    keeper: Child,
+    /// Closing it, as gpulb's death does, makes the keeper kill everything.
+    link: Lines<BufReader<UnixStream>>,
+    orders: std::os::unix::net::UnixStream,
+    output: Output,
+    pid: Option<u32>,
+    ended: bool,
+}
+
+impl Process {
+    pub fn spawn(launch: Launch, workdir: &Path) -> io::Result<Self> {
+        let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
+        let (printed, print) = io::pipe()?;
+        let output = Output::follow(printed)?;
+        // After an upgrade has replaced the file, only the link still leads to this version.
+        let binary = std::env::current_exe().ok().filter(|path| path.exists());
+        let keeper = Command::new(binary.unwrap_or_else(|| "/proc/self/exe".into()))
+            .arg(keeper::SUBCOMMAND)
+            .stdin(OwnedFd::from(theirs))
+            .stdout(print.try_clone()?)
+            .stderr(print)
+            // Ctrl-C goes to the terminal's process group, and must reach gpulb alone.
+            .process_group(0)
+            .spawn()?;
+        // Not as arguments, or `pkill -f server.py` would hit the keeper too.
+        keeper::send(&ours, &Job { words: launch.words, env: launch.env, workdir: workdir.into() })?;
+        ours.set_nonblocking(true)?;
+        let link = BufReader::new(UnixStream::from_std(ours.try_clone()?)?).lines();
+        Ok(Self { keeper, link, orders: ours, output, pid: None, ended: false })
+    }
+
+    /// Of the command, while it runs.
+    pub fn pid(&self) -> Option<u32> {
+        self.pid
+    }
+
+    pub fn order(&mut self, order: Order) {
+        // It fails only if the keeper has ended, which `next_report` is about to say.
+        let _ = keeper::send(&self.orders, &order);
+    }
+
+    /// `Ended` comes exactly once. `None` follows when no descendant is left. Safe to cancel.
+    pub async fn next_report(&mut self) -> Option<Report> {
+        let line = self.link.next_line().await.ok().flatten();
+        let report = match line.and_then(|line| serde_json::from_str(&line).ok()) {
+            Some(report) => report,
+            None if self.ended => return None,
+            None => {
+                if let Some(group) = self.pid.and_then(|pid| Pid::from_raw(pid.try_into().ok()?)) {
+                    let _ = kill_process_group(group, Signal::KILL);
+                }
+                Report::Ended { how: "was killed, since its keeper process died".to_owned() }
+            }
+        };
+        match report {
+            Report::Started { pid } => self.pid = Some(pid),
+            Report::Ended { .. } => (self.pid, self.ended) = (None, true),
+        }
+        Some(report)
+    }
+
+    pub fn last_lines(&self) -> String {
+        self.output.last_lines()
+    }
+
+    pub async fn last_lines_after_exit(&mut self) -> String {
+        self.output.catch_up().await;
+        self.last_lines()
+    }
+
+    pub async fn reap(mut self) {
+        let _ = self.keeper.wait().await;
+        self.output.catch_up().await;
+    }
+}

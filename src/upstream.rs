@@ -1,0 +1,126 @@
+//! Connections to one generation of one worker.
+
+mod body;
+mod http1;
+mod http2;
+mod reply_first;
+
+use std::io;
+use std::time::{Duration, Instant};
+
+use http::uri::{Authority, PathAndQuery, Scheme};
+use http::{HeaderValue, Request, Response, Uri, Version, header};
+use tokio::net::TcpStream;
+
+pub use body::{BoxError, RequestBody, ResponseBody};
+
+use crate::config::Protocol;
+use crate::failure::describe;
+
+/// Below the 5 s after which uvicorn and llama-server close, so that a request does not race that close.
+const IDLE_LIMIT: Duration = Duration::from_secs(3);
+/// Long enough for two lost SYNs, which is what a full listen backlog looks like.
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// How a request travels to a worker.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Channel {
+    Http(Protocol),
+    Grpc,
+}
+
+pub enum SendError {
+    /// Nothing listens, or connecting took too long.
+    Unreachable(Box<Request<RequestBody>>, String),
+    /// The connection had closed, or the worker declined the stream before looking at it.
+    Unprocessed(Box<Request<RequestBody>>, String),
+    /// The worker may have seen the request.
+    Failed(String),
+    /// The client's own body broke.
+    Upload(String),
+}
+
+impl SendError {
+    pub fn into_cause(self) -> String {
+        let (Self::Unreachable(_, cause) | Self::Unprocessed(_, cause) | Self::Failed(cause) | Self::Upload(cause)) =
+            self;
+        cause
+    }
+}
+
+/// A restarted worker gets a new endpoint, so no connection outlives the process that it led to.
+pub struct Endpoint {
+    http: Authority,
+    grpc: Authority,
+    /// One set per traffic thread: a connection's task runs where it was dialled, and its requests should too.
+    pools: Box<[Pools]>,
+}
+
+#[derive(Default)]
+struct Pools {
+    http1: http1::Pool,
+    http2: http2::Pool,
+    grpc: http2::Pool,
+}
+
+impl Endpoint {
+    pub fn new(http: Authority, grpc: Authority, threads: usize) -> Self {
+        Self { http, grpc, pools: (0..threads).map(|_| Pools::default()).collect() }
+    }
+
+    pub fn address(&self, channel: Channel) -> &Authority {
+        if channel == Channel::Grpc { &self.grpc } else { &self.http }
+    }
+
+    /// Sends a request whose URI is only a path. `host` is what the worker is told that it is called.
+    pub async fn send(
+        &self,
+        thread: usize,
+        channel: Channel,
+        host: &Authority,
+        mut request: Request<RequestBody>,
+    ) -> Result<Response<ResponseBody>, SendError> {
+        let (pools, address) = (&self.pools[thread], self.address(channel));
+        let path = request.uri().path_and_query().cloned().unwrap_or_else(|| PathAndQuery::from_static("/"));
+        let malformed = |error: http::Error| SendError::Failed(describe(&error));
+        if channel == Channel::Http(Protocol::Http1) {
+            let host = HeaderValue::from_str(host.as_str()).map_err(|error| malformed(error.into()))?;
+            request.headers_mut().insert(header::HOST, host);
+            (*request.uri_mut(), *request.version_mut()) = (path.into(), Version::HTTP_11);
+            return pools.http1.send(address, request).await;
+        }
+        let uri = Uri::builder().scheme(Scheme::HTTP).authority(host.clone()).path_and_query(path).build();
+        request.headers_mut().remove(header::HOST);
+        (*request.uri_mut(), *request.version_mut()) = (uri.map_err(malformed)?, Version::HTTP_2);
+        if channel == Channel::Grpc { &pools.grpc } else { &pools.http2 }.send(address, request).await
+    }
+
+    pub fn close_expired_connections(&self, now: Instant) {
+        self.retain(|idle_since| now.saturating_duration_since(idle_since) < IDLE_LIMIT);
+    }
+
+    /// Triton waits for idle connections before it exits.
+    pub fn close_idle_connections(&self) {
+        self.retain(|_| false);
+    }
+
+    fn retain(&self, keep: impl Fn(Instant) -> bool + Copy) {
+        for pools in &self.pools {
+            pools.http1.retain(keep);
+            pools.http2.retain(keep);
+            pools.grpc.retain(keep);
+        }
+    }
+}
+
+pub async fn connect(address: &Authority) -> io::Result<TcpStream> {
+    let host = address.host().trim_matches(['[', ']']);
+    let connecting = TcpStream::connect((host, address.port_u16().unwrap_or(80)));
+    let stream = tokio::time::timeout(CONNECT_TIMEOUT, connecting).await.map_err(|_| io::ErrorKind::TimedOut)??;
+    stream.set_nodelay(true)?;
+    Ok(stream)
+}
+
+fn cannot_connect(address: &Authority, error: &io::Error) -> String {
+    format!("cannot connect to {address}: {error}")
+}

@@ -1,0 +1,137 @@
+//! A pool of HTTP/1.1 connections.
+
+use std::error::Error;
+use std::pin::Pin;
+use std::sync::{Arc, Weak};
+use std::task::{Context, Poll, ready};
+use std::time::Instant;
+
+use http::uri::Authority;
+use http::{HeaderValue, Request, Response, header};
+use http_body::Body;
+use hyper::body::Incoming;
+use hyper::client::conn::http1::{self, SendRequest};
+use hyper_util::rt::TokioIo;
+use parking_lot::Mutex;
+
+use super::body::Polled;
+use super::reply_first::ReplyFirst;
+use super::{IDLE_LIMIT, RequestBody, ResponseBody, SendError, cannot_connect, connect};
+use crate::failure::describe;
+
+const MAX_IDLE_CONNECTIONS: usize = 1024;
+
+/// Most recently used last.
+type Idle = Mutex<Vec<(Instant, SendRequest<RequestBody>)>>;
+
+#[derive(Default)]
+pub(super) struct Pool(Arc<Idle>);
+
+impl Pool {
+    pub async fn send(
+        &self,
+        address: &Authority,
+        mut request: Request<RequestBody>,
+    ) -> Result<Response<ResponseBody>, SendError> {
+        declare_framing(&mut request);
+        loop {
+            let pooled = self.take();
+            let is_fresh = pooled.is_none();
+            let mut sender = match pooled {
+                Some(sender) => sender,
+                None => match dial(address).await {
+                    Ok(sender) => sender,
+                    Err(error) => return Err(SendError::Unreachable(request.into(), cannot_connect(address, &error))),
+                },
+            };
+            let mut error = match sender.try_send_request(request).await {
+                Ok(response) => {
+                    let connection = Some((sender, Arc::downgrade(&self.0)));
+                    return Ok(response.map(|body| ResponseBody::Http1(Download::new(body, connection))));
+                }
+                Err(error) => error,
+            };
+            request = match error.take_message() {
+                Some(unsent) if is_fresh => return Err(SendError::Unprocessed(unsent.into(), describe(error.error()))),
+                // The worker closed a pooled connection just as it was taken.
+                Some(unsent) => unsent,
+                None => return Err(blame(error.error())),
+            };
+        }
+    }
+
+    pub fn retain(&self, keep: impl Fn(Instant) -> bool) {
+        self.0.lock().retain(|(idle_since, sender)| keep(*idle_since) && !sender.is_closed());
+    }
+
+    /// A connection whose upload outlasts its response is in the pool, but not yet ready.
+    fn take(&self) -> Option<SendRequest<RequestBody>> {
+        let mut idle = self.0.lock();
+        let position = idle.iter().rposition(|(_, sender)| sender.is_ready())?;
+        let (idle_since, sender) = idle.remove(position);
+        (idle_since.elapsed() < IDLE_LIMIT).then_some(sender)
+    }
+}
+
+/// Left to itself, hyper takes a GET of unknown length to have no body, and drops it.
+fn declare_framing(request: &mut Request<RequestBody>) {
+    if request.body().size_hint().exact().is_none() && !request.headers().contains_key(header::CONTENT_LENGTH) {
+        request.headers_mut().insert(header::TRANSFER_ENCODING, HeaderValue::from_static("chunked"));
+    }
+    // TE is hop-by-hop, and HTTP/1.1 wants it named as such.
+    if request.headers().contains_key(header::TE) {
+        request.headers_mut().append(header::CONNECTION, HeaderValue::from_static("te"));
+    }
+}
+
+async fn dial(address: &Authority) -> std::io::Result<SendRequest<RequestBody>> {
+    let stream = TokioIo::new(ReplyFirst(connect(address).await?));
+    let (sender, connection) = http1::handshake(stream).await.map_err(std::io::Error::other)?;
+    // Its errors reach the request that they concern.
+    tokio::spawn(connection.with_upgrades());
+    Ok(sender)
+}
+
+/// The client's body is the only source of a hyper error inside another.
+fn blame(error: &hyper::Error) -> SendError {
+    match error.source().and_then(|source| source.downcast_ref::<hyper::Error>()) {
+        Some(upload) if error.is_user() => SendError::Upload(describe(upload)),
+        _ => SendError::Failed(describe(error)),
+    }
+}
+
+pub struct Download {
+    pub(super) body: Incoming,
+    /// Goes back to the pool at the body's end; dropped before that, it closes.
+    connection: Option<(SendRequest<RequestBody>, Weak<Idle>)>,
+}
+
+impl Download {
+    fn new(body: Incoming, connection: Option<(SendRequest<RequestBody>, Weak<Idle>)>) -> Self {
+        let mut download = Self { body, connection };
+        if download.body.is_end_stream() {
+            download.return_connection();
+        }
+        download
+    }
+
+    pub(super) fn poll_frame(&mut self, cx: &mut Context<'_>) -> Polled {
+        let frame = ready!(Pin::new(&mut self.body).poll_frame(cx)).transpose()?;
+        if frame.as_ref().is_none_or(|frame| frame.is_trailers()) || self.body.is_end_stream() {
+            self.return_connection();
+        }
+        Poll::Ready(frame.map(Ok))
+    }
+
+    fn return_connection(&mut self) {
+        if let Some((sender, pool)) = self.connection.take()
+            && let Some(pool) = pool.upgrade()
+            && !sender.is_closed()
+        {
+            let mut idle = pool.lock();
+            if idle.len() < MAX_IDLE_CONNECTIONS {
+                idle.push((Instant::now(), sender));
+            }
+        }
+    }
+}
