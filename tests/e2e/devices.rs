@@ -1,0 +1,119 @@
+//! Discovery and readings, through the real nvml-wrapper.
+
+use serde_json::{Value, json};
+
+use crate::support::host::{Host, uuid};
+use crate::support::instance::Gpulb;
+use crate::support::{ECHO, server};
+
+const NOT_SUPPORTED: i64 = -3;
+const NO_PERMISSION: i64 = -4;
+const DRIVER_NOT_LOADED: i64 = -9;
+
+async fn devices_of(gpulb: &Gpulb, requests: usize) -> String {
+    let mut devices = String::new();
+    for _ in 0..requests {
+        devices += gpulb.get("/", &[]).await.header("x-gpu-device");
+    }
+    devices
+}
+
+#[tokio::test]
+async fn a_missing_or_stale_reading_is_null_and_no_fault() {
+    let host = Host::with_gpus(3);
+    host.set("0.busy", 63);
+    host.set("1.busy", NOT_SUPPORTED);
+    host.set("1.memory", NOT_SUPPORTED);
+    let mut gpulb = Gpulb::start(host, ECHO).await;
+    gpulb.until_status("/gpus/2/utilization", 0).await;
+    gpulb.host.set("2.hang", 1);
+    gpulb.until_status("/gpus/2/utilization", Value::Null).await;
+
+    let expected = json!({
+        "id": "0", "uuid": uuid(0), "name": "Fake 100", "state": "ok", "simulated": false,
+        "utilization": 63, "foreign_utilization": 63, "memory_used_bytes": 500, "memory_total_bytes": 8000,
+        "temperature_celsius": 50, "power_watts": 75.5,
+    });
+    gpulb.until_status("/gpus/0", expected).await;
+    let partial = &gpulb.status().await["gpus"][1];
+    assert!(
+        partial["utilization"].is_null()
+            && partial["foreign_utilization"].is_null()
+            && partial["memory_used_bytes"].is_null()
+    );
+    assert_eq!((&partial["temperature_celsius"], &partial["state"]), (&json!(51), &json!("ok")));
+    assert_eq!((gpulb.on_gpu("1").await.status, gpulb.on_gpu("2").await.status), (200, 200));
+
+    gpulb.signal(rustix::process::Signal::TERM);
+    assert_eq!(gpulb.exit_code().await, Some(0), "a hung NVML call must not hold up the exit");
+}
+
+#[tokio::test]
+async fn traffic_leaves_a_gpu_that_somebody_else_uses_and_returns() {
+    let gpulb = Gpulb::start(Host::with_gpus(2), ECHO).await;
+    gpulb.host.set("0.busy", 100);
+    crate::support::until("GPU 0 is avoided", async || devices_of(&gpulb, 6).await == "111111").await;
+    assert_eq!(gpulb.on_gpu("0").await.header("x-gpu-device"), "0");
+    gpulb.host.set("0.busy", 0);
+    crate::support::until("GPU 0 is used again", async || devices_of(&gpulb, 4).await.contains('0')).await;
+}
+
+#[tokio::test]
+async fn mig_slices_are_pinned_by_uuid_and_hidden_cards_are_skipped() {
+    let host = Host::with_gpus(3);
+    host.set("0.slices", 0b101);
+    host.set("1.handle", NO_PERMISSION);
+    let gpulb = Gpulb::start(host, ECHO).await;
+    let gpus: Vec<_> = gpulb.workers().await.iter().map(|worker| worker["gpus"][0].clone()).collect();
+    assert_eq!(gpus, ["0:0", "0:2", "2"]);
+    let reply = gpulb.on_gpu("0:2").await;
+    assert_eq!(reply.header("x-gpu-device"), "0:2");
+    assert_eq!(reply.json()["gpu"], "MIG-c0ffee03-1111-2222-3333-444444444444");
+    gpulb.until_status("/gpus/1/memory_total_bytes", 1000).await;
+    assert!(gpulb.status().await["gpus"][1]["utilization"].is_null());
+}
+
+#[test]
+fn inherited_visible_devices_is_the_allow_list() {
+    let check = |visible: &str, keys: &str| {
+        let host = Host::with_gpus(4).env("CUDA_VISIBLE_DEVICES", visible);
+        host.set("3.model", 200);
+        host.write("config.yaml", &format!("{ECHO}    {keys}"));
+        host.finish(&["check"])
+    };
+    let text = check(&format!("{},{}", uuid(3), uuid(2)), "")
+        .expect(0, &["CUDA_VISIBLE_DEVICES=2 ", "CUDA_VISIBLE_DEVICES=3 "]);
+    assert!(!text.contains("GPU 0") && !text.contains("warning"));
+    check("2,3", "").expect(0, &["warning", "CUDA_DEVICE_ORDER=PCI_BUS_ID"]);
+    check("2,3", "gpus: 0").expect(2, &["outside the inherited CUDA_VISIBLE_DEVICES", "2,3"]);
+    check("", "").expect(2, &["CUDA_VISIBLE_DEVICES is empty", "0,1,2,3"]);
+    check("1,9", "").expect(2, &["no GPU 9", "0,1,2,3"]);
+}
+
+#[tokio::test]
+async fn without_nvml_only_what_needs_a_gpu_fails() {
+    let Some(host) = Host::without_nvml() else { return };
+    host.write("config.yaml", ECHO);
+    host.finish(&["run"]).expect(1, &["no NVML library", "--simulate"]);
+    host.finish(&["gpus"]).expect(1, &["--simulate"]);
+    host.finish(&["check"]).expect(0, &["could not plan"]);
+    host.finish(&["check", "--simulate", "2"]).expect(0, &["simulated", "GPU 1"]);
+
+    let config = format!("upstreams:\n  m:\n    servers: [{{url: 'http://{}'}}]\n", server::mirror().await);
+    let gpulb = Gpulb::start(host.env("CUDA_VISIBLE_DEVICES", ""), &config).await;
+    let reply = gpulb.get("/", &[]).await;
+    assert_eq!((reply.status, reply.header("x-gpu-device")), (200, ""));
+}
+
+#[test]
+fn a_broken_library_is_an_error_even_with_simulate() {
+    let host = Host::with_gpus(2);
+    host.set("init", DRIVER_NOT_LOADED);
+    host.finish(&["run", "--simulate", "2", "--", "true"]).expect(1, &["does not work", "driver"]);
+
+    host.write("libnvidia-ml.so.1", "not a library");
+    let folder = host.path("");
+    host.env("LD_LIBRARY_PATH", folder.to_str().unwrap())
+        .finish(&["gpus", "--simulate", "2"])
+        .expect(1, &["does not work"]);
+}

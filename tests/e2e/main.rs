@@ -1,0 +1,11 @@
+//! Runs the real binary against real peers, on a stand-in NVML library.
+
+mod commands;
+mod devices;
+mod grpc;
+mod health;
+mod http;
+mod routing;
+mod shutdown;
+mod support;
+mod workers;

@@ -1,0 +1,129 @@
+//! A running gpulb.
+
+use std::fs::File;
+use std::net::SocketAddr;
+use std::process::Child;
+
+use rustix::process::Signal;
+use serde_json::Value;
+
+use super::client::{Reply, get};
+use super::host::{Host, signal};
+use super::until;
+
+pub const ANY_PORTS: &str = "listen: 127.0.0.1:0\nadmin: {listen: '127.0.0.1:0'}\n";
+
+pub struct Gpulb {
+    pub host: Host,
+    pub address: SocketAddr,
+    pub admin: SocketAddr,
+    process: Process,
+}
+
+/// Killing gpulb is enough: its keepers then end the workers.
+pub struct Process(pub Child);
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        let _ = self.0.kill();
+        let _ = self.0.wait();
+    }
+}
+
+/// The addresses that the log gives after `phrase`.
+pub fn addresses_after(log: &str, phrase: &str) -> Vec<SocketAddr> {
+    log.split(phrase).skip(1).map(|rest| rest.split([' ', ';']).next().unwrap().parse().unwrap()).collect()
+}
+
+impl Gpulb {
+    /// Returns once every worker is ready.
+    pub async fn start(host: Host, config: &str) -> Self {
+        let gpulb = Self::spawn(host, config).await;
+        gpulb.until_all_ready().await;
+        gpulb
+    }
+
+    /// In front of one server that the test runs. `keys` are more lines of the upstream.
+    pub async fn before(server: SocketAddr, keys: &str) -> Self {
+        let config = format!(
+            "upstreams:\n  m:\n    servers: [{{gpu: 0, url: 'http://{server}'}}]\n    ready: tcp\n    {keys}\n"
+        );
+        Self::start(Host::with_gpus(1), &config).await
+    }
+
+    /// Returns once gpulb listens.
+    pub async fn spawn(host: Host, config: &str) -> Self {
+        host.write("config.yaml", &format!("{ANY_PORTS}{config}"));
+        Self::run(host, &["run"]).await
+    }
+
+    pub async fn run(host: Host, arguments: &[&str]) -> Self {
+        let mut process =
+            Process(host.command(arguments).stderr(File::create(host.path("log")).unwrap()).spawn().unwrap());
+        until("gpulb listens", async || {
+            assert!(process.0.try_wait().unwrap().is_none(), "gpulb ended: {}", host.read("log"));
+            host.read("log").contains("try: curl")
+        })
+        .await;
+        let log = host.read("log");
+        let (address, admin) =
+            (addresses_after(&log, " listening on http://")[0], addresses_after(&log, " admin on http://")[0]);
+        Self { host, address, admin, process }
+    }
+
+    pub async fn get(&self, path: &str, headers: &[(&str, &str)]) -> Reply {
+        get(self.address, path, headers).await
+    }
+
+    pub async fn on_gpu(&self, name: &str) -> Reply {
+        self.get("/", &[("x-gpu-affinity", name)]).await
+    }
+
+    pub async fn status(&self) -> Value {
+        get(self.admin, "/api/status", &[]).await.json()
+    }
+
+    pub async fn workers(&self) -> Vec<Value> {
+        self.status().await["workers"].as_array().unwrap().clone()
+    }
+
+    pub async fn until_all_ready(&self) {
+        until("every worker is ready", async || self.workers().await.iter().all(|w| w["state"] == "ready")).await;
+    }
+
+    /// Waits until the status has `value` at a JSON pointer such as `/workers/0/state`.
+    pub async fn until_status(&self, pointer: &str, value: impl Into<Value>) {
+        let value = value.into();
+        until(&format!("{pointer} is {value}"), async || self.status().await.pointer(pointer) == Some(&value)).await;
+    }
+
+    pub async fn until_logged(&self, phrase: &str) {
+        until(&format!("{phrase:?} is logged"), async || self.host.read("log").contains(phrase)).await;
+    }
+
+    pub fn pid(&self) -> u64 {
+        self.process.0.id().into()
+    }
+
+    pub fn signal(&self, which: Signal) {
+        signal(self.pid(), which);
+    }
+
+    pub async fn exit_code(&mut self) -> Option<i32> {
+        until("gpulb ends", async || self.process.0.try_wait().unwrap().is_some()).await;
+        self.process.0.wait().unwrap().code()
+    }
+}
+
+impl Drop for Gpulb {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            self.host.read("log").lines().take(100).for_each(|line| eprintln!("{line:.300}"));
+        }
+    }
+}
+
+pub fn peak_memory_kib(pid: u64) -> u64 {
+    let status = std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
+    status.split("VmHWM:").nth(1).unwrap().split_whitespace().next().unwrap().parse().unwrap()
+}
