@@ -3,6 +3,7 @@
 use super::ConfigError;
 use super::field::Field;
 use super::template::{Part, Template, is_variable_name};
+use super::yaml::{ODD_SPACE_ADVICE, is_odd_space};
 
 /// Stands on both sides of a part's number while the string is split. No value can hold it.
 const MARK: char = '\0';
@@ -32,6 +33,9 @@ fn split(line: &Template) -> Result<Vec<Template>, String> {
     };
     let masked: String = line.0.iter().enumerate().map(mask).collect();
     let words = shlex::split(&masked).ok_or("a quote is never closed, or a backslash ends the line")?;
+    if shlex::split(&masked.replace(is_odd_space, " ")).is_some_and(|plain| plain.len() != words.len()) {
+        return Err(format!("this has {ODD_SPACE_ADVICE}"));
+    }
     let is_unquoted = |word: &str| masked.split_whitespace().any(|bare| bare == word);
     if let Some(operator) = words.iter().find(|word| SHELL_OPERATORS.contains(&word.as_str()) && is_unquoted(word)) {
         return Err(format!(

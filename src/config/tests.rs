@@ -120,6 +120,8 @@ fn an_error_names_the_line_the_key_and_what_would_work() {
         (upstream("command: A=1 a"), "line 3: upstreams.m.command:", "under `env`"),
         (upstream("command: a 'b"), "line 3: upstreams.m.command:", "never closed"),
         (upstream("command: {self} a"), "line 3", "needs quotes"),
+        (upstream("command: a\u{a0}b"), "line 3: upstreams.m.command:", "no-break space"),
+        (upstream("command:\u{a0}a\ngpus: 0"), "line 3", "no-break space"),
         (upstream("gpus: all"), "line 2: upstreams.m:", "`command`"),
         (with_command("gpus: 4"), "line 4: upstreams.m.gpus:", "0-3 for 4 GPUs, or gpu:4"),
         (with_command("gpus: [0, 7]"), "line 4: upstreams.m.gpus:", "no GPU 7; the usable GPUs are 0,1,2,3"),

@@ -107,15 +107,25 @@ impl Document {
 
     fn syntax_message(&self, error: &serde_yaml::Error) -> String {
         let line = error.location().and_then(|at| self.text.lines().nth(at.line().checked_sub(1)?));
-        let hint = match line {
-            Some(line) if line.trim_start_matches(' ').starts_with('\t') => "; indent with spaces, not tabs",
-            Some(line) if line.contains('{') => {
+        let odd_space = self.text.lines().position(|line| line.contains(is_odd_space));
+        let hint = match (line, odd_space) {
+            (Some(line), _) if line.trim_start_matches(' ').starts_with('\t') => "; indent with spaces, not tabs",
+            (Some(line), _) if line.starts_with("```") => "; remove the ``` lines that came with a copied example",
+            (_, Some(index)) => &format!("; line {} has {ODD_SPACE_ADVICE}", index + 1),
+            (Some(line), _) if line.contains('{') => {
                 "; a value that starts with `{`, or has one inside [ ] or { }, needs quotes around it"
             }
             _ => "",
         };
         format!("not valid YAML: {error}{hint}")
     }
+}
+
+pub(super) const ODD_SPACE_ADVICE: &str = "a no-break space, as text copied from a web page does; type a plain space";
+
+/// It looks like a space, but neither YAML nor a shell takes it for one.
+pub(super) fn is_odd_space(c: char) -> bool {
+    c.is_whitespace() && !c.is_ascii()
 }
 
 /// Trims keys, refuses repeated ones, and applies `<<`.
