@@ -3,6 +3,7 @@
 mod access;
 mod status;
 
+use std::collections::VecDeque;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
@@ -11,7 +12,7 @@ use axum::routing::get;
 use axum::{Extension, Json, Router, middleware};
 use http::StatusCode;
 use tokio::net::TcpListener;
-use tokio::sync::Semaphore;
+use tokio::task::AbortHandle;
 use tokio_util::sync::CancellationToken;
 use tower::Layer;
 
@@ -34,14 +35,18 @@ pub async fn serve(listener: TcpListener, fleet: Arc<Fleet>, token: Option<Strin
         .fallback(not_found)
         .with_state(fleet);
 
-    let room = Arc::new(Semaphore::new(MAX_CONNECTIONS));
-    while let Ok(permit) = room.clone().acquire_owned().await {
+    let mut connections: VecDeque<AbortHandle> = VecDeque::new();
+    loop {
         let (stream, peer): (_, SocketAddr) = listen::next_connection(&listener).await;
+        connections.retain(|connection| !connection.is_finished());
+        // The oldest makes way, so that idle connections cannot shut a health check out.
+        if connections.len() >= MAX_CONNECTIONS
+            && let Some(oldest) = connections.pop_front()
+        {
+            oldest.abort();
+        }
         let service = Extension(peer).layer(router.clone());
-        tokio::spawn(async move {
-            let _permit = permit;
-            listen::serve(stream, service, CancellationToken::new()).await;
-        });
+        connections.push_back(tokio::spawn(listen::serve(stream, service, CancellationToken::new())).abort_handle());
     }
 }
 

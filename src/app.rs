@@ -20,14 +20,13 @@ use crate::supervisor::Supervisor;
 
 /// Few, since the proxy shares its cores with tokenizers and decoders.
 const MOST_AUTO_THREADS: usize = 4;
-/// A process stuck in the driver survives SIGKILL. Its keeper stays with it; gpulb need not.
-const KILL_PATIENCE: Duration = Duration::from_secs(5);
 /// Lets clients whose worker was stopped under them be told so.
 const LAST_REPLIES_PATIENCE: Duration = Duration::from_millis(250);
 
 /// Serves until SIGTERM or SIGINT. The caller's runtime runs the supervisor and the admin port.
 pub async fn run(config: Config, host: Host, plans: Vec<UpstreamPlan>, own_path: String) -> anyhow::Result<()> {
     let mut signals = Signals::new()?;
+    tokio::spawn(ignore_hangups(signal(SignalKind::hangup())?));
     // Every port is bound before any worker starts, so that a taken one costs no model load.
     let bind = |address: SocketAddr, key: &str| {
         listen::bind(address, &config.listen)
@@ -64,8 +63,8 @@ pub async fn run(config: Config, host: Host, plans: Vec<UpstreamPlan>, own_path:
         () = shut_down(config.shutdown, &drain, &supervisor) => {}
         _ = signals.interrupt.recv() => {
             warn!("hurrying: killing the workers");
-            drain.closing.cancel();
-            let _ = timeout(KILL_PATIENCE, supervisor.kill()).await;
+            drain.give_up();
+            supervisor.kill().await;
         }
     }
     let _ = timeout(LAST_REPLIES_PATIENCE, drain.run()).await;
@@ -81,6 +80,7 @@ async fn shut_down(limits: Shutdown, drain: &Drain, supervisor: &Supervisor) {
             "requests still run after {} (shutdown.grace); stopping the workers anyway",
             format_duration(limits.grace)
         );
+        drain.give_up();
     }
     supervisor.stop().await;
 }
@@ -100,6 +100,13 @@ impl Signals {
             _ = self.terminate.recv() => {}
             _ = self.interrupt.recv() => {}
         }
+    }
+}
+
+/// Operators send SIGHUP to proxies out of habit, and by default it would end every request.
+async fn ignore_hangups(mut hangups: Signal) {
+    while hangups.recv().await.is_some() {
+        warn!("ignoring SIGHUP: restart gpulb to apply a changed config, or send SIGTERM to stop it");
     }
 }
 

@@ -10,6 +10,7 @@ use std::io::{self, Write};
 use std::process::ExitCode;
 
 use clap::Parser;
+use clap::error::{ContextKind, ContextValue, ErrorKind};
 
 use crate::config::MAX_SIMULATED_GPUS;
 use crate::supervisor::keeper;
@@ -50,7 +51,15 @@ impl<E: Into<anyhow::Error>> From<E> for Error {
 }
 
 pub fn main() -> ExitCode {
-    let outcome = match Command::parse() {
+    let command = Command::try_parse().unwrap_or_else(|mut error| {
+        if error.kind() == ErrorKind::UnknownArgument {
+            let tip =
+                "a file goes after -c, and a worker's command after `--`: gpulb run -- python server.py --port {port}";
+            error.insert(ContextKind::Suggested, ContextValue::StyledStrs(vec![tip.into()]));
+        }
+        error.exit()
+    });
+    let outcome = match command {
         Command::Run(arguments) => run::run(arguments),
         Command::Check(arguments) => check::check(arguments),
         Command::Gpus(simulate) => gpus::list(&simulate),

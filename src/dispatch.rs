@@ -186,7 +186,7 @@ impl Lease {
     }
 
     /// Takes the worker out until its probe passes again, so that the next try goes elsewhere.
-    pub fn report_unreachable(self) {
+    pub fn report_unreachable(&self) {
         self.dispatcher.update(|state, now| {
             if state.serving[self.worker].as_ref().is_some_and(|serving| Arc::ptr_eq(serving, &self.generation)) {
                 state.serve(now, self.worker, None);

@@ -78,9 +78,13 @@ impl Fleet {
             let known: Vec<_> = self.upstreams.iter().map(|upstream| upstream.config.name.as_str()).collect();
             return (http::StatusCode::NOT_FOUND, format!("no such upstream; there are: {}\n", known.join(", ")));
         };
-        match self.readiness.borrow().check(subject) {
+        let readiness = self.readiness.borrow();
+        let lacking = (0..self.upstreams.len()).filter(|position| !readiness.has_ready_worker(*position));
+        let lacking: String =
+            lacking.map(|position| format!("no ready worker: {}\n", self.upstreams[position].config.name)).collect();
+        match readiness.check(subject) {
             Ok(()) => (http::StatusCode::OK, "ready\n".to_owned()),
-            Err(cause) => (http::StatusCode::SERVICE_UNAVAILABLE, format!("not ready: {cause}\n")),
+            Err(cause) => (http::StatusCode::SERVICE_UNAVAILABLE, format!("not ready: {cause}\n{lacking}")),
         }
     }
 }

@@ -1,7 +1,7 @@
 //! Accepts connections and hands each to one of the traffic threads.
 
 mod connection;
-mod linger;
+mod socket;
 
 use std::io;
 use std::net::SocketAddr;
@@ -30,7 +30,9 @@ const TCP_KEEPALIVE: Duration = Duration::from_secs(60);
 #[derive(Clone, Default)]
 pub struct Drain {
     pub closing: CancellationToken,
-    pub open: TaskTracker,
+    /// Tells requests that still wait for a worker that none will come.
+    pub out_of_time: CancellationToken,
+    open: TaskTracker,
 }
 
 impl Drain {
@@ -39,6 +41,11 @@ impl Drain {
         self.closing.cancel();
         self.open.close();
         self.open.wait().await;
+    }
+
+    pub fn give_up(&self) {
+        self.closing.cancel();
+        self.out_of_time.cancel();
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod affinity;
 mod body;
+mod delivery;
 mod headers;
 mod health;
 mod reply;
@@ -19,18 +20,14 @@ use http::{HeaderValue, Request, Response, StatusCode};
 use hyper::body::Incoming;
 
 use self::body::ProxyBody;
+use self::delivery::Delivery;
 use crate::config::{Affinity, HostHeader, Protocol};
-use crate::dispatch::Lease;
 use crate::failure::{Code, Failure};
 use crate::fleet::{Fleet, Upstream};
 use crate::listen::{Drain, Service};
 use crate::protocol::grpc;
-use crate::schedule::{self, Demand, Refusal};
-use crate::upstream::{Channel, RequestBody, ResponseBody, SendError};
-
-/// Tries beyond one per worker, for a request that reached none. Bounded, since a port that the
-/// probe does not use may refuse for ever.
-const SPARE_TRIES: usize = 3;
+use crate::schedule;
+use crate::upstream::{Channel, RequestBody};
 
 pub struct Proxy {
     pub fleet: Arc<Fleet>,
@@ -93,86 +90,35 @@ impl Client {
             Some(_) => Channel::Http(Protocol::Http1),
             None => Channel::Http(upstream.config.protocol),
         };
-        let host = host.filter(|_| upstream.config.host_header == HostHeader::Keep);
+        let delivery = Delivery {
+            upstream,
+            drain: &self.proxy.drain,
+            thread: self.thread,
+            wanted: schedule::Request { demand, arrived },
+            channel,
+            host: host.filter(|_| upstream.config.host_header == HostHeader::Keep),
+        };
+        let (lease, answered) = delivery.send(request).await?;
 
-        let wanted = schedule::Request { demand, arrived };
-        let (lease, sent) = self.deliver(upstream, wanted, channel, host.as_ref(), request).await?;
         let device = lease.device_header().cloned();
-        let mut response = match sent {
-            Ok(mut response) => {
-                let switches = response.status() == StatusCode::SWITCHING_PROTOCOLS;
-                headers::prepare_response(&mut response, switches);
-                match upgrade {
-                    Some(client) if switches => tunnel::open(client, response, lease, &self.proxy.drain),
-                    None if switches => {
-                        reply::failure(&worker_failed(upstream, &lease, "it switched protocols unasked"), is_grpc)
-                    }
-                    _ => {
-                        let ends_with_status = is_grpc && grpc::has_content_type(response.headers());
-                        response.map(|body| ProxyBody::from_worker(body, lease, ends_with_status))
-                    }
-                }
+        let answered =
+            answered.and_then(|mut response| match headers::prepare_response(&mut response, upgrade.is_some()) {
+                Ok(()) => Ok(response),
+                Err(cause) => Err(delivery.worker_failed(&lease, cause, true)),
+            });
+        let mut response = match (answered, upgrade) {
+            (Ok(response), Some(client)) if response.status() == StatusCode::SWITCHING_PROTOCOLS => {
+                tunnel::open(client, response, lease)
             }
-            Err(SendError::Upload(cause)) => {
-                return Err(Code::BadRequest.because(format!("the request's body broke: {cause}")));
+            (Ok(response), _) => {
+                let ends_with_status = is_grpc && grpc::has_content_type(response.headers());
+                response.map(|body| ProxyBody::from_worker(body, lease, ends_with_status))
             }
-            Err(error) => reply::failure(&worker_failed(upstream, &lease, &error.into_cause()), is_grpc),
+            (Err(failure), _) => reply::failure(&failure, is_grpc),
         };
         if let Some(device) = device {
             response.headers_mut().insert(headers::GPU_DEVICE, device);
         }
         Ok(response)
-    }
-
-    /// Places the request, and places it again for as long as it provably reached no worker.
-    async fn deliver(
-        &self,
-        upstream: &Upstream,
-        wanted: schedule::Request,
-        channel: Channel,
-        host: Option<&Authority>,
-        mut request: Request<RequestBody>,
-    ) -> Result<(Lease, Result<Response<ResponseBody>, SendError>), Failure> {
-        let mut tries_left = upstream.workers.len() + SPARE_TRIES;
-        loop {
-            let lease = upstream
-                .dispatcher
-                .acquire(wanted)
-                .await
-                .map_err(|refusal| refused(upstream, &wanted.demand, refusal))?;
-            let endpoint = lease.endpoint();
-            tries_left -= 1;
-            request =
-                match endpoint.send(self.thread, channel, host.unwrap_or(endpoint.address(channel)), request).await {
-                    Err(SendError::Unreachable(unsent, _)) if tries_left > 0 => {
-                        lease.report_unreachable();
-                        *unsent
-                    }
-                    Err(SendError::Unprocessed(unsent, _)) if tries_left > 0 => *unsent,
-                    sent => return Ok((lease, sent)),
-                };
-        }
-    }
-}
-
-fn worker_failed(upstream: &Upstream, lease: &Lease, cause: &str) -> Failure {
-    let (name, location) = (&upstream.config.name, upstream.workers[lease.worker()].plan.location());
-    let what = format!("worker {} of {name} ({location}) failed a request: {cause}", lease.worker());
-    tracing::warn!("{what}");
-    Code::WorkerFailed.because(format!("{what}; it may have seen the request, so send it again only if that is safe"))
-}
-
-fn refused(upstream: &Upstream, demand: &Demand, refusal: Refusal) -> Failure {
-    let (name, queue) = (&upstream.config.name, upstream.config.queue);
-    let place = if *demand == Demand::Any { "" } else { " on the GPU asked for" };
-    match refusal {
-        Refusal::QueueFull => Code::QueueFull.because(format!(
-            "no worker of {name} is free{place} and its queue is full (queue.size is {}); try again later",
-            queue.size
-        )),
-        Refusal::QueueTimeout => Code::QueueTimeout.because(format!(
-            "no worker of {name} became free{place} within {} (queue.timeout); try again later",
-            humantime::format_duration(queue.timeout)
-        )),
     }
 }

@@ -8,6 +8,7 @@ mod process;
 mod worker;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::sync::watch;
@@ -15,10 +16,13 @@ use tokio_util::task::TaskTracker;
 use tracing::Instrument;
 
 use self::ports::Ports;
-use crate::config::{Origin, WorkerPlan};
+use crate::config::{Origin, WorkerPlan, Workers};
 use crate::device::join_ids;
 use crate::fleet::Fleet;
 use crate::lifecycle::Event;
+
+/// A process stuck in the driver survives SIGKILL. Its keeper stays with it; gpulb need not.
+const KILL_PATIENCE: Duration = Duration::from_secs(5);
 
 /// What the workers' tasks share.
 struct Context {
@@ -32,6 +36,7 @@ struct Context {
 pub struct Supervisor {
     orders: watch::Sender<Event>,
     tasks: TaskTracker,
+    longest_stop: Duration,
 }
 
 impl Supervisor {
@@ -55,17 +60,29 @@ impl Supervisor {
             }
         }
         tasks.close();
-        Self { orders, tasks }
+        let stop_timeouts = fleet.upstreams.iter().filter_map(|upstream| match &upstream.config.workers {
+            Workers::Supervised(config) => Some(config.stop_timeout),
+            Workers::External(_) => None,
+        });
+        Self { orders, tasks, longest_stop: stop_timeouts.max().unwrap_or_default() }
     }
 
     /// SIGTERM, then SIGKILL after `stop_timeout`. Resolves when every descendant is gone.
     pub async fn stop(&self) {
-        self.orders.send_replace(Event::Stop);
-        self.tasks.wait().await;
+        self.order(Event::Stop, self.longest_stop + KILL_PATIENCE).await;
     }
 
     pub async fn kill(&self) {
-        self.orders.send_replace(Event::Kill);
-        self.tasks.wait().await;
+        self.order(Event::Kill, KILL_PATIENCE).await;
+    }
+
+    async fn order(&self, order: Event, patience: Duration) {
+        self.orders.send_replace(order);
+        if tokio::time::timeout(patience, self.tasks.wait()).await.is_err() {
+            tracing::error!(
+                "{} workers outlived SIGKILL and may still hold GPU memory; see `nvidia-smi`",
+                self.tasks.len()
+            );
+        }
     }
 }

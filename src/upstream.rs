@@ -1,26 +1,24 @@
 //! Connections to one generation of one worker.
 
 mod body;
+mod dial;
 mod http1;
 mod http2;
 mod reply_first;
 
-use std::io;
 use std::time::{Duration, Instant};
 
 use http::uri::{Authority, PathAndQuery, Scheme};
 use http::{HeaderValue, Request, Response, Uri, Version, header};
-use tokio::net::TcpStream;
 
 pub use body::{BoxError, RequestBody, ResponseBody};
+pub use dial::{Obstacle, connect};
 
 use crate::config::Protocol;
 use crate::failure::describe;
 
-/// Below the 5 s after which uvicorn and llama-server close, so that a request does not race that close.
-const IDLE_LIMIT: Duration = Duration::from_secs(3);
-/// Long enough for two lost SYNs, which is what a full listen backlog looks like.
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+/// Below the 2 s after which gunicorn closes, and uvicorn's 5 s, so that a request does not race that close.
+const IDLE_LIMIT: Duration = Duration::from_millis(1500);
 
 /// How a request travels to a worker.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -30,22 +28,12 @@ pub enum Channel {
 }
 
 pub enum SendError {
-    /// Nothing listens, or connecting took too long.
-    Unreachable(Box<Request<RequestBody>>, String),
-    /// The connection had closed, or the worker declined the stream before looking at it.
-    Unprocessed(Box<Request<RequestBody>>, String),
+    /// The request comes back whole, and may go to any worker.
+    Unsent(Box<Request<RequestBody>>, Obstacle),
     /// The worker may have seen the request.
     Failed(String),
     /// The client's own body broke.
     Upload(String),
-}
-
-impl SendError {
-    pub fn into_cause(self) -> String {
-        let (Self::Unreachable(_, cause) | Self::Unprocessed(_, cause) | Self::Failed(cause) | Self::Upload(cause)) =
-            self;
-        cause
-    }
 }
 
 /// A restarted worker gets a new endpoint, so no connection outlives the process that it led to.
@@ -87,7 +75,8 @@ impl Endpoint {
             let host = HeaderValue::from_str(host.as_str()).map_err(|error| malformed(error.into()))?;
             request.headers_mut().insert(header::HOST, host);
             (*request.uri_mut(), *request.version_mut()) = (path.into(), Version::HTTP_11);
-            return pools.http1.send(address, request).await;
+            let others = self.pools.iter().map(|pools| &pools.http1);
+            return pools.http1.send(others, address, request).await;
         }
         let uri = Uri::builder().scheme(Scheme::HTTP).authority(host.clone()).path_and_query(path).build();
         request.headers_mut().remove(header::HOST);
@@ -111,16 +100,4 @@ impl Endpoint {
             pools.grpc.retain(keep);
         }
     }
-}
-
-pub async fn connect(address: &Authority) -> io::Result<TcpStream> {
-    let host = address.host().trim_matches(['[', ']']);
-    let connecting = TcpStream::connect((host, address.port_u16().unwrap_or(80)));
-    let stream = tokio::time::timeout(CONNECT_TIMEOUT, connecting).await.map_err(|_| io::ErrorKind::TimedOut)??;
-    stream.set_nodelay(true)?;
-    Ok(stream)
-}
-
-fn cannot_connect(address: &Authority, error: &io::Error) -> String {
-    format!("cannot connect to {address}: {error}")
 }

@@ -22,6 +22,9 @@ pub(super) fn read(field: &Field) -> Result<Vec<Template>, ConfigError> {
     if let Some((name, _)) = program.split_once('=').filter(|(name, _)| is_variable_name(name)) {
         return Err(field.error(format!("no shell runs this, so set {name} under `env`, or start with `env {name}=…`")));
     }
+    if words.iter().map(|word| word.show(&|_| None)).any(|word| word.ends_with("$PORT") && !word.contains(' ')) {
+        return Err(field.error("no shell runs this, so $PORT would be passed as it stands; write {port}"));
+    }
     Ok(words)
 }
 
@@ -31,7 +34,7 @@ fn split(line: &Template) -> Result<Vec<Template>, String> {
         Part::Text(text) => text.clone(),
         _ => format!("{MARK}{number}{MARK}"),
     };
-    let masked: String = line.0.iter().enumerate().map(mask).collect();
+    let masked = join_lines(&line.0.iter().enumerate().map(mask).collect::<String>());
     let words = shlex::split(&masked).ok_or("a quote is never closed, or a backslash ends the line")?;
     if shlex::split(&masked.replace(is_odd_space, " ")).is_some_and(|plain| plain.len() != words.len()) {
         return Err(format!("this has {ODD_SPACE_ADVICE}"));
@@ -47,4 +50,24 @@ fn split(line: &Template) -> Result<Vec<Template>, String> {
         _ => line.0.get(piece.parse::<usize>().ok()?).cloned(),
     };
     Ok(words.iter().map(|word| Template(word.split(MARK).enumerate().filter_map(unmask).collect())).collect())
+}
+
+/// Drops the backslash of a continued line, also where YAML has already folded the line break into a space.
+fn join_lines(text: &str) -> String {
+    let (mut joined, mut quote, mut chars) = (String::new(), None, text.chars());
+    while let Some(c) = chars.next() {
+        if c == '\\' && quote != Some('\'') {
+            match chars.next() {
+                Some('\n') => {}
+                Some(' ') if quote.is_none() && joined.ends_with(' ') => {}
+                escaped => joined.extend([c].into_iter().chain(escaped)),
+            }
+            continue;
+        }
+        if matches!(c, '\'' | '"') && quote.is_none_or(|open| open == c) {
+            quote = quote.xor(Some(c));
+        }
+        joined.push(c);
+    }
+    joined
 }

@@ -84,8 +84,16 @@ impl<'a> Field<'a> {
 
     /// A map that may hold only `keys`.
     pub fn section(&self, keys: &[&str]) -> Result<Section<'a>, ConfigError> {
-        let entries = self.entries().map_err(|error| self.error(format!("{} ({})", error.message, keys.join(", "))))?;
-        if let Some((key, field)) = entries.iter().find(|(key, _)| !keys.contains(key)) {
+        let example = keys.first().unwrap_or(&"key");
+        let entries = self.entries().map_err(|_| {
+            self.error(format!(
+                "expected keys ({}), each as in `{example}: …`, with a space after the colon",
+                keys.join(", ")
+            ))
+        })?;
+        // As in Compose files, top-level `x-` keys are a home for anchors.
+        let holds_anchors = |key: &str| self.place.path.is_empty() && key.starts_with("x-");
+        if let Some((key, field)) = entries.iter().find(|(key, _)| !keys.contains(key) && !holds_anchors(key)) {
             return Err(field.error(format!("unknown key; {}", suggest(key, keys))));
         }
         Ok(Section { entries, place: self.place.clone() })

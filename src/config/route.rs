@@ -7,13 +7,21 @@ use super::ConfigError;
 use super::field::{Field, Section};
 use super::values::header_name;
 
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone)]
 pub struct Match {
     /// Without a port it holds on any port.
     host: Option<Authority>,
     path_prefix: Option<String>,
     /// Sorted, so that file order never makes two of these differ.
     headers: Vec<(HeaderName, HeaderValue)>,
+    /// `host` and `path_prefix` as they stand in the file, for people: a variable in them may be a secret.
+    written: [Option<String>; 2],
+}
+
+impl PartialEq for Match {
+    fn eq(&self, other: &Self) -> bool {
+        (&self.host, &self.path_prefix, &self.headers) == (&other.host, &other.path_prefix, &other.headers)
+    }
 }
 
 impl Match {
@@ -47,6 +55,7 @@ impl Match {
             host: section.optional("host", host)?,
             path_prefix: section.optional("path_prefix", path_prefix)?,
             headers,
+            written: ["host", "path_prefix"].map(|key| Some(section.get(key)?.written().ok()?.trim().to_owned())),
         })
     }
 
@@ -71,17 +80,19 @@ impl Match {
 
     /// The conditions in words. Header values are left out, since one may be a tenant's secret.
     pub fn describe(&self) -> String {
-        let host = self.host.iter().map(|host| format!("host {host}"));
-        let path = self.path_prefix.iter().map(|prefix| format!("paths under {prefix}"));
-        let headers = self.headers.iter().map(|(name, _)| format!("its value of header {name}"));
+        let [host, path_prefix] = &self.written;
+        let host = host.iter().map(|host| format!("host {host}"));
+        let path = path_prefix.iter().map(|prefix| format!("paths under {prefix}"));
+        let headers = self.headers.iter().map(|(name, _)| format!("requests with the right {name} header"));
         let conditions: Vec<_> = host.chain(path).chain(headers).collect();
-        if conditions.is_empty() { "any request".to_owned() } else { conditions.join(" with ") }
+        if conditions.is_empty() { "any request".to_owned() } else { conditions.join(" and ") }
     }
 
     /// The path and the headers of a request that this match takes.
     pub fn example(&self) -> (&str, Vec<String>) {
-        let host = self.host.iter().map(|host| format!("host: {host}"));
+        let [host, path_prefix] = &self.written;
+        let host = host.iter().map(|host| format!("host: {host}"));
         let headers = self.headers.iter().map(|(name, _)| format!("{name}: VALUE"));
-        (self.path_prefix.as_deref().unwrap_or("/"), host.chain(headers).collect())
+        (path_prefix.as_deref().unwrap_or("/"), host.chain(headers).collect())
     }
 }

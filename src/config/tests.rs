@@ -61,9 +61,19 @@ fn a_command_is_split_before_it_is_filled_in() {
 }
 
 #[test]
+fn a_command_may_be_continued_with_backslashes() {
+    for style in ["|", ">", ""] {
+        let text = upstream(&format!("command: {style}\n  a \\\n    b\\ c ' \\ ' \\\n    d"));
+        assert_eq!(first_launch(text).words, ["a", "b c", " \\ ", "d"], "{style}");
+    }
+}
+
+#[test]
 fn what_people_are_shown_holds_no_variable_and_no_env() {
     let (_, plans) = load(upstream("command: a --key ${SECRET} 'b c' {port} {gpu}\nenv: {K: hunter2}")).unwrap();
     assert_eq!(plans[0].workers[3].describe(""), "CUDA_VISIBLE_DEVICES=3 a --key ${SECRET} 'b c' {port} 3");
+    let (_, plans) = load(upstream("command: a\nmatch: {path_prefix: '/${TWO}/'}")).unwrap();
+    assert_eq!(plans[0].config.matches.describe(), "paths under /${TWO}/");
 }
 
 #[test]
@@ -87,7 +97,7 @@ fn files_load_the_same_however_they_were_saved() {
 
 #[test]
 fn merged_keys_yield_to_own_ones_and_to_earlier_sources() {
-    let text = "upstreams:\n  a: &a {command: one, gpus: [1], match: {host: a}}\n  b: &b {command: two, gpus: [2], match: {host: b}}\n  \
+    let text = "x-a: &a {command: one, gpus: [1], match: {host: a}}\nupstreams:\n  a: *a\n  b: &b {command: two, gpus: [2], match: {host: b}}\n  \
                 c:\n    match: {host: c}\n    <<: [*b, *a]\n    command: three {gpu}\n";
     assert_eq!(launch(&load(text).unwrap().1[2].workers[0]).words, ["three", "2"]);
 }
@@ -122,6 +132,9 @@ fn an_error_names_the_line_the_key_and_what_would_work() {
         (upstream("command: {self} a"), "line 3", "needs quotes"),
         (upstream("command: a\u{a0}b"), "line 3: upstreams.m.command:", "no-break space"),
         (upstream("command:\u{a0}a\ngpus: 0"), "line 3", "no-break space"),
+        (upstream("command: a --port=$PORT"), "line 3: upstreams.m.command:", "write {port}"),
+        (upstream("servers: ['http://a']"), "line 3: upstreams.m.servers[0]:", "`url: …`"),
+        (top("---"), "f.yaml", "`---`"),
         (upstream("gpus: all"), "line 2: upstreams.m:", "`command`"),
         (with_command("gpus: 4"), "line 4: upstreams.m.gpus:", "0-3 for 4 GPUs, or gpu:4"),
         (with_command("gpus: [0, 7]"), "line 4: upstreams.m.gpus:", "no GPU 7; the usable GPUs are 0,1,2,3"),

@@ -112,6 +112,7 @@ impl Document {
             (Some(line), _) if line.trim_start_matches(' ').starts_with('\t') => "; indent with spaces, not tabs",
             (Some(line), _) if line.starts_with("```") => "; remove the ``` lines that came with a copied example",
             (_, Some(index)) => &format!("; line {} has {ODD_SPACE_ADVICE}", index + 1),
+            (None, _) if self.text.contains("\n---") => "; a `---` line starts another document, so remove it",
             (Some(line), _) if line.contains('{') => {
                 "; a value that starts with `{`, or has one inside [ ] or { }, needs quotes around it"
             }

@@ -34,8 +34,9 @@ pub enum NameError {
 }
 
 impl GpuName {
-    /// The words of a list that is split by commas or spaces.
+    /// The words of a list that is split by commas or spaces, with or without brackets around it.
     pub fn words(text: &str) -> impl Iterator<Item = &str> {
+        let text = text.trim().strip_prefix('[').and_then(|rest| rest.strip_suffix(']')).unwrap_or(text);
         text.split(|c: char| c == ',' || c.is_whitespace()).filter(|word| !word.is_empty())
     }
 
@@ -139,7 +140,7 @@ mod tests {
 
     #[test]
     fn lists_split_on_commas_and_spaces() {
-        let names = GpuName::parse_list(" 0-3,\t0:1  ALL, 0000:1a:00.0 GPU-12ab34cd ").unwrap();
+        let names = GpuName::parse_list(" [0-3,\t0:1  ALL, 0000:1a:00.0 GPU-12ab34cd] ").unwrap();
         let shown: Vec<_> = names.iter().map(GpuName::to_string).collect();
         assert_eq!(shown, ["0-3", "0:1", "all", "00000000:1A:00.0", "GPU-12ab34cd"]);
     }

@@ -30,11 +30,15 @@ impl Readiness {
         self.shutting_down = true;
     }
 
+    pub fn has_ready_worker(&self, upstream: usize) -> bool {
+        self.ready_workers[upstream] > 0
+    }
+
     pub fn check(&self, subject: Subject) -> Result<(), &'static str> {
         match subject {
             _ if self.shutting_down => Err("shutting down"),
             Subject::Instance if !self.instance => Err("not every upstream has a ready worker"),
-            Subject::Upstream(upstream) if self.ready_workers[upstream] == 0 => Err("it has no ready worker"),
+            Subject::Upstream(upstream) if !self.has_ready_worker(upstream) => Err("it has no ready worker"),
             _ => Ok(()),
         }
     }

@@ -3,12 +3,13 @@
 use std::convert::Infallible;
 use std::pin::{Pin, pin};
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
 use bytes::{Buf, Bytes};
 use futures_util::TryFutureExt;
-use http::{Request, Response};
+use http::{Request, Response, Version};
 use http_body::{Body, Frame, SizeHint};
 use hyper::body::Incoming;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
@@ -17,7 +18,7 @@ use tokio::net::TcpStream;
 use tokio_util::sync::CancellationToken;
 use tower::ServiceExt;
 
-use super::linger::Lingering;
+use super::socket::{Closing, Socket};
 use crate::upstream::BoxError;
 
 /// How long an HTTP/1.1 connection may go without a complete request head.
@@ -52,7 +53,15 @@ where
 }
 
 /// Once `closing` is cancelled, the connection takes no new request and ends after its running ones.
+/// It resolves when the socket is closed, which for a WebSocket is when its tunnel ends.
 pub async fn serve(stream: TcpStream, service: impl Service, closing: CancellationToken) {
+    let busy = Busy::default();
+    let (socket, close) = Socket::lend(stream, busy.clone());
+    speak_http(socket, busy, service, closing).await;
+    close.await;
+}
+
+async fn speak_http(socket: Socket, busy: Busy, service: impl Service, closing: CancellationToken) {
     let mut builder = Builder::new(TokioExecutor::new());
     builder.http1().timer(TokioTimer::new()).header_read_timeout(IDLE_TIMEOUT);
     builder
@@ -63,58 +72,69 @@ pub async fn serve(stream: TcpStream, service: impl Service, closing: Cancellati
         .max_frame_size(MAX_FRAME_BYTES)
         .max_header_list_size(MAX_HEADER_BYTES);
 
-    let busy = Busy::default();
-    let holders = Arc::downgrade(&busy);
-    let service = hyper::service::service_fn(move |request| {
-        let busy = busy.clone();
-        service.clone().oneshot(request).map_ok(|response| response.map(|inner| Holding { inner, busy }))
+    let (holders, holders_when_idle) = (Arc::downgrade(&busy), Arc::strong_count(&busy));
+    let service = hyper::service::service_fn(move |request: Request<Incoming>| {
+        let (busy, ends_by_closing) = (busy.clone(), request.version() == Version::HTTP_10);
+        let hold = move |response: Response<_>| response.map(|body| HeldBody { body, busy, ends_by_closing });
+        service.clone().oneshot(request).map_ok(hold)
     });
     // Errors here are the client's doing, and hyper has already answered those that it can.
-    let mut connection = pin!(builder.serve_connection_with_upgrades(TokioIo::new(Lingering::new(stream)), service));
+    let mut connection = pin!(builder.serve_connection_with_upgrades(TokioIo::new(socket), service));
     if closing.run_until_cancelled(connection.as_mut()).await.is_some() {
         return;
     }
     connection.as_mut().graceful_shutdown();
-    while tokio::time::timeout(GOAWAY_PATIENCE, connection.as_mut()).await.is_err() && holders.strong_count() > 1 {}
+    while tokio::time::timeout(GOAWAY_PATIENCE, connection.as_mut()).await.is_err()
+        && holders.strong_count() > holders_when_idle
+    {}
 }
 
-/// Cloned into every request, response body and unsent chunk of a connection.
-type Busy = Arc<()>;
+/// Cloned into every request, response body and unsent chunk, which so keep their connection open.
+type Busy = Arc<Closing>;
 
-/// A body, or a chunk of one, that keeps its connection open until it is written.
-struct Holding<T> {
-    inner: T,
+struct HeldBody<B> {
+    body: B,
     busy: Busy,
+    /// HTTP/1.0 has no chunks, so only a reset can show that the body broke.
+    ends_by_closing: bool,
 }
 
-impl<B: Body<Data = Bytes> + Unpin> Body for Holding<B> {
-    type Data = Holding<Bytes>;
+struct HeldChunk {
+    bytes: Bytes,
+    _busy: Busy,
+}
+
+impl<B: Body<Data = Bytes> + Unpin> Body for HeldBody<B> {
+    type Data = HeldChunk;
     type Error = B::Error;
 
-    fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<Self::Data>, B::Error>>> {
-        let polled = Pin::new(&mut self.inner).poll_frame(cx);
-        polled.map_ok(|frame| frame.map_data(|inner| Holding { inner, busy: self.busy.clone() }))
+    fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<HeldChunk>, B::Error>>> {
+        let polled = Pin::new(&mut self.body).poll_frame(cx);
+        if self.ends_by_closing && matches!(polled, Poll::Ready(Some(Err(_)))) {
+            self.busy.must_reset.store(true, Ordering::Relaxed);
+        }
+        polled.map_ok(|frame| frame.map_data(|bytes| HeldChunk { bytes, _busy: self.busy.clone() }))
     }
 
     fn is_end_stream(&self) -> bool {
-        self.inner.is_end_stream()
+        self.body.is_end_stream()
     }
 
     fn size_hint(&self) -> SizeHint {
-        self.inner.size_hint()
+        self.body.size_hint()
     }
 }
 
-impl Buf for Holding<Bytes> {
+impl Buf for HeldChunk {
     fn remaining(&self) -> usize {
-        self.inner.len()
+        self.bytes.len()
     }
 
     fn chunk(&self) -> &[u8] {
-        &self.inner
+        &self.bytes
     }
 
     fn advance(&mut self, count: usize) {
-        self.inner.advance(count);
+        self.bytes.advance(count);
     }
 }

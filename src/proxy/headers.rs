@@ -2,7 +2,7 @@
 
 use http::header::{CONNECTION, CONTENT_LENGTH, COOKIE, EXPECT, HOST, TE, TRAILER, TRANSFER_ENCODING, UPGRADE, VIA};
 use http::uri::Authority;
-use http::{HeaderMap, HeaderName, HeaderValue, Method, Request, Response, Version};
+use http::{HeaderMap, HeaderName, HeaderValue, Method, Request, Response, StatusCode, Version};
 
 use crate::failure::{Code, Failure};
 
@@ -28,7 +28,7 @@ pub(super) fn validate<B>(request: &Request<B>) -> Result<Option<Authority>, Fai
     if request.method() == Method::CONNECT {
         return refuse("gpulb opens no tunnels with CONNECT; send the request itself");
     }
-    if tokens(request.headers(), &TRANSFER_ENCODING).any(|coding| !coding.eq_ignore_ascii_case(b"chunked")) {
+    if has_other_coding(request.headers()) {
         return refuse("the only Transfer-Encoding that gpulb takes is chunked; compress with Content-Encoding");
     }
     let mut values = request.headers().get_all(HOST).iter();
@@ -69,7 +69,7 @@ pub(super) fn prepare_request<B>(
     if is_websocket {
         restore_upgrade(headers);
     }
-    // hyper answers it when the body is first read, which is once a worker has been found.
+    // hyper answers it when the body is first read, which is once the request has a worker or a place in the queue.
     if has_token(headers, &EXPECT, "100-continue") {
         headers.remove(EXPECT);
     }
@@ -80,7 +80,15 @@ pub(super) fn prepare_request<B>(
     headers.insert(FORWARDED_PROTO, HeaderValue::from_static("http"));
 }
 
-pub(super) fn prepare_response<B>(response: &mut Response<B>, switches_protocols: bool) {
+/// Fails for a response that cannot be passed on faithfully.
+pub(super) fn prepare_response<B>(response: &mut Response<B>, may_switch: bool) -> Result<(), &'static str> {
+    let switches_protocols = response.status() == StatusCode::SWITCHING_PROTOCOLS;
+    if switches_protocols && !may_switch {
+        return Err("it switched protocols unasked");
+    }
+    if has_other_coding(response.headers()) {
+        return Err("it used a Transfer-Encoding other than chunked");
+    }
     // An HTTP/1.0 worker must not cost the client its keep-alive and its chunked framing.
     *response.version_mut() = Version::HTTP_11;
     let headers = response.headers_mut();
@@ -94,6 +102,12 @@ pub(super) fn prepare_response<B>(response: &mut Response<B>, switches_protocols
     }
     headers.remove(GPU_DEVICE);
     headers.remove(ERROR_CODE);
+    Ok(())
+}
+
+/// hyper undoes only chunking, so stripping the header would mislabel any other coding.
+fn has_other_coding(headers: &HeaderMap) -> bool {
+    tokens(headers, &TRANSFER_ENCODING).any(|coding| !coding.eq_ignore_ascii_case(b"chunked"))
 }
 
 fn strip_hop_by_hop(headers: &mut HeaderMap) {

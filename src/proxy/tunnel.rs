@@ -9,7 +9,6 @@ use tokio::io::{copy, split};
 use super::body::ProxyBody;
 use super::headers::has_token;
 use crate::dispatch::Lease;
-use crate::listen::Drain;
 use crate::upstream::ResponseBody;
 
 /// The client's half, if it asks for a WebSocket.
@@ -20,16 +19,10 @@ pub(super) fn requested<B>(request: &mut Request<B>) -> Option<OnUpgrade> {
     asks.then(|| hyper::upgrade::on(request))
 }
 
-/// Joins both halves after the worker's 101. The tunnel outlives its connection's task, so it holds
-/// the lease and its own place in the drain.
-pub(super) fn open(
-    client: OnUpgrade,
-    mut response: Response<ResponseBody>,
-    lease: Lease,
-    drain: &Drain,
-) -> Response<ProxyBody> {
+/// Joins both halves after the worker's 101. The tunnel holds the lease.
+pub(super) fn open(client: OnUpgrade, mut response: Response<ResponseBody>, lease: Lease) -> Response<ProxyBody> {
     let worker = hyper::upgrade::on(&mut response);
-    drain.open.spawn(async move {
+    tokio::spawn(async move {
         let _lease = lease;
         let Ok((client, worker)) = tokio::try_join!(client, worker) else { return };
         let (mut from_client, mut to_client) = split(TokioIo::new(client));

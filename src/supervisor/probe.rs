@@ -11,7 +11,7 @@ use crate::config::{Protocol, Ready};
 use crate::failure::GrpcStatus;
 use crate::protocol::grpc::{self, Decoded};
 use crate::protocol::health::{CHECK_PATH, HealthRequest, HealthResponse};
-use crate::upstream::{Channel, Endpoint, RequestBody, ResponseBody, SendError, connect};
+use crate::upstream::{Channel, Endpoint, Obstacle, RequestBody, ResponseBody, SendError, connect};
 
 /// SGLang's `/health` generates a token, which may take 20 s.
 const TIMEOUT: Duration = Duration::from_secs(30);
@@ -28,6 +28,16 @@ pub(super) enum Miss {
     NotReady(String),
     #[error("its probe has got no answer")]
     NoAnswer,
+}
+
+impl From<Obstacle> for Miss {
+    fn from(obstacle: Obstacle) -> Self {
+        match obstacle {
+            Obstacle::Unreachable(cause) => Self::NotListening(cause),
+            Obstacle::Declined(cause) => Self::NotUnderstood(cause),
+            Obstacle::Busy(_) => Self::NoAnswer,
+        }
+    }
 }
 
 pub(super) struct Probe {
@@ -90,10 +100,7 @@ impl Probe {
 }
 
 async fn listens(address: &Authority) -> Result<(), Miss> {
-    connect(address)
-        .await
-        .map(drop)
-        .map_err(|error| Miss::NotListening(format!("cannot connect to {address}: {error}")))
+    Ok(connect(address).await.map(drop)?)
 }
 
 /// With `is_optional`, a server that has no health service, or does not know the name, passes.
@@ -133,7 +140,9 @@ async fn send(
     request.headers_mut().insert(USER_AGENT, HeaderValue::from_static("gpulb-probe"));
     let endpoint = Endpoint::new(address.clone(), address.clone(), 1);
     endpoint.send(0, channel, address, request).await.map_err(|error| match error {
-        SendError::Unreachable(_, cause) => Miss::NotListening(cause),
-        other => Miss::NotUnderstood(format!("the probe of {address} failed: {}", other.into_cause())),
+        SendError::Unsent(_, obstacle) => obstacle.into(),
+        SendError::Failed(cause) | SendError::Upload(cause) => {
+            Miss::NotUnderstood(format!("the probe of {address} failed: {cause}"))
+        }
     })
 }

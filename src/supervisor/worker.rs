@@ -10,7 +10,7 @@ use futures_util::future::BoxFuture;
 use http::uri::Authority;
 use humantime::format_duration;
 use tokio::sync::{Notify, watch};
-use tracing::{error, info, warn};
+use tracing::{debug, error, info, warn};
 
 use super::Context;
 use super::keeper::{Order, Report};
@@ -144,6 +144,7 @@ impl Task {
             }
             Some(Report::Ended { how }) => {
                 if self.life.state() == State::Stopping {
+                    info!("{how}");
                     self.publish();
                     return None;
                 }
@@ -163,14 +164,21 @@ impl Task {
     fn on_probe(&mut self, result: Result<(), Miss>) -> Option<Event> {
         self.probing = None;
         let Err(miss) = result else { return Some(Event::ProbePassed) };
-        self.last_miss = miss.to_string();
+        self.last_miss = match (&miss, self.process()) {
+            (Miss::NotListening(_), Some(_)) => format!("{miss}; it must listen on 127.0.0.1 at {{port}} or $PORT"),
+            _ => miss.to_string(),
+        };
+        debug!("probe failed: {miss}");
         if self.life.state() != State::Ready && self.entered.elapsed() >= self.next_reminder {
             let waited = format_duration(Duration::from_secs(self.entered.elapsed().as_secs()));
-            info!("not ready after {waited}: {miss}");
+            info!("not ready after {waited}: {}", self.last_miss);
             self.next_reminder *= 2;
         }
         // A worker that is busy with a long request may not get round to the probe.
         if matches!(miss, Miss::NoAnswer) {
+            if self.life.state() == State::Ready {
+                warn!("{miss}; it keeps its traffic, since it may only be busy");
+            }
             self.schedule_probe();
             return None;
         }

@@ -16,7 +16,7 @@ use parking_lot::Mutex;
 
 use super::body::Polled;
 use super::reply_first::ReplyFirst;
-use super::{IDLE_LIMIT, RequestBody, ResponseBody, SendError, cannot_connect, connect};
+use super::{IDLE_LIMIT, Obstacle, RequestBody, ResponseBody, SendError, connect};
 use crate::failure::describe;
 
 const MAX_IDLE_CONNECTIONS: usize = 1024;
@@ -28,31 +28,36 @@ type Idle = Mutex<Vec<(Instant, SendRequest<RequestBody>)>>;
 pub(super) struct Pool(Arc<Idle>);
 
 impl Pool {
-    pub async fn send(
-        &self,
+    /// Before it dials it takes an idle connection of `others`, the pools of the other threads: a
+    /// worker with one thread serves no new connection while an idle one holds it.
+    pub async fn send<'a>(
+        &'a self,
+        others: impl Iterator<Item = &'a Self> + Clone,
         address: &Authority,
         mut request: Request<RequestBody>,
     ) -> Result<Response<ResponseBody>, SendError> {
         declare_framing(&mut request);
         loop {
-            let pooled = self.take();
+            let pooled = std::iter::once(self).chain(others.clone()).find_map(|pool| Some((pool.take()?, pool)));
             let is_fresh = pooled.is_none();
-            let mut sender = match pooled {
-                Some(sender) => sender,
+            let (mut sender, home) = match pooled {
+                Some(pooled) => pooled,
                 None => match dial(address).await {
-                    Ok(sender) => sender,
-                    Err(error) => return Err(SendError::Unreachable(request.into(), cannot_connect(address, &error))),
+                    Ok(sender) => (sender, self),
+                    Err(obstacle) => return Err(SendError::Unsent(request.into(), obstacle)),
                 },
             };
             let mut error = match sender.try_send_request(request).await {
                 Ok(response) => {
-                    let connection = Some((sender, Arc::downgrade(&self.0)));
+                    let connection = Some((sender, Arc::downgrade(&home.0)));
                     return Ok(response.map(|body| ResponseBody::Http1(Download::new(body, connection))));
                 }
                 Err(error) => error,
             };
             request = match error.take_message() {
-                Some(unsent) if is_fresh => return Err(SendError::Unprocessed(unsent.into(), describe(error.error()))),
+                Some(unsent) if is_fresh => {
+                    return Err(SendError::Unsent(unsent.into(), Obstacle::Declined(describe(error.error()))));
+                }
                 // The worker closed a pooled connection just as it was taken.
                 Some(unsent) => unsent,
                 None => return Err(blame(error.error())),
@@ -79,14 +84,15 @@ fn declare_framing(request: &mut Request<RequestBody>) {
         request.headers_mut().insert(header::TRANSFER_ENCODING, HeaderValue::from_static("chunked"));
     }
     // TE is hop-by-hop, and HTTP/1.1 wants it named as such.
-    if request.headers().contains_key(header::TE) {
+    let is_named = request.headers().get_all(header::CONNECTION).iter().any(|value| value == "te");
+    if request.headers().contains_key(header::TE) && !is_named {
         request.headers_mut().append(header::CONNECTION, HeaderValue::from_static("te"));
     }
 }
 
-async fn dial(address: &Authority) -> std::io::Result<SendRequest<RequestBody>> {
+async fn dial(address: &Authority) -> Result<SendRequest<RequestBody>, Obstacle> {
     let stream = TokioIo::new(ReplyFirst(connect(address).await?));
-    let (sender, connection) = http1::handshake(stream).await.map_err(std::io::Error::other)?;
+    let (sender, connection) = http1::handshake(stream).await.map_err(|error| Obstacle::Declined(describe(&error)))?;
     // Its errors reach the request that they concern.
     tokio::spawn(connection.with_upgrades());
     Ok(sender)
@@ -96,6 +102,9 @@ async fn dial(address: &Authority) -> std::io::Result<SendRequest<RequestBody>> 
 fn blame(error: &hyper::Error) -> SendError {
     match error.source().and_then(|source| source.downcast_ref::<hyper::Error>()) {
         Some(upload) if error.is_user() => SendError::Upload(describe(upload)),
+        _ if error.is_parse() => SendError::Failed(format!(
+            "{error}; if it speaks only gRPC or HTTP/2, call it with gRPC or set `protocol: http2`"
+        )),
         _ => SendError::Failed(describe(error)),
     }
 }

@@ -14,12 +14,11 @@ use http::uri::Authority;
 use http::{Request, Response};
 use http_body::{Body, Frame};
 use parking_lot::Mutex;
-use tokio::net::TcpStream;
 use tokio::sync::oneshot;
 use tokio::task::AbortHandle;
 
 use super::body::Polled;
-use super::{RequestBody, ResponseBody, SendError, cannot_connect, connect};
+use super::{Obstacle, RequestBody, ResponseBody, SendError, connect};
 use crate::failure::describe;
 
 /// Fewer if the worker says so. Beyond it another connection is dialled.
@@ -33,13 +32,13 @@ const CONNECTION_WINDOW: u32 = STREAM_WINDOW * STREAMS_PER_CONNECTION as u32 * 2
 const SMALL_FRAME_BUDGET: usize = usize::MAX / 2;
 const MAX_FRAME_BYTES: u32 = 256 << 10;
 const MAX_HEADER_BYTES: u32 = 64 << 10;
-const SETTINGS_TIMEOUT: Duration = Duration::from_secs(30);
+const SETTINGS_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
 pub(super) struct Pool {
     connections: Mutex<Vec<Connection>>,
-    /// Held while dialling, so that a burst shares one new connection.
-    dialling: tokio::sync::Mutex<()>,
+    /// Held while dialling, so that a burst shares one new connection, or one failure.
+    dialling: tokio::sync::Mutex<Option<(Instant, Obstacle)>>,
 }
 
 struct Connection {
@@ -76,24 +75,19 @@ impl Pool {
     ) -> Result<Response<ResponseBody>, SendError> {
         let (mut sender, token) = match self.reserve() {
             Some(reserved) => reserved,
-            None => {
-                let _turn = self.dialling.lock().await;
-                match self.reserve() {
-                    Some(reserved) => reserved,
-                    None => match connect(address).await {
-                        Ok(stream) => self.add(handshake(address, stream).await?),
-                        Err(error) => {
-                            return Err(SendError::Unreachable(request.into(), cannot_connect(address, &error)));
-                        }
-                    },
-                }
-            }
+            None => match self.dial(address).await {
+                Ok(reserved) => reserved,
+                Err(obstacle) => return Err(SendError::Unsent(request.into(), obstacle)),
+            },
+        };
+        let declined = |head, body, error: &h2::Error| {
+            SendError::Unsent(Request::from_parts(head, body).into(), Obstacle::Declined(describe(error)))
         };
         let (head, mut body) = request.into_parts();
         let is_empty = body.is_end_stream();
         let (mut reply, stream) = match sender.send_request(Request::from_parts(head.clone(), ()), is_empty) {
             Ok(opened) => opened,
-            Err(error) => return Err(SendError::Unprocessed(Request::from_parts(head, body).into(), describe(&error))),
+            Err(error) => return Err(declined(head, body, &error)),
         };
         body.start_recording();
         let mut upload = Upload { body, stream, waiting: None, done: is_empty };
@@ -109,7 +103,7 @@ impl Pool {
                 Ok(response.map(|stream| ResponseBody::Http2(Download { stream, upload, ended: false, _token: token })))
             }
             Err(error) => Err(match upload.body.rewound().filter(|_| was_never_processed(&error)) {
-                Some(body) => SendError::Unprocessed(Request::from_parts(head, body).into(), describe(&error)),
+                Some(body) => declined(head, body, &error),
                 None => SendError::Failed(describe(&error)),
             }),
         }
@@ -126,19 +120,32 @@ impl Pool {
         self.connections.lock().iter_mut().find_map(|c| (has_room(c) && c.is_open()).then(|| c.reserve()))
     }
 
-    fn add(&self, sender: SendRequest<Bytes>) -> (SendRequest<Bytes>, StreamToken) {
+    async fn dial(&self, address: &Authority) -> Result<(SendRequest<Bytes>, StreamToken), Obstacle> {
+        let asked = Instant::now();
+        let mut last_failure = self.dialling.lock().await;
+        if let Some(reserved) = self.reserve() {
+            return Ok(reserved);
+        }
+        if let Some((_, obstacle)) = last_failure.as_ref().filter(|(failed, _)| *failed > asked) {
+            return Err(obstacle.clone());
+        }
+        let sender = handshake(address)
+            .await
+            .inspect_err(|obstacle| *last_failure = Some((Instant::now(), obstacle.clone())))?;
         let mut connection = Connection { sender, streams: StreamToken::default(), last_used: Instant::now() };
         let reserved = connection.reserve();
         self.connections.lock().push(connection);
-        reserved
+        Ok(reserved)
     }
 }
 
 /// Waits for the worker's SETTINGS, which prove that it speaks HTTP/2 and tell its stream limit.
-async fn handshake(address: &Authority, stream: TcpStream) -> Result<SendRequest<Bytes>, SendError> {
+async fn handshake(address: &Authority) -> Result<SendRequest<Bytes>, Obstacle> {
+    let stream = connect(address).await?;
     let not_http2 = || {
-        SendError::Failed(format!(
-            "{address} did not answer in HTTP/2; if gRPC has a port of its own, name it with {{grpc_port}} or grpc_url"
+        Obstacle::Declined(format!(
+            "{address} did not answer in HTTP/2; if that port speaks HTTP/1.1, leave `protocol` at http1, \
+             and give gRPC its own port with {{grpc_port}} or grpc_url"
         ))
     };
     let mut builder = h2::client::Builder::new();
@@ -154,7 +161,7 @@ async fn handshake(address: &Authority, stream: TcpStream) -> Result<SendRequest
     let (settled, settings) = oneshot::channel();
     let mut settled = Some(settled);
     // The connection's errors reach the streams that they concern.
-    tokio::spawn(poll_fn(move |cx| {
+    let task = tokio::spawn(poll_fn(move |cx| {
         let outcome = Pin::new(&mut connection).poll(cx);
         if let Some(settled) = settled.take_if(|_| connection.max_concurrent_send_streams() > 0) {
             let _ = settled.send(());
@@ -163,7 +170,11 @@ async fn handshake(address: &Authority, stream: TcpStream) -> Result<SendRequest
     }));
     match tokio::time::timeout(SETTINGS_TIMEOUT, settings).await {
         Ok(Ok(())) => Ok(sender),
-        _ => Err(not_http2()),
+        Ok(Err(_closed)) => Err(not_http2()),
+        Err(_silent) => {
+            task.abort();
+            Err(Obstacle::Busy(format!("{address} took the connection but does not answer")))
+        }
     }
 }
 

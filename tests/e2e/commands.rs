@@ -3,7 +3,7 @@
 use crate::support::ECHO;
 use crate::support::client::get;
 use crate::support::host::{BINARY, Host, uuid};
-use crate::support::instance::{ANY_PORTS, Gpulb, addresses_after};
+use crate::support::instance::{ANY_PORTS, Gpulb, Process, addresses_after};
 use crate::support::server::listen;
 
 #[test]
@@ -23,6 +23,7 @@ fn check_prints_the_plan_without_secrets_and_starts_nothing() {
 fn a_bad_config_or_flag_exits_2_and_starts_nothing() {
     let host = Host::with_gpus(2);
     host.finish(&["run"]).expect(2, &["cannot read config.yaml", "gpulb run -- "]);
+    host.finish(&["run", "python", "server.py"]).expect(2, &["command after `--`"]);
     host.finish(&["run", "--gpus", "0"]).expect(2, &["--gpus goes with a command", "`gpus`"]);
     host.finish(&["run", "--gpus", "2", "--", "true"]).expect(2, &["--gpus:", "0-1", "gpu:2"]);
     for (key, cause) in [("gpus: [5]", "no GPU 5"), ("workdir: nowhere", "no folder")] {
@@ -82,17 +83,17 @@ async fn the_shipped_config_runs_with_or_without_a_driver() {
     gpulb.until_logged("4 simulated GPUs").await;
 }
 
-#[test]
-fn log_level_and_threads_take_effect() {
+#[tokio::test]
+async fn log_level_and_threads_take_effect() {
     let host = Host::with_gpus(1);
     host.write(
         "config.yaml",
         &format!("{ANY_PORTS}threads: 3\nlog: {{level: error}}\n{ECHO}").replace("{self} echo-worker", "false"),
     );
     let mut command = host.command(&["run"]);
-    let mut process = crate::support::instance::Process(command.stderr(std::process::Stdio::piped()).spawn().unwrap());
-    let first_line = std::io::BufRead::lines(std::io::BufReader::new(process.0.stderr.take().unwrap())).next();
-    assert!(first_line.unwrap().unwrap().contains("ERROR worker{upstream=m gpu=0 number=0}: exited with status 1"));
+    let mut process = Process(command.stderr(std::process::Stdio::piped()).spawn().unwrap());
+    let first_line = process.piped_log().line_with("").await;
+    assert!(first_line.contains("ERROR worker{upstream=m gpu=0 number=0}: exited with status 1"));
     let threads = std::fs::read_dir(format!("/proc/{}/task", process.0.id())).unwrap();
     let names = threads.filter_map(|thread| std::fs::read_to_string(thread.ok()?.path().join("comm")).ok());
     assert_eq!(names.filter(|name| name.starts_with("traffic")).count(), 3);

@@ -1,22 +1,25 @@
 //! gRPC through the proxy, with tonic on both sides.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
+use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use http::Version;
 use rustix::process::Signal;
+use tokio::io::{AsyncWriteExt, copy_bidirectional};
+use tokio::net::TcpStream;
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::transport::{Channel, Server};
 use tonic::{Code, Streaming};
 
-use crate::support::client::{Reply, post};
+use crate::support::client::{Reply, post, read_through};
 use crate::support::host::{Host, signal};
 use crate::support::instance::Gpulb;
 use crate::support::rpc::{self, Message, call};
 use crate::support::server::{self, Puppet};
-use crate::support::{ECHO, noise, soon};
+use crate::support::{ECHO, noise, soon, until};
 
 async fn before_tonic(builder: Server) -> (Gpulb, Channel) {
     let gpulb = Gpulb::before(rpc::server(builder).await, "").await;
@@ -128,36 +131,108 @@ async fn a_worker_that_dies_mid_stream_gives_unavailable() {
 
 #[tokio::test]
 async fn a_call_to_a_worker_without_http2_says_so() {
-    let address = server::tcp(async |mut stream| {
-        tokio::io::AsyncWriteExt::write_all(&mut stream, b"HTTP/1.1 400 No\r\n\r\n").await
-    });
+    let address = server::tcp(async |mut stream| stream.write_all(b"HTTP/1.1 400 No\r\n\r\n").await);
     let gpulb = Gpulb::before(address.await, "").await;
     let status = call(&rpc::channel(gpulb.address).await, "Unary", &[], &[b""]).await.unwrap_err();
     assert!(status.code() == Code::Unavailable && status.message().contains("{grpc_port}"), "{status}");
 }
 
-#[tokio::test]
-async fn a_refused_stream_is_sent_again_whole() {
+/// A worker that echoes, but first refuses one stream after reading `refuses_after` bytes of it.
+async fn refuses_once(refuses_after: usize) -> Gpulb {
     let refused = Arc::new(AtomicBool::new(false));
     let address = server::tcp(move |stream| {
         let refused = refused.clone();
         async move {
-            let mut connection = h2::server::handshake(stream).await?;
+            let mut connection = h2::server::Builder::new()
+                .initial_window_size(1 << 20)
+                .initial_connection_window_size(1 << 22)
+                .handshake(stream)
+                .await?;
             while let Some((request, mut respond)) = connection.accept().await.transpose()? {
                 let refuses = !refused.swap(true, Ordering::SeqCst);
                 tokio::spawn(async move {
-                    let data = request.into_body().data().await.unwrap().unwrap();
-                    if refuses {
-                        return respond.send_reset(h2::Reason::REFUSED_STREAM);
+                    let (mut body, mut read) = (request.into_body(), Vec::new());
+                    while let Some(data) = body.data().await {
+                        read.extend(data.unwrap());
+                        if refuses && read.len() >= refuses_after {
+                            return respond.send_reset(h2::Reason::REFUSED_STREAM);
+                        }
                     }
-                    respond.send_response(http::Response::new(()), false).unwrap().send_data(data, true).unwrap();
+                    respond
+                        .send_response(http::Response::new(()), false)
+                        .unwrap()
+                        .send_data(Bytes::from(read), true)
+                        .unwrap();
                 });
             }
             Ok::<_, h2::Error>(())
         }
     });
+    Gpulb::before(address.await, "protocol: http2").await
+}
+
+#[tokio::test]
+async fn a_refused_stream_is_sent_again_whole_or_not_at_all() {
+    for (size, status) in [(100_000, 200), (900_000, 502)] {
+        let gpulb = refuses_once(size).await;
+        let reply = Reply::read(post(gpulb.address, Version::HTTP_11, noise(size)).await).await;
+        assert!(reply.status == status && (status == 502 || reply.body == noise(size)), "{size}: {}", reply.status);
+    }
+}
+
+#[tokio::test]
+async fn a_call_that_a_closing_connection_never_took_is_placed_again() {
+    const SETTINGS: &[u8] = b"\0\0\0\x04\0\0\0\0\0";
+    const GOAWAY_BEFORE_ANY_STREAM: &[u8] = b"\0\0\x08\x07\0\0\0\0\0\0\0\0\0\0\0\0\0";
+    let (healthy, connections) = (rpc::server(Server::builder()).await, Arc::new(AtomicUsize::new(0)));
+    let address = server::tcp(move |mut stream| {
+        let connections = connections.clone();
+        async move {
+            // Probes send nothing, and so are not counted.
+            stream.peek(&mut [0]).await.ok().filter(|read| *read > 0)?;
+            match connections.fetch_add(1, Ordering::SeqCst) {
+                0 => None,
+                1 => {
+                    stream.write_all(SETTINGS).await.ok()?;
+                    read_through(&mut stream, "tensor").await.ok()?;
+                    stream.write_all(GOAWAY_BEFORE_ANY_STREAM).await.ok()?;
+                    read_through(&mut stream, "never").await.ok().map(drop)
+                }
+                _ => copy_bidirectional(&mut stream, &mut TcpStream::connect(healthy).await.ok()?).await.ok().map(drop),
+            }
+        }
+    });
+    let gpulb = Gpulb::before(address.await, "").await;
+    assert_eq!(call(&rpc::channel(gpulb.address).await, "Unary", &[], &[b"tensor"]).await.unwrap().1, [b"tensor"]);
+}
+
+#[tokio::test]
+async fn tiny_frames_for_stalled_readers_do_not_cost_the_connection() {
+    let sent = Arc::new(AtomicUsize::new(0));
+    let count = sent.clone();
+    let address = server::http(move |_| {
+        let count = count.clone();
+        let token = move |_| Ok::<_, std::io::Error>(vec![count.fetch_add(1, Ordering::Relaxed) as u8]);
+        async { http::Response::new(axum::body::Body::from_stream(stream::iter(0..FRAMES).map(token))) }
+    });
+    // Each unread frame costs about 256 bytes of a budget that h2 would set to 26 MB.
+    const FRAMES: usize = 150_000;
     let gpulb = Gpulb::before(address.await, "protocol: http2").await;
-    assert_eq!(Reply::read(post(gpulb.address, Version::HTTP_11, "tensor").await).await.body, "tensor");
+    let stream = TcpStream::connect(gpulb.address).await.unwrap();
+    let mut builder = h2::client::Builder::new();
+    let (mut client, mut connection) =
+        builder.initial_window_size(0).data_frame_budget(usize::MAX).handshake::<_, Bytes>(stream).await.unwrap();
+    let (response, _) = client.send_request(http::Request::get("http://a/").body(()).unwrap(), true).unwrap();
+    tokio::select! {
+        _ = &mut connection => panic!("the connection ended"),
+        () = until("all is sent", async || sent.load(Ordering::Relaxed) == FRAMES) => {}
+    }
+    connection.set_initial_window_size(1 << 20).unwrap();
+    connection.set_target_window_size(1 << 20);
+    tokio::spawn(connection);
+    let chunks = response.await.unwrap().into_body();
+    let chunks = stream::unfold(chunks, async |mut body| Some((body.data().await?.unwrap().len(), body)));
+    assert_eq!(soon("the rest", chunks.fold(0, async |sum, length| sum + length)).await, FRAMES);
 }
 
 #[tokio::test]

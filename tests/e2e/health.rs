@@ -6,7 +6,7 @@ use tonic_health::pb::HealthCheckRequest;
 use tonic_health::pb::health_check_response::ServingStatus::{NotServing, Serving};
 use tonic_health::pb::health_client::HealthClient;
 
-use crate::support::client::get;
+use crate::support::client::{get, open_raw, read_through};
 use crate::support::host::Host;
 use crate::support::instance::Gpulb;
 use crate::support::server::{self, listen};
@@ -83,9 +83,9 @@ async fn each_kind_of_probe_passes_only_what_it_should() {
         format!("  u{n:02}: {{ready: '{ready}', servers: [{{url: 'http://{address}'}}], match: {{host: h{n}}}}}\n")
     };
     let config: String = cases.iter().enumerate().map(upstream).collect();
-    let gpulb = Gpulb::spawn(Host::with_gpus(1), &format!("upstreams:\n{config}")).await;
+    let gpulb = Gpulb::spawn(Host::with_gpus(1), &format!("log: {{level: debug}}\nupstreams:\n{config}")).await;
     for (n, (_, _, passes)) in cases.iter().enumerate() {
-        let verdict = if *passes { "ready after" } else { "not ready after" };
+        let verdict = if *passes { "ready after" } else { "probe failed" };
         gpulb.until_logged(&format!("upstream=u{n:02} gpu=none number=0}}: {verdict}")).await;
     }
 
@@ -93,6 +93,17 @@ async fn each_kind_of_probe_passes_only_what_it_should() {
     reporter.set_service_status("up", ServingStatus::NotServing).await;
     gpulb.until_status("/workers/9/state", "ready").await;
     gpulb.until_status("/workers/10/state", "unhealthy").await;
+}
+
+#[tokio::test]
+async fn checks_are_answered_after_a_half_close_and_beside_idle_connections() {
+    let gpulb = Gpulb::start(Host::with_gpus(1), ECHO).await;
+    let _idle = futures_util::future::join_all((0..300).map(|_| open_raw(gpulb.admin, b""))).await;
+    for (address, path) in [(gpulb.address, "/_gpulb/readyz"), (gpulb.admin, "/readyz")] {
+        let mut stream = open_raw(address, format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes()).await;
+        tokio::io::AsyncWriteExt::shutdown(&mut stream).await.unwrap();
+        assert!(read_through(&mut stream, "ready\n").await.unwrap().contains(" 200 "));
+    }
 }
 
 #[tokio::test]

@@ -190,7 +190,7 @@ async fn ambiguous_requests_are_refused_or_made_plain() {
 }
 
 #[tokio::test]
-async fn continue_is_sent_only_once_a_worker_is_found() {
+async fn continue_is_not_sent_before_a_refusal() {
     let gpulb = Gpulb::before(server::mirror().await, "").await;
     let head = |gpu| {
         format!(
@@ -234,6 +234,36 @@ async fn a_head_keeps_its_length_and_a_worker_cannot_speak_for_gpulb() {
 }
 
 #[tokio::test]
+async fn a_cut_body_resets_an_http_1_0_client_and_an_unknown_coding_is_not_passed_on() {
+    let gpulb = answers_with("HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n4\r\nhalf\r\n").await;
+    let mut client = open_raw(gpulb.address, b"GET / HTTP/1.0\r\n\r\n").await;
+    assert_eq!(read_through(&mut client, "never").await.unwrap_err().kind(), std::io::ErrorKind::ConnectionReset);
+
+    let gpulb = answers_with("HTTP/1.1 200 OK\r\ntransfer-encoding: gzip, chunked\r\n\r\n0\r\n\r\n").await;
+    assert!(gpulb.get("/", &[]).await.error(502, "worker_failed").contains("Transfer-Encoding"));
+}
+
+#[tokio::test]
+async fn a_pooled_connection_that_the_worker_closed_is_not_used() {
+    let (closed, mut closings) = tokio::sync::mpsc::unbounded_channel();
+    let address = server::tcp(move |mut stream| {
+        let closed = closed.clone();
+        async move {
+            read_through(&mut stream, "\r\n\r\n").await?;
+            stream.write_all(b"HTTP/1.1 204 Done\r\n\r\n").await?;
+            stream.shutdown().await?;
+            assert!(read_through(&mut stream, "GET").await.is_err());
+            closed.send(()).map_err(std::io::Error::other)
+        }
+    });
+    let gpulb = Gpulb::before(address.await, "").await;
+    for _ in 0..5 {
+        assert_eq!(gpulb.get("/", &[]).await.status, 204);
+        soon("gpulb closes its end", closings.recv()).await;
+    }
+}
+
+#[tokio::test]
 async fn a_client_that_is_still_uploading_gets_the_refusal() {
     let gpulb = answers_with("HTTP/1.1 413 Too Large\r\nconnection: close\r\ncontent-length: 0\r\n\r\n").await;
     for (gpu, status) in [(0, "413"), (9, "400")] {
@@ -261,8 +291,9 @@ async fn a_request_that_a_worker_may_have_seen_is_not_sent_again() {
 
 #[tokio::test]
 async fn connections_to_a_worker_are_reused() {
-    for protocol in ["protocol: http1", "protocol: http2"] {
-        let gpulb = Gpulb::before(server::mirror().await, &format!("{protocol}\nthreads: 1")).await;
+    // Any thread may use an idle HTTP/1 connection, which a worker with one thread depends on.
+    for (protocol, threads) in [("protocol: http1", 2), ("protocol: http2", 1)] {
+        let gpulb = Gpulb::before(server::mirror().await, &format!("{protocol}\nthreads: {threads}")).await;
         assert_eq!(gpulb.get("/", &[]).await.json()["peer"], gpulb.get("/", &[]).await.json()["peer"]);
     }
 }

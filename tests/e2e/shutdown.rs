@@ -3,6 +3,7 @@
 use http::Version;
 use http_body_util::BodyExt;
 use rustix::process::Signal;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 
 use crate::support::client::{Reply, get, open_raw, post, read_through};
@@ -84,4 +85,35 @@ async fn nothing_outlives_a_killed_gpulb() {
     let family = family(&gpulb).await;
     gpulb.signal(Signal::KILL);
     until("they are gone", async || !family.into_iter().any(is_alive)).await;
+}
+
+#[tokio::test]
+async fn a_request_that_still_waits_when_the_grace_runs_out_is_told_so() {
+    let mut gpulb =
+        Gpulb::spawn(Host::with_gpus(1), &format!("shutdown: {{grace: 50ms}}\n{}", after("sleep 600"))).await;
+    let waiting = tokio::spawn(get(gpulb.address, "/", &[]));
+    gpulb.until_status("/upstreams/0/queued", 1).await;
+    gpulb.signal(Signal::HUP);
+    gpulb.until_logged("ignoring SIGHUP").await;
+    gpulb.signal(Signal::TERM);
+    assert!(waiting.await.unwrap().error(503, "queue_timeout").contains("has not run"));
+    assert_eq!(gpulb.exit_code().await, Some(0));
+}
+
+#[tokio::test]
+async fn a_slow_reader_that_keeps_talking_gets_the_end_of_its_response() {
+    let mut worker = Puppet::start().await;
+    let mut gpulb = Gpulb::before(worker.address, "").await;
+    let mut client = open_raw(gpulb.address, b"GET / HTTP/1.1\r\nhost: a\r\n\r\n").await;
+    worker.next().await.answer.send(http::Response::new(vec![b'x'; 400_000].into())).unwrap();
+    gpulb.until_status("/workers/0/in_flight", 0).await;
+    gpulb.signal(Signal::TERM);
+    read_through(&mut client, "\r\n\r\n").await.unwrap();
+    for _ in 0..4 {
+        // Longer than gpulb waits on a quiet client that has everything.
+        tokio::time::sleep(std::time::Duration::from_millis(700)).await;
+        let _ = client.write_all(b"\r\n").await;
+        client.read_exact(&mut [0; 100_000]).await.unwrap();
+    }
+    assert_eq!(gpulb.exit_code().await, Some(0));
 }

@@ -1,7 +1,6 @@
 //! Starting, pinning and restarting workers, and the requests that wait for them.
 
 use std::collections::HashSet;
-use std::io::{BufRead, BufReader};
 use std::process::Stdio;
 
 use http::Version;
@@ -10,7 +9,7 @@ use rustix::process::Signal;
 use crate::support::client::{Reply, get, open_raw, post};
 use crate::support::host::{Host, is_alive, signal, uuid};
 use crate::support::instance::{ANY_PORTS, Gpulb, Process, addresses_after, peak_memory_kib};
-use crate::support::{ECHO, server, until};
+use crate::support::{ECHO, noise, server, until};
 
 /// An upstream that runs `script` in a shell, and then becomes an echo worker.
 pub fn after(script: &str) -> String {
@@ -50,7 +49,9 @@ async fn a_slow_worker_holds_up_only_the_requests_that_need_it() {
     let gpulb = Gpulb::spawn(Host::with_gpus(2), &format!("{}    queue: {{size: 2}}", after(WAIT_FOR_GO))).await;
     let address = gpulb.address;
     let pinned = tokio::spawn(async move { get(address, "/", &[("x-gpu-affinity", "0")]).await });
-    let impatient = open_raw(address, b"GET / HTTP/1.1\r\nhost: a\r\nx-gpu-affinity: 0\r\n\r\n").await;
+    let head = b"POST / HTTP/1.1\r\nhost: a\r\nx-gpu-affinity: 0\r\ncontent-length: 200000\r\n\r\n";
+    let upload = [head.as_slice(), &noise(200_000)].concat();
+    let impatient = open_raw(address, &upload).await;
     gpulb.until_status("/upstreams/0/queued", 2).await;
     let refused = gpulb.on_gpu("0").await;
     assert!(refused.error(429, "queue_full").contains("queue.size") && refused.header("retry-after") == "1");
@@ -65,10 +66,27 @@ async fn a_slow_worker_holds_up_only_the_requests_that_need_it() {
 }
 
 #[tokio::test]
+async fn an_upload_that_had_to_wait_arrives_whole() {
+    let gpulb = Gpulb::spawn(Host::with_gpus(1), &after(WAIT_FOR_GO)).await;
+    let sizes = [10, 100_000, 3 << 20];
+    let waiting = sizes.map(|size| tokio::spawn(post(gpulb.address, Version::HTTP_11, noise(size))));
+    gpulb.until_status("/upstreams/0/queued", 3).await;
+    gpulb.host.write("go0", "");
+    for (response, size) in waiting.into_iter().zip(sizes) {
+        assert_eq!(Reply::read(response.await.unwrap()).await.json()["bytes"], size);
+    }
+}
+
+#[tokio::test]
 async fn a_wait_ends_at_the_queues_timeout() {
     let gpulb = Gpulb::spawn(Host::with_gpus(1), &format!("{}    queue: {{timeout: 50ms}}", after(WAIT_FOR_GO))).await;
     let reply = gpulb.get("/", &[]).await;
-    assert!(reply.error(503, "queue_timeout").contains("50ms") && reply.header("retry-after") == "1");
+    assert!(
+        reply
+            .error(503, "queue_timeout")
+            .contains("50ms (queue.timeout): the workers that may take it are still starting")
+            && reply.header("retry-after") == "1"
+    );
 }
 
 #[tokio::test]
@@ -116,7 +134,38 @@ async fn a_request_that_reached_no_worker_is_placed_again() {
     drop(listener);
     let reply = Reply::read(post(gpulb.address, Version::HTTP_11, "tensor").await).await;
     assert_eq!((reply.header("x-gpu-device"), &reply.json()["body"]), ("1", &"tensor".into()));
-    gpulb.until_status("/workers/0/state", "unhealthy").await;
+    gpulb.until_logged("number=0}: took no connection").await;
+}
+
+#[tokio::test]
+async fn running_out_of_descriptors_delays_requests_and_blames_no_worker() {
+    let gpulb = Gpulb::start(Host::with_gpus(1), ECHO).await;
+    let mut connection = crate::support::client::connect_http2(gpulb.address).await;
+    let mut send = |body| connection.send_request(http::Request::post("http://a/").body(body).unwrap());
+    assert_eq!(send("".into()).await.unwrap().status(), 200);
+    let open = std::fs::read_dir(format!("/proc/{}/fd", gpulb.pid())).unwrap().count() as u64;
+    let limit = rustix::process::Rlimit { current: Some(open + 10), maximum: Some(open + 10) };
+    rustix::process::prlimit(
+        rustix::process::Pid::from_raw(gpulb.pid() as i32),
+        rustix::process::Resource::Nofile,
+        limit,
+    )
+    .unwrap();
+
+    let (uploads, bodies): (Vec<_>, Vec<_>) = (0..40).map(|_| server::fed_body()).unzip();
+    let responses: Vec<_> = bodies.into_iter().map(send).collect();
+    let mut shut_out = Vec::new();
+    until("accepting fails", async || {
+        shut_out.push(tokio::spawn(get(gpulb.address, "/_gpulb/livez", &[])));
+        gpulb.host.read("log").contains("cannot accept connections")
+    })
+    .await;
+    drop(uploads);
+    for response in responses {
+        assert_eq!(crate::support::soon("a response", response).await.unwrap().status(), 200);
+    }
+    assert_eq!(shut_out.pop().unwrap().await.unwrap().status, 200);
+    assert!(!gpulb.host.read("log").contains("no traffic"));
 }
 
 #[tokio::test]
@@ -125,10 +174,10 @@ async fn output_blocks_nobody_and_fills_no_memory_when_the_log_is_stalled() {
     let script = "head -c 80000000 /dev/zero | tr '\\0' x; seq 100000";
     host.write("config.yaml", &format!("{ANY_PORTS}{}", after(script)));
     let mut process = Process(host.command(&["run"]).stderr(Stdio::piped()).spawn().unwrap());
-    let mut lines = BufReader::new(process.0.stderr.take().unwrap()).lines().map(Result::unwrap);
-    let address = lines.by_ref().find_map(|line| addresses_after(&line, " listening on http://").pop()).unwrap();
+    let mut log = process.piped_log();
+    let address = addresses_after(&log.line_with(" listening on ").await, " listening on http://")[0];
 
     assert_eq!(get(address, "/", &[]).await.status, 200);
     assert!(peak_memory_kib(process.0.id().into()) < 60 << 10);
-    assert!(lines.any(|line| line.contains("log lines that came faster")));
+    log.line_with("log lines that came faster").await;
 }

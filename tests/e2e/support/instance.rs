@@ -6,10 +6,12 @@ use std::process::Child;
 
 use rustix::process::Signal;
 use serde_json::Value;
+use tokio::io::{AsyncBufReadExt, BufReader, Lines};
+use tokio::process::ChildStderr;
 
 use super::client::{Reply, get};
 use super::host::{Host, signal};
-use super::until;
+use super::{soon, until};
 
 pub const ANY_PORTS: &str = "listen: 127.0.0.1:0\nadmin: {listen: '127.0.0.1:0'}\n";
 
@@ -22,6 +24,26 @@ pub struct Gpulb {
 
 /// Killing gpulb is enough: its keepers then end the workers.
 pub struct Process(pub Child);
+
+impl Process {
+    /// Standard error, which stalls while it is not read.
+    pub fn piped_log(&mut self) -> PipedLog {
+        PipedLog(BufReader::new(ChildStderr::from_std(self.0.stderr.take().unwrap()).unwrap()).lines())
+    }
+}
+
+pub struct PipedLog(Lines<BufReader<ChildStderr>>);
+
+impl PipedLog {
+    pub async fn line_with(&mut self, phrase: &str) -> String {
+        loop {
+            let line = soon(phrase, self.0.next_line()).await.unwrap().expect("the log goes on");
+            if line.contains(phrase) {
+                return line;
+            }
+        }
+    }
+}
 
 impl Drop for Process {
     fn drop(&mut self) {

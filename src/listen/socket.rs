@@ -1,0 +1,125 @@
+//! A client's socket, which closes without losing what was sent to it.
+//!
+//! If data reaches a closed socket, the kernel resets the connection and discards what it has not
+//! yet delivered. A client that is still uploading, or acknowledging HTTP/2 frames, would lose the
+//! end of its response.
+
+use std::io::{self, IoSlice};
+use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use rustix::ioctl::{Getter, Opcode, ioctl};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, ReadBuf};
+use tokio::net::TcpStream;
+use tokio::sync::oneshot;
+use tokio::time::timeout;
+
+/// A client that has everything and sends nothing for this long is done.
+const QUIET: Duration = Duration::from_millis(500);
+const LONGEST_LINGER: Duration = Duration::from_secs(30);
+/// `SIOCOUTQ` on every architecture that CUDA runs on.
+const UNACKNOWLEDGED_BYTES: Opcode = 0x5411;
+
+/// Lends the stream to hyper, which may pass it on to a tunnel, and sends it home when dropped.
+pub(super) struct Socket {
+    /// `None` only while being dropped.
+    lent: Option<(TcpStream, oneshot::Sender<TcpStream>)>,
+    has_seen_end: bool,
+}
+
+/// Shared by a connection and its requests, response bodies and unsent chunks.
+#[derive(Default)]
+pub(super) struct Closing {
+    /// Set when an orderly close would make a broken response look complete.
+    pub must_reset: AtomicBool,
+}
+
+impl Socket {
+    /// The future closes the stream once the socket has been dropped.
+    pub fn lend(stream: TcpStream, closing: Arc<Closing>) -> (Self, impl Future<Output = ()>) {
+        let (home, returned) = oneshot::channel::<TcpStream>();
+        let close = async move {
+            let Ok(stream) = returned.await else { return };
+            if closing.must_reset.load(Ordering::Relaxed) {
+                let _ = socket2::SockRef::from(&stream).set_linger(Some(Duration::ZERO));
+            } else {
+                let _ = timeout(LONGEST_LINGER, linger(stream)).await;
+            }
+        };
+        (Self { lent: Some((stream, home)), has_seen_end: false }, close)
+    }
+
+    fn stream(&mut self) -> Pin<&mut TcpStream> {
+        Pin::new(&mut self.lent.as_mut().expect("it is taken only on drop").0)
+    }
+}
+
+impl Drop for Socket {
+    fn drop(&mut self) {
+        if let Some((stream, home)) = self.lent.take() {
+            let _ = home.send(stream);
+        }
+    }
+}
+
+async fn linger(mut stream: TcpStream) -> io::Result<()> {
+    stream.shutdown().await?;
+    let mut unwanted = Vec::with_capacity(16 << 10);
+    loop {
+        unwanted.clear();
+        match timeout(QUIET, stream.read_buf(&mut unwanted)).await {
+            Ok(Ok(0) | Err(_)) => return Ok(()),
+            Err(_quiet) if unacknowledged_bytes(&stream)? == 0 => return Ok(()),
+            _ => {}
+        }
+    }
+}
+
+fn unacknowledged_bytes(stream: &TcpStream) -> io::Result<std::ffi::c_int> {
+    // SAFETY: no crate wraps this ioctl. On a TCP socket it writes one int, which is what the getter holds.
+    Ok(unsafe { ioctl(stream, Getter::<UNACKNOWLEDGED_BYTES, std::ffi::c_int>::new()) }?)
+}
+
+impl AsyncRead for Socket {
+    fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+        let room = buffer.remaining();
+        ready!(self.stream().poll_read(cx, buffer))?;
+        // hyper takes the end of input for a client that left. Hearing of it one turn late, it
+        // first writes an answer that is ready, as `printf … | nc` expects of a health check.
+        if buffer.remaining() == room && !std::mem::replace(&mut self.has_seen_end, true) {
+            cx.waker().wake_by_ref();
+            return Poll::Pending;
+        }
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl AsyncWrite for Socket {
+    fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
+        self.stream().poll_write(cx, bytes)
+    }
+
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        slices: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        self.stream().poll_write_vectored(cx, slices)
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        true
+    }
+
+    fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Poll::Ready(Ok(()))
+    }
+
+    /// The drop that follows does it.
+    fn poll_shutdown(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Poll::Ready(Ok(()))
+    }
+}
