@@ -38,7 +38,7 @@ pub async fn run(config: Config, host: Host, plans: Vec<UpstreamPlan>, own_path:
     let addresses = listeners.iter().map(TcpListener::local_addr).collect::<Result<Vec<_>, _>>()?;
 
     host.warnings.iter().for_each(|warning| warn!("{warning}"));
-    let fleet = Arc::new(Fleet::new(plans, host.monitor(config.nvml.poll)?));
+    let fleet = Arc::new(Fleet::new(plans, config.affinity.spill_after, host.monitor(config.nvml.poll)?));
     introduce(&fleet, &addresses, admin_listener.local_addr()?, &config, &own_path);
     for upstream in &fleet.upstreams {
         tokio::spawn(upstream.dispatcher.clone().drive());

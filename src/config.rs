@@ -72,6 +72,23 @@ pub struct Nvml {
 #[derive(Clone, Debug)]
 pub struct Affinity {
     pub header: HeaderName,
+    /// For a request that does not choose its own.
+    pub mode: AffinityMode,
+    pub spill_after: Duration,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum AffinityMode {
+    Strict,
+    Prefer,
+}
+
+impl std::str::FromStr for AffinityMode {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        values::one_of(&[("strict", Self::Strict), ("prefer", Self::Prefer)])(text)
+    }
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -88,7 +105,11 @@ pub struct Upstream {
     pub protocol: Protocol,
     pub host_header: HostHeader,
     pub ready: Ready,
+    /// Requests at once per worker; `None` is unlimited.
+    pub concurrency: Option<usize>,
     pub queue: Queue,
+    /// From a request's arrival to its response's headers.
+    pub timeout: Option<Duration>,
     pub balance: Balance,
 }
 
@@ -162,4 +183,6 @@ pub struct Queue {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Balance {
     Gpu,
+    LeastRequests,
+    RoundRobin,
 }

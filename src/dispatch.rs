@@ -1,5 +1,6 @@
 //! The lock around one upstream's scheduler, the wait for a worker, and the lease on one.
 
+use std::ops::ControlFlow::{Break, Continue};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -7,14 +8,11 @@ use http::HeaderValue;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, oneshot};
 
-use crate::config::{UpstreamPlan, WorkerPlan};
+use crate::config::{self, UpstreamPlan, WorkerPlan};
 use crate::device::join_ids;
 use crate::gpu::Gpus;
-use crate::schedule::{Admission, Grant, Policy, Refusal, Request, Scheduler, Ticket};
+use crate::schedule::{Admission, Grant, Outcome, Policy, Reason, Refusal, Request, Scheduler, TICK, Ticket};
 use crate::upstream::Endpoint;
-
-/// How often the scheduler gets fresh GPU readings.
-const TICK: Duration = Duration::from_millis(100);
 
 /// One run of one worker, as requests see it. Leases hold it, so a late event cannot touch its successor.
 pub struct Generation {
@@ -47,17 +45,18 @@ struct State {
 }
 
 impl Dispatcher {
-    pub fn new(plan: &UpstreamPlan, gpus: Arc<Gpus>) -> Arc<Self> {
+    pub fn new(plan: &UpstreamPlan, spill_after: Duration, gpus: Arc<Gpus>) -> Arc<Self> {
         let seat = |worker: &WorkerPlan| Seat {
             slots: worker.devices.iter().map(|device| device.slot).collect(),
             device_header: join_ids(&worker.devices).parse().ok().filter(|_| !worker.devices.is_empty()),
         };
         let seats: Vec<_> = plan.workers.iter().map(seat).collect();
-        let policy = Policy { balance: plan.config.balance, queue: plan.config.queue };
+        let config::Upstream { balance, concurrency, queue, .. } = plan.config;
+        let (policy, now) = (Policy { balance, concurrency, queue, spill_after }, Instant::now());
         let state = State {
-            scheduler: Scheduler::new(policy, seats.iter().map(|seat| seat.slots.clone())),
+            scheduler: Scheduler::new(now, policy, seats.iter().map(|seat| seat.slots.clone())),
             serving: vec![None; seats.len()],
-            next_wake: Instant::now(),
+            next_wake: now,
         };
         Arc::new(Self { state: Mutex::new(state), seats, gpus, reschedule: Notify::new() })
     }
@@ -71,14 +70,15 @@ impl Dispatcher {
                 answer = Some(receiver);
                 sender
             };
-            match state.scheduler.submit(request, waiter) {
-                Admission::Granted(grant) => Ok(self.lease(state, grant, now)),
-                Admission::Queued(ticket) => Err(ticket),
+            match state.scheduler.submit(now, request, waiter) {
+                Admission::Granted(grant) => Break(Ok(self.lease(state, grant, now))),
+                Admission::Refused(refusal) => Break(Err(refusal)),
+                Admission::Queued(ticket) => Continue(ticket),
             }
         });
         let mut place = match admitted {
-            Ok(lease) => return Ok(lease),
-            Err(ticket) => PlaceInQueue { dispatcher: self, ticket: Some(ticket) },
+            Break(decided) => return decided,
+            Continue(ticket) => PlaceInQueue { dispatcher: self, ticket: Some(ticket) },
         };
         let decision = answer.expect("a queued request has a waiter").await;
         place.ticket = None;
@@ -100,13 +100,18 @@ impl Dispatcher {
 
     /// Gives the scheduler its readings and its deadlines, for as long as it is polled.
     pub async fn drive(self: Arc<Self>) {
+        let mut next_tick = Instant::now();
         loop {
             let wake = self.update(|state, now| {
-                let foreign = |slot| self.gpus.readings(slot, now).foreign_utilization.unwrap_or(0);
-                state.scheduler.observe(|slot| f64::from(foreign(slot)) / 100.0);
-                state.scheduler.advance(now);
-                state.serving.iter().flatten().for_each(|serving| serving.endpoint.close_expired_connections(now));
-                state.next_wake = state.scheduler.next_deadline().map_or(now + TICK, |due| due.min(now + TICK));
+                if now >= next_tick {
+                    next_tick = now + TICK;
+                    let foreign = |slot| self.gpus.readings(slot, now).foreign_utilization.unwrap_or(0);
+                    state.scheduler.observe(now, |slot| f64::from(foreign(slot)) / 100.0);
+                    state.serving.iter().flatten().for_each(|serving| serving.endpoint.close_expired_connections(now));
+                } else {
+                    state.scheduler.advance(now);
+                }
+                state.next_wake = state.scheduler.next_deadline().map_or(next_tick, |due| due.min(next_tick));
                 state.next_wake
             });
             let _ = tokio::time::timeout_at(wake.into(), self.reschedule.notified()).await;
@@ -135,10 +140,10 @@ impl Dispatcher {
     }
 
     fn lease(self: &Arc<Self>, state: &State, grant: Grant, now: Instant) -> Lease {
-        let worker = grant.worker;
+        let Grant { worker, reason, .. } = grant;
         let generation = state.serving[worker].clone().expect("the scheduler grants only ready workers");
         self.seats[worker].slots.iter().for_each(|slot| self.gpus.request_began(*slot, now));
-        Lease { dispatcher: self.clone(), worker, grant: Some(grant), generation }
+        Lease { dispatcher: self.clone(), worker, reason, grant: Some(grant), generation, outcome: Outcome::Other }
     }
 }
 
@@ -166,14 +171,25 @@ impl Drop for PlaceInQueue<'_> {
 pub struct Lease {
     dispatcher: Arc<Dispatcher>,
     worker: usize,
+    reason: Reason,
     /// `None` only while being dropped.
     grant: Option<Grant>,
     generation: Arc<Generation>,
+    outcome: Outcome,
 }
 
 impl Lease {
     pub fn worker(&self) -> usize {
         self.worker
+    }
+
+    pub fn reason(&self) -> Reason {
+        self.reason
+    }
+
+    /// Lets the scheduler learn from how long the request took.
+    pub fn mark_served(&mut self) {
+        self.outcome = Outcome::Served;
     }
 
     pub fn endpoint(&self) -> &Endpoint {
@@ -201,7 +217,7 @@ impl Drop for Lease {
         let (dispatcher, Some(grant)) = (&self.dispatcher, self.grant.take()) else { return };
         dispatcher.update(|state, now| {
             dispatcher.seats[grant.worker].slots.iter().for_each(|slot| dispatcher.gpus.request_ended(*slot, now));
-            state.scheduler.release(grant);
+            state.scheduler.release(now, grant, self.outcome);
         });
     }
 }

@@ -10,6 +10,7 @@ pub enum Code {
     QueueFull,
     WorkerFailed,
     QueueTimeout,
+    Timeout,
 }
 
 /// The gRPC status codes that gpulb sends or reads.
@@ -17,6 +18,7 @@ pub enum Code {
 pub enum GrpcStatus {
     Ok = 0,
     InvalidArgument = 3,
+    DeadlineExceeded = 4,
     ResourceExhausted = 8,
     Unimplemented = 12,
     Unavailable = 14,
@@ -32,6 +34,7 @@ impl Code {
             Self::QueueFull => ("queue_full", StatusCode::TOO_MANY_REQUESTS, GrpcStatus::ResourceExhausted),
             Self::WorkerFailed => ("worker_failed", StatusCode::BAD_GATEWAY, GrpcStatus::Unavailable),
             Self::QueueTimeout => ("queue_timeout", StatusCode::SERVICE_UNAVAILABLE, GrpcStatus::Unavailable),
+            Self::Timeout => ("timeout", StatusCode::GATEWAY_TIMEOUT, GrpcStatus::DeadlineExceeded),
         }
     }
 

@@ -4,6 +4,7 @@ mod readiness;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::sync::watch;
@@ -46,10 +47,10 @@ pub struct WorkerStatus {
 }
 
 impl Fleet {
-    pub fn new(plans: Vec<UpstreamPlan>, gpus: Arc<Gpus>) -> Self {
+    pub fn new(plans: Vec<UpstreamPlan>, spill_after: Duration, gpus: Arc<Gpus>) -> Self {
         let starting = WorkerStatus { state: State::Starting, pid: None, restarts: 0, ports: BTreeMap::new() };
         let upstream = |plan: UpstreamPlan| Upstream {
-            dispatcher: Dispatcher::new(&plan, gpus.clone()),
+            dispatcher: Dispatcher::new(&plan, spill_after, gpus.clone()),
             devices: plan.workers.iter().flat_map(|worker| &worker.devices).map(|device| device.slot).collect(),
             workers: plan
                 .workers

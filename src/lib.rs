@@ -20,6 +20,7 @@ mod listen;
 mod protocol;
 mod proxy;
 pub mod schedule;
+pub mod simulation;
 mod supervisor;
 mod telemetry;
 mod upstream;

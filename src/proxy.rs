@@ -2,6 +2,7 @@
 
 mod affinity;
 mod body;
+mod deadline;
 mod delivery;
 mod headers;
 mod health;
@@ -20,6 +21,7 @@ use http::{HeaderValue, Request, Response, StatusCode};
 use hyper::body::Incoming;
 
 use self::body::ProxyBody;
+use self::deadline::Deadline;
 use self::delivery::Delivery;
 use crate::config::{Affinity, HostHeader, Protocol};
 use crate::failure::{Code, Failure};
@@ -90,17 +92,19 @@ impl Client {
             Some(_) => Channel::Http(Protocol::Http1),
             None => Channel::Http(upstream.config.protocol),
         };
+        let deadline = Deadline::new(arrived, upstream.config.timeout, request.headers(), is_grpc);
         let delivery = Delivery {
             upstream,
             drain: &self.proxy.drain,
             thread: self.thread,
-            wanted: schedule::Request { demand, arrived },
+            wanted: schedule::Request { demand, arrived, deadline: deadline.at() },
+            deadline,
             channel,
             host: host.filter(|_| upstream.config.host_header == HostHeader::Keep),
         };
         let (lease, answered) = delivery.send(request).await?;
 
-        let device = lease.device_header().cloned();
+        let (device, reason) = (lease.device_header().cloned(), lease.reason());
         let answered =
             answered.and_then(|mut response| match headers::prepare_response(&mut response, upgrade.is_some()) {
                 Ok(()) => Ok(response),
@@ -110,15 +114,10 @@ impl Client {
             (Ok(response), Some(client)) if response.status() == StatusCode::SWITCHING_PROTOCOLS => {
                 tunnel::open(client, response, lease)
             }
-            (Ok(response), _) => {
-                let ends_with_status = is_grpc && grpc::has_content_type(response.headers());
-                response.map(|body| ProxyBody::from_worker(body, lease, ends_with_status))
-            }
+            (Ok(response), _) => ProxyBody::relay(response, lease, is_grpc),
             (Err(failure), _) => reply::failure(&failure, is_grpc),
         };
-        if let Some(device) = device {
-            response.headers_mut().insert(headers::GPU_DEVICE, device);
-        }
+        headers::add_placement(response.headers_mut(), device, reason);
         Ok(response)
     }
 }

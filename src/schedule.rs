@@ -1,26 +1,38 @@
 //! Decides which worker takes a request, and when. It does no I/O and reads no clock.
 
 mod foreign;
+mod pace;
+mod pool;
 mod queue;
 mod worker;
 
 #[cfg(test)]
 mod tests;
 
-use std::time::Instant;
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+use std::time::{Duration, Instant};
 
 pub use foreign::ForeignLoad;
 pub use queue::Ticket;
 
+use self::pool::{Choice, Pool};
 use self::queue::Lanes;
-use self::worker::Worker;
+use self::worker::Start;
 use crate::config::{self, Balance};
 use crate::device::DeviceSet;
+
+/// How often [`Scheduler::observe`] expects to be called.
+pub const TICK: Duration = Duration::from_millis(100);
 
 #[derive(Clone, Copy, Debug)]
 pub struct Policy {
     pub balance: Balance,
+    /// Requests at once per worker; `None` is unlimited.
+    pub concurrency: Option<usize>,
     pub queue: config::Queue,
+    /// What moving a request's data to another GPU is taken to cost.
+    pub spill_after: Duration,
 }
 
 /// Which workers may take a request.
@@ -29,6 +41,8 @@ pub enum Demand {
     Any,
     /// One on any of these devices, and never another.
     Only(DeviceSet),
+    /// One on any of these devices, unless another is sooner by more than `spill_after`.
+    Prefer(DeviceSet),
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -36,23 +50,44 @@ pub struct Request {
     pub demand: Demand,
     /// A request that is placed again keeps this, and with it its turn and its time limit.
     pub arrived: Instant,
+    /// From then on its answer is of no use.
+    pub deadline: Option<Instant>,
 }
 
 /// A place on a worker. It counts as load until it is given to [`Scheduler::release`].
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Debug)]
 pub struct Grant {
     pub worker: usize,
+    pub reason: Reason,
+    start: Start,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reason {
+    Load,
+    Affinity,
+    Spill,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Outcome {
+    /// It ran to a successful end, so its duration says how fast the worker is.
+    Served,
+    /// An error, a cancellation or a tunnel. A worker that fails at once must not look fast.
+    Other,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Refusal {
     QueueFull,
     QueueTimeout,
+    Deadline,
 }
 
 pub enum Admission {
     Granted(Grant),
-    /// The answer will be among [`Scheduler::take_decisions`].
+    Refused(Refusal),
+    /// The answer will be among [`Scheduler::take_decisions`], perhaps at once.
     Queued(Ticket),
 }
 
@@ -62,27 +97,46 @@ pub type Decision<W> = (W, Result<Grant, Refusal>);
 /// The scheduler of one upstream. `W` is whatever the caller needs to find a waiting request again.
 pub struct Scheduler<W> {
     policy: Policy,
-    workers: Vec<Worker>,
+    pool: Pool,
     waiting: Lanes<W>,
     decisions: Vec<Decision<W>>,
-    grants_made: u64,
+    /// When a request that passed up a free worker runs out of patience.
+    reconsider_at: Option<Instant>,
+}
+
+/// A lane's claim on a free worker. The earliest goes first.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Turn {
+    since: Instant,
+    may_spill: bool,
+    head: Ticket,
+    demand: Demand,
 }
 
 impl<W> Scheduler<W> {
     /// Each worker is given as the inventory slots of its devices. None is ready at first.
-    pub fn new(policy: Policy, workers: impl IntoIterator<Item = Vec<usize>>) -> Self {
-        let workers = workers.into_iter().map(Worker::new).collect();
-        Self { policy, workers, waiting: Lanes::default(), decisions: Vec::new(), grants_made: 0 }
+    pub fn new(now: Instant, policy: Policy, workers: impl IntoIterator<Item = Vec<usize>>) -> Self {
+        let pool = Pool::new(now, policy, workers);
+        Self { policy, pool, waiting: Lanes::default(), decisions: Vec::new(), reconsider_at: None }
     }
 
     /// `waiter` is called only if the request has to wait.
-    pub fn submit(&mut self, request: Request, waiter: impl FnOnce() -> W) -> Admission {
-        if let Some(worker) = self.choose(&request.demand) {
-            return Admission::Granted(self.grant(worker));
+    pub fn submit(&mut self, now: Instant, request: Request, waiter: impl FnOnce() -> W) -> Admission {
+        if request.deadline.is_some_and(|deadline| deadline <= now) {
+            return Admission::Refused(Refusal::Deadline);
+        }
+        self.pool.count_arrival();
+        if self.waiting.lane_len(&request.demand) == 0
+            && let Some(choice) = self.pool.choose(now, &request.demand).filter(|choice| choice.better_off_waiting == 0)
+        {
+            return Admission::Granted(self.pool.grant(now, &request.demand, choice.worker));
         }
         let ticket = self.waiting.push(request, request.arrived + self.policy.queue.timeout, waiter());
-        if self.waiting.len() > self.policy.queue.size {
-            self.decisions.extend(self.waiting.shed(ticket).map(|waiter| (waiter, Err(Refusal::QueueFull))));
+        self.advance(now);
+        if self.waiting.len() > self.policy.queue.size
+            && let Some(surplus) = self.waiting.surplus(ticket)
+        {
+            self.stop_waiting(now, surplus, Refusal::QueueFull);
         }
         Admission::Queued(ticket)
     }
@@ -92,43 +146,45 @@ impl<W> Scheduler<W> {
         self.waiting.remove(ticket);
     }
 
-    pub fn release(&mut self, grant: Grant) {
-        self.workers[grant.worker].in_flight -= 1;
-    }
-
-    pub fn set_ready(&mut self, now: Instant, worker: usize, ready: bool) {
-        self.workers[worker].ready = ready;
+    pub fn release(&mut self, now: Instant, grant: Grant, outcome: Outcome) {
+        self.pool.release(now, grant, outcome);
         self.advance(now);
     }
 
-    /// `foreign` gives, for an inventory slot, the share of time that others use it.
-    pub fn observe(&mut self, foreign: impl Fn(usize) -> f64) {
-        for worker in &mut self.workers {
-            // A worker on several GPUs goes at the pace of the busiest.
-            worker.foreign = worker.devices.iter().map(|slot| foreign(*slot)).fold(0.0, f64::max);
-        }
+    pub fn set_ready(&mut self, now: Instant, worker: usize, ready: bool) {
+        self.pool.set_ready(worker, ready);
+        self.advance(now);
     }
 
-    /// Refuses what has waited too long, and places what can be placed, oldest first.
+    /// Brings the estimates up to date. `foreign` gives, for an inventory slot, the share of time that others use it.
+    pub fn observe(&mut self, now: Instant, foreign: impl Fn(usize) -> f64) {
+        self.pool.observe(now, foreign);
+        self.advance(now);
+    }
+
+    /// Refuses what has waited too long, and places what should be placed, oldest first.
     pub fn advance(&mut self, now: Instant) {
-        while let Some(waiter) = self.waiting.pop_expired(now) {
-            self.decisions.push((waiter, Err(Refusal::QueueTimeout)));
+        self.reconsider_at = None;
+        while let Some(ticket) = self.waiting.expired(now) {
+            self.stop_waiting(now, ticket, Refusal::QueueTimeout);
         }
-        for mut next in self.waiting.heads().into_iter().map(Some) {
-            while let Some((ticket, demand)) = next
-                && let Some(worker) = self.choose(&demand)
-                && let Some(waiter) = self.waiting.remove(ticket)
-            {
-                let grant = self.grant(worker);
-                self.decisions.push((waiter, Ok(grant)));
-                next = self.waiting.head(&demand).map(|ticket| (ticket, demand));
+        if self.waiting.len() == 0 || !self.pool.has_room() {
+            return;
+        }
+        let claims = self.waiting.demands().flat_map(|demand| [(demand, false), (demand, true)]);
+        let mut turns: BinaryHeap<_> = claims.filter_map(|(demand, may_spill)| self.turn(demand, may_spill)).collect();
+        while let Some(Reverse(turn)) = turns.pop() {
+            // The lane's other claim may have placed its head meanwhile.
+            let is_current = self.waiting.nth(&turn.demand, 0) == Some(turn.head);
+            if !is_current || self.take_turn(now, turn) {
+                turns.extend(self.turn(turn.demand, turn.may_spill));
             }
         }
     }
 
     /// When [`Self::advance`] is next due, if no other event comes first.
     pub fn next_deadline(&self) -> Option<Instant> {
-        self.waiting.next_expiry()
+        self.waiting.next_expiry().into_iter().chain(self.reconsider_at).min()
     }
 
     pub fn take_decisions(&mut self) -> Vec<Decision<W>> {
@@ -136,25 +192,45 @@ impl<W> Scheduler<W> {
     }
 
     pub fn in_flight(&self, worker: usize) -> usize {
-        self.workers[worker].in_flight
+        self.pool.in_flight(worker)
     }
 
     pub fn queued(&self) -> usize {
         self.waiting.len()
     }
 
-    /// The cheapest worker. Among equals it is the one chosen longest ago, so ties rotate.
-    fn choose(&self, demand: &Demand) -> Option<usize> {
-        let candidates = self.workers.iter().enumerate().filter(|(_, worker)| worker.ready && worker.meets(demand));
-        let best =
-            candidates.min_by(|(_, a), (_, b)| a.cost().total_cmp(&b.cost()).then(a.last_grant.cmp(&b.last_grant)));
-        best.map(|(number, _)| number)
+    /// A claim on another GPU ranks `spill_after` later than one on its own. Otherwise, with every
+    /// GPU busy, lanes would swap requests for no gain.
+    fn turn(&self, demand: Demand, may_spill: bool) -> Option<Reverse<Turn>> {
+        let head = self.waiting.nth(&demand, 0).filter(|_| !may_spill || matches!(demand, Demand::Prefer(_)))?;
+        let since = head.arrived() + if may_spill { self.policy.spill_after } else { Duration::ZERO };
+        Some(Reverse(Turn { since, may_spill, head, demand }))
     }
 
-    fn grant(&mut self, worker: usize) -> Grant {
-        self.grants_made += 1;
-        self.workers[worker].last_grant = self.grants_made;
-        self.workers[worker].in_flight += 1;
-        Grant { worker }
+    /// Gives a free worker to one request of the lane, unless all of them do better to wait.
+    fn take_turn(&mut self, now: Instant, turn: Turn) -> bool {
+        let choice = self.pool.choose(now, &turn.demand).filter(|choice| turn.may_spill || !choice.spills);
+        let Some(Choice { worker, better_off_waiting, patience, .. }) = choice else { return false };
+        // Estimates can be wrong, so none waits longer than the wait could have saved it.
+        let gives_up = turn.head.arrived() + patience;
+        let position = if gives_up <= now { 0 } else { better_off_waiting };
+        let Some((_, waiter)) = self.waiting.nth(&turn.demand, position).and_then(|t| self.waiting.remove(t)) else {
+            self.reconsider_at = Some(self.reconsider_at.map_or(gives_up, |earlier| earlier.min(gives_up)));
+            return false;
+        };
+        self.decisions.push((waiter, Ok(self.pool.grant(now, &turn.demand, worker))));
+        true
+    }
+
+    /// Ends a wait. A request that was only holding out for a better worker takes the free one.
+    fn stop_waiting(&mut self, now: Instant, ticket: Ticket, refusal: Refusal) {
+        let Some((request, waiter)) = self.waiting.remove(ticket) else { return };
+        let decision = if request.deadline.is_some_and(|deadline| deadline <= now) {
+            Err(Refusal::Deadline)
+        } else {
+            let choice = self.pool.choose(now, &request.demand);
+            choice.map(|choice| self.pool.grant(now, &request.demand, choice.worker)).ok_or(refusal)
+        };
+        self.decisions.push((waiter, decision));
     }
 }

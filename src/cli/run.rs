@@ -28,14 +28,17 @@ pub(super) struct Arguments {
     /// How to tell that a worker is ready: auto, /a/path, grpc, grpc:SERVICE or tcp [default: auto]
     #[arg(long, value_name = "PROBE", help_heading = ONE_LINE)]
     ready: Option<String>,
+    /// Requests at once per worker; the rest wait in gpulb [default: unlimited]
+    #[arg(long, value_name = "N", help_heading = ONE_LINE)]
+    concurrency: Option<String>,
     /// The worker's command line; {port} stands for the port that it must listen on
     #[arg(last = true, help_heading = ONE_LINE)]
     command: Vec<String>,
 }
 
 pub(super) fn run(arguments: Arguments) -> Result<(), Error> {
-    let Arguments { config, simulate, gpus, listen, admin, ready, command } = arguments;
-    let flags = Flags { listen, admin, gpus, ready, command };
+    let Arguments { config, simulate, gpus, listen, admin, ready, concurrency, command } = arguments;
+    let flags = Flags { listen, admin, gpus, ready, concurrency, command };
     let source = if !flags.command.is_empty() {
         Source::from_flags(&flags)?
     } else if let Some((flag, key)) = flags.first_given() {

@@ -5,11 +5,12 @@ use std::path::Path;
 use super::yaml::{Node, Value};
 use super::{Config, ConfigError, Environment};
 
-const FLAG_OF_KEY: [(&str, &str); 5] = [
+const FLAG_OF_KEY: [(&str, &str); 6] = [
     ("listen", "--listen"),
     ("admin.listen", "--admin"),
     ("upstreams.default.gpus", "--gpus"),
     ("upstreams.default.ready", "--ready"),
+    ("upstreams.default.concurrency", "--concurrency"),
     ("upstreams.default.command", "the command"),
 ];
 
@@ -19,6 +20,7 @@ pub struct Flags {
     pub admin: Option<String>,
     pub gpus: Vec<String>,
     pub ready: Option<String>,
+    pub concurrency: Option<String>,
     pub command: Vec<String>,
 }
 
@@ -27,6 +29,7 @@ impl Flags {
         let upstream = map([
             ("command", Some(list(&self.command))),
             ("gpus", one_or_list(&self.gpus)),
+            ("concurrency", self.concurrency.as_deref().map(scalar)),
             ("ready", self.ready.as_deref().map(scalar)),
         ]);
         let tree = map([
@@ -39,7 +42,13 @@ impl Flags {
 
     /// A flag that was given, with the key that does its job in a file.
     pub fn first_given(&self) -> Option<(&'static str, &'static str)> {
-        let given = [!self.listen.is_empty(), self.admin.is_some(), !self.gpus.is_empty(), self.ready.is_some()];
+        let given = [
+            !self.listen.is_empty(),
+            self.admin.is_some(),
+            !self.gpus.is_empty(),
+            self.ready.is_some(),
+            self.concurrency.is_some(),
+        ];
         let ((key, flag), _) = FLAG_OF_KEY.into_iter().zip(given).find(|(_, given)| *given)?;
         Some((flag, key.trim_start_matches("upstreams.default.")))
     }

@@ -10,7 +10,9 @@ use tracing::Level;
 use super::field::{Field, Section};
 use super::values::{count, duration, duration_in, header_name, listen_address, one_of, word_or};
 use super::yaml::Node;
-use super::{Admin, Affinity, Config, ConfigError, Document, Environment, Nvml, Shutdown, Upstream, upstream};
+use super::{
+    Admin, Affinity, AffinityMode, Config, ConfigError, Document, Environment, Nvml, Shutdown, Upstream, upstream,
+};
 
 pub const MAX_SIMULATED_GPUS: u32 = 64;
 const KEYS: [&str; 8] = ["listen", "admin", "nvml", "affinity", "shutdown", "log", "threads", "upstreams"];
@@ -32,7 +34,7 @@ impl Config {
         let top = Field::root(tree, environment).section(&KEYS)?;
         let admin = read_admin(&top.section("admin", &["listen", "token"])?)?;
         let nvml = top.section("nvml", &["poll", "simulate_if_missing"])?;
-        let affinity = top.section("affinity", &["header"])?;
+        let affinity = top.section("affinity", &["header", "mode", "spill_after"])?;
         let shutdown = top.section("shutdown", &["delay", "grace"])?;
         let poll_range = Duration::from_millis(10)..=Duration::from_secs(10);
         Ok(Self {
@@ -44,6 +46,8 @@ impl Config {
             },
             affinity: Affinity {
                 header: affinity.or("header", HeaderName::from_static("x-gpu-affinity"), header_name)?,
+                mode: affinity.or("mode", AffinityMode::Strict, str::parse)?,
+                spill_after: affinity.or("spill_after", Duration::from_millis(20), duration)?,
             },
             shutdown: Shutdown {
                 delay: shutdown.or("delay", Duration::ZERO, duration)?,

@@ -4,19 +4,20 @@ use std::path::Path;
 use std::time::Duration;
 
 use super::field::{Field, Section};
-use super::values::{count, duration, one_of, positive_duration, ready, server_url};
+use super::values::{count, duration, one_of, positive_duration, ready, server_url, word_or};
 use super::{
     Balance, ConfigError, HostHeader, Match, PinBy, Placed, Protocol, Queue, Ready, Server, Supervised, Template,
     Upstream, Workers, command,
 };
 use crate::device::{GpuName, MAX_DEVICES};
 
-const COMMON_KEYS: [&str; 8] = ["command", "servers", "match", "protocol", "host_header", "ready", "queue", "balance"];
+const COMMON_KEYS: [&str; 10] =
+    ["command", "servers", "match", "protocol", "host_header", "ready", "concurrency", "queue", "timeout", "balance"];
 /// These say how to run a worker, so they mean nothing beside `servers`.
 const COMMAND_KEYS: [&str; 8] =
     ["env", "workdir", "gpus", "gpus_per_worker", "workers_per_gpu", "pin_by", "start_timeout", "stop_timeout"];
 const MAX_WORKERS_PER_GPU: usize = 64;
-const MAX_QUEUE_SIZE: usize = 1_000_000;
+const MAX_REQUESTS: usize = 1_000_000;
 
 pub(super) fn read(name: &str, field: &Field, folder: &Path) -> Result<Upstream, ConfigError> {
     // A name goes into logs, URLs and gRPC health requests.
@@ -38,6 +39,8 @@ pub(super) fn read(name: &str, field: &Field, folder: &Path) -> Result<Upstream,
     let queue = section.section("queue", &["size", "timeout"])?;
     let protocols = [("http1", Protocol::Http1), ("http2", Protocol::Http2)];
     let host_headers = [("keep", HostHeader::Keep), ("worker", HostHeader::Worker)];
+    let balances =
+        [("gpu", Balance::Gpu), ("least_requests", Balance::LeastRequests), ("round_robin", Balance::RoundRobin)];
     Ok(Upstream {
         name: name.to_owned(),
         matches: Match::read(&section.section("match", &Match::KEYS)?)?,
@@ -45,11 +48,13 @@ pub(super) fn read(name: &str, field: &Field, folder: &Path) -> Result<Upstream,
         protocol: section.or("protocol", Protocol::Http1, one_of(&protocols))?,
         host_header: section.or("host_header", HostHeader::Keep, one_of(&host_headers))?,
         ready: section.or("ready", Ready::Auto, ready)?,
+        concurrency: section.or("concurrency", None, word_or("unlimited", count(1..=MAX_REQUESTS)))?,
         queue: Queue {
-            size: queue.or("size", 1024, count(0..=MAX_QUEUE_SIZE))?,
+            size: queue.or("size", 1024, count(0..=MAX_REQUESTS))?,
             timeout: queue.or("timeout", Duration::from_secs(60), duration)?,
         },
-        balance: section.or("balance", Balance::Gpu, one_of(&[("gpu", Balance::Gpu)]))?,
+        timeout: section.or("timeout", None, word_or("none", positive_duration))?,
+        balance: section.or("balance", Balance::Gpu, one_of(&balances))?,
     })
 }
 

@@ -1,5 +1,7 @@
 //! gRPC's framing and status headers.
 
+use std::time::Duration;
+
 use bytes::{BufMut, Bytes};
 use http::header::CONTENT_TYPE;
 use http::{HeaderMap, HeaderName, HeaderValue, Method, Request, Version};
@@ -11,6 +13,11 @@ use crate::failure::GrpcStatus;
 pub const CONTENT_TYPE_VALUE: HeaderValue = HeaderValue::from_static("application/grpc");
 pub const STATUS: HeaderName = HeaderName::from_static("grpc-status");
 const MESSAGE: HeaderName = HeaderName::from_static("grpc-message");
+const TIMEOUT: HeaderName = HeaderName::from_static("grpc-timeout");
+/// Finest first, in nanoseconds.
+const TIMEOUT_UNITS: [(char, u128); 6] =
+    [('n', 1), ('u', 1_000), ('m', 1_000_000), ('S', 1_000_000_000), ('M', 60_000_000_000), ('H', 3_600_000_000_000)];
+const LARGEST_TIMEOUT_VALUE: u128 = 99_999_999;
 const ESCAPED_IN_MESSAGES: &AsciiSet = &CONTROLS.add(b'%');
 /// A compression flag, then the length.
 const PREFIX_BYTES: usize = 5;
@@ -39,6 +46,24 @@ pub fn status_headers(status: GrpcStatus, message: &str) -> HeaderMap {
 
 pub fn status_of(headers: &HeaderMap) -> Option<u16> {
     headers.get(STATUS)?.to_str().ok()?.parse().ok()
+}
+
+/// `None` also for a value that cannot be read, which is left for the worker to judge.
+pub fn timeout_of(headers: &HeaderMap) -> Option<Duration> {
+    let text = headers.get(TIMEOUT)?.to_str().ok()?;
+    let (digits, nanos) = TIMEOUT_UNITS.iter().find_map(|(unit, nanos)| Some((text.strip_suffix(*unit)?, nanos)))?;
+    let value = digits.parse::<u128>().ok().filter(|value| *value <= LARGEST_TIMEOUT_VALUE)?;
+    Some(Duration::from_nanos_u128(value * nanos))
+}
+
+/// Rounds up, so that the worker never gives up before the client does.
+pub fn set_timeout(headers: &mut HeaderMap, timeout: Duration) {
+    let mut spellings = TIMEOUT_UNITS.iter().map(|(unit, nanos)| (timeout.as_nanos().div_ceil(*nanos), unit));
+    if let Some((value, unit)) = spellings.find(|(value, _)| *value <= LARGEST_TIMEOUT_VALUE)
+        && let Ok(text) = format!("{value}{unit}").try_into()
+    {
+        headers.insert(TIMEOUT, text);
+    }
 }
 
 pub fn encode(message: &impl Message) -> Bytes {
@@ -81,6 +106,20 @@ mod tests {
         {
             let headers = HeaderMap::from_iter([(CONTENT_TYPE, HeaderValue::from_static(value))]);
             assert_eq!(has_content_type(&headers), expected, "{value}");
+        }
+    }
+
+    #[test]
+    fn timeouts_are_read_in_every_unit_and_written_in_eight_digits() {
+        let read = |text| timeout_of(&HeaderMap::from_iter([(TIMEOUT, HeaderValue::from_static(text))]));
+        assert_eq!(["2H", "2M", "2S", "2000m"].map(|text| read(text).unwrap().as_secs()), [7200, 120, 2, 2]);
+        assert_eq!(["", "S", "5", "5s", "-5S", "100000000n"].map(read), [None; 6]);
+        let mut headers = HeaderMap::new();
+        for (timeout, text) in
+            [(Duration::from_nanos(100_000_001), "100001u"), (read("99999999H").unwrap(), "99999999H")]
+        {
+            set_timeout(&mut headers, timeout);
+            assert_eq!(headers[TIMEOUT], text);
         }
     }
 

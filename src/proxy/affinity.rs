@@ -1,12 +1,14 @@
-//! Reads the header that names the GPU holding a request's data.
+//! Reads the headers that name the GPU holding a request's data, and say how much that matters.
 
 use http::HeaderMap;
 
-use crate::config::Affinity;
+use crate::config::{Affinity, AffinityMode};
 use crate::device::{DeviceSet, GpuName, Inventory, MAX_DEVICES, join_ids};
 use crate::failure::{Code, Failure};
 use crate::fleet::Upstream;
 use crate::schedule::Demand;
+
+const MODE: &str = "x-gpu-affinity-mode";
 
 /// Of several GPUs that would do, those without a worker of this upstream are passed over.
 pub(super) fn demand(
@@ -38,6 +40,17 @@ pub(super) fn demand(
     match names {
         0 => Ok(Demand::Any),
         _ if wanted.is_empty() => Err(refuse("no worker is on that GPU".to_owned())),
-        _ => Ok(Demand::Only(wanted)),
+        _ => Ok(match mode(headers)?.unwrap_or(affinity.mode) {
+            AffinityMode::Strict => Demand::Only(wanted),
+            AffinityMode::Prefer => Demand::Prefer(wanted),
+        }),
     }
+}
+
+/// A misspelt `strict` must not spill, so nothing is guessed.
+fn mode(headers: &HeaderMap) -> Result<Option<AffinityMode>, Failure> {
+    let values: Vec<_> = headers.get_all(MODE).iter().map(|value| String::from_utf8_lossy(value.as_bytes())).collect();
+    let text: String = values.join(", ").trim().chars().take(80).collect();
+    let mode = (!text.is_empty()).then(|| text.parse());
+    mode.transpose().map_err(|cause| Code::BadAffinity.because(format!("{MODE}: {cause}")))
 }

@@ -5,24 +5,31 @@ use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
 use h2::Reason;
+use http::Response;
 use http_body::{Body, Frame, SizeHint};
 use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{BodyExt, Full};
 
 use super::reply;
 use crate::dispatch::Lease;
-use crate::failure::{Code, describe};
+use crate::failure::{Code, GrpcStatus, describe};
+use crate::protocol::grpc;
 use crate::upstream::{BoxError, ResponseBody};
 
 pub enum ProxyBody {
     /// Also what a worker's body becomes at its end, which gives up the lease before the last bytes leave.
     Ended,
     Own(UnsyncBoxBody<Bytes, BoxError>),
-    Worker {
-        body: ResponseBody,
-        _lease: Lease,
-        ends_with_status: bool,
-    },
+    Worker(Relay),
+}
+
+pub struct Relay {
+    body: ResponseBody,
+    lease: Lease,
+    /// Whether trailers carry a gRPC status.
+    ends_with_status: bool,
+    /// As far as can be told yet.
+    is_success: bool,
 }
 
 impl ProxyBody {
@@ -34,8 +41,23 @@ impl ProxyBody {
         Self::own(Full::new(text.into()))
     }
 
-    pub(super) fn from_worker(body: ResponseBody, lease: Lease, ends_with_status: bool) -> Self {
-        if body.is_end_stream() { Self::Ended } else { Self::Worker { body, _lease: lease, ends_with_status } }
+    pub(super) fn relay(response: Response<ResponseBody>, lease: Lease, is_grpc: bool) -> Response<Self> {
+        let ends_with_status = is_grpc && grpc::has_content_type(response.headers());
+        // A gRPC call succeeds only by its trailers.
+        let is_success = !is_grpc && response.status().is_success();
+        response.map(|body| {
+            let relay = Relay { body, lease, ends_with_status, is_success };
+            if relay.body.is_end_stream() { relay.end() } else { Self::Worker(relay) }
+        })
+    }
+}
+
+impl Relay {
+    fn end(mut self) -> ProxyBody {
+        if self.is_success {
+            self.lease.mark_served();
+        }
+        ProxyBody::Ended
     }
 }
 
@@ -44,14 +66,22 @@ impl Body for ProxyBody {
     type Error = BoxError;
 
     fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
-        let (body, ends_with_status) = match &mut *self {
+        let relay = match &mut *self {
             Self::Ended => return Poll::Ready(None),
             Self::Own(body) => return Pin::new(body).poll_frame(cx),
-            Self::Worker { body, ends_with_status, .. } => (body, *ends_with_status),
+            Self::Worker(relay) => relay,
         };
-        let polled = ready!(Pin::new(&mut *body).poll_frame(cx));
-        if !matches!(&polled, Some(Ok(frame)) if frame.is_data()) || body.is_end_stream() {
-            *self = Self::Ended;
+        let (polled, ends_with_status) = (ready!(Pin::new(&mut relay.body).poll_frame(cx)), relay.ends_with_status);
+        match &polled {
+            Some(Ok(frame)) if frame.is_data() && !relay.body.is_end_stream() => return Poll::Ready(polled),
+            Some(Ok(frame)) if ends_with_status => {
+                relay.is_success = frame.trailers_ref().and_then(grpc::status_of) == Some(GrpcStatus::Ok as u16);
+            }
+            Some(Err(_)) => relay.is_success = false,
+            Some(Ok(_)) | None => {}
+        }
+        if let Self::Worker(relay) = std::mem::replace(&mut *self, Self::Ended) {
+            relay.end();
         }
         Poll::Ready(polled.map(|frame| frame.or_else(|error| cut_short(error, ends_with_status))))
     }
@@ -60,7 +90,7 @@ impl Body for ProxyBody {
         match self {
             Self::Ended => true,
             Self::Own(body) => body.is_end_stream(),
-            Self::Worker { .. } => false,
+            Self::Worker(_) => false,
         }
     }
 
@@ -69,7 +99,7 @@ impl Body for ProxyBody {
             // An exact 0 would become a Content-Length, which is wrong in the answer to a HEAD.
             Self::Ended => SizeHint::default(),
             Self::Own(body) => body.size_hint(),
-            Self::Worker { body, .. } => body.size_hint(),
+            Self::Worker(relay) => relay.body.size_hint(),
         }
     }
 }

@@ -1,11 +1,14 @@
 //! Gets one request to a worker: waits for a place, sends, and tries again while that is provably safe.
 
-use std::future::pending;
+use std::future::{pending, poll_fn};
+use std::pin::pin;
+use std::task::Poll;
 
 use http::uri::Authority;
 use http::{Request, Response, Version};
 use humantime::format_duration;
 
+use super::deadline::Deadline;
 use crate::dispatch::Lease;
 use crate::failure::{Code, Failure};
 use crate::fleet::{Upstream, Worker};
@@ -23,6 +26,7 @@ pub(super) struct Delivery<'a> {
     pub drain: &'a Drain,
     pub thread: usize,
     pub wanted: schedule::Request,
+    pub deadline: Deadline,
     pub channel: Channel,
     /// `None` tells the worker its own address.
     pub host: Option<Authority>,
@@ -40,7 +44,11 @@ impl Delivery<'_> {
             let lease = self.wait_for_worker(request.body_mut(), is_http1).await?;
             let endpoint = lease.endpoint();
             let host = self.host.as_ref().unwrap_or(endpoint.address(self.channel));
-            let (unsent, obstacle) = match endpoint.send(self.thread, self.channel, host, request).await {
+            self.deadline.pass_on(request.headers_mut());
+            let Some(sent) = self.in_time(endpoint.send(self.thread, self.channel, host, request)).await else {
+                return Ok((lease, Err(self.deadline.failure("before the worker answered"))));
+            };
+            let (unsent, obstacle) = match sent {
                 Ok(response) => return Ok((lease, Ok(response))),
                 Err(SendError::Unsent(unsent, obstacle)) => (unsent, obstacle),
                 Err(SendError::Upload(cause)) => return Err(broken_upload(&cause)),
@@ -62,6 +70,16 @@ impl Delivery<'_> {
                 return Ok((lease, Err(failure)));
             }
         }
+    }
+
+    /// The clock is read before each step, so expired work is not sent even if a timer is late. Nor is
+    /// a worker blamed for giving up at the deadline that it was told.
+    async fn in_time<T>(&self, work: impl Future<Output = T>) -> Option<T> {
+        let Some(deadline) = self.deadline.at() else { return Some(work.await) };
+        let mut work = pin!(work);
+        let watched =
+            poll_fn(|cx| if self.deadline.has_passed() { Poll::Ready(None) } else { work.as_mut().poll(cx).map(Some) });
+        tokio::time::timeout_at(deadline.into(), watched).await.ok().flatten()
     }
 
     async fn wait_for_worker(&self, body: &mut RequestBody, is_http1: bool) -> Result<Lease, Failure> {
@@ -103,6 +121,9 @@ impl Delivery<'_> {
                 config.queue.size,
                 self.why_none_is_free()
             )),
+            Refusal::Deadline => {
+                self.deadline.failure(&format!("before the request ran, as {}", self.why_none_is_free()))
+            }
             Refusal::QueueTimeout => self.waited_too_long(self.why_none_is_free()),
         }
     }

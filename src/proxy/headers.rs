@@ -5,8 +5,10 @@ use http::uri::Authority;
 use http::{HeaderMap, HeaderName, HeaderValue, Method, Request, Response, StatusCode, Version};
 
 use crate::failure::{Code, Failure};
+use crate::schedule::Reason;
 
-pub(super) const GPU_DEVICE: HeaderName = HeaderName::from_static("x-gpu-device");
+const GPU_REASON: HeaderName = HeaderName::from_static("x-gpu-reason");
+const GPU_DEVICE: HeaderName = HeaderName::from_static("x-gpu-device");
 pub(super) const ERROR_CODE: HeaderName = HeaderName::from_static("x-gpulb-error");
 pub(super) const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
 const FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
@@ -103,6 +105,19 @@ pub(super) fn prepare_response<B>(response: &mut Response<B>, may_switch: bool) 
     headers.remove(GPU_DEVICE);
     headers.remove(ERROR_CODE);
     Ok(())
+}
+
+/// Says where a request went, and why.
+pub(super) fn add_placement(headers: &mut HeaderMap, device: Option<HeaderValue>, reason: Reason) {
+    let reason = match reason {
+        Reason::Load => "load",
+        Reason::Affinity => "affinity",
+        Reason::Spill => "spill",
+    };
+    headers.insert(GPU_REASON, HeaderValue::from_static(reason));
+    if let Some(device) = device {
+        headers.insert(GPU_DEVICE, device);
+    }
 }
 
 /// hyper undoes only chunking, so stripping the header would mislabel any other coding.

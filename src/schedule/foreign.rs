@@ -148,6 +148,10 @@ impl OwnWork {
     /// The least and the most busy share of any window that ended within `lag` of `now`.
     fn share_bounds(&self, now: Instant, lag: Duration, shortest: Duration, longest: Duration) -> (f64, f64) {
         const END_STEPS: u32 = 12;
+        if now.saturating_duration_since(self.latest.at) >= lag + longest {
+            let share = f64::from(self.running > 0);
+            return (share, share);
+        }
         let earlier = |at: Instant, by: Duration| at.checked_sub(by).unwrap_or(at);
         let (mut least, mut most) = (1.0_f64, 0.0_f64);
         for end in (0..=END_STEPS).map(|step| earlier(now, lag * step / END_STEPS)) {

@@ -12,8 +12,14 @@ pub struct Ticket {
     number: u64,
 }
 
+impl Ticket {
+    pub(super) fn arrived(self) -> Instant {
+        self.arrived
+    }
+}
+
 struct Entry<W> {
-    demand: Demand,
+    request: Request,
     expires: Instant,
     waiter: W,
 }
@@ -37,52 +43,52 @@ impl<W> Lanes<W> {
         self.entries.len()
     }
 
-    pub fn push(&mut self, request: Request, expires: Instant, waiter: W) -> Ticket {
+    pub fn lane_len(&self, demand: &Demand) -> usize {
+        self.lanes.get(demand).map_or(0, BTreeSet::len)
+    }
+
+    pub fn demands(&self) -> impl Iterator<Item = Demand> {
+        self.lanes.keys().copied()
+    }
+
+    /// It expires at `limit`, or at its own deadline if that is earlier.
+    pub fn push(&mut self, request: Request, limit: Instant, waiter: W) -> Ticket {
         self.tickets_made += 1;
         let ticket = Ticket { arrived: request.arrived, number: self.tickets_made };
-        self.entries.insert(ticket, Entry { demand: request.demand, expires, waiter });
+        let expires = request.deadline.map_or(limit, |deadline| deadline.min(limit));
+        self.entries.insert(ticket, Entry { request, expires, waiter });
         self.lanes.entry(request.demand).or_default().insert(ticket);
         self.expiries.insert((expires, ticket));
         ticket
     }
 
-    pub fn remove(&mut self, ticket: Ticket) -> Option<W> {
-        let entry = self.entries.remove(&ticket)?;
-        self.expiries.remove(&(entry.expires, ticket));
-        if let Some(lane) = self.lanes.get_mut(&entry.demand) {
+    pub fn remove(&mut self, ticket: Ticket) -> Option<(Request, W)> {
+        let Entry { request, expires, waiter } = self.entries.remove(&ticket)?;
+        self.expiries.remove(&(expires, ticket));
+        if let Some(lane) = self.lanes.get_mut(&request.demand) {
             lane.remove(&ticket);
             if lane.is_empty() {
-                self.lanes.remove(&entry.demand);
+                self.lanes.remove(&request.demand);
             }
         }
-        Some(entry.waiter)
+        Some((request, waiter))
     }
 
-    pub fn head(&self, demand: &Demand) -> Option<Ticket> {
-        self.lanes.get(demand)?.first().copied()
+    pub fn nth(&self, demand: &Demand, position: usize) -> Option<Ticket> {
+        self.lanes.get(demand).filter(|lane| position < lane.len())?.iter().nth(position).copied()
     }
 
-    /// The first request of each lane, oldest first.
-    pub fn heads(&self) -> Vec<(Ticket, Demand)> {
-        let mut heads: Vec<_> =
-            self.lanes.iter().filter_map(|(demand, lane)| Some((*lane.first()?, *demand))).collect();
-        heads.sort_unstable_by_key(|(ticket, _)| *ticket);
-        heads
-    }
-
-    /// Makes room after `newcomer` overfilled the queue, by removing the last of the longest lane.
+    /// Which request must go after `newcomer` overfilled the queue: the last of the longest lane.
     /// A flood for one GPU thus cannot use up the room of requests for the others.
-    pub fn shed(&mut self, newcomer: Ticket) -> Option<W> {
-        let longest = self.lanes.values().max_by_key(|lane| (lane.len(), lane.contains(&newcomer)))?;
-        self.remove(*longest.last()?)
+    pub fn surplus(&self, newcomer: Ticket) -> Option<Ticket> {
+        self.lanes.values().max_by_key(|lane| (lane.len(), lane.contains(&newcomer)))?.last().copied()
     }
 
     pub fn next_expiry(&self) -> Option<Instant> {
         self.expiries.first().map(|(expires, _)| *expires)
     }
 
-    pub fn pop_expired(&mut self, now: Instant) -> Option<W> {
-        let (_, ticket) = self.expiries.first().filter(|(expires, _)| *expires <= now)?;
-        self.remove(*ticket)
+    pub fn expired(&self, now: Instant) -> Option<Ticket> {
+        self.expiries.first().filter(|(expires, _)| *expires <= now).map(|(_, ticket)| *ticket)
     }
 }

@@ -1,98 +1,211 @@
-use std::time::Duration;
-
 use super::*;
 
-const TIMEOUT: Duration = Duration::from_secs(60);
-
-/// One worker per GPU, none of them ready. Waiters are numbers.
-fn scheduler(workers: usize, queue_size: usize) -> Scheduler<u32> {
-    let policy = Policy { balance: Balance::Gpu, queue: config::Queue { size: queue_size, timeout: TIMEOUT } };
-    Scheduler::new(policy, (0..workers).map(|slot| vec![slot]))
-}
-
-fn ready(workers: usize, now: Instant) -> Scheduler<u32> {
-    let mut scheduler = scheduler(workers, 10);
-    (0..workers).for_each(|worker| scheduler.set_ready(now, worker, true));
-    scheduler
-}
+const QUEUE_TIMEOUT: Duration = Duration::from_secs(60);
+const POLICY: Policy = Policy {
+    balance: Balance::Gpu,
+    concurrency: None,
+    queue: config::Queue { size: 100, timeout: QUEUE_TIMEOUT },
+    spill_after: Duration::from_millis(30),
+};
+const SERIAL: Policy = Policy { concurrency: Some(1), ..POLICY };
 
 fn only(slot: usize) -> Demand {
     Demand::Only([slot].into_iter().collect())
 }
 
-fn granted(scheduler: &mut Scheduler<u32>, demand: Demand, now: Instant) -> Grant {
-    match scheduler.submit(Request { demand, arrived: now }, || 0) {
-        Admission::Granted(grant) => grant,
-        Admission::Queued(_) => panic!("it had to wait"),
+fn prefer(slot: usize) -> Demand {
+    Demand::Prefer([slot].into_iter().collect())
+}
+
+/// A scheduler with one ready worker per GPU, and a clock. Waiters are numbers.
+struct Bench {
+    scheduler: Scheduler<u32>,
+    now: Instant,
+}
+
+impl Bench {
+    fn new(policy: Policy, workers: usize) -> Self {
+        let now = Instant::now();
+        let mut scheduler = Scheduler::new(now, policy, (0..workers).map(|slot| vec![slot]));
+        (0..workers).for_each(|worker| scheduler.set_ready(now, worker, true));
+        Self { scheduler, now }
+    }
+
+    fn submit(&mut self, demand: Demand, waiter: u32) -> Admission {
+        self.scheduler.submit(self.now, Request { demand, arrived: self.now, deadline: None }, || waiter)
+    }
+
+    #[track_caller]
+    fn granted(&mut self, demand: Demand) -> Grant {
+        let Admission::Granted(grant) = self.submit(demand, 0) else { panic!("it had to wait") };
+        grant
+    }
+
+    #[track_caller]
+    fn queued(&mut self, demand: Demand, waiter: u32) -> Ticket {
+        let Admission::Queued(ticket) = self.submit(demand, waiter) else { panic!("it did not wait") };
+        ticket
+    }
+
+    fn release(&mut self, grant: Grant) {
+        self.scheduler.release(self.now, grant, Outcome::Other);
+    }
+
+    fn wait(&mut self, ms: u64) {
+        self.now += Duration::from_millis(ms);
+        self.scheduler.advance(self.now);
+    }
+
+    fn decisions(&mut self) -> Vec<(u32, Result<usize, Refusal>)> {
+        let decisions = self.scheduler.take_decisions().into_iter();
+        decisions.map(|(waiter, decision)| (waiter, decision.map(|grant| grant.worker))).collect()
+    }
+
+    /// Sends requests a second apart, each taking its worker's `ms`, and gives where they went.
+    fn one_by_one(&mut self, count: usize, demand: Demand, ms: &[u64], outcome: Outcome) -> Vec<usize> {
+        let place = |_| {
+            let grant = self.granted(demand);
+            let worker = grant.worker;
+            self.now += Duration::from_millis(ms[worker]);
+            self.scheduler.release(self.now, grant, outcome);
+            self.now += Duration::from_secs(1);
+            self.scheduler.observe(self.now, |_| 0.0);
+            worker
+        };
+        (0..count).map(place).collect()
+    }
+
+    fn served(&mut self, count: usize, ms: &[u64]) -> Vec<usize> {
+        self.one_by_one(count, Demand::Any, ms, Outcome::Served)
+    }
+
+    /// Where requests go that all stay in flight.
+    fn burst(&mut self, count: usize) -> Vec<usize> {
+        (0..count).map(|_| self.granted(Demand::Any).worker).collect()
     }
 }
 
-fn queued(scheduler: &mut Scheduler<u32>, demand: Demand, now: Instant, waiter: u32) -> Ticket {
-    match scheduler.submit(Request { demand, arrived: now }, || waiter) {
-        Admission::Granted(_) => panic!("it did not wait"),
-        Admission::Queued(ticket) => ticket,
+#[test]
+fn ties_rotate_and_a_burst_does_not_pile_onto_the_lowest_reading() {
+    let mut bench = Bench::new(POLICY, 3);
+    assert_eq!(bench.served(6, &[20, 21, 19]), [0, 1, 2, 0, 1, 2]);
+    bench.scheduler.observe(bench.now, |slot| [0.5, 0.05, 0.0][slot]);
+    assert_eq!(bench.burst(6), [1, 2, 0, 1, 2, 0]);
+}
+
+#[test]
+fn the_plain_policies_ignore_speed_and_readings() {
+    for (balance, expected) in [(Balance::LeastRequests, [1, 1, 1]), (Balance::RoundRobin, [1, 0, 1])] {
+        let mut bench = Bench::new(Policy { balance, ..POLICY }, 2);
+        assert_eq!(bench.served(100, &[10, 100]), [0, 1].repeat(50));
+        bench.scheduler.observe(bench.now, |slot| slot as f64);
+        (0..3).for_each(|_| _ = bench.granted(only(0)));
+        assert_eq!(bench.burst(3), expected);
     }
 }
 
-fn decisions(scheduler: &mut Scheduler<u32>) -> Vec<(u32, Result<usize, Refusal>)> {
-    scheduler
-        .take_decisions()
-        .into_iter()
-        .map(|(waiter, decision)| (waiter, decision.map(|grant| grant.worker)))
-        .collect()
+#[test]
+fn a_slow_worker_is_found_and_is_tried_again_until_it_recovers() {
+    let mut bench = Bench::new(POLICY, 2);
+    bench.served(30, &[20, 80]);
+    let to_the_slow = bench.served(2000, &[20, 80]).iter().sum::<usize>();
+    assert!((1..40).contains(&to_the_slow), "{to_the_slow}");
+    bench.served(2000, &[20, 20]);
+    assert_eq!(bench.served(10, &[20, 20]).iter().sum::<usize>(), 5);
 }
 
-/// Where `count` requests go when each ends before the next.
-fn one_by_one(scheduler: &mut Scheduler<u32>, count: usize, now: Instant) -> Vec<usize> {
-    let place = |_| {
-        let grant = granted(scheduler, Demand::Any, now);
-        let worker = grant.worker;
-        scheduler.release(grant);
-        worker
+#[test]
+fn errors_and_pinned_requests_teach_nothing() {
+    let mut bench = Bench::new(POLICY, 2);
+    bench.served(20, &[50, 50]);
+    bench.one_by_one(100, only(0), &[1], Outcome::Served);
+    bench.one_by_one(100, Demand::Any, &[1, 50], Outcome::Other);
+    assert_eq!(bench.burst(8).iter().sum::<usize>(), 4);
+}
+
+#[test]
+fn a_request_waits_for_a_fast_worker_but_not_for_longer_than_that_saves() {
+    let mut bench = Bench::new(SERIAL, 2);
+    let overflow = |_| {
+        bench.served(10, &[20, 200]);
+        let running = bench.granted(only(0));
+        let Admission::Granted(slow) = bench.submit(Demand::Any, 1) else { return Some(running) };
+        bench.release(running);
+        bench.wait(200);
+        bench.scheduler.release(bench.now, slow, Outcome::Served);
+        None
     };
-    (0..count).map(place).collect()
+    let running = (0..10).find_map(overflow).expect("it learns to wait");
+    bench.wait(20);
+    bench.release(running);
+    assert_eq!(bench.decisions(), [(1, Ok(0))]);
+
+    bench.queued(Demand::Any, 2);
+    assert!(bench.scheduler.next_deadline() < Some(bench.now + Duration::from_millis(250)));
+    bench.wait(250);
+    assert_eq!(bench.decisions(), [(2, Ok(1))]);
 }
 
 #[test]
-fn ties_rotate_and_a_tenant_is_avoided() {
-    let now = Instant::now();
-    let mut scheduler = ready(3, now);
-    scheduler.observe(|slot| [0.0, 0.03, 0.08][slot]);
-    assert_eq!(one_by_one(&mut scheduler, 6, now), [0, 1, 2, 0, 1, 2]);
-    scheduler.observe(|slot| [0.0, 0.5, 0.0][slot]);
-    assert_eq!(one_by_one(&mut scheduler, 4, now), [0, 2, 0, 2]);
+fn a_preference_holds_until_waiting_costs_more_than_moving() {
+    let mut bench = Bench::new(SERIAL, 2);
+    assert_eq!(bench.one_by_one(10, prefer(0), &[20, 20], Outcome::Served), [0; 10]);
+    assert_eq!(bench.granted(prefer(0)).reason, Reason::Affinity);
+    bench.queued(prefer(0), 1);
+    assert_eq!(bench.decisions(), []);
+    bench.queued(prefer(0), 2);
+    let (waiter, grant) = bench.scheduler.take_decisions().remove(0);
+    assert_eq!((waiter, grant.unwrap().reason), (2, Reason::Spill));
 }
 
 #[test]
-fn a_burst_does_not_pile_onto_the_lowest_reading() {
-    let now = Instant::now();
-    let mut scheduler = ready(4, now);
-    scheduler.observe(|slot| [0.0, 0.15, 0.2, 0.25][slot]);
-    let _running: Vec<_> = (0..16).map(|_| granted(&mut scheduler, Demand::Any, now)).collect();
-    assert!((0..4).all(|worker| (3..=5).contains(&scheduler.in_flight(worker))));
+fn a_preference_for_a_worker_that_is_down_spills_at_once_and_a_pin_waits() {
+    let mut bench = Bench::new(POLICY, 2);
+    bench.scheduler.set_ready(bench.now, 0, false);
+    assert_eq!(bench.granted(prefer(0)).reason, Reason::Spill);
+    bench.queued(only(0), 1);
+    assert_eq!(bench.granted(Demand::Any).worker, 1);
+    assert_eq!(bench.scheduler.next_deadline(), Some(bench.now + QUEUE_TIMEOUT));
+    bench.wait(60_000);
+    assert_eq!(bench.decisions(), [(1, Err(Refusal::QueueTimeout))]);
 }
 
 #[test]
-fn a_pinned_request_waits_for_its_gpu_and_blocks_no_other() {
-    let now = Instant::now();
-    let mut scheduler = scheduler(2, 10);
-    queued(&mut scheduler, only(0), now, 1);
-    queued(&mut scheduler, Demand::Any, now, 2);
-    let left = queued(&mut scheduler, Demand::Any, now, 3);
-    scheduler.cancel(left);
-    scheduler.set_ready(now, 1, true);
-    assert_eq!(decisions(&mut scheduler), [(2, Ok(1))]);
-    assert_eq!(scheduler.next_deadline(), Some(now + TIMEOUT));
-    scheduler.set_ready(now + TIMEOUT, 0, true);
-    assert_eq!(decisions(&mut scheduler), [(1, Err(Refusal::QueueTimeout))]);
+fn a_freed_worker_takes_the_oldest_request_that_it_may() {
+    let mut bench = Bench::new(SERIAL, 2);
+    let (_stuck, mut running) = (bench.granted(only(0)), bench.granted(only(1)));
+    let tickets: Vec<_> = [only(0), Demand::Any, only(1), Demand::Any, Demand::Any]
+        .into_iter()
+        .zip(0..)
+        .map(|(d, n)| bench.queued(d, n))
+        .collect();
+    bench.scheduler.cancel(tickets[3]);
+    for expected in [1, 2, 4] {
+        bench.release(running);
+        let (waiter, grant) = bench.scheduler.take_decisions().remove(0);
+        assert_eq!(waiter, expected);
+        running = grant.unwrap();
+    }
+}
+
+#[test]
+fn busy_gpus_do_not_swap_the_requests_that_prefer_them() {
+    let mut bench = Bench::new(SERIAL, 2);
+    let (_first, second) = (bench.granted(only(0)), bench.granted(only(1)));
+    bench.queued(prefer(0), 1);
+    bench.wait(10);
+    bench.queued(prefer(1), 2);
+    bench.wait(500);
+    bench.release(second);
+    assert_eq!(bench.decisions(), [(2, Ok(1))]);
 }
 
 #[test]
 fn a_flood_for_one_gpu_leaves_room_in_the_queue_for_the_others() {
-    let now = Instant::now();
-    let mut scheduler = scheduler(2, 3);
+    let mut bench = Bench::new(Policy { queue: config::Queue { size: 3, ..POLICY.queue }, ..SERIAL }, 2);
+    bench.burst(2);
     for (waiter, slot) in [(1, 0), (2, 0), (3, 0), (4, 0), (5, 1), (6, 1)] {
-        queued(&mut scheduler, only(slot), now, waiter);
+        bench.queued(only(slot), waiter);
     }
-    assert_eq!(decisions(&mut scheduler), [4, 3, 6].map(|waiter| (waiter, Err(Refusal::QueueFull))));
+    assert_eq!(bench.decisions(), [4, 3, 6].map(|waiter| (waiter, Err(Refusal::QueueFull))));
 }

@@ -1,34 +1,53 @@
-//! What the scheduler knows of one worker.
+//! What the scheduler counts of one worker.
+
+use std::time::Instant;
 
 use super::Demand;
-
-/// Below this, foreign load is noise or a desktop, and must not stop ties from rotating.
-const NEGLIGIBLE_FOREIGN_LOAD: f64 = 0.1;
 
 pub(super) struct Worker {
     pub devices: Vec<usize>,
     pub ready: bool,
     pub in_flight: usize,
-    pub foreign: f64,
     /// The number of the last grant that went to it.
     pub last_grant: u64,
+    /// What one more request here would cost. Kept, since every choice compares every worker.
+    pub cost: f64,
+    /// When it last finished a request, or got work after having none.
+    pub last_progress: Instant,
+}
+
+/// How things stood when a request was granted.
+#[derive(Debug)]
+pub(super) struct Start {
+    pub at: Instant,
+    pub is_pinned: bool,
+    /// The others on its worker. A later count would be biased, since long requests collect company.
+    pub crowd: usize,
 }
 
 impl Worker {
-    pub fn new(devices: Vec<usize>) -> Self {
-        Self { devices, ready: false, in_flight: 0, foreign: 0.0, last_grant: 0 }
+    pub fn new(now: Instant, devices: Vec<usize>) -> Self {
+        Self { devices, ready: false, in_flight: 0, last_grant: 0, cost: 0.0, last_progress: now }
     }
 
-    pub fn meets(&self, demand: &Demand) -> bool {
+    /// Whether it is on a device that the demand names.
+    pub fn suits(&self, demand: &Demand) -> bool {
         match demand {
             Demand::Any => true,
-            Demand::Only(wanted) => self.devices.iter().any(|slot| wanted.contains(*slot)),
+            Demand::Only(wanted) | Demand::Prefer(wanted) => self.devices.iter().any(|slot| wanted.contains(*slot)),
         }
     }
 
-    /// When one more request would finish, in requests. A GPU that is always busy shares its time evenly.
-    pub fn cost(&self) -> f64 {
-        let slowdown = if self.foreign < NEGLIGIBLE_FOREIGN_LOAD { 1.0 } else { 1.0 + self.foreign };
-        (self.in_flight + 1) as f64 * slowdown
+    pub fn begin(&mut self, now: Instant, is_pinned: bool) -> Start {
+        if self.in_flight == 0 {
+            self.last_progress = now;
+        }
+        self.in_flight += 1;
+        Start { at: now, is_pinned, crowd: self.in_flight - 1 }
+    }
+
+    pub fn end(&mut self, now: Instant) {
+        self.in_flight -= 1;
+        self.last_progress = now;
     }
 }

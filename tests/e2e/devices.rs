@@ -10,14 +10,6 @@ const NOT_SUPPORTED: i64 = -3;
 const NO_PERMISSION: i64 = -4;
 const DRIVER_NOT_LOADED: i64 = -9;
 
-async fn devices_of(gpulb: &Gpulb, requests: usize) -> String {
-    let mut devices = String::new();
-    for _ in 0..requests {
-        devices += gpulb.get("/", &[]).await.header("x-gpu-device");
-    }
-    devices
-}
-
 #[tokio::test]
 async fn a_missing_or_stale_reading_is_null_and_no_fault() {
     let host = Host::with_gpus(3);
@@ -52,10 +44,10 @@ async fn a_missing_or_stale_reading_is_null_and_no_fault() {
 async fn traffic_leaves_a_gpu_that_somebody_else_uses_and_returns() {
     let gpulb = Gpulb::start(Host::with_gpus(2), ECHO).await;
     gpulb.host.set("0.busy", 100);
-    crate::support::until("GPU 0 is avoided", async || devices_of(&gpulb, 6).await == "111111").await;
+    gpulb.until_chosen("111111").await;
     assert_eq!(gpulb.on_gpu("0").await.header("x-gpu-device"), "0");
     gpulb.host.set("0.busy", 0);
-    crate::support::until("GPU 0 is used again", async || devices_of(&gpulb, 4).await.contains('0')).await;
+    gpulb.until_chosen("0").await;
 }
 
 #[tokio::test]

@@ -6,6 +6,7 @@ mod grpc;
 mod health;
 mod http;
 mod routing;
+mod scheduling;
 mod shutdown;
 mod support;
 mod workers;

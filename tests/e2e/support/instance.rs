@@ -101,6 +101,19 @@ impl Gpulb {
         self.get("/", &[("x-gpu-affinity", name)]).await
     }
 
+    /// The GPUs that this many requests go to, one after another.
+    pub async fn chosen(&self, requests: usize) -> String {
+        let mut devices = String::new();
+        for _ in 0..requests {
+            devices += self.get("/", &[]).await.header("x-gpu-device");
+        }
+        devices
+    }
+
+    pub async fn until_chosen(&self, devices: &str) {
+        until(&format!("requests go to {devices}"), async || self.chosen(devices.len()).await == devices).await;
+    }
+
     pub async fn status(&self) -> Value {
         get(self.admin, "/api/status", &[]).await.json()
     }

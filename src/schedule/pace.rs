@@ -1,0 +1,237 @@
+//! Learns how long a request takes on each worker.
+//!
+//! Causes of delay multiply, so the model is a sum of logarithms, which also tames heavy tails:
+//!
+//! `ln(duration) = level + crowding(requests ahead of it) + slowness(worker) + noise`
+//!
+//! `level`, `crowding` and `noise` belong to the upstream. A worker's slowness is presumed from its
+//! foreign load, and departs from that only on evidence. Where none departs, all are equal, and
+//! since crowding only ever rises, the choice is exactly least-requests.
+//!
+//! The constants come from `examples/explore.rs`; run it after changing one.
+
+mod belief;
+mod crowding;
+mod mean;
+mod noise;
+
+use std::time::{Duration, Instant};
+
+use self::belief::{Belief, Prior};
+use self::crowding::Crowding;
+use self::mean::Mean;
+use self::noise::{Noise, STEP, Trail};
+
+/// A request's duration until one has finished. It matters only when weighed against `spill_after`.
+const FIRST_GUESS: Duration = Duration::from_millis(100);
+/// Below this, foreign load is noise or a desktop, and must not stop ties from rotating.
+const NEGLIGIBLE_FOREIGN_LOAD: f64 = 0.1;
+/// A change in foreign load this big is a tenant coming or going.
+const TENANT_CHANGE: f64 = 0.35;
+/// The probability that such a change outdates what was believed of the worker.
+const DOUBT_AFTER_TENANT_CHANGE: f64 = 0.7;
+/// A tenant is taken to cost 10% until requests show what it does cost. A harsher guess would keep
+/// traffic off a GPU whose tenant is harmless, and so never be corrected.
+const FIRST_TENANT_EFFECT: f64 = 0.1;
+const NEGLIGIBLE_TENANT_EFFECT: f64 = 0.05;
+/// What is known fades over this many requests per worker, so that a slow worker is tried again.
+const MEMORY_ROUNDS: f64 = 300.0;
+/// It never fades faster than this, or at thousands of requests a second only jitter would be left.
+const LEAST_MEMORY: Duration = Duration::from_secs(10);
+/// In requests. Short, so that a change in the size of requests is not put down to the workers.
+const LEVEL_MEMORY: f64 = 64.0;
+/// In requests.
+const SKEW_MEMORY: f64 = 500.0;
+const REFRESH_AFTER: usize = 128;
+
+pub(super) struct Pace {
+    /// If not, only the upstream's own figures are learned, for `spill_after`.
+    tells_workers_apart: bool,
+    workers: Vec<WorkerPace>,
+    level: Mean,
+    crowding: Crowding,
+    noise: Noise,
+    prior: Prior,
+    /// The slowness of the workers that get the traffic. One of unknown pace is presumed to have it, and so is tried.
+    usual: f64,
+    /// The slowness that a tenant at 100% adds.
+    tenant_effect: Mean,
+    /// The mean duration over the one that the logarithms predict.
+    skew: Mean,
+    /// `exp(level) × skew`
+    unit_seconds: f64,
+    samples_since_refresh: u32,
+    refreshed: Instant,
+}
+
+struct WorkerPace {
+    belief: Belief,
+    trail: Trail,
+    is_warm: bool,
+    foreign: f64,
+    /// When a tenant last came or went, and the foreign load just after.
+    last_change: (Instant, f64),
+    slowness: f64,
+    /// `exp(slowness)`
+    factor: f64,
+}
+
+impl Pace {
+    pub fn new(now: Instant, workers: usize, tells_workers_apart: bool) -> Self {
+        let prior = Prior::new(0.0, 0.0);
+        let worker = |_| WorkerPace {
+            belief: prior.belief(),
+            trail: Trail::default(),
+            is_warm: false,
+            foreign: 0.0,
+            last_change: (now, 0.0),
+            slowness: 0.0,
+            factor: 1.0,
+        };
+        Self {
+            tells_workers_apart,
+            workers: (0..workers).map(worker).collect(),
+            level: Mean::default(),
+            crowding: Crowding::default(),
+            noise: Noise::default(),
+            prior,
+            usual: 0.0,
+            tenant_effect: Mean::default(),
+            skew: Mean { value: 1.0, weight: 1.0 },
+            unit_seconds: FIRST_GUESS.as_secs_f64(),
+            samples_since_refresh: 0,
+            refreshed: now,
+        }
+    }
+
+    /// The expected duration of a request that finds `crowd` others on `worker`.
+    pub fn seconds(&self, worker: usize, crowd: usize) -> f64 {
+        self.unit_seconds * self.workers[worker].factor * self.crowding.factor(crowd as f64)
+    }
+
+    /// Orders workers as [`Self::seconds`] does, but believes only a share `trust` of their differences.
+    pub fn cost(&self, worker: usize, crowd: usize, trust: f64) -> f64 {
+        (self.workers[worker].slowness * trust).exp() * self.crowding.factor(crowd as f64)
+    }
+
+    /// From 0 where one more request at this crowd is nearly free, to 1 where it only queues.
+    pub fn saturation(&self, crowd: usize) -> f64 {
+        self.crowding.elasticity(crowd as f64)
+    }
+
+    pub fn typical_seconds(&self) -> f64 {
+        self.unit_seconds
+    }
+
+    pub fn has_tenant(&self, worker: usize) -> bool {
+        self.workers[worker].foreign > 0.0
+    }
+
+    /// For a worker that went away or came back, and may now be another process.
+    pub fn forget(&mut self, worker: usize) {
+        let worker = &mut self.workers[worker];
+        (worker.belief, worker.trail, worker.is_warm) = (self.prior.belief(), Trail::default(), false);
+    }
+
+    pub fn set_foreign(&mut self, now: Instant, worker: usize, share: f64) {
+        let worker = &mut self.workers[worker];
+        worker.foreign = if share < NEGLIGIBLE_FOREIGN_LOAD { 0.0 } else { share };
+        if (worker.foreign - worker.last_change.1).abs() >= TENANT_CHANGE {
+            worker.belief.doubt(DOUBT_AFTER_TENANT_CHANGE, &self.prior);
+            (worker.trail, worker.last_change) = (Trail::default(), (now, worker.foreign));
+        }
+    }
+
+    /// Before the first request has finished, the oldest running one is all there is to go by.
+    pub fn still_running(&mut self, age: Duration) {
+        if self.level.weight == 0.0 {
+            self.unit_seconds = self.unit_seconds.max(age.as_secs_f64());
+        }
+    }
+
+    /// Takes a successful request that began at `started` and found `crowd` others on its worker.
+    pub fn learn(&mut self, number: usize, started: Instant, seconds: f64, crowd: usize) {
+        let (presumed, observed) = (self.presumed(number), (seconds / self.crowding.factor(crowd as f64)).ln());
+        if self.level.weight == 0.0 {
+            self.level.add(observed, f64::EPSILON);
+            self.unit_seconds = observed.exp();
+        }
+        let worker = &mut self.workers[number];
+        // A first request also pays for compiling kernels, and one from before a change ran on both sides of it.
+        if !std::mem::replace(&mut worker.is_warm, true) || started < worker.last_change.0 {
+            return;
+        }
+        let slowness = observed - self.level.value;
+        let error = slowness - worker.slowness;
+        if self.tells_workers_apart {
+            worker.belief.update(slowness, presumed, &self.noise);
+            if worker.foreign > 0.0 {
+                let weight = self.noise.worth() * worker.foreign.powi(2);
+                self.tenant_effect.add((slowness - self.usual) / worker.foreign, weight);
+            } else {
+                self.usual += (worker.slowness - self.usual) / LEVEL_MEMORY;
+            }
+        }
+        self.noise.add(slowness, &mut worker.trail);
+        self.crowding.learn(crowd, seconds.ln() - worker.slowness);
+        // The first guess may have been a cold request, so the first error is that guess's own.
+        if self.level.weight >= 1.0 {
+            self.skew.follow(error.exp(), SKEW_MEMORY);
+        }
+        self.level.follow(self.level.value + error, LEVEL_MEMORY);
+        self.samples_since_refresh = self.samples_since_refresh.saturating_add(1);
+        self.judge(number);
+    }
+
+    /// Whether requests come so fast that a refresh should not wait for the next tick.
+    pub fn has_much_news(&self) -> bool {
+        self.samples_since_refresh as usize >= REFRESH_AFTER.max(self.workers.len() * 8)
+    }
+
+    pub fn refresh(&mut self, now: Instant) {
+        if self.samples_since_refresh > 0 {
+            let elapsed = now.saturating_duration_since(std::mem::replace(&mut self.refreshed, now));
+            let rounds = f64::from(std::mem::take(&mut self.samples_since_refresh)) / self.workers.len() as f64;
+            let kept = (-(rounds / MEMORY_ROUNDS).min(elapsed.div_duration_f64(LEAST_MEMORY))).exp();
+            self.tenant_effect.weight *= kept;
+            self.level.value += self.crowding.refit(kept, self.noise.variance());
+            self.recentre();
+            self.unit_seconds = self.level.value.exp() * self.skew.value;
+
+            // Where some workers differ, it takes less evidence that another does.
+            let odd: f64 = self.workers.iter().map(|worker| worker.belief.is_odd()).sum();
+            self.prior = Prior::new(self.usual, odd / (self.workers.len() + 1) as f64);
+            self.workers.iter_mut().for_each(|worker| worker.belief.doubt(1.0 - kept, &self.prior));
+        }
+        (0..self.workers.len()).for_each(|number| self.judge(number));
+    }
+
+    /// Only the sum of level and slowness is ever measured, so the two could drift apart without end.
+    fn recentre(&mut self) {
+        let steps = (self.usual / STEP).trunc();
+        if steps != 0.0 {
+            self.usual -= steps * STEP;
+            self.level.value += steps * STEP;
+            self.crowding.raise_level(steps * STEP);
+            for worker in &mut self.workers {
+                worker.belief.lower(steps as isize);
+                worker.trail.lower(steps * STEP);
+            }
+        }
+    }
+
+    fn presumed(&self, number: usize) -> f64 {
+        // The first guess gives way once the standard error is about 50%.
+        let effect = self.tenant_effect.drawn_to(FIRST_TENANT_EFFECT, 4.0 * self.noise.variance());
+        self.usual + if effect < NEGLIGIBLE_TENANT_EFFECT { 0.0 } else { effect * self.workers[number].foreign }
+    }
+
+    fn judge(&mut self, number: usize) {
+        if self.tells_workers_apart {
+            let presumed = self.presumed(number);
+            let worker = &mut self.workers[number];
+            worker.slowness = presumed + worker.belief.departure(presumed);
+            worker.factor = worker.slowness.exp();
+        }
+    }
+}

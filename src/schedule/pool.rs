@@ -1,0 +1,222 @@
+//! Which free worker is best, and whether waiting for a busy one is better still.
+
+use std::time::{Duration, Instant};
+
+use super::pace::Pace;
+use super::worker::Worker;
+use super::{Demand, Grant, Outcome, Policy, Reason};
+use crate::config::Balance;
+
+/// The arrival rate is averaged over about this many requests' durations.
+const ARRIVAL_MEMORY: f64 = 20.0;
+
+/// In requests per worker.
+const PRESSURE_MEMORY: f64 = 100.0;
+/// The requests in flight per worker at which a serial worker is busy half of the time.
+const HALF_LOADED: f64 = 0.5;
+/// Of two idle GPUs the one without a tenant wins, however harmless the tenant has proved.
+const COURTESY: f64 = 1.01;
+
+pub(super) struct Choice {
+    /// The best worker with room.
+    pub worker: usize,
+    pub spills: bool,
+    /// How many requests at the head of the lane should finish sooner by waiting for a busy worker.
+    pub better_off_waiting: usize,
+    /// The most that such a wait can save.
+    pub patience: Duration,
+}
+
+/// The workers of one upstream, with what has been learned of them.
+pub(super) struct Pool {
+    policy: Policy,
+    workers: Vec<Worker>,
+    pace: Pace,
+    grants_made: u64,
+    in_flight: usize,
+    ready_workers: usize,
+    /// Near 1 while workers are loaded to the point where more requests only queue.
+    pressure: f64,
+    /// How far differences between workers are acted on. Set at each refresh, so that all costs agree on it.
+    trust: f64,
+    arrivals_per_second: f64,
+    arrivals_since_observed: u32,
+    observed: Instant,
+}
+
+impl Pool {
+    pub fn new(now: Instant, policy: Policy, workers: impl IntoIterator<Item = Vec<usize>>) -> Self {
+        let workers: Vec<_> = workers.into_iter().map(|devices| Worker::new(now, devices)).collect();
+        let pace = Pace::new(now, workers.len(), policy.balance == Balance::Gpu);
+        let mut pool = Self {
+            policy,
+            workers,
+            pace,
+            grants_made: 0,
+            in_flight: 0,
+            ready_workers: 0,
+            pressure: 0.0,
+            trust: 1.0,
+            arrivals_per_second: 0.0,
+            arrivals_since_observed: 0,
+            observed: now,
+        };
+        pool.observe(now, |_| 0.0);
+        pool
+    }
+
+    pub fn in_flight(&self, worker: usize) -> usize {
+        self.workers[worker].in_flight
+    }
+
+    pub fn has_room(&self) -> bool {
+        self.workers.iter().any(|worker| worker.ready && !self.is_full(worker))
+    }
+
+    pub fn set_ready(&mut self, worker: usize, ready: bool) {
+        if std::mem::replace(&mut self.workers[worker].ready, ready) != ready {
+            self.ready_workers = self.workers.iter().filter(|worker| worker.ready).count();
+            self.pace.forget(worker);
+        }
+    }
+
+    pub fn count_arrival(&mut self) {
+        self.arrivals_since_observed = self.arrivals_since_observed.saturating_add(1);
+    }
+
+    pub fn observe(&mut self, now: Instant, foreign: impl Fn(usize) -> f64) {
+        let seconds = now.saturating_duration_since(std::mem::replace(&mut self.observed, now)).as_secs_f64();
+        if seconds > 0.0 {
+            let rate = f64::from(std::mem::take(&mut self.arrivals_since_observed)) / seconds;
+            let step = 1.0 - (-seconds / (ARRIVAL_MEMORY * self.pace.typical_seconds())).exp();
+            self.arrivals_per_second += (rate - self.arrivals_per_second) * step;
+        }
+        for (number, worker) in self.workers.iter().enumerate() {
+            // A worker on several GPUs goes at the pace of the busiest.
+            self.pace.set_foreign(now, number, worker.devices.iter().map(|slot| foreign(*slot)).fold(0.0, f64::max));
+            if worker.in_flight > 0 {
+                self.pace.still_running(now.saturating_duration_since(worker.last_progress));
+            }
+        }
+        self.refresh(now);
+    }
+
+    fn refresh(&mut self, now: Instant) {
+        self.pace.refresh(now);
+        self.trust = 1.0 - self.pressure.powf(1.5);
+        (0..self.workers.len()).for_each(|number| self.reprice(number));
+    }
+
+    pub fn grant(&mut self, now: Instant, demand: &Demand, number: usize) -> Grant {
+        self.grants_made += 1;
+        if self.policy.balance == Balance::Gpu {
+            self.note_pressure(number);
+        }
+        self.in_flight += 1;
+        let worker = &mut self.workers[number];
+        worker.last_grant = self.grants_made;
+        let reason = match demand {
+            Demand::Any => Reason::Load,
+            _ if worker.suits(demand) => Reason::Affinity,
+            _ => Reason::Spill,
+        };
+        let start = worker.begin(now, matches!(demand, Demand::Only(_)));
+        self.reprice(number);
+        Grant { worker: number, reason, start }
+    }
+
+    pub fn release(&mut self, now: Instant, Grant { worker, start, .. }: Grant, outcome: Outcome) {
+        self.workers[worker].end(now);
+        self.in_flight -= 1;
+        // Requests pinned to one GPU may be of another size than the rest, which says nothing of the GPU.
+        if outcome == Outcome::Served && !start.is_pinned {
+            let seconds = now.saturating_duration_since(start.at).max(Duration::from_micros(1)).as_secs_f64();
+            self.pace.learn(worker, start.at, seconds, start.crowd);
+            if self.pace.has_much_news() {
+                self.refresh(now);
+            }
+        }
+        self.reprice(worker);
+    }
+
+    /// `None` if no worker that the demand allows has room.
+    pub fn choose(&self, now: Instant, demand: &Demand) -> Option<Choice> {
+        let suited = self.best_free(|worker| worker.suits(demand));
+        let other =
+            if matches!(demand, Demand::Prefer(_)) { self.best_free(|worker| !worker.suits(demand)) } else { None };
+        let seconds = |number: usize| self.seconds_to_finish(number, self.workers[number].in_flight, demand);
+        let worker = match (suited, other) {
+            (Some(suited), Some(other)) if seconds(other) < seconds(suited) => other,
+            _ => suited.or(other)?,
+        };
+        let mut choice =
+            Choice { worker, spills: Some(worker) == other, better_off_waiting: 0, patience: Duration::ZERO };
+        if let Some(limit) = self.policy.concurrency {
+            self.weigh_waiting(now, demand, limit, seconds(worker), &mut choice);
+        }
+        Some(choice)
+    }
+
+    /// Among equals it is the one chosen longest ago, so ties rotate.
+    fn best_free(&self, allowed: impl Fn(&Worker) -> bool) -> Option<usize> {
+        let free = self.workers.iter().enumerate().filter(|(_, w)| w.ready && !self.is_full(w) && allowed(w));
+        let best = free.min_by(|(_, a), (_, b)| a.cost.total_cmp(&b.cost).then(a.last_grant.cmp(&b.last_grant)));
+        best.map(|(number, _)| number)
+    }
+
+    /// Late binding: compares the free worker, which would take `seconds_now`, with the full ones that are faster.
+    fn weigh_waiting(&self, now: Instant, demand: &Demand, limit: usize, seconds_now: f64, choice: &mut Choice) {
+        let (mut slots_per_second, mut saving_per_second) = (0.0, 0.0);
+        for (number, worker) in self.workers.iter().enumerate() {
+            if !worker.ready || !self.is_full(worker) || (matches!(demand, Demand::Only(_)) && !worker.suits(demand)) {
+                continue;
+            }
+            let saving = seconds_now - self.seconds_to_finish(number, limit - 1, demand);
+            if saving > 0.0 {
+                // One that has finished nothing for longer than usual is on a long request.
+                let usual_gap = self.pace.seconds(number, limit - 1) / limit as f64;
+                let rate = 1.0 / usual_gap.max(now.saturating_duration_since(worker.last_progress).as_secs_f64());
+                slots_per_second += rate;
+                saving_per_second += rate * saving;
+            }
+        }
+        if slots_per_second > 0.0 {
+            let saving = saving_per_second / slots_per_second;
+            // A request that waits also delays those that arrive behind it. When the fast workers
+            // cannot keep up, nothing is spare and no slow worker is left idle.
+            let claimed = if choice.spills { 0.0 } else { self.arrivals_per_second };
+            choice.better_off_waiting = (saving * (slots_per_second - claimed)) as usize;
+            choice.patience = Duration::try_from_secs_f64(saving).unwrap_or_default();
+        }
+    }
+
+    /// Near saturation, what matters is that no worker has room to spare while another queues.
+    /// Counts ensure that and estimates do not, so the estimates are phased out.
+    fn note_pressure(&mut self, chosen: usize) {
+        let workers = self.ready_workers.max(1) as f64;
+        let each = self.in_flight as f64 / workers;
+        let pressure = self.pace.saturation(self.workers[chosen].in_flight) * each / (each + HALF_LOADED);
+        self.pressure += (pressure - self.pressure) / (self.grants_made as f64).min(PRESSURE_MEMORY * workers);
+    }
+
+    fn seconds_to_finish(&self, number: usize, crowd: usize, demand: &Demand) -> f64 {
+        let moving = if self.workers[number].suits(demand) { Duration::ZERO } else { self.policy.spill_after };
+        self.pace.seconds(number, crowd) + moving.as_secs_f64()
+    }
+
+    fn is_full(&self, worker: &Worker) -> bool {
+        self.policy.concurrency.is_some_and(|limit| worker.in_flight >= limit)
+    }
+
+    fn reprice(&mut self, number: usize) {
+        let worker = &mut self.workers[number];
+        worker.cost = match self.policy.balance {
+            Balance::Gpu if worker.in_flight == 0 && self.pace.has_tenant(number) => {
+                self.pace.cost(number, 0, self.trust) * COURTESY
+            }
+            Balance::Gpu => self.pace.cost(number, worker.in_flight, self.trust),
+            Balance::LeastRequests => worker.in_flight as f64,
+            Balance::RoundRobin => 0.0,
+        };
+    }
+}
