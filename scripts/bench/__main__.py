@@ -1,0 +1,79 @@
+"""Measures latency through gpulb, nginx and HAProxy in front of eight simulated GPUs, on loopback.
+
+Needs Python 3.11, a C compiler and `cargo build --release`. A proxy that is not installed is left out.
+"""
+
+import argparse
+import asyncio
+import socket
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import chart
+import host
+import load
+from proxies import PROXIES, ROOT, Setup, find
+from scenarios import SCENARIOS, Scenario
+
+
+async def measure(name: str, program: str, scenario: Scenario, folder: Path, seconds: int, seed: int) -> chart.Result:
+    with socket.create_server(("127.0.0.1", 0)) as spare:
+        port = spare.getsockname()[1]
+    async with host.running(scenario, folder, seed) as workers:
+        arguments = PROXIES[name](Setup(folder, port, workers, scenario.slots))
+        env = {"LD_LIBRARY_PATH": str(folder), "FAKE_GPUS": str(folder)}
+        proxy = await asyncio.create_subprocess_exec(program, *arguments, env=env)
+        try:
+            await load.until_serving(port)
+            ms = sorted(await load.latencies(port, scenario.arrivals(load.WARM_UP_SECONDS + seconds, seed)))
+        finally:
+            if proxy.returncode is None:
+                proxy.terminate()
+            await proxy.wait()
+    return chart.Result(statistics.fmean(ms), ms[len(ms) * 95 // 100])
+
+
+def read_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python3 scripts/bench", description=__doc__)
+    parser.add_argument("scenario", nargs="*", help=f"any of {', '.join(SCENARIOS)} (default: all)")
+    parser.add_argument("--seconds", type=int, default=20, help="measured per proxy and scenario (default: 20)")
+    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--chart", type=Path, metavar="FILE.svg", help="also draw the results")
+    args = parser.parse_args()
+    if unknown := [name for name in args.scenario if name not in SCENARIOS]:
+        parser.error(f"no scenario {unknown[0]}; there are: {', '.join(SCENARIOS)}")
+    if not 1 <= args.seconds <= 600:
+        parser.error("--seconds must be from 1 to 600")
+    if not find("gpulb"):
+        parser.error("no gpulb binary; run `cargo build --release`, or set GPULB to one")
+    return args
+
+
+def main() -> None:
+    args = read_arguments()
+    programs = {name: program for name in PROXIES if (program := find(name))}
+    for name in PROXIES.keys() - programs.keys():
+        print(f"{name} is not installed, so it is left out", file=sys.stderr)
+    print("| Mean / p95 in ms, on simulated GPUs | " + " | ".join(programs) + " |")
+    print("|---" * (len(programs) + 1) + "|")
+
+    results = {}
+    with tempfile.TemporaryDirectory() as scratch:
+        folder, source = Path(scratch), ROOT / "tests/e2e/support/nvml.c"
+        subprocess.run(["cc", "-shared", "-fPIC", "-o", folder / "libnvidia-ml.so.1", source], check=True)
+        for key in args.scenario or SCENARIOS:
+            scenario = SCENARIOS[key]
+            row = results[scenario.title] = {
+                name: asyncio.run(measure(name, program, scenario, folder, args.seconds, args.seed))
+                for name, program in programs.items()
+            }
+            cells = " | ".join(f"{result.mean:.0f} / {result.p95:.0f}" for result in row.values())
+            print(f"| `{key}`: {scenario.title} | {cells} |", flush=True)
+    if args.chart:
+        args.chart.write_text(chart.draw(results))
+
+
+main()

@@ -1,0 +1,70 @@
+"""The contenders, each set up as well as it can be without being told the cards' speeds."""
+
+import json
+import os
+import shutil
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+
+
+@dataclass(frozen=True)
+class Setup:
+    folder: Path
+    port: int
+    workers: list[int]
+    slots: int
+
+    def write(self, config: str) -> str:
+        (self.folder / "proxy.conf").write_text(config)
+        return str(self.folder / "proxy.conf")
+
+
+def find(name: str) -> str | None:
+    if name == "gpulb":
+        return shutil.which(os.environ.get("GPULB", str(ROOT / "target/release/gpulb")))
+    return shutil.which(name.lower(), path=f"{os.environ.get('PATH', '')}:/usr/sbin")
+
+
+def nginx(setup: Setup) -> list[str]:
+    servers = " ".join(f"server 127.0.0.1:{port};" for port in setup.workers)
+    # Without these, nginx wants its system folders, which only root may write.
+    folders = " ".join(f"{kind}_temp_path .;" for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi"))
+    config = f"""
+        daemon off; master_process off; pid nginx.pid; error_log stderr;
+        events {{ worker_connections 4096; }}
+        http {{
+            access_log off; {folders}
+            upstream gpus {{ least_conn; {servers} keepalive 128; }}
+            server {{
+                listen 127.0.0.1:{setup.port};
+                location / {{ proxy_pass http://gpus; proxy_http_version 1.1; proxy_set_header Connection ""; }}
+            }}
+        }}
+    """
+    return ["-e", "stderr", "-p", str(setup.folder), "-c", setup.write(config)]
+
+
+def haproxy(setup: Setup) -> list[str]:
+    lines = ["global", "nbthread 1", "maxconn 2000", "listen gpus", "mode http", f"bind 127.0.0.1:{setup.port}"]
+    lines += [f"timeout {kind} 60s" for kind in ("connect", "client", "server", "queue")]
+    lines += ["http-reuse always", "balance leastconn"]
+    lines += [f"server gpu{port} 127.0.0.1:{port} maxconn {setup.slots}" for port in setup.workers]
+    return ["-db", "-f", setup.write("\n".join(lines) + "\n")]
+
+
+def gpulb(setup: Setup) -> list[str]:
+    servers = [{"gpu": gpu, "url": f"http://127.0.0.1:{port}"} for gpu, port in enumerate(setup.workers)]
+    config = {
+        "listen": f"127.0.0.1:{setup.port}",
+        "admin": {"listen": "127.0.0.1:0"},
+        "log": {"level": "warn"},
+        "upstreams": {"model": {"servers": servers, "concurrency": setup.slots}},
+    }
+    return ["run", "-c", setup.write(json.dumps(config))]
+
+
+# Each writes its config and gives its arguments.
+PROXIES: dict[str, Callable[[Setup], list[str]]] = {"nginx": nginx, "HAProxy": haproxy, "gpulb": gpulb}
