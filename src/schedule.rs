@@ -210,11 +210,15 @@ impl<W> Scheduler<W> {
     /// Gives a free worker to one request of the lane, unless all of them do better to wait.
     fn take_turn(&mut self, now: Instant, turn: Turn) -> bool {
         let choice = self.pool.choose(now, &turn.demand).filter(|choice| turn.may_spill || !choice.spills);
-        let Some(Choice { worker, better_off_waiting, patience, .. }) = choice else { return false };
-        // Estimates can be wrong, so none waits longer than the wait could have saved it.
-        let gives_up = turn.head.arrived() + patience;
-        let position = if gives_up <= now { 0 } else { better_off_waiting };
-        let Some((_, waiter)) = self.waiting.nth(&turn.demand, position).and_then(|t| self.waiting.remove(t)) else {
+        let Some(Choice { worker, duration, better_off_waiting, patience, .. }) = choice else { return false };
+        // Estimates can be wrong, so none waits longer than the wait could have saved it, nor until
+        // this worker could no longer meet its deadline with a margin.
+        let impatient = (turn.head.arrived() + patience, turn.head);
+        let urgent = self.waiting.first_deadline(&turn.demand, now + duration).filter(|_| better_off_waiting > 0);
+        let urgent = urgent.map(|(deadline, ticket)| (deadline.checked_sub(2 * duration).unwrap_or(now), ticket));
+        let (gives_up, first_to) = urgent.map_or(impatient, |urgent| urgent.min(impatient));
+        let ticket = if gives_up <= now { Some(first_to) } else { self.waiting.nth(&turn.demand, better_off_waiting) };
+        let Some((_, waiter)) = ticket.and_then(|ticket| self.waiting.remove(ticket)) else {
             self.reconsider_at = Some(self.reconsider_at.map_or(gives_up, |earlier| earlier.min(gives_up)));
             return false;
         };

@@ -80,6 +80,7 @@ fn where_gpus_differ_it_closes_most_of_the_gap_to_an_oracle() {
         Scenario { speeds: THREE_SPEEDS.into(), concurrency: None, sample_period: None, ..plain_host() },
         Scenario { speeds: THREE_SPEEDS.into(), ..batching.clone() },
         Scenario { tenants: TRAINING_JOBS, ..plain_host() },
+        Scenario { tenants: Tenants { stay: 1000.0, ..TRAINING_JOBS }, service: 8.0, requests: 1000, ..plain_host() },
         Scenario { tenants: TRAINING_JOBS, sample_period: None, ..plain_host() },
         Scenario { tenants: Tenants { busy: 0.5, slowdown: 1.6, ..TRAINING_JOBS }, load: 0.3, ..plain_host() },
         Scenario { tenants: TRAINING_JOBS, concurrency: None, ..batching },
@@ -111,5 +112,15 @@ fn preferred_gpus_are_kept_when_idle_and_helped_when_not() {
         assert!(quiet.spilled < quiet.served / 20, "{quiet:?}");
         // GPU 0 alone is asked for twice what it can do.
         assert!(busy.mean < 1.5 * plain_host().service, "{busy:?}");
+    }
+}
+
+/// A small sample of what `examples/explore.rs` covers.
+#[test]
+fn it_is_never_worse_in_random_scenarios() {
+    let quick = (0..60).map(Scenario::from_seed).filter(|s| s.speeds.len() <= 8 && s.service < 0.1 && s.load < 0.8);
+    for scenario in quick {
+        let result = Comparison::of(&Scenario { requests: 8000, ..scenario.clone() });
+        assert!(result.is_never_worse(), "{scenario}: {result:?}");
     }
 }

@@ -15,7 +15,7 @@ from pathlib import Path
 import chart
 import host
 import load
-from proxies import PROXIES, ROOT, Setup, find
+from proxies import PROXIES, ROOT, WEIGHTED, Setup, find
 from scenarios import SCENARIOS, Scenario
 
 
@@ -23,7 +23,7 @@ async def measure(name: str, program: str, scenario: Scenario, folder: Path, sec
     with socket.create_server(("127.0.0.1", 0)) as spare:
         port = spare.getsockname()[1]
     async with host.running(scenario, folder, seed) as workers:
-        arguments = PROXIES[name](Setup(folder, port, workers, scenario.slots))
+        arguments = PROXIES[name](Setup(folder, port, workers, scenario.slots, scenario.speeds))
         env = {"LD_LIBRARY_PATH": str(folder), "FAKE_GPUS": str(folder)}
         proxy = await asyncio.create_subprocess_exec(program, *arguments, env=env)
         try:
@@ -69,8 +69,11 @@ def main() -> None:
             row = results[scenario.title] = {
                 name: asyncio.run(measure(name, program, scenario, folder, args.seconds, args.seed))
                 for name, program in programs.items()
+                if name != WEIGHTED or len(set(scenario.speeds)) > 1
             }
-            cells = " | ".join(f"{result.mean:.0f} / {result.p95:.0f}" for result in row.values())
+            cells = " | ".join(
+                f"{row[name].mean:.0f} / {row[name].p95:.0f}" if name in row else "" for name in programs
+            )
             print(f"| `{key}`: {scenario.title} | {cells} |", flush=True)
     if args.chart:
         args.chart.write_text(chart.draw(results))

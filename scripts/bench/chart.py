@@ -3,8 +3,8 @@
 from typing import NamedTuple
 from xml.sax.saxutils import escape
 
-COLOURS = {"nginx": "#c3c8cf", "HAProxy": "#7d8590", "gpulb": "#1a7f37"}
-WIDTH, LEFT, LONGEST_BAR, BAR, TOP = 760, 320, 360, 15, 62
+COLOURS = {"nginx": "#c3c8cf", "HAProxy": "#8c959f", "HAProxy with weights": "#57606a", "gpulb": "#1a7f37"}
+WIDTH, LEFT, LONGEST_BAR, BAR, TOP = 800, 370, 360, 15, 62
 
 
 class Result(NamedTuple):

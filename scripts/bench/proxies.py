@@ -1,4 +1,4 @@
-"""The contenders, each set up as well as it can be without being told the cards' speeds."""
+"""The contenders, each with its best policy. Only the weighted HAProxy is told the cards' speeds."""
 
 import json
 import os
@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
+WEIGHTED = "HAProxy with weights"
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,7 @@ class Setup:
     port: int
     workers: list[int]
     slots: int
+    speeds: tuple[float, ...]
 
     def write(self, config: str) -> str:
         (self.folder / "proxy.conf").write_text(config)
@@ -25,7 +27,7 @@ class Setup:
 def find(name: str) -> str | None:
     if name == "gpulb":
         return shutil.which(os.environ.get("GPULB", str(ROOT / "target/release/gpulb")))
-    return shutil.which(name.lower(), path=f"{os.environ.get('PATH', '')}:/usr/sbin")
+    return shutil.which(name.split()[0].lower(), path=f"{os.environ.get('PATH', '')}:/usr/sbin")
 
 
 def nginx(setup: Setup) -> list[str]:
@@ -47,11 +49,13 @@ def nginx(setup: Setup) -> list[str]:
     return ["-e", "stderr", "-p", str(setup.folder), "-c", setup.write(config)]
 
 
-def haproxy(setup: Setup) -> list[str]:
+def haproxy(setup: Setup, weighted: bool = False) -> list[str]:
     lines = ["global", "nbthread 1", "maxconn 2000", "listen gpus", "mode http", f"bind 127.0.0.1:{setup.port}"]
     lines += [f"timeout {kind} 60s" for kind in ("connect", "client", "server", "queue")]
     lines += ["http-reuse always", "balance leastconn"]
-    lines += [f"server gpu{port} 127.0.0.1:{port} maxconn {setup.slots}" for port in setup.workers]
+    for port, speed in zip(setup.workers, setup.speeds, strict=True):
+        weight = round(100 * speed) if weighted else 100
+        lines.append(f"server gpu{port} 127.0.0.1:{port} maxconn {setup.slots} weight {weight}")
     return ["-db", "-f", setup.write("\n".join(lines) + "\n")]
 
 
@@ -67,4 +71,9 @@ def gpulb(setup: Setup) -> list[str]:
 
 
 # Each writes its config and gives its arguments.
-PROXIES: dict[str, Callable[[Setup], list[str]]] = {"nginx": nginx, "HAProxy": haproxy, "gpulb": gpulb}
+PROXIES: dict[str, Callable[[Setup], list[str]]] = {
+    "nginx": nginx,
+    "HAProxy": haproxy,
+    WEIGHTED: lambda setup: haproxy(setup, weighted=True),
+    "gpulb": gpulb,
+}

@@ -11,8 +11,19 @@ use super::{
 };
 use crate::device::{GpuName, MAX_DEVICES};
 
-const COMMON_KEYS: [&str; 10] =
-    ["command", "servers", "match", "protocol", "host_header", "ready", "concurrency", "queue", "timeout", "balance"];
+const COMMON_KEYS: [&str; 11] = [
+    "command",
+    "servers",
+    "match",
+    "protocol",
+    "host_header",
+    "ready",
+    "concurrency",
+    "queue",
+    "timeout",
+    "balance",
+    "api",
+];
 /// These say how to run a worker, so they mean nothing beside `servers`.
 const COMMAND_KEYS: [&str; 8] =
     ["env", "workdir", "gpus", "gpus_per_worker", "workers_per_gpu", "pin_by", "start_timeout", "stop_timeout"];
@@ -36,6 +47,8 @@ pub(super) fn read(name: &str, field: &Field, folder: &Path) -> Result<Upstream,
             );
         }
     };
+    // Bodies pass unread, which is what `none` asks for. No other value is accepted.
+    section.or("api", (), one_of(&[("none", ())]))?;
     let queue = section.section("queue", &["size", "timeout"])?;
     let protocols = [("http1", Protocol::Http1), ("http2", Protocol::Http2)];
     let host_headers = [("keep", HostHeader::Keep), ("worker", HostHeader::Worker)];

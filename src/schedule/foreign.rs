@@ -11,14 +11,16 @@ use std::time::{Duration, Instant};
 /// NVML documents a sample period between these, by product.
 const SHORTEST_PERIOD: Duration = Duration::from_micros(166_667);
 const LONGEST_PERIOD: Duration = Duration::from_secs(1);
-/// After this many changes of the reading, the shortest gap between two is taken for one period.
-const CHANGES_TO_KNOW_THE_PERIOD: u32 = 8;
+const GAPS_TO_KNOW_THE_PERIOD: usize = 7;
+const GAPS_KEPT: usize = 32;
 /// With less idle time than this in the window, rounding and skew would decide the result.
 const LEAST_IDLE_SHARE: f64 = 0.1;
 /// Time constant of a move that a reading requires: one burst is not yet a tenant.
 const FOLLOW: Duration = Duration::from_millis(150);
 /// Time constant for giving up a load that readings neither confirm nor rule out.
 const FADE: Duration = Duration::from_secs(8);
+/// The same in finished requests, if that is slower: one long request hides a tenant, but is no sign that it left.
+const FADE_REQUESTS: f64 = 16.0;
 /// Marks are at least this far apart, which bounds their number at any request rate.
 const MARK_SPACING: Duration = Duration::from_millis(4);
 /// A window of the longest period may have ended a whole period ago.
@@ -30,12 +32,19 @@ pub struct ForeignLoad {
     own: OwnWork,
     period: Period,
     last_reading: Option<(Instant, u32)>,
+    ended_since_reading: u32,
     estimate: f64,
 }
 
 impl ForeignLoad {
     pub fn new(now: Instant) -> Self {
-        Self { own: OwnWork::new(now), period: Period::default(), last_reading: None, estimate: 0.0 }
+        Self {
+            own: OwnWork::new(now),
+            period: Period::default(),
+            last_reading: None,
+            ended_since_reading: 0,
+            estimate: 0.0,
+        }
     }
 
     pub fn request_began(&mut self, now: Instant) {
@@ -43,6 +52,7 @@ impl ForeignLoad {
     }
 
     pub fn request_ended(&mut self, now: Instant) {
+        self.ended_since_reading = self.ended_since_reading.saturating_add(1);
         self.own.set_running(now, self.own.running.saturating_sub(1));
     }
 
@@ -67,7 +77,8 @@ impl ForeignLoad {
 
         let step = |constant: Duration| 1.0 - (-since_last.as_secs_f64() / constant.as_secs_f64()).exp();
         self.estimate += (self.estimate.clamp(at_least, at_most) - self.estimate) * step(FOLLOW);
-        self.estimate += (at_least - self.estimate) * step(FADE);
+        let ended = f64::from(std::mem::take(&mut self.ended_since_reading));
+        self.estimate += (at_least - self.estimate) * step(FADE).min(ended / FADE_REQUESTS);
         self.estimate
     }
 }
@@ -75,26 +86,29 @@ impl ForeignLoad {
 /// The card's sample period, which NVML does not tell, judged by how often the reading changes.
 #[derive(Debug, Default)]
 struct Period {
-    last_change: Option<Instant>,
-    changes: u32,
-    /// The shortest gap between changes, and the poll interval, which is how far off it may be.
-    shortest_gap: Option<(Duration, Duration)>,
+    /// When the last change was seen, and how much earlier it may have happened.
+    last_change: Option<(Instant, Duration)>,
+    /// The least and the most that each recent gap between changes may have been.
+    gaps: VecDeque<(Duration, Duration)>,
 }
 
 impl Period {
-    fn changed(&mut self, now: Instant, poll_interval: Duration) {
-        self.changes = self.changes.saturating_add(1);
-        if let Some(before) = self.last_change.replace(now) {
-            let gap = (now.saturating_duration_since(before), poll_interval);
-            self.shortest_gap = Some(self.shortest_gap.map_or(gap, |shortest| shortest.min(gap)));
+    fn changed(&mut self, now: Instant, since_last_poll: Duration) {
+        if let Some((before, lateness)) = self.last_change.replace((now, since_last_poll)) {
+            let gap = now.saturating_duration_since(before);
+            self.gaps.truncate(GAPS_KEPT - 1);
+            self.gaps.push_front((gap.saturating_sub(since_last_poll), gap + lateness));
         }
     }
 
+    /// Every gap is a whole number of periods, and the shortest is likely to be one.
     fn bounds(&self) -> (Duration, Duration) {
-        let Some((gap, error)) = self.shortest_gap else { return (SHORTEST_PERIOD, LONGEST_PERIOD) };
+        let Some((least, most)) = self.gaps.iter().min_by_key(|(_, most)| *most) else {
+            return (SHORTEST_PERIOD, LONGEST_PERIOD);
+        };
         let plausible = |period: Duration| period.clamp(SHORTEST_PERIOD, LONGEST_PERIOD);
-        let known = self.changes >= CHANGES_TO_KNOW_THE_PERIOD && gap <= LONGEST_PERIOD + error;
-        (if known { plausible(gap.saturating_sub(error)) } else { SHORTEST_PERIOD }, plausible(gap + error))
+        let is_known = self.gaps.len() >= GAPS_TO_KNOW_THE_PERIOD && *least <= LONGEST_PERIOD;
+        (if is_known { plausible(*least) } else { SHORTEST_PERIOD }, plausible(*most))
     }
 }
 
@@ -223,8 +237,32 @@ mod tests {
     }
 
     #[test]
-    fn a_tenant_hidden_by_our_own_work_is_kept_and_fades() {
-        let seen = estimates(167, 60, |ms| ms > 5000, |_| 1.0);
-        assert!(seen[65] > 0.7 && seen[599] < 0.05, "{seen:.2?}");
+    fn a_tenant_hidden_by_our_own_work_outlasts_a_long_request_and_fades_over_many() {
+        let start = Instant::now();
+        let mut load = ForeignLoad::new(start);
+        let mut after = |polls: std::ops::Range<u32>, turnover: bool| {
+            let poll = |poll: u32| {
+                let now = start + poll * Duration::from_millis(100);
+                if poll == 20 || turnover {
+                    load.request_began(now);
+                }
+                if turnover {
+                    load.request_ended(now);
+                }
+                load.observe(now, 100)
+            };
+            polls.map(poll).reduce(|_, last| last).unwrap()
+        };
+        assert!(after(0..600, false) > 0.99);
+        assert!(after(600..1200, true) < 0.05);
+    }
+
+    #[test]
+    fn a_late_poll_does_not_shorten_the_period() {
+        let (start, mut period) = (Instant::now(), Period::default());
+        for (ms, since_last_poll) in (1..10).map(|second| (second * 1000, 100)).chain([(10_900, 1000), (11_000, 100)]) {
+            period.changed(start + Duration::from_millis(ms), Duration::from_millis(since_last_poll));
+        }
+        assert_eq!(period.bounds().1, LONGEST_PERIOD);
     }
 }

@@ -24,6 +24,7 @@ use self::noise::{Noise, STEP, Trail};
 
 /// A request's duration until one has finished. It matters only when weighed against `spill_after`.
 const FIRST_GUESS: Duration = Duration::from_millis(100);
+const LONGEST_GUESS: Duration = Duration::from_secs(10);
 /// Below this, foreign load is noise or a desktop, and must not stop ties from rotating.
 const NEGLIGIBLE_FOREIGN_LOAD: f64 = 0.1;
 /// A change in foreign load this big is a tenant coming or going.
@@ -34,6 +35,8 @@ const DOUBT_AFTER_TENANT_CHANGE: f64 = 0.7;
 /// traffic off a GPU whose tenant is harmless, and so never be corrected.
 const FIRST_TENANT_EFFECT: f64 = 0.1;
 const NEGLIGIBLE_TENANT_EFFECT: f64 = 0.05;
+/// Five times. More comes from a slow card that has a light tenant, and must not be held against other cards.
+const GREATEST_TENANT_EFFECT: f64 = 1.6;
 /// What is known fades over this many requests per worker, so that a slow worker is tried again.
 const MEMORY_ROUNDS: f64 = 300.0;
 /// It never fades faster than this, or at thousands of requests a second only jitter would be left.
@@ -42,6 +45,8 @@ const LEAST_MEMORY: Duration = Duration::from_secs(10);
 const LEVEL_MEMORY: f64 = 64.0;
 /// In requests.
 const SKEW_MEMORY: f64 = 500.0;
+/// One event stream that stays open for an hour must not set the typical duration.
+const GREATEST_SKEW: f64 = 50.0;
 const REFRESH_AFTER: usize = 128;
 
 pub(super) struct Pace {
@@ -145,20 +150,23 @@ impl Pace {
     /// Before the first request has finished, the oldest running one is all there is to go by.
     pub fn still_running(&mut self, age: Duration) {
         if self.level.weight == 0.0 {
-            self.unit_seconds = self.unit_seconds.max(age.as_secs_f64());
+            self.unit_seconds = self.unit_seconds.max(age.min(LONGEST_GUESS).as_secs_f64());
         }
     }
 
     /// Takes a successful request that began at `started` and found `crowd` others on its worker.
     pub fn learn(&mut self, number: usize, started: Instant, seconds: f64, crowd: usize) {
         let (presumed, observed) = (self.presumed(number), (seconds / self.crowding.factor(crowd as f64)).ln());
-        if self.level.weight == 0.0 {
-            self.level.add(observed, f64::EPSILON);
-            self.unit_seconds = observed.exp();
-        }
         let worker = &mut self.workers[number];
-        // A first request also pays for compiling kernels, and one from before a change ran on both sides of it.
-        if !std::mem::replace(&mut worker.is_warm, true) || started < worker.last_change.0 {
+        // A first request also pays for compiling kernels, so it stands only until there is a better one.
+        let is_cold = !std::mem::replace(&mut worker.is_warm, true);
+        if self.level.weight < 1.0 {
+            self.level = Mean { value: observed - worker.slowness, weight: if is_cold { f64::EPSILON } else { 1.0 } };
+            self.unit_seconds = self.level.value.exp();
+            return;
+        }
+        // One from before a tenant's move ran on both sides of it.
+        if is_cold || started < worker.last_change.0 {
             return;
         }
         let slowness = observed - self.level.value;
@@ -174,10 +182,7 @@ impl Pace {
         }
         self.noise.add(slowness, &mut worker.trail);
         self.crowding.learn(crowd, seconds.ln() - worker.slowness);
-        // The first guess may have been a cold request, so the first error is that guess's own.
-        if self.level.weight >= 1.0 {
-            self.skew.follow(error.exp(), SKEW_MEMORY);
-        }
+        self.skew.follow(error.exp().min(GREATEST_SKEW), SKEW_MEMORY);
         self.level.follow(self.level.value + error, LEVEL_MEMORY);
         self.samples_since_refresh = self.samples_since_refresh.saturating_add(1);
         self.judge(number);
@@ -223,6 +228,7 @@ impl Pace {
     fn presumed(&self, number: usize) -> f64 {
         // The first guess gives way once the standard error is about 50%.
         let effect = self.tenant_effect.drawn_to(FIRST_TENANT_EFFECT, 4.0 * self.noise.variance());
+        let effect = effect.min(GREATEST_TENANT_EFFECT);
         self.usual + if effect < NEGLIGIBLE_TENANT_EFFECT { 0.0 } else { effect * self.workers[number].foreign }
     }
 

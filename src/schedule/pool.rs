@@ -21,6 +21,8 @@ pub(super) struct Choice {
     /// The best worker with room.
     pub worker: usize,
     pub spills: bool,
+    /// What a request is expected to take there, once its data has moved.
+    pub duration: Duration,
     /// How many requests at the head of the lane should finish sooner by waiting for a busy worker.
     pub better_off_waiting: usize,
     /// The most that such a wait can save.
@@ -149,8 +151,13 @@ impl Pool {
             (Some(suited), Some(other)) if seconds(other) < seconds(suited) => other,
             _ => suited.or(other)?,
         };
-        let mut choice =
-            Choice { worker, spills: Some(worker) == other, better_off_waiting: 0, patience: Duration::ZERO };
+        let mut choice = Choice {
+            worker,
+            spills: Some(worker) == other,
+            duration: bounded(self.pace.seconds(worker, self.workers[worker].in_flight)),
+            better_off_waiting: 0,
+            patience: Duration::ZERO,
+        };
         if let Some(limit) = self.policy.concurrency {
             self.weigh_waiting(now, demand, limit, seconds(worker), &mut choice);
         }
@@ -186,7 +193,7 @@ impl Pool {
             // cannot keep up, nothing is spare and no slow worker is left idle.
             let claimed = if choice.spills { 0.0 } else { self.arrivals_per_second };
             choice.better_off_waiting = (saving * (slots_per_second - claimed)) as usize;
-            choice.patience = Duration::try_from_secs_f64(saving).unwrap_or_default();
+            choice.patience = bounded(saving);
         }
     }
 
@@ -219,4 +226,9 @@ impl Pool {
             Balance::RoundRobin => 0.0,
         };
     }
+}
+
+/// No estimate may overflow the clock.
+fn bounded(seconds: f64) -> Duration {
+    Duration::try_from_secs_f64(seconds.min(1e8)).unwrap_or_default()
 }

@@ -24,10 +24,17 @@ struct Entry<W> {
     waiter: W,
 }
 
+#[derive(Default)]
+struct Lane {
+    tickets: BTreeSet<Ticket>,
+    /// The ticket is optional only so that a time alone can bound a range.
+    deadlines: BTreeSet<(Instant, Option<Ticket>)>,
+}
+
 pub(super) struct Lanes<W> {
     entries: BTreeMap<Ticket, Entry<W>>,
     /// No lane is empty, so there are never more lanes than entries.
-    lanes: BTreeMap<Demand, BTreeSet<Ticket>>,
+    lanes: BTreeMap<Demand, Lane>,
     expiries: BTreeSet<(Instant, Ticket)>,
     tickets_made: u64,
 }
@@ -44,7 +51,7 @@ impl<W> Lanes<W> {
     }
 
     pub fn lane_len(&self, demand: &Demand) -> usize {
-        self.lanes.get(demand).map_or(0, BTreeSet::len)
+        self.lanes.get(demand).map_or(0, |lane| lane.tickets.len())
     }
 
     pub fn demands(&self) -> impl Iterator<Item = Demand> {
@@ -57,7 +64,9 @@ impl<W> Lanes<W> {
         let ticket = Ticket { arrived: request.arrived, number: self.tickets_made };
         let expires = request.deadline.map_or(limit, |deadline| deadline.min(limit));
         self.entries.insert(ticket, Entry { request, expires, waiter });
-        self.lanes.entry(request.demand).or_default().insert(ticket);
+        let lane = self.lanes.entry(request.demand).or_default();
+        lane.tickets.insert(ticket);
+        lane.deadlines.extend(request.deadline.map(|deadline| (deadline, Some(ticket))));
         self.expiries.insert((expires, ticket));
         ticket
     }
@@ -66,8 +75,11 @@ impl<W> Lanes<W> {
         let Entry { request, expires, waiter } = self.entries.remove(&ticket)?;
         self.expiries.remove(&(expires, ticket));
         if let Some(lane) = self.lanes.get_mut(&request.demand) {
-            lane.remove(&ticket);
-            if lane.is_empty() {
+            lane.tickets.remove(&ticket);
+            if let Some(deadline) = request.deadline {
+                lane.deadlines.remove(&(deadline, Some(ticket)));
+            }
+            if lane.tickets.is_empty() {
                 self.lanes.remove(&request.demand);
             }
         }
@@ -75,13 +87,25 @@ impl<W> Lanes<W> {
     }
 
     pub fn nth(&self, demand: &Demand, position: usize) -> Option<Ticket> {
-        self.lanes.get(demand).filter(|lane| position < lane.len())?.iter().nth(position).copied()
+        let tickets = &self.lanes.get(demand)?.tickets;
+        (position < tickets.len()).then(|| tickets.iter().nth(position).copied())?
+    }
+
+    /// The lane's earliest deadline that is not before `from`.
+    pub fn first_deadline(&self, demand: &Demand, from: Instant) -> Option<(Instant, Ticket)> {
+        let (deadline, ticket) = self.lanes.get(demand)?.deadlines.range((from, None)..).next()?;
+        Some((*deadline, (*ticket)?))
     }
 
     /// Which request must go after `newcomer` overfilled the queue: the last of the longest lane.
     /// A flood for one GPU thus cannot use up the room of requests for the others.
     pub fn surplus(&self, newcomer: Ticket) -> Option<Ticket> {
-        self.lanes.values().max_by_key(|lane| (lane.len(), lane.contains(&newcomer)))?.last().copied()
+        self.lanes
+            .values()
+            .map(|lane| &lane.tickets)
+            .max_by_key(|lane| (lane.len(), lane.contains(&newcomer)))?
+            .last()
+            .copied()
     }
 
     pub fn next_expiry(&self) -> Option<Instant> {

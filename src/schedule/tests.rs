@@ -209,3 +209,32 @@ fn a_flood_for_one_gpu_leaves_room_in_the_queue_for_the_others() {
     }
     assert_eq!(bench.decisions(), [4, 3, 6].map(|waiter| (waiter, Err(Refusal::QueueFull))));
 }
+
+#[test]
+fn a_request_does_not_hold_out_until_its_deadline_has_passed() {
+    let mut bench = Bench::new(Policy { spill_after: Duration::from_secs(5), ..SERIAL }, 2);
+    bench.served(10, &[20, 20]);
+    let _stuck = bench.granted(only(0));
+    bench.queued(prefer(0), 1);
+    let deadline = bench.now + Duration::from_secs(1);
+    bench.scheduler.submit(
+        bench.now,
+        Request { demand: prefer(0), arrived: bench.now, deadline: Some(deadline) },
+        || 2,
+    );
+    bench.now = bench.scheduler.next_deadline().unwrap();
+    bench.wait(0);
+    assert_eq!(bench.decisions(), [(2, Ok(1))]);
+    assert!(bench.now + Duration::from_millis(20) < deadline);
+}
+
+#[test]
+fn neither_a_cold_start_nor_an_endless_stream_sets_the_typical_duration() {
+    let mut bench = Bench::new(SERIAL, 2);
+    for (count, ms) in [(1, 30_000), (300, 10), (1, 3_600_000), (50, 10)] {
+        bench.one_by_one(count, Demand::Any, &[ms, ms], Outcome::Served);
+    }
+    let _running = bench.granted(only(0));
+    bench.queued(prefer(0), 1);
+    assert_eq!(bench.decisions(), []);
+}

@@ -92,7 +92,7 @@ async fn with_a_long_spill_after_a_preference_waits() {
 #[tokio::test]
 async fn the_timeout_covers_the_queue_and_the_worker_but_not_the_body() {
     let mut worker = Puppet::start().await;
-    let gpulb = Gpulb::before(worker.address, "concurrency: 1\n    timeout: 1s").await;
+    let gpulb = Gpulb::before(worker.address, "concurrency: 1\n    timeout: 2s").await;
     let (stream, (_, events)) =
         tokio::join!(post(gpulb.address, Version::HTTP_11, ""), async { worker.next().await.stream() });
     assert!(
@@ -100,7 +100,7 @@ async fn the_timeout_covers_the_queue_and_the_worker_but_not_the_body() {
             .get("/expired", &[])
             .await
             .error(504, "timeout")
-            .contains("`timeout` of 1s ran out before the request ran")
+            .contains("`timeout` of 2s ran out before the request ran")
     );
     server::feed(&events, "still streaming").await;
     drop(events);
@@ -136,15 +136,13 @@ async fn a_grpc_deadline_counts_the_queue_and_expired_work_is_not_sent() {
 
 #[tokio::test]
 async fn a_slow_worker_is_learned_from_successes_only() {
-    let slow = server::http(async |_| {
-        tokio::time::sleep(std::time::Duration::from_millis(150)).await;
-        Response::new(Body::empty())
-    });
-    let quick = server::http(async |request| {
-        let status = if request.uri() == "/fail" { 500 } else { 200 };
-        Response::builder().status(status).body(Body::empty()).unwrap()
-    });
-    let gpulb = before_two([slow.await, quick.await], "", "").await;
+    let answering_after = |ms: u64| {
+        server::http(move |request| async move {
+            tokio::time::sleep(std::time::Duration::from_millis(ms)).await;
+            Response::builder().status(if request.uri() == "/fail" { 500 } else { 200 }).body(Body::empty()).unwrap()
+        })
+    };
+    let gpulb = before_two([answering_after(150).await, answering_after(0).await], "", "").await;
     for turn in 0..24 {
         assert_eq!(gpulb.get("/fail", &[]).await.header("x-gpu-device"), (turn % 2).to_string());
     }
