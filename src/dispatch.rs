@@ -187,9 +187,9 @@ impl Lease {
         self.reason
     }
 
-    /// Lets the scheduler learn from how long the request took.
-    pub fn mark_served(&mut self) {
-        self.outcome = Outcome::Served;
+    /// What the scheduler is told if the lease is dropped from now on.
+    pub fn set_outcome(&mut self, outcome: Outcome) {
+        self.outcome = outcome;
     }
 
     pub fn endpoint(&self) -> &Endpoint {

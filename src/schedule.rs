@@ -73,7 +73,9 @@ pub enum Reason {
 pub enum Outcome {
     /// It ran to a successful end, so its duration says how fast the worker is.
     Served,
-    /// An error, a cancellation or a tunnel. A worker that fails at once must not look fast.
+    /// It timed out, or its client left, before the worker answered. It would have taken at least this long.
+    Abandoned,
+    /// An error, a broken stream or a tunnel. A worker that fails at once must not look fast.
     Other,
 }
 

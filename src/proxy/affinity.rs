@@ -37,10 +37,11 @@ pub(super) fn demand(
             slots.filter(|slot| upstream.devices.contains(*slot)).for_each(|slot| wanted.insert(slot));
         }
     }
+    let mode = mode(headers)?.unwrap_or(affinity.mode);
     match names {
         0 => Ok(Demand::Any),
         _ if wanted.is_empty() => Err(refuse("no worker is on that GPU".to_owned())),
-        _ => Ok(match mode(headers)?.unwrap_or(affinity.mode) {
+        _ => Ok(match mode {
             AffinityMode::Strict => Demand::Only(wanted),
             AffinityMode::Prefer => Demand::Prefer(wanted),
         }),
@@ -49,6 +50,9 @@ pub(super) fn demand(
 
 /// A misspelt `strict` must not spill, so nothing is guessed.
 fn mode(headers: &HeaderMap) -> Result<Option<AffinityMode>, Failure> {
+    if !headers.contains_key(MODE) {
+        return Ok(None);
+    }
     let values: Vec<_> = headers.get_all(MODE).iter().map(|value| String::from_utf8_lossy(value.as_bytes())).collect();
     let text: String = values.join(", ").trim().chars().take(80).collect();
     let mode = (!text.is_empty()).then(|| text.parse());

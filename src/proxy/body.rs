@@ -14,6 +14,7 @@ use super::reply;
 use crate::dispatch::Lease;
 use crate::failure::{Code, GrpcStatus, describe};
 use crate::protocol::grpc;
+use crate::schedule::Outcome;
 use crate::upstream::{BoxError, ResponseBody};
 
 pub enum ProxyBody {
@@ -55,7 +56,7 @@ impl ProxyBody {
 impl Relay {
     fn end(mut self) -> ProxyBody {
         if self.is_success {
-            self.lease.mark_served();
+            self.lease.set_outcome(Outcome::Served);
         }
         ProxyBody::Ended
     }

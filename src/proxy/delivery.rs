@@ -14,7 +14,7 @@ use crate::failure::{Code, Failure};
 use crate::fleet::{Upstream, Worker};
 use crate::lifecycle::State;
 use crate::listen::Drain;
-use crate::schedule::{self, Demand, Refusal};
+use crate::schedule::{self, Demand, Outcome, Refusal};
 use crate::upstream::{Channel, Obstacle, RequestBody, ResponseBody, SendError};
 
 /// Tries beyond one per worker, for a request that reached none. Bounded, since a port that the
@@ -41,13 +41,15 @@ impl Delivery<'_> {
         let mut tries_left = self.upstream.workers.len() + SPARE_TRIES;
         let is_http1 = request.version() < Version::HTTP_2;
         loop {
-            let lease = self.wait_for_worker(request.body_mut(), is_http1).await?;
+            let mut lease = self.wait_for_worker(request.body_mut(), is_http1).await?;
+            lease.set_outcome(Outcome::Abandoned);
             let endpoint = lease.endpoint();
             let host = self.host.as_ref().unwrap_or(endpoint.address(self.channel));
             self.deadline.pass_on(request.headers_mut());
             let Some(sent) = self.in_time(endpoint.send(self.thread, self.channel, host, request)).await else {
                 return Ok((lease, Err(self.deadline.failure("before the worker answered"))));
             };
+            lease.set_outcome(Outcome::Other);
             let (unsent, obstacle) = match sent {
                 Ok(response) => return Ok((lease, Ok(response))),
                 Err(SendError::Unsent(unsent, obstacle)) => (unsent, obstacle),
@@ -102,7 +104,7 @@ impl Delivery<'_> {
 
     pub fn worker_failed(&self, lease: &Lease, cause: &str, may_have_run: bool) -> Failure {
         let (name, location) = (&self.upstream.config.name, self.upstream.workers[lease.worker()].plan.location());
-        let what = format!("worker {} of {name} ({location}) failed a request: {cause}", lease.worker());
+        let what = format!("worker {} of upstream {name} ({location}) failed a request: {cause}", lease.worker());
         tracing::warn!("{what}");
         let advice = if may_have_run {
             "it may have seen the request, so send it again only if that is safe"
@@ -116,14 +118,12 @@ impl Delivery<'_> {
         let config = &self.upstream.config;
         match refusal {
             Refusal::QueueFull => Code::QueueFull.because(format!(
-                "the queue of {} is full (queue.size is {}), as {}; try again later",
+                "the queue of upstream {} is full (queue.size is {}), as {}; try again later",
                 config.name,
                 config.queue.size,
                 self.why_none_is_free()
             )),
-            Refusal::Deadline => {
-                self.deadline.failure(&format!("before the request ran, as {}", self.why_none_is_free()))
-            }
+            Refusal::Deadline => self.deadline.failure("before the request ran"),
             Refusal::QueueTimeout => self.waited_too_long(self.why_none_is_free()),
         }
     }
@@ -131,7 +131,7 @@ impl Delivery<'_> {
     fn waited_too_long(&self, cause: &str) -> Failure {
         let (name, limit) = (&self.upstream.config.name, format_duration(self.upstream.config.queue.timeout));
         Code::QueueTimeout.because(format!(
-            "no worker of {name} took the request within {limit} (queue.timeout): {cause}; try again later"
+            "no worker of upstream {name} took the request within {limit} (queue.timeout): {cause}; try again later"
         ))
     }
 

@@ -154,7 +154,7 @@ impl Pace {
         }
     }
 
-    /// Takes a successful request that began at `started` and found `crowd` others on its worker.
+    /// Takes a request that began at `started` and found `crowd` others on its worker.
     pub fn learn(&mut self, number: usize, started: Instant, seconds: f64, crowd: usize) {
         let (presumed, observed) = (self.presumed(number), (seconds / self.crowding.factor(crowd as f64)).ln());
         let worker = &mut self.workers[number];

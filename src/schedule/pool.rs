@@ -130,9 +130,15 @@ impl Pool {
     pub fn release(&mut self, now: Instant, Grant { worker, start, .. }: Grant, outcome: Outcome) {
         self.workers[worker].end(now);
         self.in_flight -= 1;
+        let seconds = now.saturating_duration_since(start.at).max(Duration::from_micros(1)).as_secs_f64();
+        let is_telling = match outcome {
+            Outcome::Served => true,
+            // Or a worker too slow for the timeout would never be found slow.
+            Outcome::Abandoned => seconds > self.pace.seconds(worker, start.crowd),
+            Outcome::Other => false,
+        };
         // Requests pinned to one GPU may be of another size than the rest, which says nothing of the GPU.
-        if outcome == Outcome::Served && !start.is_pinned {
-            let seconds = now.saturating_duration_since(start.at).max(Duration::from_micros(1)).as_secs_f64();
+        if is_telling && !start.is_pinned {
             self.pace.learn(worker, start.at, seconds, start.crowd);
             if self.pace.has_much_news() {
                 self.refresh(now);
@@ -148,7 +154,11 @@ impl Pool {
             if matches!(demand, Demand::Prefer(_)) { self.best_free(|worker| !worker.suits(demand)) } else { None };
         let seconds = |number: usize| self.seconds_to_finish(number, self.workers[number].in_flight, demand);
         let worker = match (suited, other) {
-            (Some(suited), Some(other)) if seconds(other) < seconds(suited) => other,
+            (Some(suited), Some(other))
+                if seconds(other) + self.overdue(now, other) < seconds(suited) + self.overdue(now, suited) =>
+            {
+                other
+            }
             _ => suited.or(other)?,
         };
         let mut choice = Choice {
@@ -204,6 +214,15 @@ impl Pool {
         let each = self.in_flight as f64 / workers;
         let pressure = self.pace.saturation(self.workers[chosen].in_flight) * each / (each + HALF_LOADED);
         self.pressure += (pressure - self.pressure) / (self.grants_made as f64).min(PRESSURE_MEMORY * workers);
+    }
+
+    /// A worker that has finished nothing for longer than usual is on a long request, which is taken
+    /// to go on for as long again. That delays a newcomer as far as the worker is serial.
+    fn overdue(&self, now: Instant, number: usize) -> f64 {
+        let worker = &self.workers[number];
+        let Some(crowd) = worker.in_flight.checked_sub(1) else { return 0.0 };
+        let late = now.saturating_duration_since(worker.last_progress).as_secs_f64() - self.pace.seconds(number, crowd);
+        late.max(0.0) * self.pace.saturation(worker.in_flight)
     }
 
     fn seconds_to_finish(&self, number: usize, crowd: usize, demand: &Demand) -> f64 {

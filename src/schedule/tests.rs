@@ -238,3 +238,23 @@ fn neither_a_cold_start_nor_an_endless_stream_sets_the_typical_duration() {
     bench.queued(prefer(0), 1);
     assert_eq!(bench.decisions(), []);
 }
+
+#[test]
+fn a_worker_that_only_times_out_is_found_slow_and_one_given_up_on_early_is_not_found_fast() {
+    let mut bench = Bench::new(POLICY, 2);
+    bench.served(40, &[20, 20]);
+    assert_eq!(bench.one_by_one(40, Demand::Any, &[1, 15], Outcome::Abandoned), [0, 1].repeat(20));
+    assert_eq!(bench.one_by_one(40, Demand::Any, &[150, 15], Outcome::Abandoned)[30..], [1; 10]);
+}
+
+#[test]
+fn without_a_limit_a_preference_still_spills_past_a_long_request() {
+    let mut bench = Bench::new(POLICY, 2);
+    bench.served(10, &[2, 2]);
+    let _long = bench.granted(only(0));
+    let soon_after = bench.granted(prefer(0));
+    assert_eq!(soon_after.reason, Reason::Affinity);
+    bench.release(soon_after);
+    bench.wait(300);
+    assert_eq!(bench.granted(prefer(0)).reason, Reason::Spill);
+}

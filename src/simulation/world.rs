@@ -141,7 +141,7 @@ impl<C: Contender> World<'_, C> {
                 self.plan(now + self.scenario.tenants.stay, Event::TenantsMove);
             }
             Event::ClientLeaves(request) if self.requests[request].stage != Stage::Ended => {
-                self.end(now, request, Outcome::Other);
+                self.end(now, request, Outcome::Abandoned);
             }
             Event::WorkerReturns(worker) => self.set_ready(now, worker, true),
             Event::TenantsMove | Event::ClientLeaves(_) => {}
