@@ -8,7 +8,7 @@ use super::{Demand, Grant, Outcome, Policy, Reason};
 use crate::config::Balance;
 
 /// The arrival rate is averaged over about this many requests' durations.
-const ARRIVAL_MEMORY: f64 = 20.0;
+const ARRIVAL_MEMORY: f64 = 100.0;
 
 /// In requests per worker.
 const PRESSURE_MEMORY: f64 = 100.0;
@@ -201,8 +201,9 @@ impl Pool {
             let saving = saving_per_second / slots_per_second;
             // A request that waits also delays those that arrive behind it. When the fast workers
             // cannot keep up, nothing is spare and no slow worker is left idle.
-            let claimed = if choice.spills { 0.0 } else { self.arrivals_per_second };
-            choice.better_off_waiting = (saving * (slots_per_second - claimed)) as usize;
+            let spare = slots_per_second - self.arrivals_per_second;
+            let places = if choice.spills { saving * slots_per_second } else { (saving * spare).round() };
+            choice.better_off_waiting = places as usize;
             choice.patience = bounded(saving);
         }
     }
