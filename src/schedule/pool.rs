@@ -21,7 +21,7 @@ pub(super) struct Choice {
     /// The best worker with room.
     pub worker: usize,
     pub spills: bool,
-    /// What a request is expected to take there, once its data has moved.
+    /// What a request is expected to take there, once its data has moved. Zero if there is nothing to wait for.
     pub duration: Duration,
     /// How many requests at the head of the lane should finish sooner by waiting for a busy worker.
     pub better_off_waiting: usize,
@@ -97,7 +97,7 @@ impl Pool {
             // A worker on several GPUs goes at the pace of the busiest.
             self.pace.set_foreign(now, number, worker.devices.iter().map(|slot| foreign(*slot)).fold(0.0, f64::max));
             if worker.in_flight > 0 {
-                self.pace.still_running(now.saturating_duration_since(worker.last_progress));
+                self.pace.still_running(worker.since_progress(now));
             }
         }
         self.refresh(now);
@@ -164,7 +164,7 @@ impl Pool {
         let mut choice = Choice {
             worker,
             spills: Some(worker) == other,
-            duration: bounded(self.pace.seconds(worker, self.workers[worker].in_flight)),
+            duration: Duration::ZERO,
             better_off_waiting: 0,
             patience: Duration::ZERO,
         };
@@ -192,7 +192,7 @@ impl Pool {
             if saving > 0.0 {
                 // One that has finished nothing for longer than usual is on a long request.
                 let usual_gap = self.pace.seconds(number, limit - 1) / limit as f64;
-                let rate = 1.0 / usual_gap.max(now.saturating_duration_since(worker.last_progress).as_secs_f64());
+                let rate = 1.0 / usual_gap.max(worker.since_progress(now).as_secs_f64());
                 slots_per_second += rate;
                 saving_per_second += rate * saving;
             }
@@ -205,6 +205,7 @@ impl Pool {
             let places = if choice.spills { saving * slots_per_second } else { (saving * spare).round() };
             choice.better_off_waiting = places as usize;
             choice.patience = bounded(saving);
+            choice.duration = bounded(self.pace.seconds(choice.worker, self.workers[choice.worker].in_flight));
         }
     }
 
@@ -222,7 +223,7 @@ impl Pool {
     fn overdue(&self, now: Instant, number: usize) -> f64 {
         let worker = &self.workers[number];
         let Some(crowd) = worker.in_flight.checked_sub(1) else { return 0.0 };
-        let late = now.saturating_duration_since(worker.last_progress).as_secs_f64() - self.pace.seconds(number, crowd);
+        let late = worker.since_progress(now).as_secs_f64() - self.pace.seconds(number, crowd);
         late.max(0.0) * self.pace.saturation(worker.in_flight)
     }
 

@@ -1,6 +1,6 @@
 //! What the scheduler counts of one worker.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::Demand;
 
@@ -13,7 +13,7 @@ pub(super) struct Worker {
     /// What one more request here would cost. Kept, since every choice compares every worker.
     pub cost: f64,
     /// When it last finished a request, or got work after having none.
-    pub last_progress: Instant,
+    last_progress: Instant,
 }
 
 /// How things stood when a request was granted.
@@ -36,6 +36,10 @@ impl Worker {
             Demand::Any => true,
             Demand::Only(wanted) | Demand::Prefer(wanted) => self.devices.iter().any(|slot| wanted.contains(*slot)),
         }
+    }
+
+    pub fn since_progress(&self, now: Instant) -> Duration {
+        now.saturating_duration_since(self.last_progress)
     }
 
     pub fn begin(&mut self, now: Instant, is_pinned: bool) -> Start {
