@@ -1,6 +1,7 @@
-//! The admin port: health checks and the status.
+//! The admin port: health checks, the status and operations.
 
 mod access;
+mod operations;
 mod status;
 
 use std::collections::VecDeque;
@@ -8,32 +9,49 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use axum::extract::{RawQuery, State};
-use axum::routing::get;
+use axum::routing::{get, post};
 use axum::{Extension, Json, Router, middleware};
 use http::StatusCode;
 use tokio::net::TcpListener;
+use tokio::sync::mpsc;
 use tokio::task::AbortHandle;
-use tokio_util::sync::CancellationToken;
+
 use tower::Layer;
 
+pub use operations::{LINES, Line};
+
 use crate::fleet::Fleet;
-use crate::listen;
+use crate::fleet::operation::{Operation, Request};
+use crate::listen::{self, Door};
+use crate::reload::Reloader;
 
 const MAX_CONNECTIONS: usize = 256;
 
+#[derive(Clone)]
+pub struct Instance {
+    pub fleet: Arc<Fleet>,
+    pub reloader: Reloader,
+    pub supervisor: mpsc::Sender<Request>,
+}
+
 /// Serves until the process ends, so that a shutdown can be watched.
-pub async fn serve(listener: TcpListener, fleet: Arc<Fleet>, token: Option<String>) {
-    type Shared = State<Arc<Fleet>>;
+pub async fn serve(listener: TcpListener, instance: Instance) {
+    type Shared = State<Instance>;
+    let on_gpus = |operation| post(move |state, query, headers| operations::on_gpus(operation, state, query, headers));
     let api = Router::new()
-        .route("/status", get(async |State(fleet): Shared| Json(status::Status::of(&fleet))))
+        .route("/status", get(async |State(it): Shared| Json(status::Status::of(&it.fleet))))
+        .route("/reload", post(operations::reload))
+        .route("/restart", post(operations::restart))
+        .route("/drain", on_gpus(Operation::Drain as fn(_) -> _))
+        .route("/undrain", on_gpus(Operation::Undrain))
         .fallback(not_found)
-        .layer(middleware::from_fn_with_state(token.map(Arc::from), access::guard));
+        .layer(middleware::from_fn_with_state(instance.fleet.clone(), access::guard));
     let router = Router::new()
         .route("/livez", get(async || "live\n"))
-        .route("/readyz", get(async |State(fleet): Shared, RawQuery(query)| fleet.readyz(query.as_deref())))
+        .route("/readyz", get(async |State(it): Shared, RawQuery(query)| it.fleet.readyz(query.as_deref())))
         .nest("/api", api)
         .fallback(not_found)
-        .with_state(fleet);
+        .with_state(instance);
 
     let mut connections: VecDeque<AbortHandle> = VecDeque::new();
     loop {
@@ -46,10 +64,15 @@ pub async fn serve(listener: TcpListener, fleet: Arc<Fleet>, token: Option<Strin
             oldest.abort();
         }
         let service = Extension(peer).layer(router.clone());
-        connections.push_back(tokio::spawn(listen::serve(stream, service, CancellationToken::new())).abort_handle());
+        connections.push_back(
+            tokio::spawn(listen::serve(stream, Door::default(), service, std::future::pending())).abort_handle(),
+        );
     }
 }
 
 async fn not_found() -> (StatusCode, &'static str) {
-    (StatusCode::NOT_FOUND, "this is gpulb's admin port; it has /livez, /readyz and /api/status\n")
+    (
+        StatusCode::NOT_FOUND,
+        "this is gpulb's admin port; it has /livez, /readyz, /api/status and POST /api/reload, restart, drain and undrain\n",
+    )
 }

@@ -1,6 +1,6 @@
 //! Wires the parts together, and takes them apart in the right order.
 
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
+use std::net::{SocketAddr, TcpListener};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -12,21 +12,24 @@ use tracing::{info, warn};
 
 use crate::admin;
 use crate::config::{Config, Shutdown, UpstreamPlan};
-use crate::fleet::{Fleet, Readiness, Subject};
+use crate::fleet::{Fleet, Readiness, Settings, operation};
 use crate::gpu::Host;
-use crate::listen::{self, Drain, Threads};
+use crate::listen::{self, Drain, Threads, reachable};
 use crate::proxy::Proxy;
+use crate::reload::{Origin, Reloader};
+use crate::source::Edit;
 use crate::supervisor::Supervisor;
 
+const WAITING_OPERATIONS: usize = 16;
 /// Few, since the proxy shares its cores with tokenizers and decoders.
 const MOST_AUTO_THREADS: usize = 4;
 /// Lets clients whose worker was stopped under them be told so.
 const LAST_REPLIES_PATIENCE: Duration = Duration::from_millis(250);
 
 /// Serves until SIGTERM or SIGINT. The caller's runtime runs the supervisor and the admin port.
-pub async fn run(config: Config, host: Host, plans: Vec<UpstreamPlan>, own_path: String) -> anyhow::Result<()> {
-    let mut signals = Signals::new()?;
-    tokio::spawn(ignore_hangups(signal(SignalKind::hangup())?));
+pub async fn run(edit: Edit, origin: Option<Origin>, host: Host, own_path: String) -> anyhow::Result<()> {
+    let Edit { config, plans, tls } = edit;
+    let (mut signals, hangups) = (Signals::new()?, signal(SignalKind::hangup())?);
     // Every port is bound before any worker starts, so that a taken one costs no model load.
     let bind = |address: SocketAddr, key: &str| {
         listen::bind(address, &config.listen)
@@ -38,29 +41,34 @@ pub async fn run(config: Config, host: Host, plans: Vec<UpstreamPlan>, own_path:
     let addresses = listeners.iter().map(TcpListener::local_addr).collect::<Result<Vec<_>, _>>()?;
 
     host.warnings.iter().for_each(|warning| warn!("{warning}"));
-    let fleet = Arc::new(Fleet::new(plans, config.affinity.spill_after, host.monitor(config.nvml.poll)?));
-    introduce(&fleet, &addresses, admin_listener.local_addr()?, &config, &own_path);
-    for upstream in &fleet.upstreams {
-        tokio::spawn(upstream.dispatcher.clone().drive());
-    }
-    tokio::spawn(announce_readiness(fleet.clone()));
-    tokio::spawn(admin::serve(tokio::net::TcpListener::from_std(admin_listener)?, fleet.clone(), config.admin.token));
-
+    let fleet = Arc::new(Fleet::new(Settings::new(&config, tls), host.monitor(config.nvml.clone())?));
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
     let thread_count = config.threads.unwrap_or(cores.min(MOST_AUTO_THREADS));
+    introduce(&plans, &addresses, admin_listener.local_addr()?, &config, &own_path);
+
+    let (operations, requests) = tokio::sync::mpsc::channel(WAITING_OPERATIONS);
+    let supervisor = Supervisor::start(fleet.clone(), plans, requests, own_path, thread_count)?;
+    let reloader = Reloader::start(origin, &config, fleet.gpus.clone(), operations.clone())?;
+    tokio::spawn(reload_on(hangups, reloader.clone()));
+    tokio::spawn(announce_readiness(fleet.clone()));
+    let instance = admin::Instance { fleet: fleet.clone(), reloader, supervisor: operations };
+    tokio::spawn(admin::serve(tokio::net::TcpListener::from_std(admin_listener)?, instance));
+
     let (threads, drain) = (Threads::start(thread_count)?, Drain::default());
-    let proxy = Arc::new(Proxy { fleet: fleet.clone(), affinity: config.affinity, drain: drain.clone() });
+    let proxy = Proxy::new(fleet.clone(), drain.clone());
     for listener in listeners {
-        let proxy = proxy.clone();
-        threads.accept(listener, drain.clone(), move |thread, peer| proxy.service(thread, peer))?;
+        let (fleet, proxy) = (fleet.clone(), proxy.clone());
+        let door = move || fleet.routing.load().settings.door.clone();
+        threads.accept(listener, drain.clone(), door, move |peer| proxy.service(peer))?;
     }
-    let supervisor = Supervisor::start(&fleet, own_path, thread_count);
 
     signals.next().await;
     info!("shutting down: running requests may finish; press Ctrl-C again to hurry");
     fleet.readiness.send_modify(Readiness::begin_shutdown);
+    supervisor.begin_shutdown();
+    let limits = fleet.routing.load().settings.shutdown;
     tokio::select! {
-        () = shut_down(config.shutdown, &drain, &supervisor) => {}
+        () = shut_down(limits, &drain, &supervisor) => {}
         _ = signals.interrupt.recv() => {
             warn!("hurrying: killing the workers");
             drain.give_up();
@@ -77,7 +85,7 @@ async fn shut_down(limits: Shutdown, drain: &Drain, supervisor: &Supervisor) {
     sleep(limits.delay).await;
     if timeout(limits.grace, drain.run()).await.is_err() {
         warn!(
-            "requests still run after {} (shutdown.grace); stopping the workers anyway",
+            "requests still run after {} (shutdown.grace); cutting them, and stopping the workers",
             format_duration(limits.grace)
         );
         drain.give_up();
@@ -103,43 +111,39 @@ impl Signals {
     }
 }
 
-/// Operators send SIGHUP to proxies out of habit, and by default it would end every request.
-async fn ignore_hangups(mut hangups: Signal) {
+async fn reload_on(mut hangups: Signal, reloader: Reloader) {
     while hangups.recv().await.is_some() {
-        warn!("ignoring SIGHUP: restart gpulb to apply a changed config, or send SIGTERM to stop it");
+        reloader.ask(operation::reporter().0);
     }
 }
 
-fn introduce(fleet: &Fleet, traffic: &[SocketAddr], admin: SocketAddr, config: &Config, own_path: &str) {
+fn introduce(plans: &[UpstreamPlan], traffic: &[SocketAddr], admin: SocketAddr, config: &Config, own_path: &str) {
     info!("gpulb {}", env!("CARGO_PKG_VERSION"));
-    for upstream in &fleet.upstreams {
+    for upstream in plans {
         for worker in &upstream.workers {
-            info!("{} on {}: {}", upstream.config.name, worker.plan.location(), worker.plan.describe(own_path));
+            info!("{} on {}: {}", upstream.config.name, worker.location(), worker.describe(own_path));
         }
     }
-    traffic.iter().for_each(|address| info!("listening on http://{address} for HTTP/1.1, HTTP/2 and gRPC"));
-    let access =
-        if config.admin.token.is_some() { "with admin.token" } else { "to any local user, as there is no admin.token" };
-    info!("admin on http://{admin}; /api/status is open {access}");
+    let scheme = if config.tls.is_some() { "https" } else { "http" };
+    traffic.iter().for_each(|address| info!("listening on {scheme}://{address} for HTTP/1.1, HTTP/2 and gRPC"));
+    let access = match config.admin.token {
+        Some(_) => "/api needs admin.token",
+        None => "there is no admin.token, so any local user can read the status, and drain or restart workers",
+    };
+    info!("admin on http://{admin}; {access}");
 
     // The last upstream has the fewest conditions.
-    let (Some(address), Some(upstream)) = (traffic.first(), fleet.upstreams.last()) else { return };
-    let (path, headers) = upstream.config.matches.example();
-    let url = format!("http://{}{path}", reachable(*address));
+    let (Some(address), Some(upstream)) = (traffic.first(), plans.last()) else { return };
+    let (path, mut headers) = upstream.config.matches.example();
+    headers.extend(config.api_keys.first().map(|_| "authorization: Bearer KEY".to_owned()));
+    let url = format!("{scheme}://{}{path}", reachable(*address));
     let words = headers.iter().flat_map(|header| ["-H", header]).chain([url.as_str()]);
     info!("try: curl -i {}", shlex::try_join(words).unwrap_or_default());
 }
 
-fn reachable(mut address: SocketAddr) -> SocketAddr {
-    if address.ip().is_unspecified() {
-        address.set_ip(if address.is_ipv4() { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() });
-    }
-    address
-}
-
 async fn announce_readiness(fleet: Arc<Fleet>) {
     let mut readiness = fleet.readiness.subscribe();
-    if readiness.wait_for(|now| now.check(Subject::Instance).is_ok()).await.is_ok() {
+    if readiness.wait_for(|now| now.check("").is_ok()).await.is_ok() {
         info!("ready: every upstream has a worker");
     }
 }

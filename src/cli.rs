@@ -1,10 +1,12 @@
 //! Arguments and exit codes.
 
 mod check;
+mod client;
 mod echo_worker;
 mod gpus;
+mod host;
+mod operate;
 mod run;
-mod source;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -25,6 +27,14 @@ enum Command {
     Check(check::Arguments),
     /// List the GPUs, with every name that a config or a header may use
     Gpus(Simulate),
+    /// Have a running instance read its config file again, and wait until it is in effect
+    Reload(client::Admin),
+    /// Restart a running instance's workers, one at a time
+    Restart(operate::Restart),
+    /// Let a GPU's requests finish, then stop its workers and free its memory
+    Drain(operate::OnGpus),
+    /// Put a drained or faulted GPU back to work
+    Undrain(operate::OnGpus),
     /// A small HTTP and gRPC server that answers with the GPU it is pinned to
     EchoWorker(echo_worker::Arguments),
     #[command(name = keeper::SUBCOMMAND, hide = true)]
@@ -63,6 +73,10 @@ pub fn main() -> ExitCode {
         Command::Run(arguments) => run::run(arguments),
         Command::Check(arguments) => check::check(arguments),
         Command::Gpus(simulate) => gpus::list(&simulate),
+        Command::Reload(admin) => operate::reload(&admin),
+        Command::Restart(arguments) => operate::restart(&arguments),
+        Command::Drain(arguments) => operate::on_gpus("drain", &arguments),
+        Command::Undrain(arguments) => operate::on_gpus("undrain", &arguments),
         Command::EchoWorker(arguments) => block_on(echo_worker::serve(arguments)),
         Command::Keep => block_on(keeper::keep()),
     };
@@ -75,12 +89,12 @@ pub fn main() -> ExitCode {
     ExitCode::from(code)
 }
 
-fn block_on<E: Into<anyhow::Error>>(work: impl Future<Output = Result<(), E>>) -> Result<(), Error> {
+fn block_on<E: Into<Error>>(work: impl Future<Output = Result<(), E>>) -> Result<(), Error> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let outcome = runtime.block_on(work);
     // A name lookup in progress must not hold up the exit.
     runtime.shutdown_background();
-    Ok(outcome?)
+    outcome.map_err(Into::into)
 }
 
 /// `println!` would panic under `| head`.

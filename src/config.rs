@@ -7,6 +7,7 @@ mod flags;
 mod instance;
 mod plan;
 mod route;
+mod secrets;
 mod template;
 mod upstream;
 mod values;
@@ -15,6 +16,7 @@ mod yaml;
 #[cfg(test)]
 mod tests;
 
+use std::collections::BTreeSet;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -27,7 +29,9 @@ pub use flags::Flags;
 pub use instance::MAX_SIMULATED_GPUS;
 pub use plan::{Launch, Origin, UpstreamPlan, WorkerPlan};
 pub use route::Match;
+pub use secrets::Secrets;
 pub use template::{GRPC_PORT, HTTP_PORT, Template};
+pub use values::listen_address;
 pub use yaml::{Document, MAX_FILE_BYTES};
 
 use crate::device::GpuName;
@@ -35,17 +39,24 @@ use crate::device::GpuName;
 /// Looks up a variable of gpulb's environment.
 pub type Environment<'a> = &'a dyn Fn(&str) -> Option<String>;
 
+#[derive(Clone)]
 pub struct Config {
     pub listen: Vec<SocketAddr>,
     pub admin: Admin,
+    pub tls: Option<Tls>,
+    /// Empty if requests need no key.
+    pub api_keys: Vec<String>,
     pub nvml: Nvml,
     pub affinity: Affinity,
+    pub limits: Limits,
+    pub reload: Reload,
     pub shutdown: Shutdown,
     pub log_level: tracing::Level,
     /// `None` is `auto`.
     pub threads: Option<usize>,
     /// Most specific `match` first, so the first that holds wins.
     pub upstreams: Vec<Upstream>,
+    pub secrets: Secrets,
 }
 
 impl Config {
@@ -55,6 +66,18 @@ impl Config {
             Workers::External(servers) => servers.iter().any(|server| server.gpus.is_some()),
         })
     }
+
+    /// The keys that differ from `running` and are read only at start.
+    pub fn keys_that_need_a_restart(&self, running: &Self) -> Vec<&'static str> {
+        let addresses = |config: &Self| config.listen.iter().copied().collect::<BTreeSet<_>>();
+        let differences = [
+            ("listen", addresses(self) != addresses(running)),
+            ("admin.listen", self.admin.listen != running.admin.listen),
+            ("threads", self.threads != running.threads),
+            ("nvml.simulate_if_missing", self.nvml.simulate_if_missing != running.nvml.simulate_if_missing),
+        ];
+        differences.into_iter().filter_map(|(key, differs)| differs.then_some(key)).collect()
+    }
 }
 
 #[derive(Clone)]
@@ -63,10 +86,49 @@ pub struct Admin {
     pub token: Option<String>,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
+pub struct Tls {
+    pub cert: Placed<PathBuf>,
+    pub key: Placed<PathBuf>,
+    pub client_ca: Option<Placed<PathBuf>>,
+}
+
+#[derive(Clone, Debug)]
 pub struct Nvml {
     pub poll: Duration,
     pub simulate_if_missing: u32,
+    pub fatal_xids: Vec<u64>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Limits {
+    /// Per request; for gRPC, per message.
+    pub body: u64,
+    pub headers: u64,
+    pub connections: usize,
+    pub header_timeout: Duration,
+    pub idle_timeout: Duration,
+    /// How long a client may hold up a response, or an upload of known length.
+    pub stall_timeout: Duration,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self {
+            body: 2 << 30,
+            headers: 64 << 10,
+            connections: 20_000,
+            header_timeout: Duration::from_secs(10),
+            idle_timeout: Duration::from_secs(600),
+            stall_timeout: Duration::from_secs(120),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reload {
+    Watch,
+    Manual,
 }
 
 #[derive(Clone, Debug)]
@@ -111,6 +173,9 @@ pub struct Upstream {
     /// From a request's arrival to its response's headers.
     pub timeout: Option<Duration>,
     pub balance: Balance,
+    /// Whether a request may be sent once more after its worker died.
+    pub idempotent: bool,
+    pub drain_timeout: Duration,
 }
 
 #[derive(Clone)]

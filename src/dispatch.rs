@@ -1,37 +1,42 @@
-//! The lock around one upstream's scheduler, the wait for a worker, and the lease on one.
+//! The lock around one upstream's scheduler, and the wait for a worker.
+
+mod generation;
+mod lease;
 
 use std::ops::ControlFlow::{Break, Continue};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use http::HeaderValue;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, oneshot};
 
-use crate::config::{self, UpstreamPlan, WorkerPlan};
-use crate::device::join_ids;
+pub use generation::{Alarm, Generation};
+pub use lease::Lease;
+
+use crate::config::{HostHeader, Protocol};
 use crate::gpu::Gpus;
-use crate::schedule::{Admission, Grant, Outcome, Policy, Reason, Refusal, Request, Scheduler, TICK, Ticket};
-use crate::upstream::Endpoint;
+use crate::schedule::{Admission, Grant, Outcome, Policy, Presence, Refusal, Request, Scheduler, TICK, Ticket};
 
-/// One run of one worker, as requests see it. Leases hold it, so a late event cannot touch its successor.
-pub struct Generation {
-    pub endpoint: Endpoint,
-    /// Tells the supervisor that a request could not connect.
-    pub unreachable: Notify,
-}
-
-/// What stays the same of a worker across its generations.
-struct Seat {
-    slots: Vec<usize>,
-    device_header: Option<HeaderValue>,
+/// All that a request needs to know of the worker that it was given.
+pub struct Posting {
+    pub number: usize,
+    pub slots: Vec<usize>,
+    /// `GPU 2`, for messages.
+    pub location: String,
+    /// The value of `x-gpu-device`.
+    pub device_header: Option<HeaderValue>,
+    /// Per worker, since during a rollout the old command may speak otherwise than the new.
+    pub protocol: Protocol,
+    pub host_header: HostHeader,
+    pub generation: Arc<Generation>,
 }
 
 type Waiter = oneshot::Sender<Result<Lease, Refusal>>;
 
+/// It outlives edits of the config, and so do its queue and what it has learned.
 pub struct Dispatcher {
     state: Mutex<State>,
-    seats: Vec<Seat>,
     gpus: Arc<Gpus>,
     /// Wakes [`Self::drive`] when a deadline comes before it meant to wake.
     reschedule: Notify,
@@ -40,25 +45,28 @@ pub struct Dispatcher {
 struct State {
     scheduler: Scheduler<Waiter>,
     /// `Some` exactly for the workers that the scheduler takes to be ready.
-    serving: Vec<Option<Arc<Generation>>>,
+    serving: Vec<Option<Arc<Posting>>>,
     next_wake: Instant,
 }
 
 impl Dispatcher {
-    pub fn new(plan: &UpstreamPlan, spill_after: Duration, gpus: Arc<Gpus>) -> Arc<Self> {
-        let seat = |worker: &WorkerPlan| Seat {
-            slots: worker.devices.iter().map(|device| device.slot).collect(),
-            device_header: join_ids(&worker.devices).parse().ok().filter(|_| !worker.devices.is_empty()),
-        };
-        let seats: Vec<_> = plan.workers.iter().map(seat).collect();
-        let config::Upstream { balance, concurrency, queue, .. } = plan.config;
-        let (policy, now) = (Policy { balance, concurrency, queue, spill_after }, Instant::now());
-        let state = State {
-            scheduler: Scheduler::new(now, policy, seats.iter().map(|seat| seat.slots.clone())),
-            serving: vec![None; seats.len()],
-            next_wake: now,
-        };
-        Arc::new(Self { state: Mutex::new(state), seats, gpus, reschedule: Notify::new() })
+    pub fn new(policy: Policy, gpus: Arc<Gpus>) -> Arc<Self> {
+        let now = Instant::now();
+        let state =
+            State { scheduler: Scheduler::new(now, policy, fastrand::u64(..)), serving: Vec::new(), next_wake: now };
+        Arc::new(Self { state: Mutex::new(state), gpus, reschedule: Notify::new() })
+    }
+
+    pub fn set_policy(self: &Arc<Self>, policy: Policy) {
+        self.update(|state, now| state.scheduler.set_policy(now, policy));
+    }
+
+    /// Makes room for a worker on these inventory slots.
+    pub fn seat(self: &Arc<Self>, worker: usize, slots: Vec<usize>) {
+        self.update(|state, now| {
+            state.serving.resize(state.serving.len().max(worker + 1), None);
+            state.scheduler.seat(now, worker, slots);
+        });
     }
 
     /// Waits for a worker. Dropping the future leaves the queue.
@@ -85,9 +93,20 @@ impl Dispatcher {
         decision.expect("only this future takes its waiter out unanswered")
     }
 
-    /// Sends a worker's traffic to `generation`, or with `None` stops sending it any.
-    pub fn serve(self: &Arc<Self>, worker: usize, generation: Option<Arc<Generation>>) {
-        self.update(|state, now| state.serve(now, worker, generation));
+    pub fn serve(self: &Arc<Self>, posting: Posting) {
+        self.update(|state, now| {
+            let worker = posting.number;
+            state.serving[worker] = Some(Arc::new(posting));
+            state.scheduler.set_presence(now, worker, Presence::Ready);
+        });
+    }
+
+    /// Stops sending a worker requests. If it `is_expected` back, those that only it can take wait for it.
+    pub fn withdraw(self: &Arc<Self>, worker: usize, is_expected: bool) {
+        self.update(|state, now| {
+            state.serving[worker] = None;
+            state.scheduler.set_presence(now, worker, if is_expected { Presence::Awaited } else { Presence::Absent });
+        });
     }
 
     pub fn in_flight(&self, worker: usize) -> usize {
@@ -107,7 +126,9 @@ impl Dispatcher {
                     next_tick = now + TICK;
                     let foreign = |slot| self.gpus.readings(slot, now).foreign_utilization.unwrap_or(0);
                     state.scheduler.observe(now, |slot| f64::from(foreign(slot)) / 100.0);
-                    state.serving.iter().flatten().for_each(|serving| serving.endpoint.close_expired_connections(now));
+                    for serving in state.serving.iter().flatten() {
+                        serving.generation.endpoint.close_expired_connections(now);
+                    }
                 } else {
                     state.scheduler.advance(now);
                 }
@@ -140,17 +161,9 @@ impl Dispatcher {
     }
 
     fn lease(self: &Arc<Self>, state: &State, grant: Grant, now: Instant) -> Lease {
-        let Grant { worker, reason, .. } = grant;
-        let generation = state.serving[worker].clone().expect("the scheduler grants only ready workers");
-        self.seats[worker].slots.iter().for_each(|slot| self.gpus.request_began(*slot, now));
-        Lease { dispatcher: self.clone(), worker, reason, grant: Some(grant), generation, outcome: Outcome::Other }
-    }
-}
-
-impl State {
-    fn serve(&mut self, now: Instant, worker: usize, generation: Option<Arc<Generation>>) {
-        self.serving[worker] = generation;
-        self.scheduler.set_ready(now, worker, self.serving[worker].is_some());
+        let posting = state.serving[grant.worker].clone().expect("the scheduler grants only ready workers");
+        posting.slots.iter().for_each(|slot| self.gpus.request_began(*slot, now));
+        Lease { dispatcher: self.clone(), grant: Some(grant), posting, outcome: Outcome::Other }
     }
 }
 
@@ -164,60 +177,5 @@ impl Drop for PlaceInQueue<'_> {
         if let Some(ticket) = self.ticket {
             self.dispatcher.update(|state, _| state.scheduler.cancel(ticket));
         }
-    }
-}
-
-/// One request's place on a worker. Dropping it is the only way to give the place up, so no exit path leaks one.
-pub struct Lease {
-    dispatcher: Arc<Dispatcher>,
-    worker: usize,
-    reason: Reason,
-    /// `None` only while being dropped.
-    grant: Option<Grant>,
-    generation: Arc<Generation>,
-    outcome: Outcome,
-}
-
-impl Lease {
-    pub fn worker(&self) -> usize {
-        self.worker
-    }
-
-    pub fn reason(&self) -> Reason {
-        self.reason
-    }
-
-    /// What the scheduler is told if the lease is dropped from now on.
-    pub fn set_outcome(&mut self, outcome: Outcome) {
-        self.outcome = outcome;
-    }
-
-    pub fn endpoint(&self) -> &Endpoint {
-        &self.generation.endpoint
-    }
-
-    /// The value of `x-gpu-device`.
-    pub fn device_header(&self) -> Option<&HeaderValue> {
-        self.dispatcher.seats[self.worker].device_header.as_ref()
-    }
-
-    /// Takes the worker out until its probe passes again, so that the next try goes elsewhere.
-    pub fn report_unreachable(&self) {
-        self.dispatcher.update(|state, now| {
-            if state.serving[self.worker].as_ref().is_some_and(|serving| Arc::ptr_eq(serving, &self.generation)) {
-                state.serve(now, self.worker, None);
-                self.generation.unreachable.notify_one();
-            }
-        });
-    }
-}
-
-impl Drop for Lease {
-    fn drop(&mut self) {
-        let (dispatcher, Some(grant)) = (&self.dispatcher, self.grant.take()) else { return };
-        dispatcher.update(|state, now| {
-            dispatcher.seats[grant.worker].slots.iter().for_each(|slot| dispatcher.gpus.request_ended(*slot, now));
-            state.scheduler.release(now, grant, self.outcome);
-        });
     }
 }

@@ -6,10 +6,15 @@ use http::StatusCode;
 pub enum Code {
     BadRequest,
     BadAffinity,
+    Unauthorized,
     NoUpstream,
+    TooLarge,
+    HeadersTooLarge,
     QueueFull,
     WorkerFailed,
     QueueTimeout,
+    GpuUnavailable,
+    TooManyConnections,
     Timeout,
 }
 
@@ -17,11 +22,15 @@ pub enum Code {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum GrpcStatus {
     Ok = 0,
+    Unknown = 2,
     InvalidArgument = 3,
     DeadlineExceeded = 4,
     ResourceExhausted = 8,
     Unimplemented = 12,
+    Internal = 13,
     Unavailable = 14,
+    DataLoss = 15,
+    Unauthenticated = 16,
 }
 
 impl Code {
@@ -30,16 +39,25 @@ impl Code {
         match self {
             Self::BadRequest => ("bad_request", StatusCode::BAD_REQUEST, GrpcStatus::InvalidArgument),
             Self::BadAffinity => ("bad_affinity", StatusCode::BAD_REQUEST, GrpcStatus::InvalidArgument),
+            Self::Unauthorized => ("unauthorized", StatusCode::UNAUTHORIZED, GrpcStatus::Unauthenticated),
+            Self::TooLarge => ("too_large", StatusCode::PAYLOAD_TOO_LARGE, GrpcStatus::ResourceExhausted),
+            Self::HeadersTooLarge => {
+                ("too_large", StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE, GrpcStatus::ResourceExhausted)
+            }
             Self::NoUpstream => ("no_upstream", StatusCode::NOT_FOUND, GrpcStatus::Unimplemented),
             Self::QueueFull => ("queue_full", StatusCode::TOO_MANY_REQUESTS, GrpcStatus::ResourceExhausted),
             Self::WorkerFailed => ("worker_failed", StatusCode::BAD_GATEWAY, GrpcStatus::Unavailable),
             Self::QueueTimeout => ("queue_timeout", StatusCode::SERVICE_UNAVAILABLE, GrpcStatus::Unavailable),
+            Self::GpuUnavailable => ("gpu_unavailable", StatusCode::SERVICE_UNAVAILABLE, GrpcStatus::Unavailable),
+            Self::TooManyConnections => {
+                ("too_many_connections", StatusCode::SERVICE_UNAVAILABLE, GrpcStatus::Unavailable)
+            }
             Self::Timeout => ("timeout", StatusCode::GATEWAY_TIMEOUT, GrpcStatus::DeadlineExceeded),
         }
     }
 
     pub fn invites_retry(self) -> bool {
-        matches!(self, Self::QueueFull | Self::QueueTimeout)
+        matches!(self, Self::QueueFull | Self::QueueTimeout | Self::TooManyConnections)
     }
 
     pub fn because(self, message: impl Into<String>) -> Failure {
@@ -47,7 +65,8 @@ impl Code {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{message}")]
 pub struct Failure {
     pub code: Code,
     /// Names the cause and what would work.

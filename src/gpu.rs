@@ -1,6 +1,8 @@
 //! The host's GPUs: finding them, and their live readings.
 
+mod condition;
 mod nvml;
+mod sampler;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -8,13 +10,15 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, anyhow, bail};
 use arc_swap::ArcSwap;
 use parking_lot::Mutex;
+use tokio::sync::watch;
+
+pub use condition::Condition;
 
 use self::nvml::{Driver, Probe};
-use crate::device::Inventory;
+use crate::config;
+use crate::device::{Device, DeviceSet, Inventory};
 use crate::schedule::ForeignLoad;
 
-/// Memory, temperature and power only go on display, so they need not follow `nvml.poll`.
-const SLOW_READINGS_EVERY: Duration = Duration::from_secs(1);
 /// How much later than its poll a reading may be before it is stale.
 const STALE_MARGIN: Duration = Duration::from_secs(2);
 
@@ -71,9 +75,9 @@ impl Host {
         Ok(())
     }
 
-    /// Polls each usable device on a thread of its own, since one NVML call can block for minutes.
+    /// Watches each usable device from threads of its own, since one NVML call can block for minutes.
     /// For the same reason the threads are never joined.
-    pub fn monitor(self, poll: Duration) -> anyhow::Result<Arc<Gpus>> {
+    pub fn monitor(self, settings: config::Nvml) -> anyhow::Result<Arc<Gpus>> {
         let now = Instant::now();
         let live = |_| Live {
             sample: ArcSwap::from_pointee((now, Readings::default())),
@@ -81,18 +85,30 @@ impl Host {
         };
         let gpus = Arc::new(Gpus {
             live: self.inventory.devices().iter().map(live).collect(),
+            conditions: watch::Sender::new(vec![Condition::default(); self.inventory.devices().len()]),
             inventory: self.inventory,
-            stale_after: poll + STALE_MARGIN,
+            settings: ArcSwap::from_pointee(settings),
         });
+        let mut cards = Vec::new();
         for (device, probe) in gpus.inventory.devices().iter().zip(self.probes) {
-            if gpus.inventory.usable().any(|usable| usable.slot == device.slot) {
-                let (shared, slot) = (gpus.clone(), device.slot);
-                let thread = std::thread::Builder::new().name(format!("nvml-{}", device.id));
-                thread.spawn(move || shared.live[slot].poll_for_ever(&probe, poll)).context("cannot start a thread")?;
+            if !gpus.inventory.usable().any(|usable| usable.slot == device.slot) {
+                continue;
             }
+            let (probe, slot, card) = (Arc::new(probe), device.slot, device.id.card);
+            if !cards.contains(&card) {
+                cards.push(card);
+                let (gpus, probe) = (gpus.clone(), probe.clone());
+                spawn(format!("xid-{card}"), move || sampler::watch_xids(&gpus, card, &probe))?;
+            }
+            let gpus = gpus.clone();
+            spawn(format!("nvml-{}", device.id), move || sampler::poll(&gpus, slot, &probe))?;
         }
         Ok(gpus)
     }
+}
+
+fn spawn(name: String, work: impl FnOnce() + Send + 'static) -> anyhow::Result<()> {
+    std::thread::Builder::new().name(name).spawn(work).map(drop).context("cannot start a thread")
 }
 
 /// Each is `None` where the platform lacks it, the call failed, or the answer is stale.
@@ -111,14 +127,30 @@ pub struct Readings {
 /// The inventory with its live readings. Asking for one never calls NVML.
 pub struct Gpus {
     pub inventory: Inventory,
+    pub settings: ArcSwap<config::Nvml>,
+    /// By inventory slot.
+    pub conditions: watch::Sender<Vec<Condition>>,
     live: Vec<Live>,
-    stale_after: Duration,
 }
 
 impl Gpus {
     pub fn readings(&self, slot: usize, now: Instant) -> Readings {
         let (taken, readings) = **self.live[slot].sample.load();
-        if now.saturating_duration_since(taken) > self.stale_after { Readings::default() } else { readings }
+        let is_stale = now.saturating_duration_since(taken) > self.settings.load().poll + STALE_MARGIN;
+        if is_stale { Readings::default() } else { readings }
+    }
+
+    pub fn condition(&self, slot: usize) -> Condition {
+        self.conditions.borrow()[slot]
+    }
+
+    pub fn change(&self, devices: &DeviceSet, change: impl Fn(&mut Condition)) {
+        self.conditions
+            .send_modify(|conditions| self.among(devices).for_each(|device| change(&mut conditions[device.slot])));
+    }
+
+    pub fn among(&self, devices: &DeviceSet) -> impl Iterator<Item = &Device> {
+        self.inventory.devices().iter().filter(|device| devices.contains(device.slot))
     }
 
     pub fn request_began(&self, slot: usize, now: Instant) {
@@ -133,22 +165,4 @@ impl Gpus {
 struct Live {
     sample: ArcSwap<(Instant, Readings)>,
     load: Mutex<ForeignLoad>,
-}
-
-impl Live {
-    fn poll_for_ever(&self, probe: &Probe, poll: Duration) {
-        let mut slow = (Instant::now(), probe.slow_readings());
-        loop {
-            // Dated from before the call, so that an answer that was long in coming is stale on arrival.
-            let asked = Instant::now();
-            let utilization = probe.utilization();
-            let foreign = utilization.map(|percent| self.load.lock().observe(Instant::now(), percent));
-            if slow.0.elapsed() >= SLOW_READINGS_EVERY {
-                slow = (asked, probe.slow_readings());
-            }
-            let foreign_utilization = foreign.map(|share| (share * 100.0).round() as u32);
-            self.sample.store(Arc::new((asked, Readings { utilization, foreign_utilization, ..slow.1 })));
-            std::thread::sleep(poll);
-        }
-    }
 }

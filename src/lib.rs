@@ -8,8 +8,10 @@ compile_error!("gpulb runs on Linux (WSL 2 included): it needs Linux's process s
 
 mod admin;
 mod app;
+mod budget;
 pub mod cli;
 pub mod config;
+mod credentials;
 pub mod device;
 mod dispatch;
 mod failure;
@@ -17,10 +19,14 @@ mod fleet;
 mod gpu;
 mod lifecycle;
 mod listen;
+mod processes;
 mod protocol;
 mod proxy;
+mod reload;
 pub mod schedule;
 pub mod simulation;
+mod source;
+mod stall;
 mod supervisor;
 mod telemetry;
 mod upstream;

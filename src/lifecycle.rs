@@ -1,39 +1,64 @@
 //! One worker's life as a state machine. The supervisor feeds it events and performs its actions.
 
+mod backoff;
+pub mod rollout;
+pub mod silence;
+
 use std::time::{Duration, Instant};
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
-const FIRST_BACKOFF: Duration = Duration::from_millis(250);
-const LONGEST_BACKOFF: Duration = Duration::from_secs(60);
-/// A worker that stayed ready this long is taken to have recovered, and its back-off starts afresh.
-const STABLE_AFTER: Duration = Duration::from_secs(60);
+use self::backoff::Backoff;
+
 /// One failed probe may be a hiccup.
 const FAILED_PROBES_TO_EJECT: u32 = 3;
+/// For the requests on a worker that is known to be broken. They may still end well, or hang for ever.
+const LAST_CHANCE: Duration = Duration::from_secs(5);
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum State {
+    #[default]
     Stopped,
     Starting,
     Ready,
     Unhealthy,
+    Draining,
     /// Every exit passes through here: a surviving child still holds GPU memory.
     Stopping,
     Backoff,
 }
 
+/// Names one order to run. A worker that is told another one restarts.
+pub type Epoch = u64;
+
+/// What the worker should be doing. The lifecycle finds the way there from any state.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Wish {
+    Run(Epoch),
+    /// Finish running requests, then stop.
+    Rest,
+    /// Its GPU is broken: stop soon, and never go on with this process.
+    Evacuate,
+    Stop,
+    Kill,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Event {
-    Start,
-    /// Stop for good, politely.
-    Stop,
-    /// Stop for good, now.
-    Kill,
+    Wish(Wish),
     ProbePassed,
     ProbeFailed,
     /// A request could not connect.
     Unreachable,
+    /// It has long said nothing, but may be busy.
+    Quiet,
+    /// It fails its requests while its peers succeed.
+    Failing,
+    /// It is frozen, or another process has its port.
+    Unusable,
+    /// No request is running on it.
+    Idle,
     /// The command ended, or could not be run.
     Exited,
     /// The command and all its descendants have ended.
@@ -49,51 +74,80 @@ pub enum Action {
     Kill,
 }
 
-/// The limits of a worker that gpulb runs itself.
 #[derive(Clone, Copy, Debug)]
 pub struct Timeouts {
     pub start: Duration,
+    pub drain: Duration,
     pub stop: Duration,
 }
 
+/// What a rollout needs to know of a worker.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Progress {
+    pub state: State,
+    /// Of the current or last run.
+    pub epoch: Option<Epoch>,
+    /// Whether a start in this epoch has failed, and none has succeeded since.
+    pub start_failed: bool,
+}
+
 pub struct Lifecycle {
-    /// `None` for a server that something else runs, which is only ever probed.
-    timeouts: Option<Timeouts>,
-    state: State,
-    deadline: Option<Instant>,
-    wanted: bool,
-    ready_since: Option<Instant>,
+    /// May be changed at any time, which moves the deadline.
+    pub timeouts: Timeouts,
+    /// A server that something else runs is waited for without end.
+    is_supervised: bool,
+    wish: Wish,
+    progress: Progress,
+    before: State,
+    entered: Instant,
+    /// Why this run must end, whatever is wished, and since when.
+    doom: Option<(Doom, Instant)>,
+    is_killed: bool,
+    /// Such a worker is given up only when it is found frozen.
+    is_quiet: bool,
     failed_probes: u32,
-    failed_runs: u32,
-    restarts: u64,
-    jitter: fastrand::Rng,
+    backoff: Backoff,
+    starts: u64,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Doom {
+    OwnFault,
+    GpuFault,
 }
 
 impl Lifecycle {
-    pub fn new(timeouts: Option<Timeouts>, seed: u64) -> Self {
+    pub fn new(now: Instant, timeouts: Timeouts, is_supervised: bool, seed: u64) -> Self {
         Self {
             timeouts,
-            state: State::Stopped,
-            deadline: None,
-            wanted: false,
-            ready_since: None,
+            is_supervised,
+            wish: Wish::Rest,
+            progress: Progress::default(),
+            before: State::Stopped,
+            entered: now,
+            doom: None,
+            is_killed: false,
+            is_quiet: false,
             failed_probes: 0,
-            failed_runs: 0,
-            restarts: 0,
-            jitter: fastrand::Rng::with_seed(seed),
+            backoff: Backoff::new(seed),
+            starts: 0,
         }
     }
 
     pub fn state(&self) -> State {
-        self.state
+        self.progress.state
     }
 
-    pub fn deadline(&self) -> Option<Instant> {
-        self.deadline
+    pub fn progress(&self) -> Progress {
+        self.progress
+    }
+
+    pub fn entered(&self) -> Instant {
+        self.entered
     }
 
     pub fn restarts(&self) -> u64 {
-        self.restarts
+        self.starts.saturating_sub(1)
     }
 
     /// Whether a probe has failed since the last that passed.
@@ -101,61 +155,102 @@ impl Lifecycle {
         self.failed_probes > 0
     }
 
+    pub fn deadline(&self) -> Option<Instant> {
+        let Timeouts { start, drain, stop } = self.timeouts;
+        let after = |limit| self.entered + limit;
+        match self.state() {
+            State::Starting if self.is_supervised || !self.progress.start_failed => Some(after(start)),
+            State::Unhealthy if self.is_supervised && !self.is_quiet => Some(after(start)),
+            State::Draining => self.doom.map(|(_, since)| since + LAST_CHANCE).into_iter().chain([after(drain)]).min(),
+            State::Stopping if !self.is_killed => Some(after(stop)),
+            State::Backoff => Some(after(self.backoff.pause())),
+            _ => None,
+        }
+    }
+
     pub fn handle(&mut self, now: Instant, event: Event) -> Option<Action> {
-        use State::{Backoff, Ready, Starting, Stopped, Stopping, Unhealthy};
+        use State::{Backoff, Draining, Ready, Starting, Stopped, Stopping, Unhealthy};
         match event {
-            Event::Start => self.wanted = true,
-            Event::Stop | Event::Kill => self.wanted = false,
-            Event::ProbePassed => self.failed_probes = 0,
-            Event::ProbeFailed => self.failed_probes = self.failed_probes.saturating_add(1),
+            Event::Wish(wish) => self.wish = wish,
+            Event::ProbePassed => (self.failed_probes, self.is_quiet) = (0, false),
+            Event::ProbeFailed => (self.failed_probes, self.is_quiet) = (self.failed_probes.saturating_add(1), false),
+            Event::Quiet => self.is_quiet = true,
             _ => {}
         }
-        let start_deadline = self.timeouts.map(|timeouts| now + timeouts.start);
-        match (self.state, event) {
-            (Stopped, Event::Start) | (Backoff, Event::Deadline) => {
-                self.restarts += u64::from(self.state == Backoff);
-                self.enter(now, Starting, start_deadline);
-                return self.timeouts.map(|_| Action::Spawn);
+        match (self.state(), event) {
+            (Starting | Unhealthy, Event::ProbePassed) => self.enter(now, Ready),
+            (Ready, Event::Unreachable | Event::Quiet) => self.enter(now, Unhealthy),
+            (Ready, Event::ProbeFailed) if self.failed_probes >= FAILED_PROBES_TO_EJECT => self.enter(now, Unhealthy),
+            (Ready, Event::Failing) => {
+                self.backoff.note_bad_answers();
+                self.doom = Some((Doom::OwnFault, now));
+                self.enter(now, Draining);
             }
-            (Starting | Unhealthy, Event::ProbePassed) => self.enter(now, Ready, None),
-            (Ready, Event::Unreachable) => self.enter(now, Unhealthy, start_deadline),
-            (Ready, Event::ProbeFailed) if self.failed_probes >= FAILED_PROBES_TO_EJECT => {
-                self.enter(now, Unhealthy, start_deadline);
+            (Starting, Event::Deadline) if !self.is_supervised => self.progress.start_failed = true,
+            (Starting | Ready | Unhealthy | Draining, Event::Exited | Event::Unusable)
+            | (Starting | Unhealthy, Event::Deadline) => {
+                self.progress.start_failed |= self.state() == Starting;
+                self.doom.get_or_insert((Doom::OwnFault, now));
+                return self.stop(now, Action::Terminate);
             }
-            (Starting | Ready | Unhealthy, Event::Stop | Event::Kill) if self.timeouts.is_none() => {
-                self.enter(now, Stopped, None);
+            (Draining, Event::Idle | Event::Deadline) => return self.stop(now, Action::Terminate),
+            (Stopping, Event::Deadline) => return self.stop(now, Action::Kill),
+            (Stopping, Event::Gone) if matches!(self.doom, Some((Doom::OwnFault, _))) => {
+                self.backoff.lengthen();
+                self.enter(now, Backoff);
             }
-            (Starting | Ready | Unhealthy, Event::Stop | Event::Exited) | (Starting | Unhealthy, Event::Deadline) => {
-                self.enter(now, Stopping, Some(now + self.timeouts?.stop));
-                return Some(Action::Terminate);
-            }
-            (Starting | Ready | Unhealthy | Stopping, Event::Kill) | (Stopping, Event::Deadline) => {
-                self.enter(now, Stopping, None);
-                return Some(Action::Kill);
-            }
-            (Stopping, Event::Gone) if self.wanted => {
-                let pause = self.next_backoff();
-                self.enter(now, Backoff, Some(now + pause));
-            }
-            (Stopping, Event::Gone) | (Backoff, Event::Stop | Event::Kill) => self.enter(now, Stopped, None),
+            (Stopping, Event::Gone) => self.enter(now, Stopped),
+            (Backoff, Event::Deadline) => return self.start(now),
             _ => {}
+        }
+        self.follow_wish(now)
+    }
+
+    fn follow_wish(&mut self, now: Instant) -> Option<Action> {
+        use State::{Backoff, Draining, Ready, Starting, Stopped, Stopping, Unhealthy};
+        let is_current = self.progress.epoch.map(Wish::Run) == Some(self.wish);
+        if self.wish == Wish::Evacuate {
+            self.doom.get_or_insert((Doom::GpuFault, now));
+        }
+        match (self.state(), self.wish) {
+            (Draining, _) if is_current && self.doom.is_none() => self.enter(now, self.before),
+            (Starting | Ready | Unhealthy | Draining | Backoff, _) if is_current => {}
+            (Stopped | Backoff, Wish::Run(_)) => {
+                self.backoff.reset();
+                self.progress.start_failed = false;
+                return self.start(now);
+            }
+            (Backoff, _) => self.enter(now, Stopped),
+            (Stopped, _) => {}
+            (_, Wish::Kill) if !self.is_killed => return self.stop(now, Action::Kill),
+            (Stopping, _) => {}
+            (Starting, _) | (_, Wish::Stop) => return self.stop(now, Action::Terminate),
+            (Ready | Unhealthy, _) => self.enter(now, Draining),
+            (Draining, _) => {}
         }
         None
     }
 
-    fn enter(&mut self, now: Instant, state: State, deadline: Option<Instant>) {
-        if self.ready_since.is_some_and(|since| now.saturating_duration_since(since) >= STABLE_AFTER) {
-            self.failed_runs = 0;
-        }
-        self.ready_since = (state == State::Ready).then_some(now);
-        (self.state, self.deadline) = (state, deadline);
+    fn start(&mut self, now: Instant) -> Option<Action> {
+        let Wish::Run(epoch) = self.wish else { return None };
+        (self.progress.epoch, self.doom, self.is_killed) = (Some(epoch), None, false);
+        self.starts += 1;
+        self.enter(now, State::Starting);
+        Some(Action::Spawn)
     }
 
-    /// Jittered, so that workers that failed together do not load their models together for ever.
-    fn next_backoff(&mut self) -> Duration {
-        let ceiling = FIRST_BACKOFF.saturating_mul(2_u32.saturating_pow(self.failed_runs)).min(LONGEST_BACKOFF);
-        self.failed_runs = self.failed_runs.saturating_add(1);
-        ceiling.mul_f64(0.75 + 0.25 * self.jitter.f64())
+    fn stop(&mut self, now: Instant, signal: Action) -> Option<Action> {
+        self.is_killed = signal == Action::Kill;
+        self.enter(now, State::Stopping);
+        Some(signal)
+    }
+
+    fn enter(&mut self, now: Instant, state: State) {
+        if self.state() == State::Ready {
+            self.backoff.note_ready_for(now.saturating_duration_since(self.entered));
+        }
+        self.progress.start_failed &= state != State::Ready;
+        (self.before, self.progress.state, self.entered) = (self.state(), state, now);
     }
 }
 

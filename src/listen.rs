@@ -1,26 +1,32 @@
 //! Accepts connections and hands each to one of the traffic threads.
 
+mod activity;
 mod connection;
+mod door;
 mod socket;
+mod streams;
+pub mod tls;
 
 use std::io;
-use std::net::SocketAddr;
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
-use rustix::process::{Resource, getrlimit, setrlimit};
+
 use socket2::{Domain, Socket, TcpKeepalive, Type};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::runtime::{self, Handle};
-use tokio::sync::Semaphore;
+
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 pub use connection::{Service, serve};
+pub use door::Door;
 
 const BACKLOG: i32 = 4096;
-const MAX_CONNECTIONS: u64 = 20_000;
+/// How long a connection beyond `limits.connections` is kept, to be told so.
+const SURPLUS_LIFE: Duration = Duration::from_secs(1);
 /// Running out of descriptors fails again at once, so accepting pauses.
 const PAUSE_AFTER_ERROR: Duration = Duration::from_millis(100);
 /// Finds clients whose machine vanished while their stream was quiet.
@@ -65,10 +71,29 @@ pub fn bind(address: SocketAddr, others: &[SocketAddr]) -> io::Result<std::net::
     Ok(socket.into())
 }
 
+/// Where a client on this host finds a listener.
+pub fn reachable(mut address: SocketAddr) -> SocketAddr {
+    if address.ip().is_unspecified() {
+        address.set_ip(if address.is_ipv4() { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() });
+    }
+    address
+}
+
+/// What a service is told of its connection.
+#[derive(Clone, Copy)]
+pub struct Peer {
+    pub thread: usize,
+    pub address: SocketAddr,
+    pub is_encrypted: bool,
+    /// It is beyond `limits.connections`, and was taken only to be refused in words.
+    pub is_surplus: bool,
+}
+
 /// Single-threaded runtimes: a request never changes thread, which costs far less than work stealing.
 pub struct Threads {
     runtimes: Vec<Handle>,
-    connections: Arc<Semaphore>,
+    /// Each open connection holds a clone.
+    connections: Arc<()>,
 }
 
 impl Threads {
@@ -81,15 +106,16 @@ impl Threads {
             thread.spawn(move || runtime.block_on(std::future::pending::<()>())).map(|_| handle)
         };
         let runtimes = (0..count).map(start).collect::<io::Result<_>>().context("cannot start the traffic threads")?;
-        Ok(Arc::new(Self { runtimes, connections: Arc::new(Semaphore::new(connection_limit())) }))
+        Ok(Arc::new(Self { runtimes, connections: Arc::default() }))
     }
 
-    /// Serves `listener` until the drain begins. `service_for` is given the thread's number and the peer.
+    /// Serves `listener` until the drain begins. A connection keeps the door that it came in by.
     pub fn accept<S: Service>(
         self: &Arc<Self>,
         listener: std::net::TcpListener,
         drain: Drain,
-        service_for: impl Fn(usize, SocketAddr) -> S + Send + 'static,
+        door: impl Fn() -> Door + Send + 'static,
+        service_for: impl Fn(Peer) -> S + Send + 'static,
     ) -> io::Result<()> {
         let first = &self.runtimes[0];
         let listener = {
@@ -98,17 +124,28 @@ impl Threads {
         };
         let (threads, open) = (self.clone(), drain.open.clone());
         let accepting = async move {
-            for (number, runtime) in threads.runtimes.iter().enumerate().cycle() {
-                let next =
-                    async { (threads.connections.clone().acquire_owned().await, next_connection(&listener).await) };
-                let Some((permit, (stream, peer))) = drain.closing.run_until_cancelled(next).await else { return };
+            for (thread, runtime) in threads.runtimes.iter().enumerate().cycle() {
+                let Some((stream, address)) = drain.closing.run_until_cancelled(next_connection(&listener)).await
+                else {
+                    return;
+                };
+                let (door, counted) = (door(), threads.connections.clone());
+                let open = Arc::strong_count(&counted) - 1;
                 // Registered anew on its own thread, whose reactor then serves it.
-                let Ok(stream) = stream.into_std() else { continue };
-                let (service, closing) = (service_for(number, peer), drain.closing.clone());
+                let Some(stream) = stream.into_std().ok().filter(|_| open <= door.limits.connections + door.surplus)
+                else {
+                    continue;
+                };
+                let is_surplus = open > door.limits.connections;
+                let service = service_for(Peer { thread, address, is_encrypted: door.tls.is_some(), is_surplus });
+                let closing = drain.closing.clone();
                 let serving = async move {
-                    let _permit = permit;
+                    let _counted = counted;
+                    let closing = async {
+                        if is_surplus { tokio::time::sleep(SURPLUS_LIFE).await } else { closing.cancelled().await }
+                    };
                     if let Ok(stream) = TcpStream::from_std(stream) {
-                        serve(stream, service, closing).await;
+                        serve(stream, door, service, closing).await;
                     }
                 };
                 drain.open.spawn_on(serving, runtime);
@@ -135,16 +172,15 @@ pub async fn next_connection(listener: &TcpListener) -> (TcpStream, SocketAddr) 
     }
 }
 
-/// Raises the limit on descriptors, and leaves over half of them for connections to workers.
-fn connection_limit() -> usize {
-    let mut limit = getrlimit(Resource::Nofile);
-    // No further than needed: workers inherit it, and some close every possible descriptor one by one.
-    let wanted = limit.maximum.unwrap_or(u64::MAX).min(MAX_CONNECTIONS * 3);
-    if limit.current.is_some_and(|current| current < wanted) {
-        limit.current = Some(wanted);
-        // If this is refused, the cap below follows the old limit.
-        let _ = setrlimit(Resource::Nofile, limit);
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn both_sides_of_the_proxy_send_small_writes_at_once() {
+        let listener = TcpListener::from_std(bind(([127, 0, 0, 1], 0).into(), &[]).unwrap()).unwrap();
+        let dialled =
+            crate::upstream::connect(&listener.local_addr().unwrap().to_string().parse().unwrap()).await.unwrap();
+        assert!(dialled.nodelay().unwrap() && next_connection(&listener).await.0.nodelay().unwrap());
     }
-    let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
-    (descriptors / 5 * 2).clamp(1, MAX_CONNECTIONS) as usize
 }

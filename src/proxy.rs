@@ -1,5 +1,6 @@
 //! The request path: route, wait for a worker, forward, stream the answer back.
 
+mod admission;
 mod affinity;
 mod body;
 mod deadline;
@@ -11,7 +12,6 @@ mod request_id;
 mod tunnel;
 
 use std::convert::Infallible;
-use std::net::SocketAddr;
 use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::time::Instant;
@@ -22,89 +22,96 @@ use hyper::body::Incoming;
 
 use self::body::ProxyBody;
 use self::deadline::Deadline;
-use self::delivery::Delivery;
-use crate::config::{Affinity, HostHeader, Protocol};
+use self::delivery::{Delivery, Kind};
+use crate::budget::Budget;
 use crate::failure::{Code, Failure};
-use crate::fleet::{Fleet, Upstream};
-use crate::listen::{Drain, Service};
+use crate::fleet::{Fleet, Routing, Upstream};
+use crate::listen::{Drain, Peer, Service};
 use crate::protocol::grpc;
 use crate::schedule;
-use crate::upstream::{Channel, RequestBody};
+use crate::upstream::RequestBody;
+
+/// For the bodies of all idempotent requests together.
+const RESEND_BUDGET_BYTES: usize = 256 << 20;
 
 pub struct Proxy {
-    pub fleet: Arc<Fleet>,
-    pub affinity: Affinity,
-    pub drain: Drain,
+    fleet: Arc<Fleet>,
+    drain: Drain,
+    resend_budget: Budget,
 }
 
 /// One client connection.
 struct Client {
     proxy: Arc<Proxy>,
-    thread: usize,
+    peer: Peer,
     address: Option<HeaderValue>,
 }
 
 impl Proxy {
-    pub fn service(self: &Arc<Self>, thread: usize, peer: SocketAddr) -> impl Service + use<> {
-        let address = peer.ip().to_canonical().to_string().try_into().ok();
-        let client = Arc::new(Client { proxy: self.clone(), thread, address });
+    pub fn new(fleet: Arc<Fleet>, drain: Drain) -> Arc<Self> {
+        Arc::new(Self { fleet, drain, resend_budget: Budget::new(RESEND_BUDGET_BYTES) })
+    }
+
+    pub fn service(self: &Arc<Self>, peer: Peer) -> impl Service + use<> {
+        let address = peer.address.ip().to_canonical().to_string().try_into().ok();
+        let client = Arc::new(Client { proxy: self.clone(), peer, address });
         tower::ServiceBuilder::new().layer_fn(request_id::RequestId).service_fn(move |request| {
             let client = client.clone();
             async move { Ok::<_, Infallible>(client.answer(request).await) }
-        })
-    }
-
-    fn route(&self, host: Option<&Authority>, request: &Request<RequestBody>) -> Result<&Upstream, Failure> {
-        let upstreams = &self.fleet.upstreams;
-        let takes_it =
-            |upstream: &&Upstream| upstream.config.matches.holds(host, request.uri().path(), request.headers());
-        upstreams.iter().find(takes_it).ok_or_else(|| {
-            let offer =
-                |upstream: &Upstream| format!("{} takes {}", upstream.config.name, upstream.config.matches.describe());
-            let offers: Vec<_> = upstreams.iter().take(20).map(offer).collect();
-            Code::NoUpstream.because(format!("no upstream matches this request; {}", offers.join("; ")))
         })
     }
 }
 
 impl Client {
     async fn answer(&self, request: Request<Incoming>) -> Response<ProxyBody> {
-        let is_grpc = grpc::is_call(&request);
-        match health::intercept(&self.proxy, request.map(RequestBody::streaming), is_grpc).await {
+        let (routing, is_grpc) = (self.proxy.fleet.routing.load_full(), grpc::is_call(&request));
+        let request = request.map(|body| RequestBody::streaming(body, &routing.settings.door.limits, is_grpc));
+        match health::intercept(&self.proxy, request, is_grpc).await {
             ControlFlow::Break(answer) => answer,
-            ControlFlow::Continue(request) => {
-                self.forward(request, is_grpc).await.unwrap_or_else(|failure| reply::failure(&failure, is_grpc))
-            }
+            ControlFlow::Continue(request) => self
+                .forward(&routing, request, is_grpc)
+                .await
+                .unwrap_or_else(|failure| reply::failure(&failure, is_grpc)),
         }
     }
 
-    async fn forward(&self, mut request: Request<RequestBody>, is_grpc: bool) -> Result<Response<ProxyBody>, Failure> {
+    async fn forward(
+        &self,
+        routing: &Routing,
+        mut request: Request<RequestBody>,
+        is_grpc: bool,
+    ) -> Result<Response<ProxyBody>, Failure> {
         let arrived = Instant::now();
+        admission::check(&routing.settings, &self.peer, &request, is_grpc)?;
         let host = headers::validate(&request)?;
-        let upstream = self.proxy.route(host.as_ref(), &request)?;
-        let demand =
-            affinity::demand(request.headers(), &self.proxy.affinity, &self.proxy.fleet.gpus.inventory, upstream)?;
+        let upstream = self.route(routing, host.as_ref(), &request)?;
+        let demand = affinity::demand(
+            request.headers(),
+            &routing.settings.affinity,
+            &self.proxy.fleet.gpus.inventory,
+            upstream,
+        )?;
 
         let upgrade = tunnel::requested(&mut request);
-        headers::prepare_request(&mut request, self.address.as_ref(), is_grpc, upgrade.is_some());
-        let channel = match upgrade {
-            _ if is_grpc => Channel::Grpc,
-            Some(_) => Channel::Http(Protocol::Http1),
-            None => Channel::Http(upstream.config.protocol),
+        let kind = match upgrade {
+            _ if is_grpc => Kind::Grpc,
+            Some(_) => Kind::WebSocket,
+            None => Kind::Http,
         };
+        headers::prepare_request(&mut request, self.address.as_ref(), self.peer.is_encrypted, kind);
         let deadline = Deadline::new(arrived, upstream.config.timeout, request.headers(), is_grpc);
         let delivery = Delivery {
+            proxy: &self.proxy,
             upstream,
-            drain: &self.proxy.drain,
-            thread: self.thread,
-            wanted: schedule::Request { demand, arrived, deadline: deadline.at() },
+            thread: self.peer.thread,
+            wanted: schedule::Request { demand, arrived, requeued: None, deadline: deadline.at() },
             deadline,
-            channel,
-            host: host.filter(|_| upstream.config.host_header == HostHeader::Keep),
+            kind,
+            host,
         };
         let (lease, answered) = delivery.send(request).await?;
 
-        let (device, reason) = (lease.device_header().cloned(), lease.reason());
+        let (device, reason) = (lease.posting().device_header.clone(), lease.reason());
         let answered =
             answered.and_then(|mut response| match headers::prepare_response(&mut response, upgrade.is_some()) {
                 Ok(()) => Ok(response),
@@ -119,5 +126,22 @@ impl Client {
         };
         headers::add_placement(response.headers_mut(), device, reason);
         Ok(response)
+    }
+
+    fn route<'a>(
+        &self,
+        routing: &'a Routing,
+        host: Option<&Authority>,
+        request: &Request<RequestBody>,
+    ) -> Result<&'a Upstream, Failure> {
+        let port = if self.peer.is_encrypted { 443 } else { 80 };
+        let takes_it =
+            |upstream: &&Upstream| upstream.config.matches.holds(host, port, request.uri().path(), request.headers());
+        routing.upstreams.iter().find(takes_it).ok_or_else(|| {
+            let offer =
+                |upstream: &Upstream| format!("{} takes {}", upstream.config.name, upstream.config.matches.describe());
+            let offers: Vec<_> = routing.upstreams.iter().take(20).map(offer).collect();
+            Code::NoUpstream.because(format!("no upstream matches this request; {}", offers.join("; ")))
+        })
     }
 }

@@ -4,6 +4,7 @@ mod foreign;
 mod pace;
 mod pool;
 mod queue;
+mod suspicion;
 mod worker;
 
 #[cfg(test)]
@@ -45,11 +46,23 @@ pub enum Demand {
     Prefer(DeviceSet),
 }
 
+impl Demand {
+    /// Whether a worker on these inventory slots may take it.
+    pub fn allows(&self, devices: &[usize]) -> bool {
+        match self {
+            Self::Only(wanted) => devices.iter().any(|slot| wanted.contains(*slot)),
+            Self::Any | Self::Prefer(_) => true,
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug)]
 pub struct Request {
     pub demand: Demand,
     /// A request that is placed again keeps this, and with it its turn and its time limit.
     pub arrived: Instant,
+    /// Where `queue.timeout` counts from, for one that has run before and so has not waited since it arrived.
+    pub requeued: Option<Instant>,
     /// From then on its answer is of no use.
     pub deadline: Option<Instant>,
 }
@@ -75,7 +88,9 @@ pub enum Outcome {
     Served,
     /// It timed out, or its client left, before the worker answered. It would have taken at least this long.
     Abandoned,
-    /// An error, a broken stream or a tunnel. A worker that fails at once must not look fast.
+    /// It ended in an error that a sick worker would give. A worker that fails at once must not look fast.
+    Failed,
+    /// Any other error, or a tunnel.
     Other,
 }
 
@@ -84,6 +99,19 @@ pub enum Refusal {
     QueueFull,
     QueueTimeout,
     Deadline,
+    /// Every worker that may take it is absent.
+    Unavailable,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Presence {
+    /// Nothing is about to bring it back, so no request waits for it.
+    Absent,
+    /// Starting or restarting.
+    Awaited,
+    /// Ready, but passed over for a moment. What was learned of it is kept.
+    Paused,
+    Ready,
 }
 
 pub enum Admission {
@@ -116,10 +144,22 @@ struct Turn {
 }
 
 impl<W> Scheduler<W> {
-    /// Each worker is given as the inventory slots of its devices. None is ready at first.
-    pub fn new(now: Instant, policy: Policy, workers: impl IntoIterator<Item = Vec<usize>>) -> Self {
-        let pool = Pool::new(now, policy, workers);
+    /// Clients must not be able to guess `seed`.
+    pub fn new(now: Instant, policy: Policy, seed: u64) -> Self {
+        let pool = Pool::new(now, policy, seed);
         Self { policy, pool, waiting: Lanes::default(), decisions: Vec::new(), reconsider_at: None }
+    }
+
+    /// Puts a worker on these inventory slots, in a new seat or one that another has left. It is absent at first.
+    pub fn seat(&mut self, now: Instant, worker: usize, devices: Vec<usize>) {
+        self.pool.seat(now, worker, devices);
+    }
+
+    /// Requests that already wait keep their place and their time limit.
+    pub fn set_policy(&mut self, now: Instant, policy: Policy) {
+        self.policy = policy;
+        self.pool.set_policy(now, policy);
+        self.advance(now);
     }
 
     /// `waiter` is called only if the request has to wait.
@@ -133,7 +173,11 @@ impl<W> Scheduler<W> {
         {
             return Admission::Granted(self.pool.grant(now, &request.demand, choice.worker));
         }
-        let ticket = self.waiting.push(request, request.arrived + self.policy.queue.timeout, waiter());
+        if !self.pool.expects_a_worker_for(&request.demand) {
+            return Admission::Refused(Refusal::Unavailable);
+        }
+        let limit = request.requeued.unwrap_or(request.arrived) + self.policy.queue.timeout;
+        let ticket = self.waiting.push(request, limit, waiter());
         self.advance(now);
         if self.waiting.len() > self.policy.queue.size
             && let Some(surplus) = self.waiting.surplus(ticket)
@@ -153,14 +197,26 @@ impl<W> Scheduler<W> {
         self.advance(now);
     }
 
-    pub fn set_ready(&mut self, now: Instant, worker: usize, ready: bool) {
-        self.pool.set_ready(worker, ready);
+    pub fn set_presence(&mut self, now: Instant, worker: usize, presence: Presence) {
+        self.pool.set_presence(worker, presence);
+        if presence == Presence::Absent {
+            let hopeless: Vec<_> =
+                self.waiting.demands().filter(|demand| !self.pool.expects_a_worker_for(demand)).collect();
+            for demand in hopeless {
+                while let Some(ticket) = self.waiting.nth(&demand, 0) {
+                    self.stop_waiting(now, ticket, Refusal::Unavailable);
+                }
+            }
+        }
         self.advance(now);
     }
 
     /// Brings the estimates up to date. `foreign` gives, for an inventory slot, the share of time that others use it.
     pub fn observe(&mut self, now: Instant, foreign: impl Fn(usize) -> f64) {
         self.pool.observe(now, foreign);
+        if self.waiting.lane_len(&Demand::Any) > 0 {
+            self.pool.suspicion.requests_are_waiting(now);
+        }
         self.advance(now);
     }
 
@@ -191,6 +247,11 @@ impl<W> Scheduler<W> {
 
     pub fn take_decisions(&mut self) -> Vec<Decision<W>> {
         std::mem::take(&mut self.decisions)
+    }
+
+    /// A worker that was found to fail its requests while its peers succeed. It has been made to wait.
+    pub fn take_convict(&mut self) -> Option<usize> {
+        self.pool.convicts.pop()
     }
 
     pub fn in_flight(&self, worker: usize) -> usize {

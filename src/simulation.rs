@@ -1,4 +1,4 @@
-//! A multi-GPU host in virtual time, for testing and tuning the real scheduler.
+//! A multi-GPU host in virtual time, for testing and tuning the real scheduler, lifecycle and rollout.
 //!
 //! The binary does not use it. A run depends only on its scenario, and a scenario only on its seed.
 
@@ -6,6 +6,7 @@ mod contender;
 mod machine;
 mod oracle;
 mod scenario;
+pub mod supervision;
 mod world;
 
 pub use scenario::{Scenario, Sizes, Tenants, Trouble};

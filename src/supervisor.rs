@@ -1,88 +1,207 @@
-//! Runs the workers: one task each, which performs what the worker's lifecycle asks for.
+//! Runs the workers: decides what each should be doing, and has a task per worker do it.
 
+mod blueprint;
 pub mod keeper;
+mod operations;
+mod orphans;
 mod output;
 mod ports;
 mod probe;
 mod process;
+mod roster;
+mod run;
+mod vigil;
 mod worker;
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use tokio::sync::watch;
+use tokio::sync::{Notify, mpsc, watch};
 use tokio_util::task::TaskTracker;
-use tracing::Instrument;
+use tracing::error;
 
+use self::operations::Pending;
+use self::orphans::Orphans;
 use self::ports::Ports;
-use crate::config::{Origin, WorkerPlan, Workers};
-use crate::device::join_ids;
+use self::roster::{Plan, Roster};
+use crate::config::{Origin, UpstreamPlan};
 use crate::fleet::Fleet;
-use crate::lifecycle::Event;
+use crate::fleet::operation::Request;
+use crate::lifecycle::rollout::{Id, Setback};
+use crate::lifecycle::{State, Wish};
 
 /// A process stuck in the driver survives SIGKILL. Its keeper stays with it; gpulb need not.
 const KILL_PATIENCE: Duration = Duration::from_secs(5);
+/// Nothing announces that the queue of a removed upstream has run dry.
+const LOOK_AT_LEAVERS_EVERY: Duration = Duration::from_millis(100);
 
 /// What the workers' tasks share.
 struct Context {
     fleet: Arc<Fleet>,
     ports: Mutex<Ports>,
+    orphans: Arc<Orphans>,
     /// The value of `{self}`.
     own_path: String,
     traffic_threads: usize,
+    tasks: TaskTracker,
+    /// A worker has published its status.
+    changed: Notify,
+    longest_stop: Mutex<Duration>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Phase {
+    Serving,
+    /// Requests are finishing, so no more workers are taken away.
+    Closing,
+    Ending(Wish),
 }
 
 pub struct Supervisor {
-    orders: watch::Sender<Event>,
-    tasks: TaskTracker,
-    longest_stop: Duration,
+    phase: watch::Sender<Phase>,
+    context: Arc<Context>,
+}
+
+/// The one task that changes what should run.
+struct Foreman {
+    context: Arc<Context>,
+    roster: Roster,
+    plan: Plan,
+    phase: Phase,
+    pending: Vec<Pending>,
+    /// Why the file was last refused.
+    refusal: Option<String>,
+    /// The worker with which the last accepted edit failed, and how.
+    setback: Option<(Id, String)>,
 }
 
 impl Supervisor {
-    pub fn start(fleet: &Arc<Fleet>, own_path: String, traffic_threads: usize) -> Self {
-        // A server that something else runs may not have bound its port yet.
-        let workers = fleet.upstreams.iter().flat_map(|upstream| &upstream.workers);
-        let spoken_for = workers.flat_map(|worker| match &worker.plan.origin {
-            Origin::External { http, grpc } => [http.port_u16(), grpc.port_u16()],
-            Origin::Supervised(_) => [None, None],
-        });
-        let ports = Mutex::new(Ports::new(spoken_for.flatten().collect()));
-        let context = Arc::new(Context { fleet: fleet.clone(), ports, own_path, traffic_threads });
+    pub fn start(
+        fleet: Arc<Fleet>,
+        plans: Vec<UpstreamPlan>,
+        requests: mpsc::Receiver<Request>,
+        own_path: String,
+        traffic_threads: usize,
+    ) -> std::io::Result<Self> {
+        let settings = fleet.routing.load().settings.clone();
+        let (ports, orphans) = (Mutex::new(Ports::new(Vec::new())), Orphans::adopt()?);
+        let (tasks, changed, longest_stop) = Default::default();
+        let context =
+            Arc::new(Context { fleet, ports, orphans, own_path, traffic_threads, tasks, changed, longest_stop });
+        let mut roster = Roster::new(context.clone());
+        let plan = Plan::new(roster.configure(settings, plans));
+        let (phase, pending, refusal, setback) = (Phase::Serving, Vec::new(), None, None);
+        let mut foreman = Foreman { context: context.clone(), roster, plan, phase, pending, refusal, setback };
+        foreman.reconcile();
+        let phase = watch::Sender::new(phase);
+        tokio::spawn(foreman.work(requests, phase.subscribe()));
+        Ok(Self { phase, context })
+    }
 
-        let (orders, tasks) = (watch::Sender::new(Event::Start), TaskTracker::new());
-        for (position, upstream) in fleet.upstreams.iter().enumerate() {
-            for WorkerPlan { number, devices, .. } in upstream.workers.iter().map(|worker| &worker.plan) {
-                let gpu = if devices.is_empty() { "none".to_owned() } else { join_ids(devices) };
-                // At the highest level, so that `log.level` never strips the tags from a line that it keeps.
-                let tags = tracing::error_span!("worker", upstream = %upstream.config.name, %gpu, number);
-                tasks.spawn(worker::supervise(context.clone(), position, *number, orders.subscribe()).instrument(tags));
-            }
-        }
-        tasks.close();
-        let stop_timeouts = fleet.upstreams.iter().filter_map(|upstream| match &upstream.config.workers {
-            Workers::Supervised(config) => Some(config.stop_timeout),
-            Workers::External(_) => None,
-        });
-        Self { orders, tasks, longest_stop: stop_timeouts.max().unwrap_or_default() }
+    pub fn begin_shutdown(&self) {
+        self.phase.send_replace(Phase::Closing);
     }
 
     /// SIGTERM, then SIGKILL after `stop_timeout`. Resolves when every descendant is gone.
     pub async fn stop(&self) {
-        self.order(Event::Stop, self.longest_stop + KILL_PATIENCE).await;
+        let patience = *self.context.longest_stop.lock() + KILL_PATIENCE;
+        self.end(Wish::Stop, patience).await;
     }
 
     pub async fn kill(&self) {
-        self.order(Event::Kill, KILL_PATIENCE).await;
+        self.end(Wish::Kill, KILL_PATIENCE).await;
     }
 
-    async fn order(&self, order: Event, patience: Duration) {
-        self.orders.send_replace(order);
-        if tokio::time::timeout(patience, self.tasks.wait()).await.is_err() {
-            tracing::error!(
-                "{} workers outlived SIGKILL and may still hold GPU memory; see `nvidia-smi`",
-                self.tasks.len()
-            );
+    async fn end(&self, wish: Wish, patience: Duration) {
+        self.phase.send_replace(Phase::Ending(wish));
+        let tasks = &self.context.tasks;
+        tasks.close();
+        if tokio::time::timeout(patience, tasks.wait()).await.is_err() {
+            error!("{} workers outlived SIGKILL and may still hold GPU memory; see `nvidia-smi`", tasks.len());
+        }
+    }
+}
+
+impl Foreman {
+    async fn work(mut self, mut requests: mpsc::Receiver<Request>, mut phase: watch::Receiver<Phase>) {
+        let context = self.context.clone();
+        let mut conditions = context.fleet.gpus.conditions.subscribe();
+        conditions.mark_changed();
+        loop {
+            let has_leavers = self.roster.upstreams().iter().any(|upstream| upstream.is_leaving);
+            tokio::select! {
+                Ok(()) = phase.changed() => self.phase = *phase.borrow_and_update(),
+                Some(request) = requests.recv() => self.begin(request).await,
+                _ = conditions.changed() => {}
+                () = context.changed.notified() => {}
+                () = tokio::time::sleep(LOOK_AT_LEAVERS_EVERY), if has_leavers => {}
+            }
+            self.reconcile();
+        }
+    }
+
+    fn reconcile(&mut self) {
+        self.observe();
+        if self.phase == Phase::Serving {
+            self.plan.advance().into_iter().for_each(|setback| self.note(setback));
+        }
+        self.roster.follow(&self.plan, if let Phase::Ending(wish) = self.phase { Some(wish) } else { None });
+
+        let is_mended = |id: Id| self.plan.get(id).is_some_and(|member| member.is_up_to_date_and_ready());
+        self.setback.take_if(|(id, _)| is_mended(*id));
+        let setback = self.setback.as_ref().map(|(_, message)| message);
+        *self.context.fleet.config_error.lock() = self.refusal.as_ref().or(setback).cloned();
+        self.conclude_operations();
+    }
+
+    fn observe(&mut self) {
+        let ids: Vec<_> = self.plan.members().map(|(id, _)| id).collect();
+        for id in ids {
+            let Some(member) = self.plan.get(id) else { continue };
+            if let Some(Origin::Supervised(config)) = member.wanted().map(|blueprint| &blueprint.plan.origin) {
+                let mut longest = self.context.longest_stop.lock();
+                *longest = config.stop_timeout.max(*longest);
+            }
+            let progress =
+                self.roster.hands.get(&id).map(|hand| hand.worker.status.lock().progress).unwrap_or_default();
+            let outages =
+                member.place.devices.iter().filter_map(|slot| self.context.fleet.gpus.condition(*slot).outage());
+            if (progress.state, progress.epoch) != (member.progress.state, member.progress.epoch) {
+                let news = format!("{}: {}", self.roster.describe(id), self.describe_state(id, progress.state));
+                self.pending.iter().for_each(|pending| pending.tell(&member.place, &news));
+            }
+            self.plan.observe(id, progress, outages.max());
+        }
+    }
+
+    fn describe_state(&self, id: Id, state: State) -> String {
+        match self.roster.upstream(id.upstream).map_or(0, |upstream| upstream.dispatcher.in_flight(id.number)) {
+            running @ 1.. if state == State::Draining => format!("draining, {running} still running"),
+            _ => format!("{state:?}").to_lowercase(),
+        }
+    }
+
+    fn why_it_did_not_start(&self, id: Id) -> String {
+        let cause = self.roster.hands.get(&id).and_then(|hand| hand.worker.status.lock().last_failure.clone());
+        format!("{} did not start: it {}", self.roster.describe(id), cause.unwrap_or_default())
+    }
+
+    fn note(&mut self, Setback { id, was_edit, halts }: Setback) {
+        let consequence = match (was_edit, halts) {
+            (true, true) => {
+                "the rollout is halted, and the workers that it has not finished run as before; \
+                 correct the config, or try again with `gpulb reload`"
+            }
+            (true, false) => "a worker that was failing before the edit still fails",
+            (false, true) => "the restart is halted, and the other workers are left running",
+            (false, false) => "a worker that was failing before the restart still fails",
+        };
+        let message = format!("{consequence}. {}", self.why_it_did_not_start(id));
+        error!("{}", message.lines().next().unwrap_or_default().trim_end_matches("; its last lines:"));
+        self.pending.iter_mut().for_each(|pending| pending.note_setback(&message));
+        if was_edit {
+            self.setback = Some((id, message));
         }
     }
 }

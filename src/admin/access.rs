@@ -3,42 +3,35 @@
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
+use axum::Extension;
 use axum::extract::{Request, State};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
-use axum::{Extension, Json};
-use http::StatusCode;
-use http::header::{AUTHORIZATION, HOST, ORIGIN, WWW_AUTHENTICATE};
+use http::header::{HOST, ORIGIN, WWW_AUTHENTICATE};
 use http::uri::Authority;
-use serde_json::json;
-use subtle::ConstantTimeEq;
+
+use super::Line;
+use crate::fleet::Fleet;
+use crate::fleet::operation::Fault;
 
 pub(super) async fn guard(
-    State(token): State<Option<Arc<str>>>,
+    State(fleet): State<Arc<Fleet>>,
     Extension(peer): Extension<SocketAddr>,
     request: Request,
     next: Next,
 ) -> Response {
-    match token {
-        Some(token) if !bears(&request, &token) => {
-            let body = json!({ "error": "send admin.token as `authorization: Bearer TOKEN`", "code": "unauthorized" });
-            (StatusCode::UNAUTHORIZED, [(WWW_AUTHENTICATE, "Bearer")], Json(body)).into_response()
-        }
-        None if !is_local(&request, peer.ip()) => {
-            let error = "without admin.token, /api answers only on this host, under a loopback name, and no other \
-                         site's page; set admin.token to use it from elsewhere";
-            (StatusCode::FORBIDDEN, Json(json!({ "error": error, "code": "forbidden" }))).into_response()
-        }
-        _ => next.run(request).await,
+    let settings = fleet.routing.load().settings.clone();
+    let token = &settings.admin_token;
+    if token.are_required() && !token.admit(request.headers()) {
+        let error = "send admin.token as `authorization: Bearer TOKEN`".to_owned();
+        return ([(WWW_AUTHENTICATE, "Bearer")], Line::Failed { error, code: Fault::Unauthorized }).into_response();
     }
-}
-
-fn bears(request: &Request, token: &str) -> bool {
-    let given =
-        request.headers().get(AUTHORIZATION).and_then(|value| value.as_bytes().split_at_checked("bearer ".len()));
-    given.is_some_and(|(scheme, rest)| {
-        scheme.eq_ignore_ascii_case(b"bearer ") && rest.trim_ascii().ct_eq(token.as_bytes()).into()
-    })
+    if !token.are_required() && !is_local(&request, peer.ip()) {
+        let error = "without admin.token, /api answers only on this host, under a loopback name, and no other \
+                     site's page; set admin.token to use it from elsewhere";
+        return Line::Failed { error: error.to_owned(), code: Fault::Forbidden }.into_response();
+    }
+    next.run(request).await
 }
 
 /// A web page can make a browser on this host send requests, under its own origin or a rebound name.

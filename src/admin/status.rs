@@ -1,18 +1,20 @@
 //! The body of `/api/status`.
 
+use std::collections::BTreeMap;
 use std::time::Instant;
 
 use serde::Serialize;
 
 use crate::device::Device;
-use crate::fleet::{self, Fleet, Subject, WorkerStatus};
+use crate::fleet::{self, Fleet, WorkerStatus};
 use crate::gpu::Readings;
+use crate::lifecycle::State;
 
 #[derive(Serialize)]
 pub(super) struct Status {
     version: &'static str,
     ready: bool,
-    /// Always null in a running instance, since a bad config stops it from starting.
+
     config_error: Option<String>,
     gpus: Vec<Gpu>,
     upstreams: Vec<Upstream>,
@@ -24,8 +26,9 @@ struct Gpu {
     id: String,
     uuid: String,
     name: String,
-    /// A GPU is never taken out: one that stops answering only loses its readings.
+
     state: &'static str,
+    fatal_xid: Option<u64>,
     simulated: bool,
     #[serde(flatten)]
     readings: Readings,
@@ -43,8 +46,11 @@ struct Worker {
     worker: usize,
     gpus: Vec<String>,
     in_flight: usize,
-    #[serde(flatten)]
-    status: WorkerStatus,
+    state: State,
+    pid: Option<u32>,
+    restarts: u64,
+    ports: BTreeMap<String, u16>,
+    last_failure: Option<String>,
 }
 
 impl Status {
@@ -54,17 +60,19 @@ impl Status {
             id: device.id.to_string(),
             uuid: device.uuid.clone(),
             name: device.name.clone(),
-            state: "ok",
+            state: fleet.gpus.condition(device.slot).name(),
+            fatal_xid: fleet.gpus.condition(device.slot).fatal_xid,
             simulated: device.simulated,
             readings: fleet.gpus.readings(device.slot, now),
         };
-        let mut upstreams: Vec<_> = fleet.upstreams.iter().collect();
+        let routing = fleet.routing.load();
+        let mut upstreams: Vec<_> = routing.upstreams.iter().chain(&routing.leaving).collect();
         upstreams.sort_by_key(|upstream| &upstream.config.name);
-        let ready = fleet.readiness.borrow().check(Subject::Instance).is_ok();
+        let ready = fleet.readiness.borrow().check("").is_ok();
         Self {
             version: env!("CARGO_PKG_VERSION"),
             ready,
-            config_error: None,
+            config_error: fleet.config_error.lock().clone(),
             gpus: fleet.gpus.inventory.usable().map(gpu).collect(),
             upstreams: upstreams
                 .iter()
@@ -76,11 +84,18 @@ impl Status {
 }
 
 fn workers_of(upstream: &fleet::Upstream) -> impl Iterator<Item = Worker> {
-    upstream.workers.iter().map(|worker| Worker {
-        upstream: upstream.config.name.clone(),
-        worker: worker.plan.number,
-        gpus: worker.plan.devices.iter().map(|device| device.id.to_string()).collect(),
-        in_flight: upstream.dispatcher.in_flight(worker.plan.number),
-        status: worker.status.lock().clone(),
+    upstream.workers.iter().map(|worker| {
+        let WorkerStatus { progress, pid, restarts, ports, last_failure } = worker.status.lock().clone();
+        Worker {
+            upstream: upstream.config.name.clone(),
+            worker: worker.plan.number,
+            gpus: worker.plan.devices.iter().map(|device| device.id.to_string()).collect(),
+            in_flight: upstream.dispatcher.in_flight(worker.plan.number),
+            state: progress.state,
+            pid,
+            restarts,
+            ports,
+            last_failure,
+        }
     })
 }

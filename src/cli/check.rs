@@ -2,10 +2,11 @@
 
 use std::path::PathBuf;
 
-use super::source::Source;
+use super::host::{config_path, host_for};
 use super::{Error, Simulate, own_path, print, tell};
 use crate::config::UpstreamPlan;
 use crate::gpu::NO_LIBRARY;
+use crate::source::{Edit, Files, Source};
 
 #[derive(clap::Args)]
 pub(super) struct Arguments {
@@ -17,19 +18,21 @@ pub(super) struct Arguments {
 }
 
 pub(super) fn check(arguments: Arguments) -> Result<(), Error> {
-    let source = Source::from_file(arguments.config)?;
-    let Some(host) = source.host(&arguments.simulate)? else {
+    let source = Source::from_file(&config_path(arguments.config), &mut Files::default()).map_err(Error::Usage)?;
+    let Some(host) = host_for(&source.config, &arguments.simulate)? else {
         return print(&format!(
             "The config is valid, but gpulb could not plan its workers: {NO_LIBRARY}.\n\
              Add --simulate N to see the plan for a host with N GPUs.\n"
         ));
     };
     host.warnings.iter().for_each(|warning| tell("warning", warning));
-    let (plans, own_path) = (source.plan(&host)?, own_path()?);
+    let (Edit { config, plans, .. }, own_path) = (source.plan(&host.inventory).map_err(Error::Usage)?, own_path()?);
 
-    let listen: String = source.config.listen.iter().map(|address| format!("listen {address}\n")).collect();
+    let tls = if config.tls.is_some() { " with TLS" } else { "" };
+    let listen: String = config.listen.iter().map(|address| format!("listen {address}{tls}\n")).collect();
     let upstreams: String = plans.iter().map(|plan| describe(plan, &own_path)).collect();
-    print(&format!("The config is valid.\n{listen}admin  {}\n{upstreams}", source.config.admin.listen))
+    let upstreams = config.secrets.hide(&upstreams);
+    print(&format!("The config is valid.\n{listen}admin  {}\n{upstreams}", config.admin.listen))
 }
 
 fn describe(plan: &UpstreamPlan, own_path: &str) -> String {

@@ -1,7 +1,7 @@
 //! `gpulb echo-worker`: something to put behind gpulb before there is a model.
 
 use std::convert::Infallible;
-use std::future::ready;
+use std::future::{pending, ready};
 use std::net::SocketAddr;
 
 use anyhow::Context;
@@ -12,7 +12,6 @@ use http::{HeaderName, Request};
 use http_body_util::{BodyExt, Full};
 use hyper::body::Incoming;
 use serde_json::json;
-use tokio_util::sync::CancellationToken;
 
 use crate::failure::GrpcStatus;
 use crate::listen;
@@ -38,7 +37,7 @@ pub(super) async fn serve(arguments: Arguments) -> anyhow::Result<()> {
     loop {
         let (stream, _) = listen::next_connection(&listener).await;
         let service = tower::service_fn(move |request| async move { Ok::<_, Infallible>(answer(request, gpu).await) });
-        tokio::spawn(listen::serve(stream, service, CancellationToken::new()));
+        tokio::spawn(listen::serve(stream, listen::Door::default(), service, pending()));
     }
 }
 

@@ -1,6 +1,6 @@
 //! `gpulb gpus`
 
-use super::source::{no_library, visible};
+use super::host::{no_library, visible};
 use super::{Error, Simulate, print, tell};
 use crate::device::Device;
 use crate::gpu::Host;

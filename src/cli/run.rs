@@ -2,9 +2,11 @@
 
 use std::path::PathBuf;
 
-use super::source::{Source, no_library};
+use super::host::{config_path, host_for, no_library};
 use super::{Error, Simulate, block_on, own_path};
 use crate::config::Flags;
+use crate::reload::Origin;
+use crate::source::{Files, Source};
 use crate::{app, telemetry};
 
 const ONE_LINE: &str = "Without a file";
@@ -39,18 +41,20 @@ pub(super) struct Arguments {
 pub(super) fn run(arguments: Arguments) -> Result<(), Error> {
     let Arguments { config, simulate, gpus, listen, admin, ready, concurrency, command } = arguments;
     let flags = Flags { listen, admin, gpus, ready, concurrency, command };
-    let source = if !flags.command.is_empty() {
-        Source::from_flags(&flags)?
+    let (source, origin) = if !flags.command.is_empty() {
+        (Source::from_flags(&flags, &std::env::current_dir()?), None)
     } else if let Some((flag, key)) = flags.first_given() {
         return Err(Error::Usage(format!("{flag} goes with a command after `--`; in a config file, set `{key}`")));
     } else {
-        Source::from_file(config)?
+        let (path, mut files) = (config_path(config), Files::default());
+        (Source::from_file(&path, &mut files), Some(Origin { path, files }))
     };
-    let host = source.host(&simulate)?.ok_or_else(no_library)?;
-    let plans = source.plan(&host)?;
+    let source = source.map_err(Error::Usage)?;
+    let host = host_for(&source.config, &simulate)?.ok_or_else(no_library)?;
+    let edit = source.plan(&host.inventory).map_err(Error::Usage)?;
 
-    telemetry::start(source.config.log_level)?;
-    let outcome = block_on(app::run(source.config, host, plans, own_path()?));
+    telemetry::start(&edit.config)?;
+    let outcome = block_on(app::run(edit, origin, host, own_path()?));
     telemetry::flush();
     outcome
 }

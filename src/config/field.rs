@@ -57,8 +57,13 @@ impl<'a> Field<'a> {
             return Err(self.error("this has no value; give one, or remove it"));
         }
         let template = Template::parse(&self.written()?, self.environment, Placeholders::AreText);
-        let text = template.map_err(|cause| self.error(cause))?.render(&|_| None);
-        read(text.trim()).map_err(|cause| self.error(cause))
+        let template = template.map_err(|cause| self.error(cause))?;
+        let (text, written) = (template.render(&|_| None), template.show(&|_| None));
+        read(text.trim()).map_err(|cause| {
+            // A message quotes the value, and a variable in it may hold a secret.
+            let quoted = |text: &str| format!("{:?}", text.trim());
+            self.error(cause.to_string().replace(&quoted(&text), &quoted(&written)))
+        })
     }
 
     /// The items of a list. One value stands for a list of one.

@@ -1,5 +1,6 @@
 //! Reads the top level of a config.
 
+use std::cell::RefCell;
 use std::net::SocketAddr;
 use std::path::Path;
 use std::time::Duration;
@@ -8,14 +9,32 @@ use http::HeaderName;
 use tracing::Level;
 
 use super::field::{Field, Section};
-use super::values::{count, duration, duration_in, header_name, listen_address, one_of, word_or};
+use super::values::{
+    count, duration, duration_in, header_name, listen_address, one_of, path_from, positive_duration, size, word_or,
+};
 use super::yaml::Node;
 use super::{
-    Admin, Affinity, AffinityMode, Config, ConfigError, Document, Environment, Nvml, Shutdown, Upstream, upstream,
+    Admin, Affinity, AffinityMode, Config, ConfigError, Document, Environment, Limits, Nvml, Reload, Secrets, Shutdown,
+    Tls, Upstream, upstream,
 };
 
 pub const MAX_SIMULATED_GPUS: u32 = 64;
-const KEYS: [&str; 8] = ["listen", "admin", "nvml", "affinity", "shutdown", "log", "threads", "upstreams"];
+const KEYS: [&str; 12] = [
+    "listen",
+    "admin",
+    "tls",
+    "api_keys",
+    "nvml",
+    "affinity",
+    "limits",
+    "reload",
+    "shutdown",
+    "log",
+    "threads",
+    "upstreams",
+];
+/// Those after which NVIDIA's catalog has the GPU reset or the host rebooted.
+const FATAL_XIDS: [u64; 16] = [46, 48, 62, 64, 74, 79, 95, 110, 119, 120, 136, 140, 143, 155, 156, 158];
 const LOG_LEVELS: [(&str, Level); 5] = [
     ("error", Level::ERROR),
     ("warn", Level::WARN),
@@ -31,19 +50,30 @@ impl Config {
     }
 
     pub(super) fn from_tree(tree: &Node, folder: &Path, environment: Environment) -> Result<Self, ConfigError> {
-        let top = Field::root(tree, environment).section(&KEYS)?;
+        let secrets = RefCell::new(Vec::new());
+        let noting_secrets = |name: &str| {
+            let value = environment(name);
+            secrets.borrow_mut().extend(value.clone().filter(|_| Secrets::is_in_variable(name)));
+            value
+        };
+        let mut config = Self::read(&Field::root(tree, &noting_secrets).section(&KEYS)?, folder)?;
+        let stated = config.api_keys.iter().chain(&config.admin.token).cloned();
+        config.secrets = stated.chain(secrets.into_inner()).collect();
+        Ok(config)
+    }
+
+    fn read(top: &Section, folder: &Path) -> Result<Self, ConfigError> {
         let admin = read_admin(&top.section("admin", &["listen", "token"])?)?;
-        let nvml = top.section("nvml", &["poll", "simulate_if_missing"])?;
         let affinity = top.section("affinity", &["header", "mode", "spill_after"])?;
         let shutdown = top.section("shutdown", &["delay", "grace"])?;
-        let poll_range = Duration::from_millis(10)..=Duration::from_secs(10);
         Ok(Self {
-            listen: read_listen(&top, admin.listen)?,
+            listen: read_listen(top, admin.listen)?,
             admin,
-            nvml: Nvml {
-                poll: nvml.or("poll", Duration::from_millis(100), duration_in(poll_range))?,
-                simulate_if_missing: nvml.or("simulate_if_missing", 0, count(0..=MAX_SIMULATED_GPUS as usize))? as u32,
-            },
+            tls: top.get("tls").map(|tls| read_tls(tls, folder)).transpose()?,
+            api_keys: top.get("api_keys").map(read_api_keys).transpose()?.unwrap_or_default(),
+            nvml: read_nvml(top)?,
+            limits: read_limits(top)?,
+            reload: top.or("reload", Reload::Watch, one_of(&[("watch", Reload::Watch), ("manual", Reload::Manual)]))?,
             affinity: Affinity {
                 header: affinity.or("header", HeaderName::from_static("x-gpu-affinity"), header_name)?,
                 mode: affinity.or("mode", AffinityMode::Strict, str::parse)?,
@@ -55,20 +85,69 @@ impl Config {
             },
             log_level: top.section("log", &["level"])?.or("level", Level::INFO, one_of(&LOG_LEVELS))?,
             threads: top.or("threads", None, word_or("auto", count(1..=256)))?,
-            upstreams: read_upstreams(&top, folder)?,
+            upstreams: read_upstreams(top, folder)?,
+            secrets: Secrets::NONE,
         })
     }
 }
 
-fn read_admin(admin: &Section) -> Result<Admin, ConfigError> {
-    let token = |text: &str| match text {
-        "" => Err("the token is empty; give one, or remove the key"),
-        _ if text.contains(char::is_control) => Err("the token has a control character, which no header can carry"),
+fn credential(kind: &str) -> impl Fn(&str) -> Result<String, String> {
+    move |text| match text {
+        "" => Err(format!("the {kind} is empty; give one, or remove the key")),
+        _ if text.contains(char::is_control) => {
+            Err(format!("the {kind} has a control character, which no header can carry"))
+        }
         _ => Ok(text.to_owned()),
-    };
+    }
+}
+
+/// An empty list is refused, since it could mean either that nobody may pass or that everybody may.
+fn read_api_keys(list: &Field) -> Result<Vec<String>, ConfigError> {
+    if list.items().is_empty() {
+        return Err(list.error("the list is empty; give a key, or remove `api_keys` to let every request in"));
+    }
+    list.items().iter().map(|item| item.parse(credential("API key"))).collect()
+}
+
+fn read_tls(field: &Field, folder: &Path) -> Result<Tls, ConfigError> {
+    let tls = field.section(&["cert", "key", "client_ca"])?;
+    let file = |key| tls.get(key).map(|field| Ok(field.placed(field.parse(path_from(folder))?))).transpose();
+    let required =
+        |key| file(key)?.ok_or_else(|| field.error(format!("`{key}` is required, as in {{cert: a.pem, key: a.key}}")));
+    Ok(Tls { cert: required("cert")?, key: required("key")?, client_ca: file("client_ca")? })
+}
+
+fn read_nvml(top: &Section) -> Result<Nvml, ConfigError> {
+    let nvml = top.section("nvml", &["poll", "simulate_if_missing", "fatal_xids"])?;
+    let poll_range = Duration::from_millis(10)..=Duration::from_secs(10);
+    let xid = |item: &Field| item.parse(count(1..=999)).map(|xid| xid as u64);
+    Ok(Nvml {
+        poll: nvml.or("poll", Duration::from_millis(100), duration_in(poll_range))?,
+        simulate_if_missing: nvml.or("simulate_if_missing", 0, count(0..=MAX_SIMULATED_GPUS as usize))? as u32,
+        fatal_xids: match nvml.get("fatal_xids") {
+            Some(list) => list.items().iter().map(xid).collect::<Result<_, _>>()?,
+            None => FATAL_XIDS.to_vec(),
+        },
+    })
+}
+
+fn read_limits(top: &Section) -> Result<Limits, ConfigError> {
+    let keys = ["body", "headers", "connections", "header_timeout", "idle_timeout", "stall_timeout"];
+    let (limits, usual) = (top.section("limits", &keys)?, Limits::default());
+    Ok(Limits {
+        body: limits.or("body", Some(usual.body), word_or("unlimited", size(1..=1 << 60)))?.unwrap_or(u64::MAX),
+        headers: limits.or("headers", usual.headers, size(1 << 10..=1 << 20))?,
+        connections: limits.or("connections", usual.connections, count(1..=1_000_000))?,
+        header_timeout: limits.or("header_timeout", usual.header_timeout, positive_duration)?,
+        idle_timeout: limits.or("idle_timeout", usual.idle_timeout, positive_duration)?,
+        stall_timeout: limits.or("stall_timeout", usual.stall_timeout, positive_duration)?,
+    })
+}
+
+fn read_admin(admin: &Section) -> Result<Admin, ConfigError> {
     Ok(Admin {
         listen: admin.or("listen", SocketAddr::from(([127, 0, 0, 1], 8099)), listen_address)?,
-        token: admin.optional("token", token)?,
+        token: admin.optional("token", credential("token"))?,
     })
 }
 

@@ -15,7 +15,7 @@ pub struct UpstreamPlan {
 
 #[derive(Clone)]
 pub struct WorkerPlan {
-    /// Its position within the upstream, and the value of `{worker}`.
+    /// The value of `{worker}`: its position within the upstream, until edits add and remove workers.
     pub number: usize,
     /// Empty for a server that is on no GPU of this host.
     pub devices: Vec<Device>,
@@ -29,6 +29,7 @@ pub enum Origin {
 }
 
 /// A command line and the variables to add to gpulb's own environment.
+#[derive(PartialEq, Eq)]
 pub struct Launch {
     pub words: Vec<String>,
     pub env: Vec<(String, String)>,
@@ -94,6 +95,27 @@ impl WorkerPlan {
         env.extend(fill(HTTP_PORT).map(|port| ("PORT".to_owned(), port)));
         env.extend(config.env.iter().map(|(name, value)| (name.clone(), value.render(&fill))));
         Launch { words: config.command.iter().map(|word| word.render(&fill)).collect(), env }
+    }
+
+    /// Whether a process that was started for `other` is just what this plan would start.
+    pub fn starts_like(&self, other: &Self) -> bool {
+        let launch = |config: &Supervised| {
+            let mut launch = self.launch(config, &BTreeMap::new(), "{self}");
+            launch.env.sort();
+            (launch, config.workdir.value.clone())
+        };
+        self.devices == other.devices
+            && match (&self.origin, &other.origin) {
+                (Origin::Supervised(mine), Origin::Supervised(its)) => launch(mine) == launch(its),
+                (Origin::External { http, grpc }, Origin::External { http: its_http, grpc: its_grpc }) => {
+                    (http, grpc) == (its_http, its_grpc)
+                }
+                _ => false,
+            }
+    }
+
+    pub fn slots(&self) -> Vec<usize> {
+        self.devices.iter().map(|device| device.slot).collect()
     }
 
     /// One line for people. Ports and `${VAR}` stay as written, and `env` is left out: it holds secrets.

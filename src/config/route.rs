@@ -66,11 +66,12 @@ impl Match {
         (conditions, self.path_prefix.as_ref().map_or(0, String::len))
     }
 
-    pub fn holds(&self, host: Option<&Authority>, path: &str, headers: &HeaderMap) -> bool {
+    /// `usual_port` is that of a host which names none.
+    pub fn holds(&self, host: Option<&Authority>, usual_port: u16, path: &str, headers: &HeaderMap) -> bool {
         let same_host = |wanted: &Authority| {
             host.is_some_and(|host| {
                 host.host().trim_end_matches('.').eq_ignore_ascii_case(wanted.host().trim_end_matches('.'))
-                    && wanted.port_u16().is_none_or(|port| host.port_u16().unwrap_or(80) == port)
+                    && wanted.port_u16().is_none_or(|port| host.port_u16().unwrap_or(usual_port) == port)
             })
         };
         self.host.as_ref().is_none_or(same_host)

@@ -4,14 +4,14 @@ use std::path::Path;
 use std::time::Duration;
 
 use super::field::{Field, Section};
-use super::values::{count, duration, one_of, positive_duration, ready, server_url, word_or};
+use super::values::{boolean, count, duration, one_of, path_from, positive_duration, ready, server_url, word_or};
 use super::{
     Balance, ConfigError, HostHeader, Match, PinBy, Placed, Protocol, Queue, Ready, Server, Supervised, Template,
     Upstream, Workers, command,
 };
 use crate::device::{GpuName, MAX_DEVICES};
 
-const COMMON_KEYS: [&str; 11] = [
+const COMMON_KEYS: [&str; 13] = [
     "command",
     "servers",
     "match",
@@ -22,6 +22,8 @@ const COMMON_KEYS: [&str; 11] = [
     "queue",
     "timeout",
     "balance",
+    "idempotent",
+    "drain_timeout",
     "api",
 ];
 /// These say how to run a worker, so they mean nothing beside `servers`.
@@ -68,15 +70,13 @@ pub(super) fn read(name: &str, field: &Field, folder: &Path) -> Result<Upstream,
         },
         timeout: section.or("timeout", None, word_or("none", positive_duration))?,
         balance: section.or("balance", Balance::Gpu, one_of(&balances))?,
+        idempotent: section.or("idempotent", false, boolean)?,
+        drain_timeout: section.or("drain_timeout", Duration::from_secs(600), duration)?,
     })
 }
 
 fn read_supervised(section: &Section, command: &Field, folder: &Path) -> Result<Supervised, ConfigError> {
     let pin_by = section.or("pin_by", PinBy::Index, one_of(&[("index", PinBy::Index), ("uuid", PinBy::Uuid)]))?;
-    let workdir = |text: &str| match text {
-        "" => Err("the path is empty; give a folder, or remove the key"),
-        _ => Ok(folder.join(text)),
-    };
     let gpus = match section.get("gpus") {
         Some(field) => {
             refuse_a_count(field)?;
@@ -88,7 +88,7 @@ fn read_supervised(section: &Section, command: &Field, folder: &Path) -> Result<
         command: command::read(command)?,
         env: section.get("env").map(|env| read_env(env, pin_by)).transpose()?.unwrap_or_default(),
         workdir: Placed {
-            value: section.or("workdir", folder.to_owned(), workdir)?,
+            value: section.or("workdir", folder.to_owned(), path_from(folder))?,
             place: section.place_of("workdir"),
         },
         gpus,

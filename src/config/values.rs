@@ -2,8 +2,10 @@
 
 use std::net::{Ipv4Addr, SocketAddr};
 use std::ops::RangeInclusive;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use bytesize::ByteSize;
 use http::uri::Authority;
 use http::{HeaderName, Uri};
 
@@ -50,6 +52,32 @@ pub(super) fn count(range: RangeInclusive<usize>) -> impl Fn(&str) -> Result<usi
     }
 }
 
+pub(super) fn size(range: RangeInclusive<u64>) -> impl Fn(&str) -> Result<u64, String> {
+    move |text| match text.parse::<ByteSize>().map(|size| size.as_u64()) {
+        Ok(bytes) if bytes < *range.start() => {
+            Err(format!("{text:?} is too small; the least is {} (a bare number is bytes)", ByteSize(*range.start())))
+        }
+        Ok(bytes) if bytes > *range.end() => {
+            Err(format!("{text:?} is too big; the most is {}", ByteSize(*range.end())))
+        }
+        Ok(bytes) => Ok(bytes),
+        Err(_) => Err(format!("{text:?} is not a size; write 64KiB, 10MiB, 2GiB or a number of bytes")),
+    }
+}
+
+pub(super) fn boolean(text: &str) -> Result<bool, String> {
+    one_of(&[("true", true), ("false", false)])(text)
+}
+
+pub(super) fn path_from(folder: &Path) -> impl Fn(&str) -> Result<PathBuf, &'static str> {
+    move |text| match text {
+        "" => Err("the path is empty; give one, or remove the key"),
+        // The text is left out of the message, since it may be a private key.
+        _ if text.contains('\n') || text.starts_with("-----BEGIN") => Err("give the path of a file, not its content"),
+        _ => Ok(folder.join(text)),
+    }
+}
+
 /// `None` for `word`, else whatever `read` makes of the text.
 pub(super) fn word_or<T>(
     word: &'static str,
@@ -73,7 +101,7 @@ pub(super) fn one_of<T: Copy>(choices: &[(&str, T)]) -> impl Fn(&str) -> Result<
     }
 }
 
-pub(super) fn listen_address(text: &str) -> Result<SocketAddr, String> {
+pub fn listen_address(text: &str) -> Result<SocketAddr, String> {
     let on = |ip: Ipv4Addr, port: &str| Some(SocketAddr::from((ip, port.parse::<u16>().ok()?)));
     let address = match text.split_once(':') {
         None => on(Ipv4Addr::LOCALHOST, text),

@@ -1,9 +1,11 @@
 //! The calls into NVML.
 
 use anyhow::{anyhow, bail};
+use nvml_wrapper::bitmasks::event::EventTypes;
 use nvml_wrapper::enum_wrappers::device::TemperatureSensor;
+use nvml_wrapper::enums::event::XidError;
 use nvml_wrapper::error::NvmlError;
-use nvml_wrapper::{Device, Nvml};
+use nvml_wrapper::{Device, EventSet, Nvml};
 
 use super::Readings;
 use crate::device::{Card, PciAddress};
@@ -89,20 +91,49 @@ pub(super) struct Probe {
     slice: Option<Device<'static>>,
 }
 
+/// The GPU has fallen off the bus, or answers nothing until it is reset.
+pub(super) struct Lost;
+
+/// Any other failure is only a missing reading.
+fn reading<T>(answer: Result<T, NvmlError>) -> Result<Option<T>, Lost> {
+    match answer {
+        Err(NvmlError::GpuLost | NvmlError::ResetRequired) => Err(Lost),
+        answer => Ok(answer.ok()),
+    }
+}
+
 impl Probe {
-    pub fn utilization(&self) -> Option<u32> {
-        self.slice.as_ref().unwrap_or(&self.card).utilization_rates().ok().map(|rates| rates.gpu)
+    pub fn utilization(&self) -> Result<Option<u32>, Lost> {
+        reading(self.slice.as_ref().unwrap_or(&self.card).utilization_rates().map(|rates| rates.gpu))
     }
 
     /// A slice has its own memory, and shares its card's temperature and power.
-    pub fn slow_readings(&self) -> Readings {
-        let memory = self.slice.as_ref().unwrap_or(&self.card).memory_info().ok();
-        Readings {
-            memory_used_bytes: memory.as_ref().map(|memory| memory.used),
-            memory_total_bytes: memory.as_ref().map(|memory| memory.total),
-            temperature_celsius: self.card.temperature(TemperatureSensor::Gpu).ok(),
-            power_watts: self.card.power_usage().ok().map(|milliwatts| f64::from(milliwatts) / 1000.0),
-            ..Readings::default()
+    pub fn take_slow_readings(&self, readings: &mut Readings) -> Result<(), Lost> {
+        let memory = reading(self.slice.as_ref().unwrap_or(&self.card).memory_info())?;
+        (readings.memory_used_bytes, readings.memory_total_bytes) = memory.map(|m| (m.used, m.total)).unzip();
+        readings.temperature_celsius = reading(self.card.temperature(TemperatureSensor::Gpu))?;
+        readings.power_watts = reading(self.card.power_usage())?.map(|milliwatts| f64::from(milliwatts) / 1000.0);
+        Ok(())
+    }
+
+    /// A set for this card alone: a failed registration frees the whole set. `None` if the card has no events.
+    pub fn xids(&self) -> Result<Option<Xids>, Lost> {
+        let register =
+            |set| self.card.register_events(EventTypes::CRITICAL_XID_ERROR, set).map_err(|failed| failed.error);
+        Ok(reading(self.card.nvml().create_event_set().and_then(register))?.map(Xids))
+    }
+}
+
+pub(super) struct Xids(EventSet<'static>);
+
+impl Xids {
+    /// Does not wait. It fails if the set must be made anew.
+    pub fn next(&self) -> Result<Option<u64>, NvmlError> {
+        match self.0.wait(0).map(|event| event.event_data) {
+            Ok(Some(XidError::Value(xid))) => Ok(Some(xid)),
+            // The wait says "lost" when any GPU is, and this card's events must not be dropped for that.
+            Ok(_) | Err(NvmlError::Timeout | NvmlError::GpuLost) => Ok(None),
+            Err(error) => Err(error),
         }
     }
 }

@@ -7,7 +7,7 @@
 use std::io::{self, IoSlice};
 use std::pin::Pin;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::Ordering;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
@@ -16,6 +16,9 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, ReadBuf};
 use tokio::net::TcpStream;
 use tokio::sync::oneshot;
 use tokio::time::timeout;
+
+use super::activity::Activity;
+use crate::stall::Stall;
 
 /// A client that has everything and sends nothing for this long is done.
 const QUIET: Duration = Duration::from_millis(500);
@@ -28,18 +31,18 @@ pub(super) struct Socket {
     /// `None` only while being dropped.
     lent: Option<(TcpStream, oneshot::Sender<TcpStream>)>,
     has_seen_end: bool,
-}
-
-/// Shared by a connection and its requests, response bodies and unsent chunks.
-#[derive(Default)]
-pub(super) struct Closing {
-    /// Set when an orderly close would make a broken response look complete.
-    pub must_reset: AtomicBool,
+    activity: Arc<Activity>,
+    stall: Stall,
 }
 
 impl Socket {
     /// The future closes the stream once the socket has been dropped.
-    pub fn lend(stream: TcpStream, closing: Arc<Closing>) -> (Self, impl Future<Output = ()>) {
+    pub fn lend(
+        stream: TcpStream,
+        activity: Arc<Activity>,
+        stall_timeout: Duration,
+    ) -> (Self, impl Future<Output = ()>) {
+        let closing = activity.clone();
         let (home, returned) = oneshot::channel::<TcpStream>();
         let close = async move {
             let Ok(stream) = returned.await else { return };
@@ -49,7 +52,23 @@ impl Socket {
                 let _ = timeout(LONGEST_LINGER, linger(stream)).await;
             }
         };
-        (Self { lent: Some((stream, home)), has_seen_end: false }, close)
+        (Self { lent: Some((stream, home)), has_seen_end: false, activity, stall: Stall::new(stall_timeout) }, close)
+    }
+
+    /// Leaves it unread.
+    pub async fn first_byte(&mut self) -> Option<u8> {
+        let mut byte = [0];
+        self.stream().peek(&mut byte).await.ok().filter(|read| *read == 1).map(|_| byte[0])
+    }
+
+    fn unless_stalled(&mut self, cx: &mut Context<'_>, written: Poll<io::Result<usize>>) -> Poll<io::Result<usize>> {
+        if written.is_ready() {
+            self.stall.note_progress();
+        } else if self.stall.has_lasted_too_long(cx) {
+            self.activity.must_reset.store(true, Ordering::Relaxed);
+            return Poll::Ready(Err(io::ErrorKind::TimedOut.into()));
+        }
+        written
     }
 
     fn stream(&mut self) -> Pin<&mut TcpStream> {
@@ -85,11 +104,12 @@ fn unacknowledged_bytes(stream: &TcpStream) -> io::Result<std::ffi::c_int> {
 
 impl AsyncRead for Socket {
     fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
-        let room = buffer.remaining();
+        let before = buffer.filled().len();
         ready!(self.stream().poll_read(cx, buffer))?;
+        self.activity.received(&buffer.filled()[before..]);
         // hyper takes the end of input for a client that left. Hearing of it one turn late, it
         // first writes an answer that is ready, as `printf … | nc` expects of a health check.
-        if buffer.remaining() == room && !std::mem::replace(&mut self.has_seen_end, true) {
+        if buffer.filled().len() == before && !std::mem::replace(&mut self.has_seen_end, true) {
             cx.waker().wake_by_ref();
             return Poll::Pending;
         }
@@ -99,7 +119,8 @@ impl AsyncRead for Socket {
 
 impl AsyncWrite for Socket {
     fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
-        self.stream().poll_write(cx, bytes)
+        let written = self.stream().poll_write(cx, bytes);
+        self.unless_stalled(cx, written)
     }
 
     fn poll_write_vectored(
@@ -107,7 +128,8 @@ impl AsyncWrite for Socket {
         cx: &mut Context<'_>,
         slices: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        self.stream().poll_write_vectored(cx, slices)
+        let written = self.stream().poll_write_vectored(cx, slices);
+        self.unless_stalled(cx, written)
     }
 
     fn is_write_vectored(&self) -> bool {

@@ -75,6 +75,33 @@ pub fn encode(message: &impl Message) -> Bytes {
     frame.into()
 }
 
+/// Follows the messages of a body, however it is cut into chunks.
+#[derive(Default)]
+pub struct Framing {
+    prefix: [u8; PREFIX_BYTES],
+    prefix_bytes: usize,
+    payload_left: usize,
+}
+
+impl Framing {
+    /// The length of the longest message whose prefix ends in this chunk.
+    pub fn longest_in(&mut self, mut chunk: &[u8]) -> u32 {
+        let mut longest = 0;
+        loop {
+            let skipped = self.payload_left.min(chunk.len());
+            self.payload_left -= skipped;
+            let Some((byte, rest)) = chunk[skipped..].split_first() else { return longest };
+            (self.prefix[self.prefix_bytes], chunk) = (*byte, rest);
+            self.prefix_bytes = (self.prefix_bytes + 1) % PREFIX_BYTES;
+            if self.prefix_bytes == 0 {
+                let [_compressed, length @ ..] = self.prefix;
+                longest = longest.max(u32::from_be_bytes(length));
+                self.payload_left = u32::from_be_bytes(length) as usize;
+            }
+        }
+    }
+}
+
 pub enum Decoded<M> {
     Message(M),
     Incomplete,
@@ -120,6 +147,16 @@ mod tests {
         {
             set_timeout(&mut headers, timeout);
             assert_eq!(headers[TIMEOUT], text);
+        }
+    }
+
+    #[test]
+    fn message_lengths_are_found_at_any_chunk_size() {
+        let message = |length: u32| [&[0][..], &length.to_be_bytes(), &vec![255; length as usize]].concat();
+        let body = [3, 0, 300, 7].map(message).concat();
+        for size in 1..=body.len() {
+            let mut framing = Framing::default();
+            assert_eq!(body.chunks(size).map(|chunk| framing.longest_in(chunk)).max(), Some(300), "{size}");
         }
     }
 

@@ -5,14 +5,14 @@ use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
 use h2::Reason;
-use http::Response;
+use http::{HeaderMap, Response, StatusCode};
 use http_body::{Body, Frame, SizeHint};
 use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{BodyExt, Full};
 
 use super::reply;
-use crate::dispatch::Lease;
-use crate::failure::{Code, GrpcStatus, describe};
+use crate::dispatch::{Alarm, Lease};
+use crate::failure::{Code, Failure, GrpcStatus, describe};
 use crate::protocol::grpc;
 use crate::schedule::Outcome;
 use crate::upstream::{BoxError, ResponseBody};
@@ -29,8 +29,8 @@ pub struct Relay {
     lease: Lease,
     /// Whether trailers carry a gRPC status.
     ends_with_status: bool,
-    /// As far as can be told yet.
-    is_success: bool,
+    /// If it ends as it has begun.
+    outcome: Outcome,
 }
 
 impl ProxyBody {
@@ -42,23 +42,69 @@ impl ProxyBody {
         Self::own(Full::new(text.into()))
     }
 
-    pub(super) fn relay(response: Response<ResponseBody>, lease: Lease, is_grpc: bool) -> Response<Self> {
+    pub(super) fn relay(response: Response<ResponseBody>, mut lease: Lease, is_grpc: bool) -> Response<Self> {
         let ends_with_status = is_grpc && grpc::has_content_type(response.headers());
-        // A gRPC call succeeds only by its trailers.
-        let is_success = !is_grpc && response.status().is_success();
+        let outcome = match outcome_of_http(response.status()) {
+            // A gRPC call succeeds only by its status.
+            Outcome::Served if is_grpc => outcome_of_grpc(response.headers()),
+            outcome => outcome,
+        };
+        if outcome == Outcome::Failed {
+            lease.set_outcome(outcome);
+        }
+        lease.generation().note_heard();
         response.map(|body| {
-            let relay = Relay { body, lease, ends_with_status, is_success };
+            let relay = Relay { body, lease, ends_with_status, outcome };
             if relay.body.is_end_stream() { relay.end() } else { Self::Worker(relay) }
         })
     }
 }
 
+/// A healthy worker answers 501 to what it does not do, and 503 when it is full.
+fn outcome_of_http(status: StatusCode) -> Outcome {
+    match status.as_u16() {
+        200..300 => Outcome::Served,
+        500 | 502 | 504.. => Outcome::Failed,
+        _ => Outcome::Other,
+    }
+}
+
+fn outcome_of_grpc(headers: &HeaderMap) -> Outcome {
+    const FAULTS: [u16; 3] = [GrpcStatus::Unknown as u16, GrpcStatus::Internal as u16, GrpcStatus::DataLoss as u16];
+    match grpc::status_of(headers) {
+        Some(status) if status == GrpcStatus::Ok as u16 => Outcome::Served,
+        Some(status) if FAULTS.contains(&status) => Outcome::Failed,
+        _ => Outcome::Other,
+    }
+}
+
 impl Relay {
     fn end(mut self) -> ProxyBody {
-        if self.is_success {
-            self.lease.set_outcome(Outcome::Served);
-        }
+        self.lease.set_outcome(self.outcome);
         ProxyBody::Ended
+    }
+
+    /// Makes sure that a broken response never looks complete, nor safe to send again.
+    fn cut_short(&mut self, error: BoxError) -> Result<Frame<Bytes>, BoxError> {
+        self.outcome = Outcome::Other;
+        let reset = error.downcast_ref::<h2::Error>().filter(|error| error.is_reset() && error.is_remote());
+        let failure = match (reset.and_then(h2::Error::reason), error.downcast_ref::<Failure>()) {
+            // hyper finds the h2 error, and resets the client's stream for the same reason.
+            (Some(reason), _) if reason != Reason::NO_ERROR && reason != Reason::REFUSED_STREAM => return Err(error),
+            (_, Some(upload)) => upload.clone(),
+            _ if self.lease.generation().endpoint.is_severed() => Code::WorkerFailed.because(
+                "the worker was stopped during its reply, as its time to finish ran out or it had failed; call again",
+            ),
+            _ => {
+                self.outcome = Outcome::Failed;
+                self.lease.raise(Alarm::Broke);
+                Code::WorkerFailed.because(format!("the worker failed during its reply: {}", describe(&*error)))
+            }
+        };
+        if self.ends_with_status {
+            return Ok(Frame::trailers(reply::grpc_status(&failure)));
+        }
+        Err(h2::Error::from(Reason::INTERNAL_ERROR).into())
     }
 }
 
@@ -72,19 +118,23 @@ impl Body for ProxyBody {
             Self::Own(body) => return Pin::new(body).poll_frame(cx),
             Self::Worker(relay) => relay,
         };
-        let (polled, ends_with_status) = (ready!(Pin::new(&mut relay.body).poll_frame(cx)), relay.ends_with_status);
-        match &polled {
-            Some(Ok(frame)) if frame.is_data() && !relay.body.is_end_stream() => return Poll::Ready(polled),
-            Some(Ok(frame)) if ends_with_status => {
-                relay.is_success = frame.trailers_ref().and_then(grpc::status_of) == Some(GrpcStatus::Ok as u16);
+        let last = match ready!(Pin::new(&mut relay.body).poll_frame(cx)) {
+            Some(Ok(frame)) => {
+                relay.lease.generation().note_heard();
+                match frame.trailers_ref() {
+                    None if !relay.body.is_end_stream() => return Poll::Ready(Some(Ok(frame))),
+                    Some(trailers) if relay.ends_with_status => relay.outcome = outcome_of_grpc(trailers),
+                    _ => {}
+                }
+                Some(Ok(frame))
             }
-            Some(Err(_)) => relay.is_success = false,
-            Some(Ok(_)) | None => {}
-        }
+            Some(Err(error)) => Some(relay.cut_short(error)),
+            None => None,
+        };
         if let Self::Worker(relay) = std::mem::replace(&mut *self, Self::Ended) {
             relay.end();
         }
-        Poll::Ready(polled.map(|frame| frame.or_else(|error| cut_short(error, ends_with_status))))
+        Poll::Ready(last)
     }
 
     fn is_end_stream(&self) -> bool {
@@ -102,19 +152,5 @@ impl Body for ProxyBody {
             Self::Own(body) => body.size_hint(),
             Self::Worker(relay) => relay.body.size_hint(),
         }
-    }
-}
-
-/// Makes sure that a broken response never looks complete, nor safe to send again.
-fn cut_short(error: BoxError, ends_with_status: bool) -> Result<Frame<Bytes>, BoxError> {
-    let reset = error.downcast_ref::<h2::Error>().filter(|error| error.is_reset() && error.is_remote());
-    match reset.and_then(h2::Error::reason) {
-        // hyper finds the h2 error, and resets the client's stream for the same reason.
-        Some(reason) if reason != Reason::NO_ERROR && reason != Reason::REFUSED_STREAM => Err(error),
-        _ if ends_with_status => {
-            let message = format!("the worker failed during its reply: {}", describe(&*error));
-            Ok(Frame::trailers(reply::grpc_status(&Code::WorkerFailed.because(message))))
-        }
-        _ => Err(h2::Error::from(Reason::INTERNAL_ERROR).into()),
     }
 }

@@ -4,6 +4,7 @@ use http::header::{CONNECTION, CONTENT_LENGTH, COOKIE, EXPECT, HOST, TE, TRAILER
 use http::uri::Authority;
 use http::{HeaderMap, HeaderName, HeaderValue, Method, Request, Response, StatusCode, Version};
 
+use super::delivery::Kind;
 use crate::failure::{Code, Failure};
 use crate::schedule::Reason;
 
@@ -51,24 +52,19 @@ pub(super) fn validate<B>(request: &Request<B>) -> Result<Option<Authority>, Fai
     Ok(host)
 }
 
-pub(super) fn prepare_request<B>(
-    request: &mut Request<B>,
-    peer: Option<&HeaderValue>,
-    is_grpc: bool,
-    is_websocket: bool,
-) {
+pub(super) fn prepare_request<B>(request: &mut Request<B>, peer: Option<&HeaderValue>, is_encrypted: bool, kind: Kind) {
     let via = match request.version() {
         Version::HTTP_2 => "2 gpulb",
         Version::HTTP_10 => "1.0 gpulb",
         _ => "1.1 gpulb",
     };
     let headers = request.headers_mut();
-    let wants_trailers = is_grpc || has_token(headers, &TE, "trailers");
+    let wants_trailers = kind == Kind::Grpc || has_token(headers, &TE, "trailers");
     strip_hop_by_hop(headers);
     if wants_trailers {
         headers.insert(TE, HeaderValue::from_static("trailers"));
     }
-    if is_websocket {
+    if kind == Kind::WebSocket {
         restore_upgrade(headers);
     }
     // hyper answers it when the body is first read, which is once the request has a worker or a place in the queue.
@@ -79,7 +75,7 @@ pub(super) fn prepare_request<B>(
     join(headers, COOKIE, "; ", None);
     join(headers, FORWARDED_FOR, ", ", peer);
     join(headers, VIA, ", ", Some(&HeaderValue::from_static(via)));
-    headers.insert(FORWARDED_PROTO, HeaderValue::from_static("http"));
+    headers.insert(FORWARDED_PROTO, HeaderValue::from_static(if is_encrypted { "https" } else { "http" }));
 }
 
 /// Fails for a response that cannot be passed on faithfully.

@@ -12,7 +12,8 @@ use http_body_util::{BodyExt, StreamBody};
 use super::body::ProxyBody;
 use super::{Proxy, reply};
 use crate::failure::GrpcStatus;
-use crate::fleet::Subject;
+use crate::fleet::Readiness;
+
 use crate::protocol::grpc::{self, Decoded};
 use crate::protocol::health::{CHECK_PATH, HealthRequest, HealthResponse, WATCH_PATH};
 use crate::upstream::RequestBody;
@@ -39,7 +40,7 @@ pub(super) async fn intercept(
     let (head, mut body) = request.into_parts();
     let mut seen = Vec::new();
     let service = tokio::time::timeout(REQUEST_TIMEOUT, read_service(&mut body, &mut seen)).await.ok().flatten();
-    let Some(subject) = service.and_then(|name| proxy.fleet.subject(&name)) else {
+    let Some(subject) = service.filter(|name| proxy.fleet.readiness.borrow().knows(name)) else {
         return Continue(Request::from_parts(head, body.preceded_by(seen.into())));
     };
     let (limit, status, message) =
@@ -64,14 +65,15 @@ async fn read_service(body: &mut RequestBody, seen: &mut Vec<u8>) -> Option<Stri
 }
 
 /// Whether `subject` is serving: now, and at each change. It ends with the drain, which it would otherwise block.
-fn changes(proxy: &Proxy, subject: Subject) -> impl Stream<Item = bool> + use<> {
-    let start = (proxy.fleet.readiness.subscribe(), proxy.drain.closing.clone(), None);
-    stream::unfold(start, move |(mut readiness, closing, told)| async move {
+fn changes(proxy: &Proxy, subject: String) -> impl Stream<Item = bool> + use<> {
+    let start = (proxy.fleet.readiness.subscribe(), proxy.drain.closing.clone(), subject, None);
+    stream::unfold(start, |(mut readiness, closing, subject, told)| async move {
+        let is_serving = |now: &Readiness| now.check(&subject).is_ok();
         let serving = tokio::select! {
             biased;
-            now = readiness.wait_for(|now| Some(now.check(subject).is_ok()) != told) => now.ok()?.check(subject).is_ok(),
+            now = readiness.wait_for(|now| Some(is_serving(now)) != told) => is_serving(&*now.ok()?),
             () = closing.cancelled() => return None,
         };
-        Some((serving, (readiness, closing, Some(serving))))
+        Some((serving, (readiness, closing, subject, Some(serving))))
     })
 }

@@ -1,11 +1,11 @@
 //! The one place where gpulb's own errors become HTTP or gRPC.
 
-use http::header::{CONTENT_TYPE, RETRY_AFTER};
+use http::header::{CONNECTION, CONTENT_TYPE, RETRY_AFTER, WWW_AUTHENTICATE};
 use http::{HeaderMap, HeaderValue, Response, StatusCode};
 
 use super::body::ProxyBody;
 use super::headers::ERROR_CODE;
-use crate::failure::Failure;
+use crate::failure::{Code, Failure};
 use crate::protocol::grpc;
 
 const RETRY_AFTER_SECONDS: HeaderValue = HeaderValue::from_static("1");
@@ -28,6 +28,12 @@ pub(super) fn failure(failure: &Failure, is_grpc: bool) -> Response<ProxyBody> {
     if failure.code.invites_retry() {
         response.headers_mut().insert(RETRY_AFTER, RETRY_AFTER_SECONDS);
     }
+    match failure.code {
+        Code::Unauthorized => response.headers_mut().insert(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer")),
+        // hyper leaves this out over HTTP/2.
+        Code::TooManyConnections => response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close")),
+        _ => None,
+    };
     response
 }
 

@@ -23,7 +23,6 @@ pub(super) fn requested<B>(request: &mut Request<B>) -> Option<OnUpgrade> {
 pub(super) fn open(client: OnUpgrade, mut response: Response<ResponseBody>, lease: Lease) -> Response<ProxyBody> {
     let worker = hyper::upgrade::on(&mut response);
     tokio::spawn(async move {
-        let _lease = lease;
         let Ok((client, worker)) = tokio::try_join!(client, worker) else { return };
         let (mut from_client, mut to_client) = split(TokioIo::new(client));
         let (mut from_worker, mut to_worker) = split(TokioIo::new(worker));
@@ -31,6 +30,7 @@ pub(super) fn open(client: OnUpgrade, mut response: Response<ResponseBody>, leas
         tokio::select! {
             _ = copy(&mut from_client, &mut to_worker) => {}
             _ = copy(&mut from_worker, &mut to_client) => {}
+            () = lease.generation().endpoint.severed() => {}
         }
     });
     response.map(|_| ProxyBody::Ended)

@@ -82,20 +82,11 @@ struct WorkerPace {
 }
 
 impl Pace {
-    pub fn new(now: Instant, workers: usize, tells_workers_apart: bool) -> Self {
+    pub fn new(now: Instant, tells_workers_apart: bool) -> Self {
         let prior = Prior::new(0.0, 0.0);
-        let worker = |_| WorkerPace {
-            belief: prior.belief(),
-            trail: Trail::default(),
-            is_warm: false,
-            foreign: 0.0,
-            last_change: (now, 0.0),
-            slowness: 0.0,
-            factor: 1.0,
-        };
         Self {
             tells_workers_apart,
-            workers: (0..workers).map(worker).collect(),
+            workers: Vec::new(),
             level: Mean::default(),
             crowding: Crowding::default(),
             noise: Noise::default(),
@@ -107,6 +98,18 @@ impl Pace {
             samples_since_refresh: 0,
             refreshed: now,
         }
+    }
+
+    pub fn grow_to(&mut self, now: Instant, workers: usize) {
+        self.workers.resize_with(workers, || WorkerPace {
+            belief: self.prior.belief(),
+            trail: Trail::default(),
+            is_warm: false,
+            foreign: 0.0,
+            last_change: (now, 0.0),
+            slowness: 0.0,
+            factor: 1.0,
+        });
     }
 
     /// The expected duration of a request that finds `crowd` others on `worker`.

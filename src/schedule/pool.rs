@@ -3,8 +3,9 @@
 use std::time::{Duration, Instant};
 
 use super::pace::Pace;
+use super::suspicion::Suspicion;
 use super::worker::Worker;
-use super::{Demand, Grant, Outcome, Policy, Reason};
+use super::{Demand, Grant, Outcome, Policy, Presence, Reason};
 use crate::config::Balance;
 
 /// The arrival rate is averaged over about this many requests' durations.
@@ -29,11 +30,19 @@ pub(super) struct Choice {
     pub patience: Duration,
 }
 
+impl Choice {
+    fn at_once(worker: usize, spills: bool) -> Self {
+        Self { worker, spills, duration: Duration::ZERO, better_off_waiting: 0, patience: Duration::ZERO }
+    }
+}
+
 /// The workers of one upstream, with what has been learned of them.
 pub(super) struct Pool {
     policy: Policy,
     workers: Vec<Worker>,
     pace: Pace,
+    pub suspicion: Suspicion,
+    pub convicts: Vec<usize>,
     grants_made: u64,
     in_flight: usize,
     ready_workers: usize,
@@ -47,13 +56,13 @@ pub(super) struct Pool {
 }
 
 impl Pool {
-    pub fn new(now: Instant, policy: Policy, workers: impl IntoIterator<Item = Vec<usize>>) -> Self {
-        let workers: Vec<_> = workers.into_iter().map(|devices| Worker::new(now, devices)).collect();
-        let pace = Pace::new(now, workers.len(), policy.balance == Balance::Gpu);
+    pub fn new(now: Instant, policy: Policy, seed: u64) -> Self {
         let mut pool = Self {
             policy,
-            workers,
-            pace,
+            workers: Vec::new(),
+            pace: Pace::new(now, policy.balance == Balance::Gpu),
+            suspicion: Suspicion::new(seed),
+            convicts: Vec::new(),
             grants_made: 0,
             in_flight: 0,
             ready_workers: 0,
@@ -67,18 +76,41 @@ impl Pool {
         pool
     }
 
+    /// Requests that the seat's last worker left behind count until they end.
+    pub fn seat(&mut self, now: Instant, worker: usize, devices: Vec<usize>) {
+        let count = self.workers.len().max(worker + 1);
+        self.workers.resize_with(count, || Worker::new(now, Vec::new()));
+        self.pace.grow_to(now, count);
+        self.workers[worker].devices = devices;
+        self.reprice(worker);
+    }
+
+    pub fn set_policy(&mut self, now: Instant, policy: Policy) {
+        if std::mem::replace(&mut self.policy, policy).balance != policy.balance {
+            self.pace = Pace::new(now, policy.balance == Balance::Gpu);
+            self.pace.grow_to(now, self.workers.len());
+            self.refresh(now);
+        }
+    }
+
+    pub fn expects_a_worker_for(&self, demand: &Demand) -> bool {
+        self.workers.iter().any(|worker| worker.presence != Presence::Absent && demand.allows(&worker.devices))
+    }
+
     pub fn in_flight(&self, worker: usize) -> usize {
         self.workers[worker].in_flight
     }
 
     pub fn has_room(&self) -> bool {
-        self.workers.iter().any(|worker| worker.ready && !self.is_full(worker))
+        self.workers.iter().any(|worker| worker.is_ready() && !self.is_full(worker))
     }
 
-    pub fn set_ready(&mut self, worker: usize, ready: bool) {
-        if std::mem::replace(&mut self.workers[worker].ready, ready) != ready {
-            self.ready_workers = self.workers.iter().filter(|worker| worker.ready).count();
+    pub fn set_presence(&mut self, worker: usize, presence: Presence) {
+        let is_up = |presence| matches!(presence, Presence::Ready | Presence::Paused);
+        if is_up(std::mem::replace(&mut self.workers[worker].presence, presence)) != is_up(presence) {
+            self.ready_workers = self.workers.iter().filter(|worker| is_up(worker.presence)).count();
             self.pace.forget(worker);
+            self.suspicion.forget(worker, self.ready_workers);
         }
     }
 
@@ -122,7 +154,8 @@ impl Pool {
             _ if worker.suits(demand) => Reason::Affinity,
             _ => Reason::Spill,
         };
-        let start = worker.begin(now, matches!(demand, Demand::Only(_)));
+        let chosen_by = self.suspicion.granted(now, number, *demand == Demand::Any);
+        let start = worker.begin(now, matches!(demand, Demand::Only(_)), chosen_by);
         self.reprice(number);
         Grant { worker: number, reason, start }
     }
@@ -135,8 +168,13 @@ impl Pool {
             Outcome::Served => true,
             // Or a worker too slow for the timeout would never be found slow.
             Outcome::Abandoned => seconds > self.pace.seconds(worker, start.crowd),
-            Outcome::Other => false,
+            Outcome::Failed | Outcome::Other => false,
         };
+        let is_up = matches!(self.workers[worker].presence, Presence::Ready | Presence::Paused);
+        if is_up && self.suspicion.convicts(now, worker, start.chosen_by, outcome) {
+            self.set_presence(worker, Presence::Awaited);
+            self.convicts.push(worker);
+        }
         // Requests pinned to one GPU may be of another size than the rest, which says nothing of the GPU.
         if is_telling && !start.is_pinned {
             self.pace.learn(worker, start.at, seconds, start.crowd);
@@ -149,9 +187,16 @@ impl Pool {
 
     /// `None` if no worker that the demand allows has room.
     pub fn choose(&self, now: Instant, demand: &Demand) -> Option<Choice> {
-        let suited = self.best_free(|worker| worker.suits(demand));
-        let other =
-            if matches!(demand, Demand::Prefer(_)) { self.best_free(|worker| !worker.suits(demand)) } else { None };
+        let is_free = |number: &usize| self.workers[*number].is_ready() && !self.is_full(&self.workers[*number]);
+        if let Some(suspect) = self.suspicion.drawn().filter(|_| *demand == Demand::Any).filter(is_free) {
+            return Some(Choice::at_once(suspect, false));
+        }
+        let suited = self.best_free(demand, |worker| worker.suits(demand));
+        let other = if matches!(demand, Demand::Prefer(_)) {
+            self.best_free(demand, |worker| !worker.suits(demand))
+        } else {
+            None
+        };
         let seconds = |number: usize| self.seconds_to_finish(number, self.workers[number].in_flight, demand);
         let worker = match (suited, other) {
             (Some(suited), Some(other))
@@ -161,22 +206,24 @@ impl Pool {
             }
             _ => suited.or(other)?,
         };
-        let mut choice = Choice {
-            worker,
-            spills: Some(worker) == other,
-            duration: Duration::ZERO,
-            better_off_waiting: 0,
-            patience: Duration::ZERO,
-        };
+        let mut choice = Choice::at_once(worker, Some(worker) == other);
         if let Some(limit) = self.policy.concurrency {
             self.weigh_waiting(now, demand, limit, seconds(worker), &mut choice);
         }
         Some(choice)
     }
 
+    fn candidates(&self, demand: &Demand) -> impl Iterator<Item = (usize, &Worker)> {
+        self.workers.iter().enumerate().filter(move |(number, worker)| {
+            worker.is_ready()
+                && demand.allows(&worker.devices)
+                && !(self.suspicion.sits_out(*number) && *demand == Demand::Any)
+        })
+    }
+
     /// Among equals it is the one chosen longest ago, so ties rotate.
-    fn best_free(&self, allowed: impl Fn(&Worker) -> bool) -> Option<usize> {
-        let free = self.workers.iter().enumerate().filter(|(_, w)| w.ready && !self.is_full(w) && allowed(w));
+    fn best_free(&self, demand: &Demand, allowed: impl Fn(&Worker) -> bool) -> Option<usize> {
+        let free = self.candidates(demand).filter(|(_, worker)| !self.is_full(worker) && allowed(worker));
         let best = free.min_by(|(_, a), (_, b)| a.cost.total_cmp(&b.cost).then(a.last_grant.cmp(&b.last_grant)));
         best.map(|(number, _)| number)
     }
@@ -184,10 +231,7 @@ impl Pool {
     /// Late binding: compares the free worker, which would take `seconds_now`, with the full ones that are faster.
     fn weigh_waiting(&self, now: Instant, demand: &Demand, limit: usize, seconds_now: f64, choice: &mut Choice) {
         let (mut slots_per_second, mut saving_per_second) = (0.0, 0.0);
-        for (number, worker) in self.workers.iter().enumerate() {
-            if !worker.ready || !self.is_full(worker) || (matches!(demand, Demand::Only(_)) && !worker.suits(demand)) {
-                continue;
-            }
+        for (number, worker) in self.candidates(demand).filter(|(_, worker)| self.is_full(worker)) {
             let saving = seconds_now - self.seconds_to_finish(number, limit - 1, demand);
             if saving > 0.0 {
                 // One that has finished nothing for longer than usual is on a long request.

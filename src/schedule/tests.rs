@@ -25,14 +25,20 @@ struct Bench {
 
 impl Bench {
     fn new(policy: Policy, workers: usize) -> Self {
+        Self::seeded(policy, workers, 1)
+    }
+
+    fn seeded(policy: Policy, workers: usize, seed: u64) -> Self {
         let now = Instant::now();
-        let mut scheduler = Scheduler::new(now, policy, (0..workers).map(|slot| vec![slot]));
-        (0..workers).for_each(|worker| scheduler.set_ready(now, worker, true));
+        let mut scheduler = Scheduler::new(now, policy, seed);
+        (0..workers).for_each(|worker| scheduler.seat(now, worker, vec![worker]));
+        (0..workers).for_each(|worker| scheduler.set_presence(now, worker, Presence::Ready));
         Self { scheduler, now }
     }
 
     fn submit(&mut self, demand: Demand, waiter: u32) -> Admission {
-        self.scheduler.submit(self.now, Request { demand, arrived: self.now, deadline: None }, || waiter)
+        self.scheduler
+            .submit(self.now, Request { demand, arrived: self.now, requeued: None, deadline: None }, || waiter)
     }
 
     #[track_caller]
@@ -161,7 +167,7 @@ fn a_preference_holds_until_waiting_costs_more_than_moving() {
 #[test]
 fn a_preference_for_a_worker_that_is_down_spills_at_once_and_a_pin_waits() {
     let mut bench = Bench::new(POLICY, 2);
-    bench.scheduler.set_ready(bench.now, 0, false);
+    bench.scheduler.set_presence(bench.now, 0, Presence::Awaited);
     assert_eq!(bench.granted(prefer(0)).reason, Reason::Spill);
     bench.queued(only(0), 1);
     assert_eq!(bench.granted(Demand::Any).worker, 1);
@@ -219,7 +225,7 @@ fn a_request_does_not_hold_out_until_its_deadline_has_passed() {
     let deadline = bench.now + Duration::from_secs(1);
     bench.scheduler.submit(
         bench.now,
-        Request { demand: prefer(0), arrived: bench.now, deadline: Some(deadline) },
+        Request { demand: prefer(0), arrived: bench.now, requeued: None, deadline: Some(deadline) },
         || 2,
     );
     bench.now = bench.scheduler.next_deadline().unwrap();
@@ -257,4 +263,77 @@ fn without_a_limit_a_preference_still_spills_past_a_long_request() {
     bench.release(soon_after);
     bench.wait(300);
     assert_eq!(bench.granted(prefer(0)).reason, Reason::Spill);
+}
+
+/// Sends requests one by one, and gives the first worker convicted with the count of its failures.
+fn first_convict(
+    workers: usize,
+    seed: u64,
+    count: usize,
+    demand: Demand,
+    mut outcome: impl FnMut(usize) -> Outcome,
+) -> Option<(usize, usize)> {
+    let (mut bench, mut failures) = (Bench::seeded(POLICY, workers, seed), vec![0; workers]);
+    (0..count).find_map(|_| {
+        let grant = bench.granted(demand);
+        let (worker, outcome) = (grant.worker, outcome(grant.worker));
+        failures[worker] += usize::from(outcome == Outcome::Failed);
+        bench.scheduler.release(bench.now, grant, outcome);
+        bench.scheduler.take_convict().map(|convict| (convict, failures[convict]))
+    })
+}
+
+fn fails_if(condition: bool) -> Outcome {
+    if condition { Outcome::Failed } else { Outcome::Served }
+}
+
+#[test]
+fn a_worker_that_fails_while_a_peer_succeeds_is_convicted_after_nine_failures() {
+    for (seed, (workers, sick)) in [(2, 1), (4, 1), (4, 3), (16, 2)].repeat(20).into_iter().enumerate() {
+        let (convict, failures) =
+            first_convict(workers, seed as u64, 2000, Demand::Any, |worker| fails_if(worker < sick)).unwrap();
+        assert!(convict < sick && failures == 9, "seed {seed}: worker {convict} after {failures}");
+    }
+}
+
+#[test]
+fn requests_that_fail_anywhere_or_are_pinned_convict_nobody() {
+    assert_eq!(first_convict(1, 0, 100, Demand::Any, |_| Outcome::Failed), None);
+    assert_eq!(first_convict(2, 0, 100, only(0), |_| Outcome::Failed), None);
+    for workers in [2, 3, 4, 16] {
+        // In step with the rotation, in bursts, and always.
+        for (period, bad) in [(2, 1), (3, 1), (4, 1), (4, 3), (16, 1), (100, 50), (10, 9), (1, 1)] {
+            let mut sent = 0..;
+            let outcome = |_| fails_if(sent.next().unwrap() % period < bad);
+            assert_eq!(
+                first_convict(workers, 1, 3000, Demand::Any, outcome),
+                None,
+                "{workers} workers, {bad} in {period}"
+            );
+        }
+    }
+}
+
+#[test]
+fn a_suspect_is_not_left_idle_behind_a_long_request() {
+    let mut bench = Bench::new(SERIAL, 2);
+    let (failing, _long) = (bench.granted(Demand::Any), bench.granted(Demand::Any));
+    bench.scheduler.release(bench.now, failing, Outcome::Failed);
+    bench.queued(Demand::Any, 1);
+    bench.scheduler.observe(bench.now + Duration::from_secs(1), |_| 0.0);
+    assert_eq!(bench.decisions(), [(1, Ok(0))]);
+}
+
+#[test]
+fn requests_wait_for_a_worker_that_is_expected_and_for_no_other() {
+    let mut bench = Bench::new(POLICY, 2);
+    (0..2).for_each(|worker| bench.scheduler.set_presence(bench.now, worker, Presence::Awaited));
+    for (waiter, demand) in [(1, only(0)), (2, prefer(0)), (3, Demand::Any)] {
+        bench.queued(demand, waiter);
+    }
+    bench.scheduler.set_presence(bench.now, 0, Presence::Absent);
+    assert_eq!(bench.decisions(), [(1, Err(Refusal::Unavailable))]);
+    assert!(matches!(bench.submit(only(0), 4), Admission::Refused(Refusal::Unavailable)));
+    bench.scheduler.set_presence(bench.now, 1, Presence::Ready);
+    assert_eq!(bench.decisions().len(), 2);
 }

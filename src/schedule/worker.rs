@@ -2,11 +2,12 @@
 
 use std::time::{Duration, Instant};
 
-use super::Demand;
+use super::suspicion::ChosenBy;
+use super::{Demand, Presence};
 
 pub(super) struct Worker {
     pub devices: Vec<usize>,
-    pub ready: bool,
+    pub presence: Presence,
     pub in_flight: usize,
     /// The number of the last grant that went to it.
     pub last_grant: u64,
@@ -21,13 +22,18 @@ pub(super) struct Worker {
 pub(super) struct Start {
     pub at: Instant,
     pub is_pinned: bool,
+    pub chosen_by: ChosenBy,
     /// The others on its worker. A later count would be biased, since long requests collect company.
     pub crowd: usize,
 }
 
 impl Worker {
     pub fn new(now: Instant, devices: Vec<usize>) -> Self {
-        Self { devices, ready: false, in_flight: 0, last_grant: 0, cost: 0.0, last_progress: now }
+        Self { devices, presence: Presence::Absent, in_flight: 0, last_grant: 0, cost: 0.0, last_progress: now }
+    }
+
+    pub fn is_ready(&self) -> bool {
+        self.presence == Presence::Ready
     }
 
     /// Whether it is on a device that the demand names.
@@ -42,12 +48,12 @@ impl Worker {
         now.saturating_duration_since(self.last_progress)
     }
 
-    pub fn begin(&mut self, now: Instant, is_pinned: bool) -> Start {
+    pub fn begin(&mut self, now: Instant, is_pinned: bool, chosen_by: ChosenBy) -> Start {
         if self.in_flight == 0 {
             self.last_progress = now;
         }
         self.in_flight += 1;
-        Start { at: now, is_pinned, crowd: self.in_flight - 1 }
+        Start { at: now, is_pinned, chosen_by, crowd: self.in_flight - 1 }
     }
 
     pub fn end(&mut self, now: Instant) {

@@ -6,7 +6,9 @@ use std::time::{Duration, Instant};
 use super::Scenario;
 use super::machine::Machine;
 use crate::config::Balance;
-use crate::schedule::{self, Admission, Demand, ForeignLoad, Grant, Outcome, Policy, Refusal, Scheduler, Ticket};
+use crate::schedule::{
+    self, Admission, Demand, ForeignLoad, Grant, Outcome, Policy, Presence, Refusal, Scheduler, Ticket,
+};
 
 /// A request's number, with its worker or why it got none.
 pub(super) type Placement = (usize, Result<usize, Refusal>);
@@ -46,10 +48,12 @@ impl Real {
         let (origin, workers) = (Instant::now(), scenario.speeds.len());
         let Scenario { concurrency, queue, spill_after, .. } = *scenario;
         let policy = Policy { balance, concurrency, queue, spill_after };
+        let mut scheduler = Scheduler::new(origin, policy, scenario.seed);
+        (0..workers).for_each(|gpu| scheduler.seat(origin, gpu, vec![gpu]));
         let watched = if balance == Balance::Gpu { workers } else { 0 };
         Self {
             origin,
-            scheduler: Scheduler::new(origin, policy, (0..workers).map(|gpu| vec![gpu])),
+            scheduler,
             workers,
             loads: (0..watched).map(|_| ForeignLoad::new(origin)).collect(),
             tickets: HashMap::new(),
@@ -65,7 +69,12 @@ impl Real {
 
 impl Contender for Real {
     fn submit(&mut self, now: f64, request: usize, demand: Demand, deadline: Option<f64>) {
-        let wanted = schedule::Request { demand, arrived: self.at(now), deadline: deadline.map(|at| self.at(at)) };
+        let wanted = schedule::Request {
+            demand,
+            arrived: self.at(now),
+            requeued: None,
+            deadline: deadline.map(|at| self.at(at)),
+        };
         match self.scheduler.submit(wanted.arrived, wanted, || request) {
             Admission::Granted(grant) => self.immediate.push((request, Ok(grant))),
             Admission::Refused(refusal) => self.immediate.push((request, Err(refusal))),
@@ -104,7 +113,7 @@ impl Contender for Real {
     }
 
     fn set_ready(&mut self, now: f64, worker: usize, ready: bool) {
-        self.scheduler.set_ready(self.at(now), worker, ready);
+        self.scheduler.set_presence(self.at(now), worker, if ready { Presence::Ready } else { Presence::Awaited });
     }
 
     fn poll(&mut self, now: f64, machines: &mut [Machine]) {

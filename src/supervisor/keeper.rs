@@ -17,9 +17,11 @@ use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::signal::unix::{SignalKind, signal};
 
+use crate::processes;
+
 pub const SUBCOMMAND: &str = "keep-worker";
 /// A process may fork between being listed and being killed, so killing repeats.
-const KILL_AGAIN_AFTER: Duration = Duration::from_millis(50);
+pub(super) const KILL_AGAIN_AFTER: Duration = Duration::from_millis(50);
 
 /// The first line that a keeper reads. Orders follow.
 #[derive(Serialize, Deserialize)]
@@ -44,6 +46,8 @@ pub(super) enum Report {
     Ended {
         how: String,
     },
+    /// No descendant is left. A keeper that ends without saying this was killed.
+    Clean,
 }
 
 pub(super) fn send(mut link: &UnixStream, message: &impl Serialize) -> io::Result<()> {
@@ -68,7 +72,10 @@ pub async fn keep() -> io::Result<()> {
     let job: Job = serde_json::from_str(&orders.next_line().await?.unwrap_or_default())?;
     let worker = match start(&job) {
         Ok(worker) => worker,
-        Err(error) => return send(&link, &Report::Ended { how: cannot_start(&job, &error) }),
+        Err(error) => {
+            send(&link, &Report::Ended { how: cannot_start(&job, &error) })?;
+            return send(&link, &Report::Clean);
+        }
     };
     // From here on a broken link must not end the keeper: it still has to clean up.
     let _ = send(&link, &Report::Started { pid: worker.as_raw_pid().unsigned_abs() });
@@ -93,7 +100,7 @@ pub async fn keep() -> io::Result<()> {
                 }
                 Ok(Some(_)) => {}
                 Ok(None) => break,
-                Err(_no_child_is_left) => return Ok(()),
+                Err(_no_child_is_left) => return send(&link, &Report::Clean).or(Ok(())),
             }
         }
         if killing {
@@ -140,8 +147,10 @@ fn describe_exit(status: ExitStatus) -> String {
 /// Signals the worker's group, and each descendant outside it. Each gets a signal once, since
 /// servers take a second SIGTERM for an order to hurry.
 fn signal_all(worker: Pid, signals: &[Signal]) {
-    let (inside, outside): (Vec<_>, Vec<_>) =
-        descendants().into_iter().partition(|pid| process::getpgid(Some(*pid)) == Ok(worker));
+    let (inside, outside): (Vec<_>, Vec<_>) = processes::descendants(process::getpid())
+        .into_iter()
+        .map(|entry| entry.pid)
+        .partition(|pid| process::getpgid(Some(*pid)) == Ok(worker));
     // A process that is already gone is no failure.
     for signal in signals {
         if !inside.is_empty() || outside.is_empty() {
@@ -151,23 +160,4 @@ fn signal_all(worker: Pid, signals: &[Signal]) {
             let _ = process::kill_process(*pid, *signal);
         }
     }
-}
-
-fn descendants() -> Vec<Pid> {
-    let with_parent = |entry: io::Result<std::fs::DirEntry>| {
-        let entry = entry.ok()?;
-        let pid = Pid::from_raw(entry.file_name().to_str()?.parse().ok()?)?;
-        // `pid (name) state parent …`, where the name may hold any bytes.
-        let stat = std::fs::read(entry.path().join("stat")).ok()?;
-        let parent = String::from_utf8_lossy(&stat).rsplit_once(')')?.1.split_whitespace().nth(1)?.parse().ok()?;
-        Some((pid, Pid::from_raw(parent)?))
-    };
-    let mut others: Vec<_> = std::fs::read_dir("/proc").into_iter().flatten().filter_map(with_parent).collect();
-    let mut family = vec![process::getpid()];
-    let mut visited = 0;
-    while let Some(&parent) = family.get(visited) {
-        family.extend(others.extract_if(.., |(_, its_parent)| *its_parent == parent).map(|(pid, _)| pid));
-        visited += 1;
-    }
-    family.split_off(1)
 }

@@ -6,16 +6,24 @@ use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{self, UnixDatagram};
 
 use anyhow::{Context, bail};
+use rustix::process::Pid;
 use socket2::{Domain, Socket, Type};
+
+use crate::processes;
 
 /// Below Kubernetes' node ports and the kernel's ephemeral ones. A worker may load for minutes
 /// before it binds, and an outgoing connection could take an ephemeral port meanwhile.
 const PORTS: Range<u16> = 20_000..30_000;
 
+/// These have a daemon run the server, so its socket belongs to no descendant of the command.
+const LAUNCHERS: [&str; 10] =
+    ["docker", "docker-compose", "podman", "podman-remote", "nerdctl", "ctr", "systemd-run", "srun", "ssh", "kubectl"];
+
 pub(super) struct Ports {
     /// Only moves on, so a successor never inherits the port of a worker that has just died.
     next: u16,
-    spoken_for: Vec<u16>,
+    /// By servers that something else runs, which may not have bound them yet.
+    pub spoken_for: Vec<u16>,
 }
 
 /// A port that no gpulb on this host hands out again until this is dropped.
@@ -52,6 +60,21 @@ fn try_claim(port: u16) -> std::io::Result<Claim> {
     // Without SO_REUSEADDR, as the strictest of servers would.
     Socket::new(Domain::IPV4, Type::STREAM, None)?.bind(&SocketAddr::from((Ipv4Addr::UNSPECIFIED, port)).into())?;
     Ok(Claim { port, _lock: lock })
+}
+
+/// Whether a process that is not below `keeper` provably listens at this port. It blocks.
+pub(super) fn has_a_stranger(port: u16, keeper: Pid) -> bool {
+    let (mut listeners, family) = (processes::listeners(port), processes::descendants(keeper));
+    for member in &family {
+        match processes::open_files(member.pid) {
+            Ok(files) => listeners.retain(|listener| files.iter().all(|(_, target)| target != listener)),
+            Err(error) if error.kind() == std::io::ErrorKind::NotFound => {}
+            // It runs as another user, so it may well be the one.
+            Err(_) => return false,
+        }
+    }
+    let may_have_delegated = family.iter().any(|member| LAUNCHERS.contains(&member.name.as_str()));
+    !listeners.is_empty() && !family.is_empty() && !may_have_delegated
 }
 
 #[cfg(test)]

@@ -8,7 +8,7 @@ use http::{HeaderValue, Method, Request, Response};
 use http_body_util::{BodyExt, Limited};
 
 use crate::config::{Protocol, Ready};
-use crate::failure::GrpcStatus;
+use crate::failure::{Failure, GrpcStatus};
 use crate::protocol::grpc::{self, Decoded};
 use crate::protocol::health::{CHECK_PATH, HealthRequest, HealthResponse};
 use crate::upstream::{Channel, Endpoint, Obstacle, RequestBody, ResponseBody, SendError, connect};
@@ -28,6 +28,8 @@ pub(super) enum Miss {
     NotReady(String),
     #[error("its probe has got no answer")]
     NoAnswer,
+    #[error("another process has taken its port {0}")]
+    PortTaken(u16),
 }
 
 impl From<Obstacle> for Miss {
@@ -141,7 +143,7 @@ async fn send(
     let endpoint = Endpoint::new(address.clone(), address.clone(), 1);
     endpoint.send(0, channel, address, request).await.map_err(|error| match error {
         SendError::Unsent(_, obstacle) => obstacle.into(),
-        SendError::Failed(cause) | SendError::Upload(cause) => {
+        SendError::Failed(cause, _) | SendError::Upload(Failure { message: cause, .. }) => {
             Miss::NotUnderstood(format!("the probe of {address} failed: {cause}"))
         }
     })

@@ -2,19 +2,26 @@
 
 use std::io;
 use std::os::fd::OwnedFd;
+use std::os::unix::process::CommandExt;
 use std::path::Path;
+use std::process::Command;
+use std::sync::Arc;
 
-use rustix::process::{Pid, Signal, kill_process_group};
+use rustix::process::Pid;
 use tokio::io::{AsyncBufReadExt, BufReader, Lines};
 use tokio::net::UnixStream;
-use tokio::process::{Child, Command};
 
 use super::keeper::{self, Job, Order, Report};
+use super::orphans::Orphans;
 use super::output::Output;
 use crate::config::Launch;
+use crate::processes;
 
 pub(super) struct Process {
-    keeper: Child,
+    pub keeper: Pid,
+    /// In clock ticks since boot.
+    keeper_started: u64,
+    orphans: Arc<Orphans>,
     /// Closing it, as gpulb's death does, makes the keeper kill everything.
     link: Lines<BufReader<UnixStream>>,
     orders: std::os::unix::net::UnixStream,
@@ -24,7 +31,7 @@ pub(super) struct Process {
 }
 
 impl Process {
-    pub fn spawn(launch: Launch, workdir: &Path) -> io::Result<Self> {
+    pub fn spawn(launch: Launch, workdir: &Path, orphans: Arc<Orphans>) -> io::Result<Self> {
         let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
         let (printed, print) = io::pipe()?;
         let output = Output::follow(printed)?;
@@ -38,11 +45,14 @@ impl Process {
             // Ctrl-C goes to the terminal's process group, and must reach gpulb alone.
             .process_group(0)
             .spawn()?;
+        let keeper = Pid::from_child(&keeper);
+        let keeper_started = processes::entry(keeper).map_or(u64::MAX, |entry| entry.started);
         // Not as arguments, or `pkill -f server.py` would hit the keeper too.
         keeper::send(&ours, &Job { words: launch.words, env: launch.env, workdir: workdir.into() })?;
         ours.set_nonblocking(true)?;
         let link = BufReader::new(UnixStream::from_std(ours.try_clone()?)?).lines();
-        Ok(Self { keeper, link, orders: ours, output, pid: None, ended: false })
+        orphans.add_keeper(keeper);
+        Ok(Self { keeper, keeper_started, orphans, link, orders: ours, output, pid: None, ended: false })
     }
 
     /// Of the command, while it runs.
@@ -55,24 +65,24 @@ impl Process {
         let _ = keeper::send(&self.orders, &order);
     }
 
-    /// `Ended` comes exactly once. `None` follows when no descendant is left. Safe to cancel.
-    pub async fn next_report(&mut self) -> Option<Report> {
+    /// `Ended` comes exactly once, and `Clean` last. Safe to cancel.
+    pub async fn next_report(&mut self) -> Report {
         let line = self.link.next_line().await.ok().flatten();
         let report = match line.and_then(|line| serde_json::from_str(&line).ok()) {
             Some(report) => report,
-            None if self.ended => return None,
-            None => {
-                if let Some(group) = self.pid.and_then(|pid| Pid::from_raw(pid.try_into().ok()?)) {
-                    let _ = kill_process_group(group, Signal::KILL);
-                }
-                Report::Ended { how: "was killed, since its keeper process died".to_owned() }
+            None if self.ended => {
+                self.orphans.remove_keeper(self.keeper);
+                self.orphans.kill(self.keeper_started).await;
+                Report::Clean
             }
+            None => Report::Ended { how: "was killed, since its keeper process died".to_owned() },
         };
         match report {
             Report::Started { pid } => self.pid = Some(pid),
             Report::Ended { .. } => (self.pid, self.ended) = (None, true),
+            Report::Clean => self.orphans.remove_keeper(self.keeper),
         }
-        Some(report)
+        report
     }
 
     pub fn last_lines(&self) -> String {
@@ -82,10 +92,5 @@ impl Process {
     pub async fn last_lines_after_exit(&mut self) -> String {
         self.output.catch_up().await;
         self.last_lines()
-    }
-
-    pub async fn reap(mut self) {
-        let _ = self.keeper.wait().await;
-        self.output.catch_up().await;
     }
 }

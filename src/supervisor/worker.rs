@@ -1,95 +1,99 @@
 //! The task that looks after one worker.
 
-use std::collections::BTreeMap;
+mod commentary;
+
 use std::future::pending;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
-use http::uri::Authority;
-use humantime::format_duration;
-use tokio::sync::{Notify, watch};
-use tracing::{debug, error, info, warn};
+use tokio::sync::watch;
+use tracing::{Instrument, Span, info};
 
+use self::commentary::Commentary;
 use super::Context;
+use super::blueprint::Blueprint;
 use super::keeper::{Order, Report};
-use super::ports::Claim;
-use super::probe::{Miss, Probe};
+use super::probe::Miss;
 use super::process::Process;
-use crate::config::{GRPC_PORT, HTTP_PORT, Origin, Supervised};
-use crate::dispatch::Generation;
-use crate::fleet::{Upstream, Worker, WorkerStatus};
-use crate::lifecycle::{Action, Event, Lifecycle, State, Timeouts};
-use crate::upstream::Endpoint;
+use super::run::Run;
+use super::vigil::{Load, Vigil};
+use crate::device::join_ids;
+use crate::dispatch::{Alarm, Dispatcher, Posting};
+use crate::fleet::{Worker, WorkerStatus};
+use crate::lifecycle::silence::Verdict;
+use crate::lifecycle::{Action, Event, Lifecycle, State, Wish};
 
 /// A worker that is not ready is probed after a tenth of the time that it has not been, within these.
 const QUICKEST_PROBE: Duration = Duration::from_millis(25);
 const SLOWEST_PROBE: Duration = Duration::from_secs(1);
 /// Rare, since our own worker's exit is seen at once and each probe is a line in its access log.
 const READY_PROBE: Duration = Duration::from_secs(5);
-/// When the log first says why a worker is still not ready. It then doubles.
-const FIRST_REMINDER: Duration = Duration::from_secs(10);
+/// After a broken connection a worker gets no requests until its probe passes, or for this long. A
+/// process that is dying may keep its port open for a while, and would lose each of them.
+const LONGEST_PAUSE: Duration = Duration::from_secs(2);
+const COUNT_REQUESTS_EVERY: Duration = Duration::from_millis(20);
+
+#[derive(Clone)]
+pub(super) struct Orders {
+    pub wish: Wish,
+    /// For the run that `wish` calls for.
+    pub blueprint: Arc<Blueprint>,
+    /// Whether requests should wait for it while it is not ready.
+    pub is_expected: bool,
+    pub upstream: String,
+    /// From the newest config whatever the worker runs, so that an edit can hurry a drain.
+    pub drain_timeout: Duration,
+}
 
 struct Task {
     context: Arc<Context>,
-    upstream: usize,
-    number: usize,
+    worker: Arc<Worker>,
+    dispatcher: Arc<Dispatcher>,
+    orders: Orders,
+    /// Of the current or last run.
+    blueprint: Arc<Blueprint>,
     life: Lifecycle,
-    entered: Instant,
     run: Option<Run>,
     /// Present in the states that probe.
     probing: Option<BoxFuture<'static, Result<(), Miss>>>,
-    last_miss: String,
-    next_reminder: Duration,
-}
-
-/// What belongs to one generation.
-struct Run {
-    generation: Arc<Generation>,
-    probe: Arc<Probe>,
-    process: Option<Process>,
-    ports: BTreeMap<String, Claim>,
-}
-
-pub(super) async fn supervise(
-    context: Arc<Context>,
-    upstream: usize,
-    number: usize,
-    mut orders: watch::Receiver<Event>,
-) {
-    let plan = &context.fleet.upstreams[upstream].workers[number].plan;
-    let timeouts = match &plan.origin {
-        Origin::Supervised(config) => Some(Timeouts { start: config.start_timeout, stop: config.stop_timeout }),
-        Origin::External { .. } => None,
-    };
-    let mut task = Task {
-        context: context.clone(),
-        upstream,
-        number,
-        life: Lifecycle::new(timeouts, fastrand::u64(..)),
-        entered: Instant::now(),
-        run: None,
-        probing: None,
-        last_miss: String::new(),
-        next_reminder: FIRST_REMINDER,
-    };
-    if let Origin::External { http, grpc } = &plan.origin {
-        task.run = Some(task.new_run(http.clone(), grpc.clone(), true));
-    }
-    let first = *orders.borrow_and_update();
-    task.apply(first);
-    while task.life.state() != State::Stopped {
-        if let Some(event) = task.next_event(&mut orders).await {
-            task.apply(event);
-        }
-    }
+    vigil: Option<Vigil>,
+    paused_until: Option<Instant>,
+    commentary: Commentary,
 }
 
 enum Happening {
-    Event(Event),
-    Report(Option<Report>),
+    Orders(Orders),
+    Report(Report),
+    Alarm(Alarm),
     Probed(Result<(), Miss>),
+    Time,
+}
+
+/// Ends once the worker is stopped for good, which dropping the orders' sender also asks for.
+pub(super) async fn supervise(
+    context: Arc<Context>,
+    worker: Arc<Worker>,
+    dispatcher: Arc<Dispatcher>,
+    mut inbox: watch::Receiver<Orders>,
+) {
+    inbox.mark_changed();
+    let orders = inbox.borrow().clone();
+    let blueprint = orders.blueprint.clone();
+    let timeouts = blueprint.timeouts(orders.drain_timeout);
+    let life = Lifecycle::new(Instant::now(), timeouts, blueprint.is_supervised(), fastrand::u64(..));
+    let (run, probing, vigil, paused_until, commentary) = Default::default();
+    let mut task =
+        Task { context, worker, dispatcher, orders, blueprint, life, run, probing, vigil, paused_until, commentary };
+    loop {
+        let happening = task.next(&mut inbox).await;
+        let tags = task.tags();
+        task.react(happening).instrument(tags).await;
+        if task.is_ending() && task.life.state() == State::Stopped {
+            return;
+        }
+    }
 }
 
 /// Waits for ever where there is nothing to wait for.
@@ -101,215 +105,252 @@ async fn if_any<F: Future>(future: Option<F>) -> F::Output {
 }
 
 impl Task {
-    fn upstream(&self) -> &Upstream {
-        &self.context.fleet.upstreams[self.upstream]
+    /// At the highest level, so that `log.level` never strips the tags from a line that it keeps.
+    fn tags(&self) -> Span {
+        let plan = &self.worker.plan;
+        let gpu = if plan.devices.is_empty() { "none".to_owned() } else { join_ids(&plan.devices) };
+        tracing::error_span!("worker", upstream = %self.orders.upstream, %gpu, number = plan.number)
     }
 
-    fn worker(&self) -> &Worker {
-        &self.upstream().workers[self.number]
+    fn is_ending(&self) -> bool {
+        matches!(self.orders.wish, Wish::Stop | Wish::Kill)
     }
 
     fn process(&mut self) -> Option<&mut Process> {
         self.run.as_mut()?.process.as_mut()
     }
 
-    async fn next_event(&mut self, orders: &mut watch::Receiver<Event>) -> Option<Event> {
-        let (process, unreachable) =
-            self.run.as_mut().map(|run| (run.process.as_mut(), &run.generation.unreachable)).unzip();
-        let deadline = self.life.deadline().map(|deadline| tokio::time::sleep_until(deadline.into()));
-        let happening = tokio::select! {
+    fn in_flight(&self) -> usize {
+        self.dispatcher.in_flight(self.worker.plan.number)
+    }
+
+    async fn next(&mut self, inbox: &mut watch::Receiver<Orders>) -> Happening {
+        let recount = (self.life.state() == State::Draining).then(|| Instant::now() + COUNT_REQUESTS_EVERY);
+        let times =
+            [self.life.deadline(), self.paused_until, self.vigil.as_ref().map(|vigil| vigil.next_look), recount];
+        let timer = times.into_iter().flatten().min().map(|time| tokio::time::sleep_until(time.into()));
+        let has_last_orders = self.is_ending() && inbox.has_changed().is_err();
+        let (process, alarms) = self.run.as_mut().map(|run| (run.process.as_mut(), &mut run.alarms)).unzip();
+        tokio::select! {
             // An exit explains a refused connection or a failed probe, so it goes before them.
             biased;
-            Ok(()) = orders.changed() => Happening::Event(*orders.borrow_and_update()),
+            open = inbox.changed(), if !has_last_orders => Happening::Orders(match open {
+                Ok(()) => inbox.borrow_and_update().clone(),
+                Err(_) => Orders { wish: Wish::Stop, is_expected: false, ..self.orders.clone() },
+            }),
             report = if_any(process.flatten().map(Process::next_report)) => Happening::Report(report),
-            () = if_any(unreachable.map(Notify::notified)) => Happening::Event(Event::Unreachable),
+            Some(alarm) = if_any(alarms.map(|alarms| alarms.recv())) => Happening::Alarm(alarm),
             result = if_any(self.probing.as_mut()) => Happening::Probed(result),
-            () = if_any(deadline) => Happening::Event(Event::Deadline),
-        };
+            () = if_any(timer) => Happening::Time,
+        }
+    }
+
+    async fn react(&mut self, happening: Happening) {
         match happening {
-            Happening::Event(event) => Some(event),
+            Happening::Orders(orders) => self.on_orders(orders),
             Happening::Report(report) => self.on_report(report).await,
+            Happening::Alarm(Alarm::Unreachable) => self.apply(Event::Unreachable),
+            Happening::Alarm(Alarm::Failing) => self.apply(Event::Failing),
+            Happening::Alarm(Alarm::Broke) => {
+                (self.paused_until, self.probing) = (Some(Instant::now() + LONGEST_PAUSE), None);
+            }
             Happening::Probed(result) => self.on_probe(result),
-        }
-    }
-
-    async fn on_report(&mut self, report: Option<Report>) -> Option<Event> {
-        match report {
-            Some(Report::Started { pid }) => {
-                let ports =
-                    self.status().ports.iter().map(|(name, port)| format!(", {name} {port}")).collect::<String>();
-                info!("started: pid {pid}{ports}");
-                self.publish();
-                None
-            }
-            Some(Report::Ended { how }) => {
-                if self.life.state() == State::Stopping {
-                    info!("{how}");
-                    self.publish();
-                    return None;
-                }
-                // No request may be sent while its last words are awaited.
-                self.apply(Event::Exited);
-                let last_lines = self.process()?.last_lines_after_exit().await;
-                error!("{how}{last_lines}");
-                None
-            }
-            None => {
-                self.run.take()?.process?.reap().await;
-                Some(Event::Gone)
-            }
-        }
-    }
-
-    fn on_probe(&mut self, result: Result<(), Miss>) -> Option<Event> {
-        self.probing = None;
-        let Err(miss) = result else { return Some(Event::ProbePassed) };
-        self.last_miss = match (&miss, self.process()) {
-            (Miss::NotListening(_), Some(_)) => format!("{miss}; it must listen on 127.0.0.1 at {{port}} or $PORT"),
-            _ => miss.to_string(),
-        };
-        debug!("probe failed: {miss}");
-        if self.life.state() != State::Ready && self.entered.elapsed() >= self.next_reminder {
-            let waited = format_duration(Duration::from_secs(self.entered.elapsed().as_secs()));
-            info!("not ready after {waited}: {}", self.last_miss);
-            self.next_reminder *= 2;
-        }
-        // A worker that is busy with a long request may not get round to the probe.
-        if matches!(miss, Miss::NoAnswer) {
-            if self.life.state() == State::Ready {
-                warn!("{miss}; it keeps its traffic, since it may only be busy");
-            }
-            self.schedule_probe();
-            return None;
-        }
-        Some(Event::ProbeFailed)
-    }
-
-    fn apply(&mut self, event: Event) {
-        let (before, now) = (self.life.state(), Instant::now());
-        let action = self.life.handle(now, event);
-        if self.life.state() != before {
-            self.announce(before, event, now);
-            (self.entered, self.next_reminder, self.probing) = (now, FIRST_REMINDER, None);
-            self.publish();
-        }
-        match action {
-            Some(Action::Spawn) => self.spawn(),
-            Some(Action::Terminate) => self.signal(Order::Terminate),
-            Some(Action::Kill) => {
-                if event == Event::Deadline {
-                    warn!("it or a child of it outlived stop_timeout; sending SIGKILL");
-                }
-                self.signal(Order::Kill);
-            }
-            None => {}
+            Happening::Time => self.on_time(Instant::now()),
         }
         if self.probing.is_none() {
             self.schedule_probe();
         }
     }
 
-    fn announce(&mut self, before: State, event: Event, now: Instant) {
-        let seconds = (now - self.entered).as_secs_f64();
-        match (self.life.state(), event) {
-            (State::Ready, _) if before == State::Starting => info!("ready after {seconds:.2}s"),
-            (State::Ready, _) => info!("ready again"),
-            (State::Unhealthy, Event::Unreachable) => {
-                warn!("took no connection; it gets no traffic until its probe passes");
+    fn on_orders(&mut self, orders: Orders) {
+        if self.life.progress().epoch.map(Wish::Run) == Some(orders.wish) {
+            self.blueprint = orders.blueprint.clone();
+        }
+        self.life.timeouts = self.blueprint.timeouts(orders.drain_timeout);
+        self.orders = orders;
+        self.apply(Event::Wish(self.orders.wish));
+        self.publish();
+    }
+
+    async fn on_report(&mut self, report: Report) {
+        match report {
+            Report::Started { pid } => self.commentary.started(pid, &self.status().ports),
+            Report::Ended { how } if self.life.state() == State::Stopping => info!("{how}"),
+            Report::Ended { how } => {
+                // No request may be sent while its last words are awaited.
+                self.dispatcher.withdraw(self.worker.plan.number, self.orders.is_expected);
+                let Some(process) = self.process() else { return };
+                let last_lines = process.last_lines_after_exit().await;
+                self.commentary.failed(format!("{how}{last_lines}"));
+                self.apply(Event::Exited);
             }
-            (State::Unhealthy, _) => {
-                warn!("gets no traffic until its probe passes: {}", self.last_miss)
+            Report::Clean => {
+                if let Some(mut process) = self.run.take().and_then(|run| run.process) {
+                    process.last_lines_after_exit().await;
+                }
+                self.apply(Event::Gone);
             }
-            (State::Stopping, Event::Deadline) => {
-                let last_lines = self.process().map(|process| process.last_lines()).unwrap_or_default();
-                error!("not ready after {seconds:.1}s (start_timeout): {}{last_lines}", self.last_miss);
+        }
+        self.publish();
+    }
+
+    fn on_probe(&mut self, result: Result<(), Miss>) {
+        self.probing = None;
+        if let Err(miss) = &result {
+            self.commentary.missed(miss, &self.life, self.blueprint.is_supervised());
+        }
+        let event = match result {
+            // It may be busy with a long request. The vigil decides.
+            Err(Miss::NoAnswer) => return,
+            Err(miss @ Miss::PortTaken(_)) => {
+                self.commentary.failed(format!("is given new ports, since {miss}"));
+                Event::Unusable
             }
-            (State::Backoff, _) => {
-                let pause = self.life.deadline().map_or(0.0, |restart| (restart - now).as_secs_f64());
-                info!("restarting in {pause:.1}s");
+            Err(Miss::NotListening(_)) if self.paused_until.is_some() => Event::Unreachable,
+            Err(_) => Event::ProbeFailed,
+            Ok(()) => Event::ProbePassed,
+        };
+        self.vigil = None;
+        self.apply(event);
+        if self.paused_until.take_if(|_| event == Event::ProbePassed).is_some() {
+            self.publish();
+        }
+    }
+
+    fn on_time(&mut self, now: Instant) {
+        if self.life.state() == State::Draining && self.in_flight() == 0 {
+            self.apply(Event::Idle);
+        }
+        if self.life.deadline().is_some_and(|deadline| deadline <= now) {
+            self.apply(Event::Deadline);
+        }
+        if self.paused_until.take_if(|until| *until <= now).is_some() {
+            self.publish();
+        }
+        if self.vigil.as_ref().is_some_and(|vigil| vigil.next_look <= now) {
+            self.look_for_life(now);
+        }
+    }
+
+    fn look_for_life(&mut self, now: Instant) {
+        let utilization = |slot| self.context.fleet.gpus.readings(slot, now).utilization.unwrap_or(0);
+        let load = Load {
+            has_requests: self.in_flight() > 0,
+            is_gpu_busy: self.worker.plan.slots().into_iter().any(|slot| utilization(slot) > 0),
+            longest_request: self.orders.drain_timeout,
+        };
+        let Some((vigil, run)) = self.vigil.as_mut().zip(self.run.as_ref()) else { return };
+        match vigil.look(now, run, load) {
+            Verdict::Alive => {}
+            Verdict::Frozen if self.blueprint.is_supervised() => {
+                self.commentary.failed("is frozen: it answers neither its probe nor a request".to_owned());
+                self.apply(Event::Unusable);
             }
-            _ => {}
+            Verdict::Quiet | Verdict::Frozen => self.apply(Event::Quiet),
+        }
+    }
+
+    fn apply(&mut self, event: Event) {
+        let (before, entered, now) = (self.life.progress(), self.life.entered(), Instant::now());
+        let action = self.life.handle(now, event);
+        if self.life.progress() != before || action.is_some() {
+            let (requests, last_lines) = (self.in_flight(), self.process().map(|process| process.last_lines()));
+            let change =
+                commentary::Change { before: before.state, lasted: now - entered, event, requests, last_lines };
+            self.commentary.changed(&self.life, change);
+            (self.probing, self.paused_until) = (None, None);
+            self.publish();
+        }
+        match action {
+            Some(Action::Spawn) => self.spawn(),
+            Some(Action::Terminate) => self.signal(Order::Terminate, event),
+            Some(Action::Kill) => self.signal(Order::Kill, event),
+            None => {}
         }
     }
 
     fn status(&self) -> WorkerStatus {
-        let ports = self.run.iter().flat_map(|run| &run.ports).map(|(name, claim)| (name.clone(), claim.port));
         WorkerStatus {
-            state: self.life.state(),
+            progress: self.life.progress(),
             pid: self.run.as_ref().and_then(|run| run.process.as_ref()?.pid()),
             restarts: self.life.restarts(),
-            ports: ports.collect(),
+            ports: self.run.as_ref().map(Run::ports).unwrap_or_default(),
+            last_failure: self.commentary.last_failure.clone(),
         }
     }
 
     /// Readiness goes before traffic, so that whoever got an answer also finds gpulb ready.
     fn publish(&self) {
-        *self.worker().status.lock() = self.status();
-        let ready = self.upstream().workers.iter().filter(|worker| worker.status.lock().state == State::Ready).count();
-        self.context.fleet.readiness.send_modify(|readiness| readiness.set_ready_workers(self.upstream, ready));
-        let serving = self.run.as_ref().filter(|_| self.life.state() == State::Ready);
-        self.upstream().dispatcher.serve(self.number, serving.map(|run| run.generation.clone()));
+        *self.worker.status.lock() = self.status();
+        self.context.fleet.refresh_readiness();
+        self.context.changed.notify_one();
+        let plan = &self.worker.plan;
+        match self.run.as_ref().filter(|_| self.life.state() == State::Ready) {
+            Some(_) if self.paused_until.is_some() => {}
+            Some(run) => self.dispatcher.serve(Posting {
+                number: plan.number,
+                slots: plan.slots(),
+                location: plan.location(),
+                device_header: join_ids(&plan.devices).parse().ok().filter(|_| !plan.devices.is_empty()),
+                protocol: self.blueprint.protocol,
+                host_header: self.blueprint.host_header,
+                generation: run.generation.clone(),
+            }),
+            None => self.dispatcher.withdraw(plan.number, self.orders.is_expected),
+        }
     }
 
     fn schedule_probe(&mut self) {
-        let Some(run) = &self.run else { return };
-        let pause = match self.life.state() {
-            State::Starting | State::Unhealthy => (self.entered.elapsed() / 10).clamp(QUICKEST_PROBE, SLOWEST_PROBE),
-            State::Ready if self.life.is_suspect() || run.process.is_none() => SLOWEST_PROBE,
-            State::Ready => READY_PROBE,
-            _ => return,
+        let state = self.life.state();
+        let Some(run) = self.run.as_ref().filter(|_| state != State::Stopping) else {
+            self.vigil = None;
+            return;
         };
-        let probe = run.probe.clone();
-        self.probing = Some(tokio::time::sleep(pause).then(|()| async move { probe.run().await }).boxed());
+        let is_unproved = matches!(state, State::Starting | State::Unhealthy);
+        let pause = if is_unproved {
+            (self.life.entered().elapsed() / 10).clamp(QUICKEST_PROBE, SLOWEST_PROBE)
+        } else if self.paused_until.is_some() && !self.life.is_suspect() {
+            QUICKEST_PROBE
+        } else if self.life.is_suspect() || run.process.is_none() || self.vigil.is_some() {
+            SLOWEST_PROBE
+        } else {
+            READY_PROBE
+        };
+        if state != State::Starting {
+            self.vigil.get_or_insert_with(|| Vigil::new(Instant::now() + pause));
+        }
+        let probe = run.probe(&self.blueprint, is_unproved);
+        self.probing = Some(tokio::time::sleep(pause).then(|()| probe).boxed());
     }
 
-    fn signal(&mut self, order: Order) {
+    fn signal(&mut self, order: Order, cause: Event) {
         let Some(run) = &mut self.run else { return };
-        run.generation.endpoint.close_idle_connections();
-        run.process.iter_mut().for_each(|process| process.order(order));
-    }
-
-    fn spawn(&mut self) {
-        let Origin::Supervised(config) = self.worker().plan.origin.clone() else { return };
-        self.last_miss = Miss::NoAnswer.to_string();
-        match self.start_process(&config) {
-            Ok(run) => self.run = Some(run),
-            Err(cause) => {
-                error!("could not be started: {cause:#}");
-                self.apply(Event::Exited);
+        // What a worker sent before it exited may still be read.
+        if cause == Event::Exited {
+            run.generation.endpoint.close_idle_connections();
+        } else {
+            run.generation.endpoint.sever();
+        }
+        match &mut run.process {
+            Some(process) => process.order(order),
+            None => {
+                self.run = None;
                 self.apply(Event::Gone);
             }
         }
     }
 
-    fn start_process(&self, config: &Supervised) -> anyhow::Result<Run> {
-        let named = config.ports();
-        let mut claims = BTreeMap::new();
-        for name in named.iter().copied().filter(|name| *name != HTTP_PORT).chain([HTTP_PORT]) {
-            claims.insert(name.to_owned(), self.context.ports.lock().claim()?);
+    fn spawn(&mut self) {
+        self.blueprint = self.orders.blueprint.clone();
+        self.life.timeouts = self.blueprint.timeouts(self.orders.drain_timeout);
+        self.vigil = None;
+        match Run::start(&self.context, &self.blueprint, self.worker.plan.number) {
+            Ok(run) => self.run = Some(run),
+            Err(cause) => {
+                self.commentary.failed(format!("could not be started: {cause:#}"));
+                self.apply(Event::Exited);
+                self.apply(Event::Gone);
+            }
         }
-        let ports: BTreeMap<_, _> = claims.iter().map(|(name, claim)| (name.clone(), claim.port)).collect();
-        let address = |name| Authority::try_from(format!("127.0.0.1:{}", ports.get(name).unwrap_or(&ports[HTTP_PORT])));
-        // A command that names only {grpc_port} has no HTTP port to wait for.
-        let has_http = named.contains(HTTP_PORT) || !named.contains(GRPC_PORT);
-        let run = self.new_run(address(HTTP_PORT)?, address(GRPC_PORT)?, has_http);
-
-        let launch = self.worker().plan.launch(config, &ports, &self.context.own_path);
-        let process = Process::spawn(launch, &config.workdir.value)?;
-        Ok(Run { process: Some(process), ports: claims, ..run })
-    }
-
-    fn new_run(&self, http: Authority, grpc: Authority, has_http: bool) -> Run {
-        let config = &self.upstream().config;
-        let probe = Probe {
-            kind: config.ready.clone(),
-            protocol: config.protocol,
-            http: http.clone(),
-            grpc: grpc.clone(),
-            has_http,
-        };
-        let endpoint = Endpoint::new(http, grpc, self.context.traffic_threads);
-        let generation = Arc::new(Generation { endpoint, unreachable: Notify::new() });
-        Run { generation, probe: Arc::new(probe), process: None, ports: BTreeMap::new() }
     }
 }

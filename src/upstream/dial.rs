@@ -5,8 +5,11 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use http::uri::Authority;
+use parking_lot::Mutex;
 use rustix::io::Errno;
 use tokio::net::TcpStream;
+use tokio::task::AbortHandle;
+use tokio_util::sync::CancellationToken;
 
 /// Long enough for two dropped SYNs.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
@@ -26,6 +29,34 @@ pub enum Obstacle {
     /// The connection closed first, or the worker declined the stream.
     #[error("{0}")]
     Declined(String),
+}
+
+/// Owns the tasks that drive one endpoint's connections.
+#[derive(Default)]
+pub(super) struct Dialer {
+    tasks: Mutex<Vec<AbortHandle>>,
+    pub severed: CancellationToken,
+}
+
+impl Dialer {
+    /// A connection's errors reach the requests that they concern, so its own result is dropped.
+    pub fn drive(&self, connection: impl Future<Output: Send> + Send + 'static) -> AbortHandle {
+        let task = tokio::spawn(connection).abort_handle();
+        let mut tasks = self.tasks.lock();
+        if self.severed.is_cancelled() {
+            task.abort();
+        }
+        if tasks.len() == tasks.capacity() {
+            tasks.retain(|task| !task.is_finished());
+        }
+        tasks.push(task.clone());
+        task
+    }
+
+    pub fn sever(&self) {
+        self.severed.cancel();
+        self.tasks.lock().drain(..).for_each(|task| task.abort());
+    }
 }
 
 pub async fn connect(address: &Authority) -> Result<TcpStream, Obstacle> {

@@ -4,7 +4,7 @@ use std::error::Error;
 use std::pin::Pin;
 use std::sync::{Arc, Weak};
 use std::task::{Context, Poll, ready};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use http::uri::Authority;
 use http::{HeaderValue, Request, Response, header};
@@ -13,13 +13,17 @@ use hyper::body::Incoming;
 use hyper::client::conn::http1::{self, SendRequest};
 use hyper_util::rt::TokioIo;
 use parking_lot::Mutex;
+use tokio::sync::oneshot;
 
-use super::body::Polled;
+use super::dial::Dialer;
 use super::reply_first::ReplyFirst;
+use super::response::Polled;
 use super::{IDLE_LIMIT, Obstacle, RequestBody, ResponseBody, SendError, connect};
-use crate::failure::describe;
+use crate::failure::{Failure, describe};
 
 const MAX_IDLE_CONNECTIONS: usize = 1024;
+/// hyper drops a body just after it reports the failure.
+const BODY_RETURN_PATIENCE: Duration = Duration::from_secs(1);
 
 /// Most recently used last.
 type Idle = Mutex<Vec<(Instant, SendRequest<RequestBody>)>>;
@@ -33,6 +37,7 @@ impl Pool {
     pub async fn send<'a>(
         &'a self,
         others: impl Iterator<Item = &'a Self> + Clone,
+        dialer: &Dialer,
         address: &Authority,
         mut request: Request<RequestBody>,
     ) -> Result<Response<ResponseBody>, SendError> {
@@ -42,11 +47,12 @@ impl Pool {
             let is_fresh = pooled.is_none();
             let (mut sender, home) = match pooled {
                 Some(pooled) => pooled,
-                None => match dial(address).await {
+                None => match dial(dialer, address).await {
                     Ok(sender) => (sender, self),
                     Err(obstacle) => return Err(SendError::Unsent(request.into(), obstacle)),
                 },
             };
+            let returned = request.body_mut().record_and_return_on_drop();
             let mut error = match sender.try_send_request(request).await {
                 Ok(response) => {
                     let connection = Some((sender, Arc::downgrade(&home.0)));
@@ -54,14 +60,13 @@ impl Pool {
                 }
                 Err(error) => error,
             };
-            request = match error.take_message() {
-                Some(unsent) if is_fresh => {
-                    return Err(SendError::Unsent(unsent.into(), Obstacle::Declined(describe(error.error()))));
-                }
-                // The worker closed a pooled connection just as it was taken.
-                Some(unsent) => unsent,
-                None => return Err(blame(error.error())),
-            };
+            let Some(unsent) = error.take_message() else { return Err(blame(error.into_error(), returned).await) };
+            request = unsent;
+            request.body_mut().stay();
+            // Otherwise the worker closed a pooled connection just as it was taken.
+            if is_fresh {
+                return Err(SendError::Unsent(request.into(), Obstacle::Declined(describe(error.error()))));
+            }
         }
     }
 
@@ -90,23 +95,23 @@ fn declare_framing(request: &mut Request<RequestBody>) {
     }
 }
 
-async fn dial(address: &Authority) -> Result<SendRequest<RequestBody>, Obstacle> {
+async fn dial(dialer: &Dialer, address: &Authority) -> Result<SendRequest<RequestBody>, Obstacle> {
     let stream = TokioIo::new(ReplyFirst(connect(address).await?));
     let (sender, connection) = http1::handshake(stream).await.map_err(|error| Obstacle::Declined(describe(&error)))?;
-    // Its errors reach the request that they concern.
-    tokio::spawn(connection.with_upgrades());
+    dialer.drive(connection.with_upgrades());
     Ok(sender)
 }
 
-/// The client's body is the only source of a hyper error inside another.
-fn blame(error: &hyper::Error) -> SendError {
-    match error.source().and_then(|source| source.downcast_ref::<hyper::Error>()) {
-        Some(upload) if error.is_user() => SendError::Upload(describe(upload)),
-        _ if error.is_parse() => SendError::Failed(format!(
-            "{error}; if it speaks only gRPC or HTTP/2, call it with gRPC or set `protocol: http2`"
-        )),
-        _ => SendError::Failed(describe(error)),
-    }
+async fn blame(error: hyper::Error, returned: Option<oneshot::Receiver<RequestBody>>) -> SendError {
+    let cause = match error.source().and_then(|source| source.downcast_ref::<Failure>()) {
+        Some(upload) => return SendError::Upload(upload.clone()),
+        None if error.is_parse() => {
+            format!("{error}; if it speaks only gRPC or HTTP/2, call it with gRPC or set `protocol: http2`")
+        }
+        None => describe(&error),
+    };
+    let body = async { tokio::time::timeout(BODY_RETURN_PATIENCE, returned?).await.ok()?.ok()?.rewound() };
+    SendError::Failed(cause, body.await.map(Box::new))
 }
 
 pub struct Download {

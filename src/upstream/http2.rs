@@ -8,6 +8,7 @@ use std::task::{Context, Poll, ready};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
+use futures_util::FutureExt;
 use h2::client::SendRequest;
 use h2::{Reason, RecvStream, SendStream};
 use http::uri::Authority;
@@ -15,11 +16,12 @@ use http::{Request, Response};
 use http_body::{Body, Frame};
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
-use tokio::task::AbortHandle;
+use tokio::task::JoinHandle;
 
-use super::body::Polled;
-use super::{Obstacle, RequestBody, ResponseBody, SendError, connect};
-use crate::failure::describe;
+use super::dial::Dialer;
+use super::response::Polled;
+use super::{BoxError, Obstacle, RequestBody, ResponseBody, SendError, connect};
+use crate::failure::{Failure, describe};
 
 /// Fewer if the worker says so. Beyond it another connection is dialled.
 const STREAMS_PER_CONNECTION: usize = 100;
@@ -70,12 +72,13 @@ impl Connection {
 impl Pool {
     pub async fn send(
         &self,
+        dialer: &Dialer,
         address: &Authority,
         request: Request<RequestBody>,
     ) -> Result<Response<ResponseBody>, SendError> {
         let (mut sender, token) = match self.reserve() {
             Some(reserved) => reserved,
-            None => match self.dial(address).await {
+            None => match self.dial(dialer, address).await {
                 Ok(reserved) => reserved,
                 Err(obstacle) => return Err(SendError::Unsent(request.into(), obstacle)),
             },
@@ -93,7 +96,7 @@ impl Pool {
         let mut upload = Upload { body, stream, waiting: None, done: is_empty };
         let answer = poll_fn(|cx| {
             if let Poll::Ready(Err(error)) = upload.poll(cx) {
-                return Poll::Ready(Err(SendError::Upload(describe(&error))));
+                return Poll::Ready(Err(SendError::Upload(error)));
             }
             Pin::new(&mut reply).poll(cx).map(Ok)
         });
@@ -102,9 +105,9 @@ impl Pool {
                 let upload = upload.continue_in_background(token.clone());
                 Ok(response.map(|stream| ResponseBody::Http2(Download { stream, upload, ended: false, _token: token })))
             }
-            Err(error) => Err(match upload.body.rewound().filter(|_| was_never_processed(&error)) {
-                Some(body) => declined(head, body, &error),
-                None => SendError::Failed(describe(&error)),
+            Err(error) => Err(match upload.body.rewound() {
+                Some(body) if was_never_processed(&error) => declined(head, body, &error),
+                body => SendError::Failed(describe(&error), body.map(Box::new)),
             }),
         }
     }
@@ -120,7 +123,7 @@ impl Pool {
         self.connections.lock().iter_mut().find_map(|c| (has_room(c) && c.is_open()).then(|| c.reserve()))
     }
 
-    async fn dial(&self, address: &Authority) -> Result<(SendRequest<Bytes>, StreamToken), Obstacle> {
+    async fn dial(&self, dialer: &Dialer, address: &Authority) -> Result<(SendRequest<Bytes>, StreamToken), Obstacle> {
         let asked = Instant::now();
         let mut last_failure = self.dialling.lock().await;
         if let Some(reserved) = self.reserve() {
@@ -129,7 +132,7 @@ impl Pool {
         if let Some((_, obstacle)) = last_failure.as_ref().filter(|(failed, _)| *failed > asked) {
             return Err(obstacle.clone());
         }
-        let sender = handshake(address)
+        let sender = handshake(dialer, address)
             .await
             .inspect_err(|obstacle| *last_failure = Some((Instant::now(), obstacle.clone())))?;
         let mut connection = Connection { sender, streams: StreamToken::default(), last_used: Instant::now() };
@@ -140,7 +143,7 @@ impl Pool {
 }
 
 /// Waits for the worker's SETTINGS, which prove that it speaks HTTP/2 and tell its stream limit.
-async fn handshake(address: &Authority) -> Result<SendRequest<Bytes>, Obstacle> {
+async fn handshake(dialer: &Dialer, address: &Authority) -> Result<SendRequest<Bytes>, Obstacle> {
     let stream = connect(address).await?;
     let not_http2 = || {
         Obstacle::Declined(format!(
@@ -160,8 +163,7 @@ async fn handshake(address: &Authority) -> Result<SendRequest<Bytes>, Obstacle> 
     let (sender, mut connection) = builder.handshake(stream).await.map_err(|_| not_http2())?;
     let (settled, settings) = oneshot::channel();
     let mut settled = Some(settled);
-    // The connection's errors reach the streams that they concern.
-    let task = tokio::spawn(poll_fn(move |cx| {
+    let task = dialer.drive(poll_fn(move |cx| {
         let outcome = Pin::new(&mut connection).poll(cx);
         if let Some(settled) = settled.take_if(|_| connection.max_concurrent_send_streams() > 0) {
             let _ = settled.send(());
@@ -196,7 +198,7 @@ struct Upload {
 
 impl Upload {
     /// Fails only if the client's body does. Whatever the worker does shows in the response.
-    fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), hyper::Error>> {
+    fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Failure>> {
         while !self.done {
             if self.stream.poll_reset(cx).is_ready() {
                 break;
@@ -232,28 +234,27 @@ impl Upload {
     }
 
     /// For two-way streams: the upload must go on even while the client reads nothing.
-    fn continue_in_background(mut self, token: StreamToken) -> Option<AbortHandle> {
+    fn continue_in_background(mut self, token: StreamToken) -> Option<JoinHandle<Result<(), Failure>>> {
         self.body.stop_recording();
         (!self.done).then(|| {
-            let task = tokio::spawn(async move {
+            tokio::spawn(async move {
                 let _token = token;
                 poll_fn(|cx| self.poll(cx)).await
-            });
-            task.abort_handle()
+            })
         })
     }
 }
 
 pub struct Download {
     pub(super) stream: RecvStream,
-    upload: Option<AbortHandle>,
+    upload: Option<JoinHandle<Result<(), Failure>>>,
     ended: bool,
     _token: StreamToken,
 }
 
 impl Download {
     pub(super) fn poll_frame(&mut self, cx: &mut Context<'_>) -> Polled {
-        if let Some(chunk) = ready!(self.stream.poll_data(cx)).transpose()? {
+        if let Some(chunk) = ready!(self.stream.poll_data(cx)).transpose().map_err(|error| self.blame(error))? {
             // It fails only for a stream that has closed, which needs no more room.
             let _ = self.stream.flow_control().release_capacity(chunk.len());
             return Poll::Ready(Some(Ok(Frame::data(chunk))));
@@ -261,6 +262,14 @@ impl Download {
         let trailers = ready!(self.stream.poll_trailers(cx))?;
         self.ended = true;
         Poll::Ready(trailers.map(|trailers| Ok(Frame::trailers(trailers))))
+    }
+
+    /// An upload that failed has reset the stream, and knows why.
+    fn blame(&mut self, error: h2::Error) -> BoxError {
+        match self.upload.take_if(|upload| upload.is_finished()).and_then(FutureExt::now_or_never) {
+            Some(Ok(Err(failure))) => failure.into(),
+            _ => error.into(),
+        }
     }
 }
 

@@ -22,7 +22,7 @@ async fn a_missing_or_stale_reading_is_null_and_no_fault() {
     gpulb.until_status("/gpus/2/utilization", Value::Null).await;
 
     let expected = json!({
-        "id": "0", "uuid": uuid(0), "name": "Fake 100", "state": "ok", "simulated": false,
+        "id": "0", "uuid": uuid(0), "name": "Fake 100", "state": "ok", "fatal_xid": null, "simulated": false,
         "utilization": 63, "foreign_utilization": 63, "memory_used_bytes": 500, "memory_total_bytes": 8000,
         "temperature_celsius": 50, "power_watts": 75.5,
     });

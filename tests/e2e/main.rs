@@ -1,10 +1,15 @@
 //! Runs the real binary against real peers, on a stand-in NVML library.
 
+mod access;
 mod commands;
 mod devices;
+mod edits;
+mod faults;
 mod grpc;
 mod health;
 mod http;
+mod limits;
+mod operations;
 mod routing;
 mod scheduling;
 mod shutdown;

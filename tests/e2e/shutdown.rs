@@ -93,8 +93,7 @@ async fn a_request_that_still_waits_when_the_grace_runs_out_is_told_so() {
         Gpulb::spawn(Host::with_gpus(1), &format!("shutdown: {{grace: 50ms}}\n{}", after("sleep 600"))).await;
     let waiting = tokio::spawn(get(gpulb.address, "/", &[]));
     gpulb.until_status("/upstreams/0/queued", 1).await;
-    gpulb.signal(Signal::HUP);
-    gpulb.until_logged("ignoring SIGHUP").await;
+
     gpulb.signal(Signal::TERM);
     assert!(waiting.await.unwrap().error(503, "queue_timeout").contains("has not run"));
     assert_eq!(gpulb.exit_code().await, Some(0));

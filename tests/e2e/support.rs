@@ -1,15 +1,17 @@
 //! What the tests share: a host with stand-in GPUs, gpulb on it, clients, and servers to put behind it.
 
+pub mod actor;
 pub mod client;
 pub mod host;
 pub mod instance;
 pub mod rpc;
 pub mod server;
+pub mod traffic;
 
 use std::time::Duration;
 
 /// Only ever reached by a test that is failing.
-const PATIENCE: Duration = Duration::from_secs(30);
+const PATIENCE: Duration = Duration::from_secs(60);
 
 /// The upstream that most tests need, open for more keys.
 pub const ECHO: &str = "upstreams:\n  m:\n    command: '{self} echo-worker --port {port}'\n";

@@ -2,15 +2,16 @@
 
 use std::fs::File;
 use std::net::SocketAddr;
-use std::process::Child;
+use std::process::{Child, Command};
 
 use rustix::process::Signal;
 use serde_json::Value;
 use tokio::io::{AsyncBufReadExt, BufReader, Lines};
 use tokio::process::ChildStderr;
+use tokio::task::JoinHandle;
 
 use super::client::{Reply, get};
-use super::host::{Host, signal};
+use super::host::{Finished, Host, signal};
 use super::{soon, until};
 
 pub const ANY_PORTS: &str = "listen: 127.0.0.1:0\nadmin: {listen: '127.0.0.1:0'}\n";
@@ -80,17 +81,59 @@ impl Gpulb {
     }
 
     pub async fn run(host: Host, arguments: &[&str]) -> Self {
-        let mut process =
-            Process(host.command(arguments).stderr(File::create(host.path("log")).unwrap()).spawn().unwrap());
+        Self::run_command(host.command(arguments), host).await
+    }
+
+    pub async fn run_command(mut command: Command, host: Host) -> Self {
+        let mut process = Process(command.stderr(File::create(host.path("log")).unwrap()).spawn().unwrap());
         until("gpulb listens", async || {
             assert!(process.0.try_wait().unwrap().is_none(), "gpulb ended: {}", host.read("log"));
             host.read("log").contains("try: curl")
         })
         .await;
-        let log = host.read("log");
+        let log = host.read("log").replace("https://", "http://");
         let (address, admin) =
             (addresses_after(&log, " listening on http://")[0], addresses_after(&log, " admin on http://")[0]);
         Self { host, address, admin, process }
+    }
+
+    pub fn edit(&self, config: &str) {
+        self.host.write("config.yaml", &format!("{ANY_PORTS}{config}"));
+    }
+
+    /// Starts a command that talks to this instance.
+    pub fn ask(&self, arguments: &[&str]) -> JoinHandle<Finished> {
+        let mut command = self.host.command(arguments);
+        command.env("GPULB_ADMIN", self.admin.to_string());
+        tokio::task::spawn_blocking(move || Finished::of(command))
+    }
+
+    pub async fn cli(&self, arguments: &[&str]) -> Finished {
+        soon("the command ends", self.ask(arguments)).await.unwrap()
+    }
+
+    pub async fn reload(&self, config: &str) -> Finished {
+        self.edit(config);
+        self.cli(&["reload"]).await
+    }
+
+    /// One field of every worker's row.
+    pub async fn column(&self, field: &str) -> Vec<Value> {
+        self.workers().await.iter().map(|worker| worker[field].clone()).collect()
+    }
+
+    pub async fn worker_pid(&self, row: usize) -> u64 {
+        self.column("pid").await[row].as_u64().unwrap()
+    }
+
+    /// Starts a request that an actor on this GPU answers once the file `go` exists.
+    pub async fn hold(&self, gpu: &'static str) -> JoinHandle<Reply> {
+        let (address, held) = (self.address, self.host.read("ledger").len());
+        let reply = tokio::spawn(async move {
+            get(address, "/", &[("x-gpu-affinity", gpu), ("x-until", "go"), ("x-mark", "held")]).await
+        });
+        until("the request runs", async || self.host.read("ledger").len() > held).await;
+        reply
     }
 
     pub async fn get(&self, path: &str, headers: &[(&str, &str)]) -> Reply {

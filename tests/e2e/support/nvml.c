@@ -6,7 +6,7 @@
 #include <string.h>
 #include <unistd.h>
 
-enum { NOT_SUPPORTED = 3, NOT_FOUND = 6, SLOTS = 7 };
+enum { NOT_SUPPORTED = 3, NOT_FOUND = 6, TIMEOUT = 10, SLOTS = 7, XID = 8 };
 
 /* slice is -1 for the card itself. */
 struct device { int card, slice; };
@@ -87,3 +87,18 @@ int nvmlDeviceGetMemoryInfo_v2(struct device *d, struct memory *out) {
 
 int nvmlDeviceGetTemperature(struct device *d, int sensor, unsigned *out) { return reading(50 + d->card + sensor, out); }
 int nvmlDeviceGetPowerUsage(struct device *d, unsigned *out) { return reading(75500 + d->card * 1000, out); }
+
+/* A set holds one card. "xid" is reported once, and then removed. */
+int nvmlEventSetCreate(struct device ***out) { return !(*out = calloc(1, sizeof **out)); }
+int nvmlEventSetFree(struct device **set) { free(set); return 0; }
+int nvmlDeviceRegisterEvents(struct device *d, uint64_t types, struct device **set) { *set = d; return types == XID ? 0 : NOT_SUPPORTED; }
+
+struct event { struct device *device; uint64_t type, data; unsigned instances[2]; };
+int nvmlEventSetWait_v2(struct device **set, struct event *out, unsigned timeout_ms) {
+    char path[4096];
+    long xid = fact((*set)->card, "xid", 0);
+    if (!xid) return usleep(timeout_ms * 1000), TIMEOUT;
+    snprintf(path, sizeof path, "%s/%d.xid", getenv("FAKE_GPUS"), (*set)->card);
+    *out = (struct event){.device = *set, .type = XID, .data = xid};
+    return unlink(path);
+}

@@ -27,7 +27,14 @@ pub async fn listen() -> (TcpListener, SocketAddr) {
 pub async fn tcp<F: Future<Output: Send> + Send + 'static>(
     serve: impl Fn(TcpStream) -> F + Send + 'static,
 ) -> SocketAddr {
-    let (listener, address) = listen().await;
+    tcp_on(listen().await.0, serve)
+}
+
+fn tcp_on<F: Future<Output: Send> + Send + 'static>(
+    listener: TcpListener,
+    serve: impl Fn(TcpStream) -> F + Send + 'static,
+) -> SocketAddr {
+    let address = listener.local_addr().unwrap();
     tokio::spawn(async move {
         while let Ok((stream, _)) = listener.accept().await {
             stream.set_nodelay(true).unwrap();
@@ -42,7 +49,17 @@ pub async fn http<F>(answer: impl Fn(Request<Incoming>) -> F + Clone + Send + Sy
 where
     F: Future<Output = Response<Body>> + Send + 'static,
 {
-    tcp(move |stream| {
+    http_on(listen().await.0, answer)
+}
+
+pub fn http_on<F>(
+    listener: TcpListener,
+    answer: impl Fn(Request<Incoming>) -> F + Clone + Send + Sync + 'static,
+) -> SocketAddr
+where
+    F: Future<Output = Response<Body>> + Send + 'static,
+{
+    tcp_on(listener, move |stream| {
         let (answer, peer) = (answer.clone(), stream.peer_addr().ok());
         let service = hyper::service::service_fn(move |mut request| {
             request.extensions_mut().insert(peer);
@@ -51,7 +68,6 @@ where
         });
         async { Builder::new(TokioExecutor::new()).serve_connection(TokioIo::new(stream), service).await }
     })
-    .await
 }
 
 /// Answers with a description of what it was sent.

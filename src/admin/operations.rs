@@ -1,0 +1,119 @@
+//! `POST /api/reload`, `restart`, `drain` and `undrain`. Each answers when it is done.
+
+use std::convert::Infallible;
+
+use axum::Json;
+use axum::body::Body;
+use axum::extract::{RawQuery, State};
+use axum::response::{IntoResponse, Response};
+use futures_util::{StreamExt, stream};
+use http::header::{ACCEPT, CONTENT_TYPE};
+use http::{HeaderMap, StatusCode};
+use serde::{Deserialize, Serialize};
+
+use super::Instance;
+use crate::device::{DeviceSet, GpuName};
+use crate::fleet::operation::{self, Fault, Listener, Operation, Request, Verdict};
+
+/// A client that accepts this is sent each step as it happens.
+pub const LINES: &str = "application/x-ndjson";
+
+#[derive(Serialize, Deserialize)]
+#[serde(untagged)]
+pub enum Line {
+    Progress { progress: String },
+    Done { done: String },
+    Failed { error: String, code: Fault },
+}
+
+impl From<Verdict> for Line {
+    fn from(verdict: Verdict) -> Self {
+        verdict.map_or_else(|(code, error)| Self::Failed { error, code }, |done| Self::Done { done })
+    }
+}
+
+impl IntoResponse for Line {
+    fn into_response(self) -> Response {
+        let status = match self {
+            Self::Failed { code: Fault::BadRequest | Fault::BadConfig, .. } => StatusCode::BAD_REQUEST,
+            Self::Failed { code: Fault::Unauthorized, .. } => StatusCode::UNAUTHORIZED,
+            Self::Failed { code: Fault::Forbidden, .. } => StatusCode::FORBIDDEN,
+            Self::Failed { code: Fault::Failed, .. } => StatusCode::CONFLICT,
+            Self::Progress { .. } | Self::Done { .. } => StatusCode::OK,
+        };
+        (status, Json(self)).into_response()
+    }
+}
+
+pub(super) async fn reload(State(instance): State<Instance>, headers: HeaderMap) -> Response {
+    let (reporter, listener) = operation::reporter();
+    instance.reloader.ask(reporter);
+    answer(listener, &headers).await
+}
+
+pub(super) async fn restart(
+    State(instance): State<Instance>,
+    RawQuery(query): RawQuery,
+    headers: HeaderMap,
+) -> Response {
+    let operation = parameters(query, ["upstream", "gpu"]).and_then(|[upstream, gpus]| {
+        Ok(Operation::Restart { upstream, gpus: gpus.map(|names| devices(&instance, &names)).transpose()? })
+    });
+    perform(&instance, operation, &headers).await
+}
+
+pub(super) async fn on_gpus(
+    operation: fn(DeviceSet) -> Operation,
+    State(instance): State<Instance>,
+    RawQuery(query): RawQuery,
+    headers: HeaderMap,
+) -> Response {
+    let devices = parameters(query, ["gpu"]).and_then(|[names]| devices(&instance, &names.unwrap_or_default()));
+    perform(&instance, devices.map(operation), &headers).await
+}
+
+/// An unknown one is refused, since ignoring `gpus=2` would restart every worker. An empty one counts as absent.
+fn parameters<const N: usize>(query: Option<String>, names: [&str; N]) -> Result<[Option<String>; N], String> {
+    let mut values = [const { None }; N];
+    for (name, value) in form_urlencoded::parse(query.unwrap_or_default().as_bytes()) {
+        let position = names.iter().position(|known| *known == name).filter(|position| values[*position].is_none());
+        let position =
+            position.ok_or_else(|| format!("the parameters are {}, each at most once", names.join(" and ")))?;
+        values[position] = Some(value.into_owned()).filter(|value| !value.is_empty());
+    }
+    Ok(values)
+}
+
+fn devices(instance: &Instance, names: &str) -> Result<DeviceSet, String> {
+    let names = GpuName::parse_list(names).map_err(|error| error.to_string())?;
+    let mut devices = DeviceSet::default();
+    for name in names {
+        instance.fleet.gpus.inventory.select(&[name])?.iter().for_each(|device| devices.insert(device.slot));
+    }
+    if devices.is_empty() {
+        Err("no GPU is named; write for example 2 or 0-3 (as `?gpu=2`)".to_owned())
+    } else {
+        Ok(devices)
+    }
+}
+
+async fn perform(instance: &Instance, operation: Result<Operation, String>, headers: &HeaderMap) -> Response {
+    let (reporter, listener) = operation::reporter();
+    match operation {
+        // If the supervisor is gone, so is the reporter, and the answer says so.
+        Ok(operation) => drop(instance.supervisor.send(Request { operation, reporter }).await),
+        Err(cause) => reporter.finish(Err((Fault::BadRequest, cause))),
+    }
+    answer(listener, headers).await
+}
+
+async fn answer(Listener { mut progress, verdict }: Listener, headers: &HeaderMap) -> Response {
+    let last =
+        async { Line::from(verdict.await.unwrap_or_else(|_| Err((Fault::Failed, "gpulb has stopped".to_owned())))) };
+    if headers.get(ACCEPT).is_none_or(|accepted| accepted != LINES) {
+        return last.await.into_response();
+    }
+    let steps = stream::poll_fn(move |cx| progress.poll_recv(cx)).map(|progress| Line::Progress { progress });
+    let text = |line| Ok::<_, Infallible>(serde_json::to_string(&line).unwrap_or_default() + "\n");
+    ([(CONTENT_TYPE, LINES)], Body::from_stream(steps.chain(stream::once(last)).map(text))).into_response()
+}

@@ -1,0 +1,56 @@
+//! Talks to a running instance's admin port.
+
+use anyhow::anyhow;
+use http::header::{AUTHORIZATION, HOST};
+use http::uri::Authority;
+use http::{HeaderValue, Request, Response, StatusCode};
+use http_body_util::Empty;
+use hyper::body::Incoming;
+use hyper::client::conn::http1;
+use hyper_util::rt::TokioIo;
+
+use super::Error;
+use crate::config::listen_address;
+use crate::listen::reachable;
+use crate::upstream::connect;
+
+const TOKEN_VARIABLE: &str = "GPULB_ADMIN_TOKEN";
+
+#[derive(clap::Args)]
+pub(super) struct Admin {
+    /// The instance's admin port. Its token, if it has one, is taken from $GPULB_ADMIN_TOKEN
+    #[arg(long, value_name = "ADDRESS", env = "GPULB_ADMIN", default_value = "127.0.0.1:8099")]
+    admin: String,
+}
+
+impl Admin {
+    pub async fn send(&self, request: http::request::Builder) -> Result<Response<Incoming>, Error> {
+        let address = self.address()?;
+        let mut request: Request<Empty<bytes::Bytes>> = request.header(HOST, address.as_str()).body(Empty::new())?;
+        if let Some(token) = std::env::var(TOKEN_VARIABLE).ok().filter(|token| !token.trim().is_empty()) {
+            let unfit =
+                |_| Error::Usage(format!("{TOKEN_VARIABLE} has a control character, which no header can carry"));
+            request
+                .headers_mut()
+                .insert(AUTHORIZATION, HeaderValue::try_from(format!("Bearer {}", token.trim())).map_err(unfit)?);
+        }
+        let advice = "is gpulb running, and is that its admin port? Name another with --admin or $GPULB_ADMIN";
+        let stream = connect(&address).await.map_err(|obstacle| anyhow!("{obstacle}; {advice}"))?;
+        let (mut sender, connection) = http1::handshake(TokioIo::new(stream)).await?;
+        tokio::spawn(connection);
+        let response = sender.send_request(request).await.map_err(|error| anyhow!("{address}: {error}; {advice}"))?;
+        if response.status() == StatusCode::UNAUTHORIZED {
+            return Err(anyhow!("{address} wants its admin.token; set {TOKEN_VARIABLE} to it").into());
+        }
+        Ok(response)
+    }
+
+    /// Whatever `admin.listen` takes, or a URL, or a host name with a port.
+    fn address(&self) -> Result<Authority, Error> {
+        let text = self.admin.trim().trim_start_matches("http://").trim_end_matches('/');
+        let text = listen_address(text).map_or_else(|_| text.to_owned(), |address| reachable(address).to_string());
+        let address = text.parse::<Authority>().ok().filter(|address| address.port().is_some() && !text.contains('@'));
+        address
+            .ok_or_else(|| Error::Usage("--admin or $GPULB_ADMIN is not an address; write 127.0.0.1:8099".to_owned()))
+    }
+}

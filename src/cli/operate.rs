@@ -1,0 +1,85 @@
+//! `gpulb reload`, `restart`, `drain` and `undrain`
+
+use std::time::Instant;
+
+use anyhow::anyhow;
+use http::Request;
+use http::header::ACCEPT;
+use http_body_util::BodyExt;
+
+use super::client::Admin;
+use super::{Error, block_on, print};
+use crate::admin::{LINES, Line};
+use crate::fleet::operation::Fault;
+
+/// A failure quotes a worker's last lines, which are bounded well below this.
+const LONGEST_LINE: usize = 4 << 20;
+
+#[derive(clap::Args)]
+pub(super) struct Restart {
+    /// Only this upstream's workers
+    upstream: Option<String>,
+    /// Only the workers on these GPUs, such as 2 or 0-3
+    #[arg(long, value_name = "G", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    gpu: Vec<String>,
+    #[command(flatten)]
+    admin: Admin,
+}
+
+#[derive(clap::Args)]
+pub(super) struct OnGpus {
+    /// The GPUs, such as 2, 0-3 or a UUID
+    #[arg(value_name = "G", required = true)]
+    gpus: Vec<String>,
+    #[command(flatten)]
+    admin: Admin,
+}
+
+pub(super) fn reload(admin: &Admin) -> Result<(), Error> {
+    block_on(perform(admin, "reload", &[]))
+}
+
+pub(super) fn restart(Restart { upstream, gpu, admin }: &Restart) -> Result<(), Error> {
+    // An unset shell variable must not restart everything.
+    if upstream.as_ref().is_some_and(|name| name.trim().is_empty()) {
+        return Err(Error::Usage("the upstream's name is empty; leave it out to restart every upstream".to_owned()));
+    }
+    block_on(perform(
+        admin,
+        "restart",
+        &[("upstream", upstream.as_deref().unwrap_or_default()), ("gpu", &gpu.join(","))],
+    ))
+}
+
+pub(super) fn on_gpus(operation: &str, OnGpus { gpus, admin }: &OnGpus) -> Result<(), Error> {
+    block_on(perform(admin, operation, &[("gpu", &gpus.join(","))]))
+}
+
+async fn perform(admin: &Admin, operation: &str, query: &[(&str, &str)]) -> Result<(), Error> {
+    let query = form_urlencoded::Serializer::new(String::new()).extend_pairs(query).finish();
+    let began = Instant::now();
+    let response = admin.send(Request::post(format!("/api/{operation}?{query}")).header(ACCEPT, LINES)).await?;
+    let (status, mut body, mut unread) = (response.status(), response.into_body(), Vec::new());
+    let stranger =
+        || anyhow!("what answered ({status}) is not gpulb's admin port; name that with --admin or $GPULB_ADMIN");
+    while let Some(Ok(frame)) = body.frame().await {
+        unread.extend_from_slice(frame.data_ref().map_or(&[], |chunk| chunk));
+        let mut lines = serde_json::Deserializer::from_slice(&unread).into_iter();
+        for line in &mut lines {
+            match line {
+                Ok(Line::Progress { progress }) => {
+                    print(&format!("{:6.1}s  {progress}\n", began.elapsed().as_secs_f64()))?
+                }
+                Ok(Line::Done { done }) => return print(&format!("{done}\n")),
+                Ok(Line::Failed { error, code: Fault::BadRequest }) => return Err(Error::Usage(error)),
+                Ok(Line::Failed { error, .. }) => return Err(anyhow!(error).into()),
+                Err(incomplete) if incomplete.is_eof() && unread.len() < LONGEST_LINE => break,
+                Err(_) => return Err(stranger().into()),
+            }
+        }
+        let read = lines.byte_offset();
+        unread.drain(..read);
+    }
+    Err(if status.is_success() { anyhow!("gpulb went away before the {operation} was done") } else { stranger() }
+        .into())
+}

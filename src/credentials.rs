@@ -1,0 +1,28 @@
+//! Checks a bearer token against the configured ones, in constant time.
+
+use aws_lc_rs::digest::{Digest, SHA256, digest};
+use http::HeaderMap;
+use http::header::AUTHORIZATION;
+use subtle::{Choice, ConstantTimeEq};
+
+/// Digests, so that the time taken tells nothing of a key's length either.
+pub struct Credentials(Vec<Digest>);
+
+impl Credentials {
+    pub fn new(keys: &[String]) -> Self {
+        Self(keys.iter().map(|key| digest(&SHA256, key.as_bytes())).collect())
+    }
+
+    pub fn are_required(&self) -> bool {
+        !self.0.is_empty()
+    }
+
+    pub fn admit(&self, headers: &HeaderMap) -> bool {
+        let given = headers.get(AUTHORIZATION).and_then(|value| value.as_bytes().split_at_checked("bearer ".len()));
+        let Some((_, token)) = given.filter(|(scheme, _)| scheme.eq_ignore_ascii_case(b"bearer ")) else {
+            return false;
+        };
+        let given = digest(&SHA256, token.trim_ascii());
+        self.0.iter().fold(Choice::from(0), |any, key| any | key.as_ref().ct_eq(given.as_ref())).into()
+    }
+}

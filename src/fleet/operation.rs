@@ -1,0 +1,73 @@
+//! What an operator can ask of a running instance, and how the answer gets back.
+
+use serde::{Deserialize, Serialize};
+use tokio::sync::{mpsc, oneshot};
+
+use crate::device::DeviceSet;
+use crate::source::Edit;
+
+/// Progress that its reader does not take is dropped. The verdict never is.
+const UNREAD_PROGRESS: usize = 256;
+
+pub struct Request {
+    pub operation: Operation,
+    pub reporter: Reporter,
+}
+
+pub enum Operation {
+    /// The file as it has just been read, or why that failed.
+    Reload {
+        edit: Result<Box<Edit>, String>,
+        was_asked_for: bool,
+    },
+    Restart {
+        upstream: Option<String>,
+        gpus: Option<DeviceSet>,
+    },
+    Drain(DeviceSet),
+    Undrain(DeviceSet),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Fault {
+    BadRequest,
+    BadConfig,
+    Unauthorized,
+    Forbidden,
+    /// It was begun, or could not be begun just now.
+    Failed,
+}
+
+/// What was done, or why not.
+pub type Verdict = Result<String, (Fault, String)>;
+
+/// The operation goes on whether or not anybody listens.
+pub struct Reporter {
+    progress: mpsc::Sender<String>,
+    verdict: oneshot::Sender<Verdict>,
+}
+
+pub struct Listener {
+    pub progress: mpsc::Receiver<String>,
+    pub verdict: oneshot::Receiver<Verdict>,
+}
+
+pub fn reporter() -> (Reporter, Listener) {
+    let (progress, verdict) = (mpsc::channel(UNREAD_PROGRESS), oneshot::channel());
+    (Reporter { progress: progress.0, verdict: verdict.0 }, Listener { progress: progress.1, verdict: verdict.1 })
+}
+
+impl Reporter {
+    pub fn tell(&self, progress: &str) {
+        let _ = self.progress.try_send(progress.to_owned());
+    }
+
+    pub fn is_unheard(&self) -> bool {
+        self.verdict.is_closed()
+    }
+
+    pub fn finish(self, verdict: Verdict) {
+        let _ = self.verdict.send(verdict);
+    }
+}

@@ -1,0 +1,270 @@
+//! Brings the workers that run in line with those that the config calls for, one at a time.
+//!
+//! It keeps no list of steps to perform. Each call compares what is with what should be, so an edit,
+//! a crash or a GPU fault in the middle of a rollout needs no case of its own.
+
+mod member;
+
+use std::collections::BTreeMap;
+
+pub use member::{Id, Member, Outage, Place};
+
+use self::member::{Order, Step};
+use super::{Epoch, Progress, State};
+
+/// `S` says what a worker runs. Two are equal if a process started for one will do for the other.
+pub struct Rollout<S> {
+    members: BTreeMap<Id, Member<S>>,
+    last_epoch: Epoch,
+    /// The worker whose new command would not start. While there is one, no edit goes further.
+    halted_by: Option<Id>,
+}
+
+/// A worker that did not start when its turn came.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Setback {
+    pub id: Id,
+    /// As opposed to a restart with the same command.
+    pub was_edit: bool,
+    /// Not for one that was failing before, which proves nothing against the new command.
+    pub halts: bool,
+}
+
+impl<S: Clone + PartialEq> Rollout<S> {
+    /// Everything starts at once.
+    pub fn new(wanted: Vec<(Place, S)>) -> Self {
+        let mut rollout = Self { members: BTreeMap::new(), last_epoch: 0, halted_by: None };
+        rollout.edit(wanted);
+        for member in rollout.members.values_mut() {
+            member.assigned = member.wanted.clone().map(|spec| Order { spec, epoch: 0 });
+            member.conclude();
+        }
+        rollout
+    }
+
+    pub fn members(&self) -> impl Iterator<Item = (Id, &Member<S>)> {
+        self.members.iter().map(|(id, member)| (*id, member))
+    }
+
+    pub fn get(&self, id: Id) -> Option<&Member<S>> {
+        self.members.get(&id)
+    }
+
+    pub fn observe(&mut self, id: Id, progress: Progress, outage: Option<Outage>) {
+        if let Some(member) = self.members.get_mut(&id) {
+            (member.progress, member.outage) = (progress, outage);
+        }
+    }
+
+    /// Takes the whole of a new config, and says whether any worker is affected.
+    pub fn edit(&mut self, wanted: Vec<(Place, S)>) -> bool {
+        let mut unclaimed: Vec<Id> = self.members.keys().copied().collect();
+        let mut has_changed = false;
+        for (place, spec) in wanted {
+            // Of several workers on one GPU, one that already runs this is the one to keep.
+            let fitting = unclaimed.iter().enumerate().filter(|(_, id)| self.members[id].place == place);
+            let best = fitting.min_by_key(|(_, id)| (self.members[id].wanted.is_none(), !self.members[id].runs(&spec)));
+            let id = match best.map(|(position, _)| position) {
+                Some(position) => unclaimed.remove(position),
+                None => self.free_id(place.upstream),
+            };
+            has_changed |= self.members.entry(id).or_insert_with(|| Member::new(place)).want(Some(spec));
+        }
+        for (_, member) in self.members.iter_mut().filter(|(id, _)| unclaimed.contains(id)) {
+            has_changed |= member.want(None);
+        }
+        if has_changed {
+            self.members.values_mut().for_each(Member::note_edition);
+            self.resume();
+        }
+        has_changed
+    }
+
+    /// Gives a halted rollout another try.
+    pub fn resume(&mut self) {
+        self.halted_by = None;
+    }
+
+    pub fn restart(&mut self, id: Id) {
+        if let Some(member) = self.members.get_mut(&id) {
+            member.must_restart = true;
+        }
+    }
+
+    pub fn is_halted(&self) -> bool {
+        self.halted_by.is_some()
+    }
+
+    /// Whether requests should wait for this worker while it is not ready.
+    pub fn expects(&self, member: &Member<S>) -> bool {
+        let is_coming = (member.wanted.is_some() && !self.is_halted()) || (member.is_displaced() && self.is_halted());
+        member.outage.is_none() && (member.assigned.is_some() || is_coming)
+    }
+
+    /// Whether it has nothing under way. Valid after [`Self::advance`].
+    pub fn is_settled(&self) -> bool {
+        let is_leaving = |member: &Member<S>| member.assigned.is_none() && member.progress.state != State::Stopped;
+        let waits_its_turn = |member: &Member<S>| self.order_due(member).is_some();
+        !self.members.values().any(|member| member.is_in_step() || is_leaving(member) || waits_its_turn(member))
+    }
+
+    /// Makes every move that the last observations allow.
+    pub fn advance(&mut self) -> Vec<Setback> {
+        let setbacks = self.conclude_steps();
+        if setbacks.iter().any(|setback| setback.halts) {
+            self.go_back();
+        }
+        if self.halted_by.is_some_and(|id| self.members.get(&id).is_none_or(Member::is_up_to_date_and_ready)) {
+            self.resume();
+        }
+        for id in self.ids() {
+            self.begin_step(id);
+            self.end_clearing(id);
+        }
+        let is_quiet = !self.members.values().any(|member| member.is_in_step() || self.order_due(member).is_some());
+        for id in self.ids() {
+            if self.is_halted() {
+                self.bring_back(id);
+            }
+            self.remove_if_surplus(id, is_quiet && !self.is_halted());
+        }
+        if is_quiet {
+            self.members.values_mut().filter(|member| member.step == Some(Step::Failed)).for_each(Member::conclude);
+        }
+        setbacks
+    }
+
+    fn conclude_steps(&mut self) -> Vec<Setback> {
+        let mut setbacks = Vec::new();
+        for id in self.ids() {
+            let member = self.member(id);
+            let Some(step) = member.step else { continue };
+            if member.outage.is_some() {
+                // The trial cannot be held. It is due again when the GPU returns.
+                member.step_back();
+            } else if step != Step::Clearing && member.is_ready_as_assigned() {
+                member.conclude();
+                // There is no way back for the workers whose GPU it has taken.
+                self.rivals(id).into_iter().for_each(|rival| self.member(rival).settled = None);
+            } else if step == Step::Trial && member.has_failed_as_assigned() {
+                let setback = Setback { id, was_edit: !member.is_assigned_what_it_ran(), halts: !member.was_failing };
+                member.step = Some(Step::Failed);
+                if setback.halts && setback.was_edit {
+                    self.halted_by = Some(id);
+                }
+                setbacks.push(setback);
+            }
+        }
+        setbacks
+    }
+
+    /// Workers that have already started with the new command keep it: they work, and a restart takes minutes.
+    fn go_back(&mut self) {
+        for id in self.ids() {
+            let has_rivals = !self.rivals(id).is_empty();
+            let member = self.member(id);
+            member.must_restart = false;
+            if member.step.is_none() {
+                continue;
+            }
+            // A newcomer that is in nobody's way has nothing to go back to, and keeps trying.
+            if member.settled.is_some() || has_rivals {
+                member.step_back();
+            } else {
+                member.conclude();
+            }
+        }
+    }
+
+    /// What a member should run, if that is not what it has been told.
+    fn order_due<'a>(&self, member: &'a Member<S>) -> Option<&'a S> {
+        let wanted = member.wanted.as_ref().filter(|_| member.outage.is_none() && !member.is_in_step())?;
+        let spec = if self.is_halted() { member.spec()? } else { wanted };
+        (member.must_restart || !member.runs(spec)).then_some(spec)
+    }
+
+    fn begin_step(&mut self, id: Id) {
+        let member = &self.members[&id];
+        if self.order_due(member).is_none() {
+            return;
+        }
+        let rivals = if self.is_halted() { Vec::new() } else { self.rivals(id) };
+        let serving: Vec<Id> = rivals.iter().copied().chain([id]).filter(|id| self.members[id].is_serving()).collect();
+        if !serving.is_empty() && !self.can_spare(&serving) {
+            return;
+        }
+        let member = self.member(id);
+        (member.step, member.was_failing) = (Some(Step::Clearing), member.has_failed_as_assigned());
+    }
+
+    /// One at a time, and not while a peer is on its way back from a crash or a failed step.
+    fn can_spare(&self, serving: &[Id]) -> bool {
+        let is_short = |id: &Id| self.of_upstream(id.upstream).any(|(_, peer)| peer.is_on_its_way());
+        !self.members.values().any(Member::is_in_step) && !serving.iter().any(is_short)
+    }
+
+    /// A GPU seldom fits two copies of a model, so the new worker starts once its rivals are gone.
+    fn end_clearing(&mut self, id: Id) {
+        if self.members[&id].step != Some(Step::Clearing) {
+            return;
+        }
+        let (rivals, is_halted) = (self.rivals(id), self.is_halted());
+        if !is_halted {
+            rivals.iter().for_each(|rival| self.member(*rival).evict());
+            if rivals.iter().any(|rival| self.members[rival].progress.state != State::Stopped) {
+                return;
+            }
+        }
+        self.last_epoch += 1;
+        let epoch = self.last_epoch;
+        self.member(id).begin_trial(epoch, is_halted);
+    }
+
+    fn bring_back(&mut self, id: Id) {
+        let member = &self.members[&id];
+        if member.is_displaced() && self.members().all(|(other, it)| other == id || it.leaves_room_for(member)) {
+            self.member(id).bring_back();
+        }
+    }
+
+    /// Workers that the config no longer has go last, and an upstream's last ready one only when another serves.
+    fn remove_if_surplus(&mut self, id: Id, is_rest_done: bool) {
+        let member = &self.members[&id];
+        if member.wanted.is_some() {
+            return;
+        }
+        let staying = || self.of_upstream(id.upstream).map(|(_, other)| other).filter(|other| other.wanted.is_some());
+        let is_covered = staying().any(Member::is_serving) || staying().all(|other| other.outage.is_some());
+        if member.settled.is_none() || (is_rest_done && (is_covered || !member.is_serving())) {
+            let member = self.member(id);
+            (member.assigned, member.settled) = (None, None);
+            if member.progress.state == State::Stopped {
+                self.members.remove(&id);
+            }
+        }
+    }
+
+    /// The workers that the config no longer has on a GPU of this one.
+    fn rivals(&self, id: Id) -> Vec<Id> {
+        let is_rival = |other: &Member<S>| other.wanted.is_none() && other.competes_with(&self.members[&id]);
+        self.members().filter(|(_, other)| is_rival(other)).map(|(id, _)| id).collect()
+    }
+
+    fn of_upstream(&self, upstream: u64) -> impl Iterator<Item = (Id, &Member<S>)> {
+        let range = Id { upstream, number: 0 }..=Id { upstream, number: usize::MAX };
+        self.members.range(range).map(|(id, member)| (*id, member))
+    }
+
+    fn free_id(&self, upstream: u64) -> Id {
+        let number = self.of_upstream(upstream).enumerate().take_while(|(n, (id, _))| id.number == *n).count();
+        Id { upstream, number }
+    }
+
+    fn ids(&self) -> Vec<Id> {
+        self.members.keys().copied().collect()
+    }
+
+    fn member(&mut self, id: Id) -> &mut Member<S> {
+        self.members.get_mut(&id).expect("ids come from the map")
+    }
+}

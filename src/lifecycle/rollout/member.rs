@@ -1,0 +1,202 @@
+//! One worker as a rollout sees it.
+
+use crate::lifecycle::{Epoch, Progress, State, Wish};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Id {
+    /// Outlives a change of the upstream's name.
+    pub upstream: u64,
+    /// The value of `{worker}`, kept for as long as the worker is.
+    pub number: usize,
+}
+
+/// What makes a worker of a new config the same one as a worker of the old.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Place {
+    pub upstream: u64,
+    /// Inventory slots.
+    pub devices: Vec<usize>,
+    /// The addresses of a server that something else runs.
+    pub server: Option<String>,
+}
+
+/// Why a worker's GPU is out.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Outage {
+    Drained,
+    Broken,
+}
+
+#[derive(Clone)]
+pub(super) struct Order<S> {
+    pub spec: S,
+    pub epoch: Epoch,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Step {
+    /// The workers in its way are stopping.
+    Clearing,
+    /// It has its new order, and is not yet ready with it.
+    Trial,
+    /// It goes back if the rollout halts.
+    Failed,
+}
+
+pub struct Member<S> {
+    pub place: Place,
+    pub progress: Progress,
+    pub outage: Option<Outage>,
+    /// What the config says. `None` if it no longer has this worker.
+    pub(super) wanted: Option<S>,
+    /// What the worker has been told. `None` is to stay stopped.
+    pub(super) assigned: Option<Order<S>>,
+    /// What it goes back to if a step fails.
+    pub(super) settled: Option<Order<S>>,
+    pub(super) step: Option<Step>,
+    pub(super) must_restart: bool,
+    /// Whether it already failed to start before its step.
+    pub(super) was_failing: bool,
+    /// It was stopped to make room, so `settled` may run again only once there is room.
+    is_evicted: bool,
+    /// A bit for each recent config that had it, the newest lowest.
+    editions: u64,
+}
+
+impl<S: Clone + PartialEq> Member<S> {
+    pub(super) fn new(place: Place) -> Self {
+        Self {
+            place,
+            progress: Progress::default(),
+            outage: None,
+            wanted: None,
+            assigned: None,
+            settled: None,
+            step: None,
+            must_restart: false,
+            was_failing: false,
+            is_evicted: false,
+            editions: 0,
+        }
+    }
+
+    pub fn wish(&self) -> Wish {
+        match (self.outage, &self.assigned) {
+            (Some(Outage::Broken), _) => Wish::Evacuate,
+            (None, Some(order)) => Wish::Run(order.epoch),
+            _ => Wish::Rest,
+        }
+    }
+
+    /// What it runs, or is about to.
+    pub fn spec(&self) -> Option<&S> {
+        self.assigned.as_ref().map(|order| &order.spec)
+    }
+
+    pub fn wanted(&self) -> Option<&S> {
+        self.wanted.as_ref()
+    }
+
+    pub fn is_up_to_date_and_ready(&self) -> bool {
+        self.wanted.is_some() && self.spec() == self.wanted.as_ref() && self.is_ready_as_assigned()
+    }
+
+    pub fn is_ready_as_assigned(&self) -> bool {
+        self.is_in_assigned_epoch() && self.progress.state == State::Ready
+    }
+
+    pub fn has_failed_as_assigned(&self) -> bool {
+        self.is_in_assigned_epoch() && self.progress.start_failed && self.progress.state != State::Stopped
+    }
+
+    /// Says whether this changes what it should run.
+    pub(super) fn want(&mut self, spec: Option<S>) -> bool {
+        // An equal spec may still differ in what needs no restart, such as the probe.
+        for order in self.assigned.iter_mut().chain(&mut self.settled) {
+            if let Some(newer) = spec.as_ref().filter(|spec| **spec == order.spec) {
+                order.spec = newer.clone();
+            }
+        }
+        let has_changed = self.wanted != spec;
+        if has_changed && self.step.is_some() {
+            match spec {
+                Some(_) => self.step = Some(Step::Clearing),
+                None => self.step_back(),
+            }
+        }
+        self.wanted = spec;
+        has_changed
+    }
+
+    /// An edit that is taken back in time finds the old process still there, and lets it go on.
+    pub(super) fn begin_trial(&mut self, epoch: Epoch, is_halted: bool) {
+        let old = self.settled.as_ref().filter(|old| is_halted || Some(&old.spec) == self.wanted.as_ref());
+        self.assigned = match old {
+            Some(old) if !self.must_restart => Some(old.clone()),
+            _ => old.map(|old| &old.spec).or(self.wanted.as_ref()).map(|spec| Order { spec: spec.clone(), epoch }),
+        };
+        (self.step, self.must_restart) = (Some(Step::Trial), false);
+    }
+
+    pub(super) fn conclude(&mut self) {
+        (self.settled, self.step, self.is_evicted) = (self.assigned.clone(), None, false);
+    }
+
+    pub(super) fn step_back(&mut self) {
+        (self.assigned, self.step) = (self.settled.clone().filter(|_| !self.is_evicted), None);
+    }
+
+    pub(super) fn evict(&mut self) {
+        (self.assigned, self.is_evicted) = (None, true);
+    }
+
+    pub(super) fn bring_back(&mut self) {
+        (self.assigned, self.is_evicted) = (self.settled.clone(), false);
+    }
+
+    pub(super) fn note_edition(&mut self) {
+        self.editions = self.editions << 1 | u64::from(self.wanted.is_some());
+    }
+
+    pub(super) fn runs(&self, spec: &S) -> bool {
+        self.spec() == Some(spec)
+    }
+
+    pub(super) fn is_assigned_what_it_ran(&self) -> bool {
+        self.settled.as_ref().is_some_and(|old| self.runs(&old.spec))
+    }
+
+    pub(super) fn is_in_step(&self) -> bool {
+        matches!(self.step, Some(Step::Clearing | Step::Trial))
+    }
+
+    pub(super) fn is_serving(&self) -> bool {
+        self.outage.is_none() && self.assigned.is_some() && self.progress.state == State::Ready
+    }
+
+    pub(super) fn is_on_its_way(&self) -> bool {
+        let is_between_runs = !matches!(self.progress.state, State::Ready | State::Unhealthy);
+        self.outage.is_none() && self.assigned.is_some() && is_between_runs && !self.has_failed_as_assigned()
+    }
+
+    /// Stopped to make room for a successor, which has yet to prove itself.
+    pub(super) fn is_displaced(&self) -> bool {
+        self.assigned.is_none() && self.settled.is_some()
+    }
+
+    /// Two may share a GPU if some config had them both.
+    pub(super) fn leaves_room_for(&self, other: &Self) -> bool {
+        let is_stopped = self.progress.state == State::Stopped;
+        let fits_beside = self.editions & other.editions != 0 && (is_stopped || self.is_in_assigned_epoch());
+        !self.competes_with(other) || (is_stopped && self.assigned.is_none()) || fits_beside
+    }
+
+    pub(super) fn competes_with(&self, other: &Self) -> bool {
+        let (mine, its) = (&self.place, &other.place);
+        mine.server.is_none() && its.server.is_none() && mine.devices.iter().any(|slot| its.devices.contains(slot))
+    }
+
+    fn is_in_assigned_epoch(&self) -> bool {
+        self.assigned.as_ref().is_some_and(|order| Some(order.epoch) == self.progress.epoch)
+    }
+}

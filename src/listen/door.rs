@@ -1,0 +1,42 @@
+//! The terms on which a port takes connections.
+
+use std::sync::Once;
+
+use rustix::process::{Resource, getrlimit, setrlimit};
+use tokio_rustls::TlsAcceptor;
+
+use crate::config::Limits;
+
+const MOST_SURPLUS: u64 = 256;
+
+#[derive(Clone, Default)]
+pub struct Door {
+    /// `connections` is cut to what the limit on descriptors allows.
+    pub limits: Limits,
+    pub tls: Option<TlsAcceptor>,
+    /// How many connections beyond the limit are told so. Any more are just closed.
+    pub(super) surplus: usize,
+}
+
+impl Door {
+    /// Raises the limit on descriptors, and leaves over half of them for connections to workers.
+    pub fn new(mut limits: Limits, tls: Option<TlsAcceptor>) -> Self {
+        let mut limit = getrlimit(Resource::Nofile);
+        // No further than needed: workers inherit it, and some close every possible descriptor one by one.
+        let wanted = limit.maximum.unwrap_or(u64::MAX).min(limits.connections as u64 * 3);
+        if limit.current.is_some_and(|current| current < wanted) {
+            limit.current = Some(wanted);
+            // If this is refused, the cap below follows the old limit.
+            let _ = setrlimit(Resource::Nofile, limit);
+        }
+        let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+        let room = usize::try_from(descriptors / 5 * 2).unwrap_or(usize::MAX).max(1);
+        if room < limits.connections {
+            static WARNED: Once = Once::new();
+            WARNED
+                .call_once(|| tracing::warn!("limits.connections is cut to {room}, as `ulimit -Hn` is {descriptors}"));
+            limits.connections = room;
+        }
+        Self { limits, tls, surplus: (descriptors / 20).clamp(1, MOST_SURPLUS) as usize }
+    }
+}

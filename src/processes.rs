@@ -1,0 +1,99 @@
+//! What `/proc` says of other processes.
+
+use std::fs::{self, File};
+use std::io::{self, BufRead, BufReader};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use rustix::process::{Pid, getpid};
+
+pub struct Entry {
+    pub pid: Pid,
+    pub parent: Option<Pid>,
+    pub name: String,
+    pub is_suspended: bool,
+    pub cpu_time: Duration,
+    /// In clock ticks since boot.
+    pub started: u64,
+}
+
+pub fn entry(pid: Pid) -> Option<Entry> {
+    // `pid (name) state parent …`, where the name may hold any bytes.
+    let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
+    let stat = String::from_utf8_lossy(&stat);
+    let (name, fields) = stat.split_once('(')?.1.rsplit_once(')')?;
+    let fields: Vec<_> = fields.split_whitespace().collect();
+    let number = |position: usize| fields.get(position)?.parse::<u64>().ok();
+    Some(Entry {
+        pid,
+        parent: Pid::from_raw(number(1)?.try_into().ok()?),
+        name: name.to_owned(),
+        is_suspended: matches!(*fields.first()?, "T" | "t"),
+        cpu_time: Duration::from_millis((number(11)? + number(12)?) * 1000 / rustix::param::clock_ticks_per_second()),
+        started: number(19)?,
+    })
+}
+
+/// Empty if `/proc` belongs to another PID namespace, whose numbers would name the wrong processes.
+fn pids() -> impl Iterator<Item = Pid> {
+    let is_ours = fs::read_link("/proc/self").is_ok_and(|link| link.as_os_str() == getpid().to_string().as_str());
+    let entries = fs::read_dir("/proc").ok().filter(|_| is_ours).into_iter().flatten();
+    entries.filter_map(|entry| Pid::from_raw(entry.ok()?.file_name().to_str()?.parse().ok()?))
+}
+
+/// The processes that are roots, and all their descendants.
+pub fn trees(is_root: impl Fn(&Entry) -> bool) -> Vec<Entry> {
+    let (mut found, mut others): (Vec<_>, Vec<_>) = pids().filter_map(entry).partition(is_root);
+    let mut visited = 0;
+    while let Some(parent) = found.get(visited).map(|entry| entry.pid) {
+        found.extend(others.extract_if(.., |other| other.parent == Some(parent)));
+        visited += 1;
+    }
+    found
+}
+
+pub fn descendants(of: Pid) -> Vec<Entry> {
+    trees(|entry| entry.parent == Some(of))
+}
+
+/// Each descriptor's own path, and what it leads to. It fails for a process of another user.
+pub fn open_files(pid: Pid) -> io::Result<Vec<(PathBuf, PathBuf)>> {
+    let links = fs::read_dir(format!("/proc/{pid}/fd"))?.flatten().map(|entry| entry.path());
+    let targets = links.filter_map(|link| match fs::read_link(&link) {
+        Err(closed) if closed.kind() == io::ErrorKind::NotFound => None,
+        target => Some(target.map(|target| (link, target))),
+    });
+    targets.collect()
+}
+
+/// Whether a process that can be seen has one of these files open for writing.
+pub fn any_is_being_written(files: &[PathBuf]) -> bool {
+    let files: Vec<_> = files.iter().filter_map(|file| file.canonicalize().ok()).collect();
+    // The link's own mode tells how the file was opened.
+    let writes = |link: &Path| link.symlink_metadata().is_ok_and(|link| link.permissions().mode() & 0o200 != 0);
+    pids()
+        .filter_map(|pid| open_files(pid).ok())
+        .flatten()
+        .any(|(link, target)| files.contains(&target) && writes(&link))
+}
+
+/// The sockets that would take a connection to 127.0.0.1 at this port, named as [`open_files`] names them.
+pub fn listeners(port: u16) -> Vec<PathBuf> {
+    const LISTENING: &str = "0A";
+    // 127.0.0.1, 0.0.0.0, :: and ::ffff:127.0.0.1, in the kernel's spelling.
+    let is_reached = |ip: &str| ip.ends_with("0100007F") || ip.bytes().all(|digit| digit == b'0');
+    let tables = ["/proc/net/tcp", "/proc/net/tcp6"].into_iter().filter_map(|table| File::open(table).ok());
+    let rows = tables.flat_map(|table| {
+        let rows = BufReader::new(table).lines().map_while(Result::ok).skip(1);
+        // Listeners come first, and there may be a great many connections after them.
+        rows.take_while(|row| row.split_whitespace().nth(3) == Some(LISTENING))
+    });
+    let socket = |row: String| {
+        let fields: Vec<_> = row.split_whitespace().collect();
+        let (ip, its_port) = fields.get(1)?.split_once(':')?;
+        let inode = fields.get(9)?;
+        (u16::from_str_radix(its_port, 16) == Ok(port) && is_reached(ip)).then(|| format!("socket:[{inode}]").into())
+    };
+    rows.filter_map(socket).collect()
+}

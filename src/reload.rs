@@ -1,0 +1,131 @@
+//! Reads the config again: when asked, and when it or a certificate has changed and come to rest.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::mpsc::{Receiver, RecvTimeoutError, SyncSender, TrySendError, sync_channel};
+use std::time::{Duration, Instant};
+
+use tokio::sync::mpsc;
+
+use crate::config::{Config, Reload};
+use crate::fleet::operation::{self, Fault, Operation, Reporter, Request};
+use crate::gpu::Gpus;
+use crate::processes;
+use crate::source::{Edit, Files, Source};
+
+const LOOK_EVERY: Duration = Duration::from_millis(250);
+/// The first half of a config can be valid, and would stop the workers of the second.
+const REST: Duration = Duration::from_secs(1);
+/// Whoever asks for a reload has finished writing, or nearly.
+const REST_WHEN_ASKED: Duration = Duration::from_millis(100);
+/// Some programs keep a file open long after their last write.
+const LONGEST_PAUSE_OF_A_WRITER: Duration = Duration::from_secs(30);
+const MOST_WAITING: usize = 16;
+
+/// The file that an instance was started from.
+pub struct Origin {
+    pub path: PathBuf,
+    pub files: Files,
+}
+
+#[derive(Clone)]
+pub struct Reloader(Option<SyncSender<Reporter>>);
+
+struct Watcher {
+    origin: Origin,
+    /// As at the start, for the keys that only a restart applies.
+    first: Config,
+    mode: Reload,
+    gpus: Arc<Gpus>,
+    supervisor: mpsc::Sender<Request>,
+}
+
+impl Reloader {
+    /// On a thread of its own, since a file system can hang.
+    pub fn start(
+        origin: Option<Origin>,
+        config: &Config,
+        gpus: Arc<Gpus>,
+        supervisor: mpsc::Sender<Request>,
+    ) -> std::io::Result<Self> {
+        // A pipe, as in `-c <(…)`, can be read only once.
+        let Some(origin) = origin.filter(|origin| origin.path.is_file()) else { return Ok(Self(None)) };
+        let (asking, asked) = sync_channel(MOST_WAITING);
+        let watcher = Watcher { origin, first: config.clone(), mode: config.reload, gpus, supervisor };
+        std::thread::Builder::new().name("reload".to_owned()).spawn(move || watcher.watch(&asked))?;
+        Ok(Self(Some(asking)))
+    }
+
+    pub fn ask(&self, reporter: Reporter) {
+        let (reporter, fault, cause) = match &self.0 {
+            None => (reporter, Fault::BadRequest, "there is no config file to read again; start gpulb with -c FILE"),
+            Some(asking) => match asking.try_send(reporter) {
+                Ok(()) => return,
+                Err(TrySendError::Full(reporter) | TrySendError::Disconnected(reporter)) => {
+                    (reporter, Fault::Failed, "several reloads are already waiting for the file to stop changing")
+                }
+            },
+        };
+        tracing::warn!("cannot reload: {cause}");
+        reporter.finish(Err((fault, cause.to_owned())));
+    }
+}
+
+impl Watcher {
+    fn watch(mut self, requests: &Receiver<Reporter>) {
+        let (mut seen, mut seen_since) = (self.origin.files.stamps.clone(), Instant::now());
+        let mut asker: Option<Reporter> = None;
+        loop {
+            if asker.is_some() {
+                std::thread::sleep(REST_WHEN_ASKED);
+            } else {
+                asker = match requests.recv_timeout(LOOK_EVERY) {
+                    Err(RecvTimeoutError::Disconnected) => return,
+                    asked => asked.ok(),
+                };
+            }
+            let now = self.origin.files.stamps_now();
+            if now != seen {
+                (seen, seen_since) = (now, Instant::now());
+            }
+            let (rested, has_changed) = (seen_since.elapsed(), seen != self.origin.files.stamps);
+            let is_due = match asker {
+                Some(_) => rested >= REST_WHEN_ASKED,
+                None => self.mode == Reload::Watch && has_changed && rested >= REST,
+            };
+            let may_be_unfinished = has_changed && rested < LONGEST_PAUSE_OF_A_WRITER;
+            if !is_due || (may_be_unfinished && processes::any_is_being_written(&self.origin.files.paths)) {
+                continue;
+            }
+            let mut files = Files::default();
+            let edit = self.read(&mut files);
+            if files.stamps.first() != seen.first() || files.stamps_now() != files.stamps {
+                continue;
+            }
+            self.mode = edit.as_ref().map_or(self.mode, |edit| edit.config.reload);
+            (seen, self.origin.files) = (files.stamps.clone(), files);
+            let operation = Operation::Reload { edit, was_asked_for: asker.is_some() };
+            let reporter = asker.take().unwrap_or_else(|| operation::reporter().0);
+            if self.supervisor.blocking_send(Request { operation, reporter }).is_err() {
+                return;
+            }
+        }
+    }
+
+    fn read(&self, files: &mut Files) -> Result<Box<Edit>, String> {
+        let name = self.origin.path.display();
+        let source = Source::from_file(&self.origin.path, files)?;
+        // Not applied in part: an edit that drops `api_keys` may count on its new `listen`.
+        let keys = source.config.keys_that_need_a_restart(&self.first);
+        if !keys.is_empty() {
+            return Err(format!(
+                "{name}: a change to `{}` needs a restart of gpulb; restart it, or undo that to apply the rest",
+                keys.join("`, `")
+            ));
+        }
+        if source.config.names_a_gpu() && self.gpus.inventory.usable().next().is_none() {
+            return Err(format!("{name}: this needs a restart of gpulb, which found no usable GPU when it started"));
+        }
+        source.plan(&self.gpus.inventory).map(Box::new)
+    }
+}

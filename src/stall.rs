@@ -1,0 +1,27 @@
+//! A timer for a peer that has stopped reading or sending. It costs nothing while data flows.
+
+use std::pin::Pin;
+use std::task::Context;
+use std::time::Duration;
+
+use tokio::time::{Sleep, sleep};
+
+pub struct Stall {
+    pub limit: Duration,
+    timer: Option<Pin<Box<Sleep>>>,
+}
+
+impl Stall {
+    pub fn new(limit: Duration) -> Self {
+        Self { limit, timer: None }
+    }
+
+    pub fn note_progress(&mut self) {
+        self.timer = None;
+    }
+
+    /// To be called whenever the peer is found to be holding things up.
+    pub fn has_lasted_too_long(&mut self, cx: &mut Context<'_>) -> bool {
+        self.timer.get_or_insert_with(|| Box::pin(sleep(self.limit))).as_mut().poll(cx).is_ready()
+    }
+}

@@ -1,0 +1,71 @@
+//! What one worker runs, and how it is spoken to.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use http::uri::Authority;
+
+use super::probe::Probe;
+use crate::config::{self, GRPC_PORT, HTTP_PORT, HostHeader, Origin, Protocol, Ready, WorkerPlan};
+use crate::lifecycle::Timeouts;
+use crate::lifecycle::rollout::Place;
+
+/// How long a rollout waits for a server that something else runs before it calls that a failure.
+const SERVER_PATIENCE: Duration = Duration::from_secs(30);
+
+/// The probe and the protocol stay with the command: a new command may need new ones, and the old still needs the old.
+pub(super) struct Blueprint {
+    pub plan: WorkerPlan,
+    pub ready: Ready,
+    pub protocol: Protocol,
+    pub host_header: HostHeader,
+}
+
+/// Equal if a process that was started for one will do for the other.
+impl PartialEq for Blueprint {
+    fn eq(&self, other: &Self) -> bool {
+        self.plan.starts_like(&other.plan)
+    }
+}
+
+impl Eq for Blueprint {}
+
+impl Blueprint {
+    pub fn new(config: &config::Upstream, plan: WorkerPlan) -> Self {
+        Self { plan, ready: config.ready.clone(), protocol: config.protocol, host_header: config.host_header }
+    }
+
+    pub fn place(&self, upstream: u64) -> Place {
+        let server = match &self.plan.origin {
+            Origin::External { http, grpc } => Some(format!("{http} {grpc}")),
+            Origin::Supervised(_) => None,
+        };
+        Place { upstream, devices: self.plan.slots(), server }
+    }
+
+    pub fn is_supervised(&self) -> bool {
+        matches!(self.plan.origin, Origin::Supervised(_))
+    }
+
+    pub fn timeouts(&self, drain: Duration) -> Timeouts {
+        match &self.plan.origin {
+            Origin::Supervised(config) => Timeouts { start: config.start_timeout, drain, stop: config.stop_timeout },
+            Origin::External { .. } => Timeouts { start: SERVER_PATIENCE, drain, stop: Duration::ZERO },
+        }
+    }
+
+    /// `None` if the worker has no ports at present.
+    pub fn probe(&self, ports: &BTreeMap<String, u16>) -> Option<Probe> {
+        let (http, grpc, has_http) = match &self.plan.origin {
+            Origin::External { http, grpc } => (http.clone(), grpc.clone(), true),
+            Origin::Supervised(config) => {
+                let address =
+                    |name| Authority::try_from(format!("127.0.0.1:{}", ports.get(name).or(ports.get(HTTP_PORT))?)).ok();
+                // A command that names only {grpc_port} has no HTTP port to wait for.
+                let named = config.ports();
+                (address(HTTP_PORT)?, address(GRPC_PORT)?, named.contains(HTTP_PORT) || !named.contains(GRPC_PORT))
+            }
+        };
+        Some(Probe { kind: self.ready.clone(), protocol: self.protocol, http, grpc, has_http })
+    }
+}

@@ -1,0 +1,244 @@
+//! Begins what an operator asks for, and says when it is done.
+
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use tracing::{error, info};
+
+use super::blueprint::Blueprint;
+use super::probe::Miss;
+use super::{Foreman, Phase};
+use crate::config::UpstreamPlan;
+use crate::device::{DeviceSet, join_ids};
+use crate::fleet::Settings;
+use crate::fleet::operation::{Fault, Operation, Reporter, Request, Verdict};
+use crate::lifecycle::State;
+use crate::lifecycle::rollout::Place;
+use crate::source::Edit;
+use crate::telemetry;
+
+/// Short, since everything else waits. A probe that takes longer gets the benefit of the doubt.
+const TRIAL_PROBE_PATIENCE: Duration = Duration::from_secs(1);
+const MOST_PENDING: usize = 256;
+
+pub(super) struct Pending {
+    goal: Goal,
+    reporter: Reporter,
+    setback: Option<String>,
+}
+
+enum Goal {
+    /// With the words for success.
+    Settled(String),
+    Drained(DeviceSet),
+    Undrained(DeviceSet),
+}
+
+fn is_on(place: &Place, devices: &DeviceSet) -> bool {
+    place.devices.iter().any(|slot| devices.contains(*slot))
+}
+
+impl Pending {
+    pub fn tell(&self, about: &Place, news: &str) {
+        match &self.goal {
+            Goal::Drained(devices) | Goal::Undrained(devices) if !is_on(about, devices) => {}
+            _ => self.reporter.tell(news),
+        }
+    }
+
+    pub fn note_setback(&mut self, message: &str) {
+        self.setback = Some(message.to_owned());
+    }
+}
+
+impl Foreman {
+    pub(super) async fn begin(&mut self, Request { operation, reporter }: Request) {
+        self.observe();
+        let goal = match operation {
+            _ if self.phase != Phase::Serving => Err(shutting_down()),
+            _ if self.pending.len() >= MOST_PENDING => {
+                Err((Fault::Failed, format!("{MOST_PENDING} commands are already waiting; let them finish")))
+            }
+            Operation::Reload { edit, was_asked_for } => self.reload(edit, was_asked_for).await,
+            Operation::Restart { upstream, gpus } => self.restart(upstream.as_deref(), gpus),
+            Operation::Drain(devices) => Ok(self.drain(devices)),
+            Operation::Undrain(devices) => Ok(self.undrain(devices)),
+        };
+        // The status must show the result by the time that the operator is told it.
+        match goal {
+            Ok(goal) => self.pending.push(Pending { goal, reporter, setback: None }),
+            Err(fault) => {
+                self.reconcile();
+                reporter.finish(Err(fault));
+            }
+        }
+    }
+
+    async fn reload(&mut self, edit: Result<Box<Edit>, String>, was_asked_for: bool) -> Result<Goal, (Fault, String)> {
+        let checked = async {
+            let edit = edit?;
+            self.try_new_probes(&edit.plans).await.map(|()| edit)
+        };
+        let Edit { config, plans, tls } = match checked.await {
+            Ok(edit) => *edit,
+            Err(cause) => {
+                let cause = telemetry::without_secrets(&cause);
+                error!("the config is refused, and nothing has changed: {cause}");
+                self.refusal = Some(cause.clone());
+                return Err((Fault::BadConfig, cause));
+            }
+        };
+        self.refusal = None;
+        telemetry::configure(&config);
+        self.context.fleet.gpus.settings.store(config.nvml.clone().into());
+        let has_changed = self.plan.edit(self.roster.configure(Settings::new(&config, tls), plans));
+        if has_changed || (was_asked_for && self.plan.is_halted()) {
+            self.plan.resume();
+            self.setback = None;
+            for pending in self.pending.iter_mut().filter(|pending| matches!(pending.goal, Goal::Settled(_))) {
+                pending.reporter.tell("a newer edit takes over");
+                pending.setback = None;
+            }
+        }
+        info!(
+            "reloaded the config{}",
+            if has_changed { "; the workers that it changes follow, one at a time" } else { "" }
+        );
+        Ok(Goal::Settled("the config is in effect".to_owned()))
+    }
+
+    /// A new `ready` or `protocol` applies at once to workers that keep running, so a slip would take them all out.
+    async fn try_new_probes(&self, plans: &[UpstreamPlan]) -> Result<(), String> {
+        let trial = |(plan, upstream): (&UpstreamPlan, Option<u64>)| {
+            let mut ready = self
+                .plan
+                .members()
+                .filter(|(id, member)| Some(id.upstream) == upstream && member.is_ready_as_assigned());
+            let (id, probe) = ready.find_map(|(id, member)| {
+                let old = member
+                    .spec()
+                    .filter(|old| (&old.ready, old.protocol) != (&plan.config.ready, plan.config.protocol))?;
+                let kept = plan.workers.iter().find(|worker| worker.starts_like(&old.plan))?;
+                let ports = self.roster.hands.get(&id)?.worker.status.lock().ports.clone();
+                Some((id, Blueprint::new(&plan.config, kept.clone()).probe(&ports)?))
+            })?;
+            let (name, worker) = (plan.config.name.clone(), self.roster.describe(id));
+            Some(async move {
+                match tokio::time::timeout(TRIAL_PROBE_PATIENCE, probe.run()).await {
+                    Ok(Ok(()) | Err(Miss::NoAnswer)) | Err(_) => Ok(()),
+                    Ok(Err(miss)) => Err(format!(
+                        "upstreams.{name}: the new `ready` or `protocol` would take every worker out, since {worker} \
+                         is healthy and fails it: {miss}"
+                    )),
+                }
+            })
+        };
+        join_all(plans.iter().zip(self.roster.continued_by(plans)).filter_map(trial)).await.into_iter().collect()
+    }
+
+    fn restart(&mut self, name: Option<&str>, gpus: Option<DeviceSet>) -> Result<Goal, (Fault, String)> {
+        let current = || self.roster.upstreams().iter().filter(|upstream| !upstream.is_leaving);
+        let named: Vec<_> = current().filter(|u| name.is_none_or(|name| u.config.name == name)).map(|u| u.id).collect();
+        if named.is_empty() {
+            let known: Vec<_> = current().map(|upstream| upstream.config.name.as_str()).collect();
+            let name: String = name.unwrap_or_default().chars().take(200).collect();
+            return Err((Fault::BadRequest, format!("there is no upstream {name:?}; there are: {}", known.join(", "))));
+        }
+        let concerned = || {
+            let is_named =
+                |place: &Place| named.contains(&place.upstream) && gpus.is_none_or(|gpus| is_on(place, &gpus));
+            self.plan
+                .members()
+                .filter(move |(_, member)| is_named(&member.place) && member.wanted().and(member.spec()).is_some())
+        };
+        let ours = || concerned().filter(|(_, member)| member.place.server.is_none());
+        let ids: Vec<_> = ours().filter(|(_, member)| member.outage.is_none()).map(|(id, _)| id).collect();
+        let (fault, cause) = match ids.len() {
+            0 if ours().next().is_some() => {
+                (Fault::Failed, "their GPUs are lost, faulted or drained; see `gpulb undrain`")
+            }
+            0 if concerned().next().is_some() => (Fault::BadRequest, "they are `servers`, which gpulb does not run"),
+            0 => (Fault::BadRequest, "none is on that GPU"),
+            count => {
+                info!("restarting {count} workers, one at a time");
+                ids.into_iter().for_each(|id| self.plan.restart(id));
+                return Ok(Goal::Settled(format!(
+                    "restarted {count} {}",
+                    if count == 1 { "worker" } else { "workers" }
+                )));
+            }
+        };
+        Err((fault, format!("no worker can be restarted: {cause}")))
+    }
+
+    fn drain(&self, devices: DeviceSet) -> Goal {
+        info!("draining {}", self.name(&devices));
+        self.context.fleet.gpus.change(&devices, |condition| condition.is_drained = true);
+        Goal::Drained(devices)
+    }
+
+    fn undrain(&self, devices: DeviceSet) -> Goal {
+        info!("undraining {}", self.name(&devices));
+        self.context
+            .fleet
+            .gpus
+            .change(&devices, |condition| (condition.is_drained, condition.fatal_xid) = (false, None));
+        Goal::Undrained(devices)
+    }
+
+    pub(super) fn conclude_operations(&mut self) {
+        for pending in std::mem::take(&mut self.pending) {
+            match self.verdict(&pending) {
+                Some(verdict) => pending.reporter.finish(verdict),
+                None if pending.reporter.is_unheard() => {}
+                None => self.pending.push(pending),
+            }
+        }
+    }
+
+    fn verdict(&self, pending: &Pending) -> Option<Verdict> {
+        let gpus = &self.context.fleet.gpus;
+        let on = |devices: DeviceSet| self.plan.members().filter(move |(_, member)| is_on(&member.place, &devices));
+        let fail = |cause: String| Some(Err((Fault::Failed, cause)));
+        match pending.goal {
+            _ if self.phase != Phase::Serving => Some(Err(shutting_down())),
+            Goal::Settled(_) if !self.plan.is_settled() => None,
+            Goal::Settled(ref done) => pending.setback.clone().map_or(Some(Ok(done.clone())), fail),
+            Goal::Drained(devices) if gpus.among(&devices).any(|device| !gpus.condition(device.slot).is_drained) => {
+                fail(format!("{} was undrained meanwhile", self.name(&devices)))
+            }
+            Goal::Drained(devices) if on(devices).any(|(_, member)| member.progress.state != State::Stopped) => None,
+            Goal::Drained(devices) if on(devices).any(|(_, member)| member.place.server.is_some()) => Some(Ok(
+                format!("drained {}; its `servers` get no traffic, but gpulb cannot stop them", self.name(&devices)),
+            )),
+            Goal::Drained(devices) => Some(Ok(format!("drained {}", self.name(&devices)))),
+            Goal::Undrained(devices) => {
+                let expected = || on(devices).filter(|(_, member)| self.plan.expects(member));
+                let failed = || expected().find(|(_, member)| member.has_failed_as_assigned());
+                if expected().any(|(_, member)| !member.is_ready_as_assigned() && !member.has_failed_as_assigned()) {
+                    return None;
+                }
+                // A worker on several GPUs needs them all.
+                let needed = on(devices).flat_map(|(_, member)| member.place.devices.clone());
+                let needed: DeviceSet = needed.chain(gpus.among(&devices).map(|device| device.slot)).collect();
+                match (gpus.among(&needed).find(|device| gpus.condition(device.slot).outage().is_some()), failed()) {
+                    (Some(out), _) => fail(format!(
+                        "GPU {} is {}, so its workers stay stopped until that is over",
+                        out.id,
+                        gpus.condition(out.slot).name()
+                    )),
+                    (None, Some((id, _))) => fail(self.why_it_did_not_start(id)),
+                    (None, None) => Some(Ok(format!("undrained {}", self.name(&devices)))),
+                }
+            }
+        }
+    }
+
+    fn name(&self, devices: &DeviceSet) -> String {
+        format!("GPU {}", join_ids(self.context.fleet.gpus.among(devices)))
+    }
+}
+
+fn shutting_down() -> (Fault, String) {
+    (Fault::Failed, "gpulb is shutting down".to_owned())
+}

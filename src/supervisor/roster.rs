@@ -1,0 +1,198 @@
+//! The upstreams and workers that exist: starts a task for each worker, and publishes them to the proxy.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use tokio::sync::watch;
+use tokio_util::task::AbortOnDropHandle;
+
+use super::Context;
+use super::blueprint::Blueprint;
+use super::worker::{self, Orders};
+use crate::config::{self, UpstreamPlan, WorkerPlan};
+use crate::dispatch::Dispatcher;
+use crate::fleet::{self, Routing, Settings, Worker};
+use crate::lifecycle::rollout::{Id, Place, Rollout};
+use crate::lifecycle::{State, Wish};
+use crate::schedule::Policy;
+
+pub(super) type Plan = Rollout<Arc<Blueprint>>;
+
+type Likeness<'a> = &'a dyn Fn(&Upstream, &UpstreamPlan) -> bool;
+
+pub(super) struct Roster {
+    context: Arc<Context>,
+    /// Those of the config in its order, then those that are leaving.
+    upstreams: Vec<Upstream>,
+    pub hands: BTreeMap<Id, Hand>,
+    settings: Arc<Settings>,
+    upstreams_made: u64,
+    must_publish: bool,
+}
+
+pub(super) struct Upstream {
+    pub id: u64,
+    pub config: config::Upstream,
+    pub dispatcher: Arc<Dispatcher>,
+    pub is_leaving: bool,
+    _driver: AbortOnDropHandle<()>,
+}
+
+/// A worker with a task.
+pub(super) struct Hand {
+    pub worker: Arc<Worker>,
+    orders: watch::Sender<Orders>,
+}
+
+impl Roster {
+    pub fn new(context: Arc<Context>) -> Self {
+        let settings = context.fleet.routing.load().settings.clone();
+        Self { context, upstreams: Vec::new(), hands: BTreeMap::new(), settings, upstreams_made: 0, must_publish: true }
+    }
+
+    pub fn upstreams(&self) -> &[Upstream] {
+        &self.upstreams
+    }
+
+    pub fn upstream(&self, id: u64) -> Option<&Upstream> {
+        self.upstreams.iter().find(|upstream| upstream.id == id)
+    }
+
+    /// `resnet on GPU 2`, or for a server its address.
+    pub fn describe(&self, id: Id) -> String {
+        let name = self.upstream(id.upstream).map_or("", |upstream| &upstream.config.name);
+        match self.hands.get(&id).map(|hand| &hand.worker.plan) {
+            Some(WorkerPlan { origin: config::Origin::External { http, .. }, .. }) => format!("{name} at {http}"),
+            Some(plan) => format!("{name} on {}", plan.location()),
+            None => name.to_owned(),
+        }
+    }
+
+    /// For each plan, the upstream that it continues. One that was renamed is known by its workers or its `match`.
+    pub fn continued_by(&self, plans: &[UpstreamPlan]) -> Vec<Option<u64>> {
+        let has_the_workers = |old: &Upstream, new: &UpstreamPlan| {
+            let hands = self.hands.iter().filter(|(id, _)| id.upstream == old.id);
+            let mut blueprints = hands.map(|(_, hand)| hand.orders.borrow().blueprint.clone());
+            blueprints.any(|blueprint| new.workers.iter().any(|worker| worker.starts_like(&blueprint.plan)))
+        };
+        let likenesses: [Likeness; 3] =
+            [&|old, new| old.config.name == new.config.name, &has_the_workers, &|old, new| {
+                old.config.matches == new.config.matches
+            }];
+        let mut ids = vec![None; plans.len()];
+        for is_like in likenesses {
+            for (position, plan) in plans.iter().enumerate() {
+                let found = self.upstreams.iter().find(|old| !ids.contains(&Some(old.id)) && is_like(old, plan));
+                ids[position] = ids[position].or(found.map(|old| old.id));
+            }
+        }
+        ids
+    }
+
+    /// Takes a config's upstreams, and gives the workers that they call for.
+    pub fn configure(&mut self, settings: Arc<Settings>, plans: Vec<UpstreamPlan>) -> Vec<(Place, Arc<Blueprint>)> {
+        let ids = self.continued_by(&plans);
+        let (mut old, mut wanted) = (std::mem::take(&mut self.upstreams), Vec::new());
+        for (UpstreamPlan { config, workers }, id) in plans.into_iter().zip(ids) {
+            let config::Upstream { balance, concurrency, queue, .. } = config;
+            let policy = Policy { balance, concurrency, queue, spill_after: settings.affinity.spill_after };
+            let upstream = match old.extract_if(.., |old| Some(old.id) == id).next() {
+                Some(old) => Upstream { config, is_leaving: false, ..old },
+                None => self.new_upstream(config, policy),
+            };
+            upstream.dispatcher.set_policy(policy);
+            let blueprints = workers.into_iter().map(|plan| Arc::new(Blueprint::new(&upstream.config, plan)));
+            wanted.extend(blueprints.map(|blueprint| (blueprint.place(upstream.id), blueprint)));
+            self.upstreams.push(upstream);
+        }
+        self.upstreams.extend(old.into_iter().map(|old| Upstream { is_leaving: true, ..old }));
+        (self.settings, self.must_publish) = (settings, true);
+
+        let addresses = wanted.iter().flat_map(|(_, blueprint)| match &blueprint.plan.origin {
+            config::Origin::External { http, grpc } => [http.port_u16(), grpc.port_u16()],
+            config::Origin::Supervised(_) => [None, None],
+        });
+        self.context.ports.lock().spoken_for = addresses.flatten().collect();
+        wanted
+    }
+
+    fn new_upstream(&mut self, config: config::Upstream, policy: Policy) -> Upstream {
+        self.upstreams_made += 1;
+        let dispatcher = Dispatcher::new(policy, self.context.fleet.gpus.clone());
+        let _driver = AbortOnDropHandle::new(tokio::spawn(dispatcher.clone().drive()));
+        Upstream { id: self.upstreams_made, config, dispatcher, is_leaving: false, _driver }
+    }
+
+    /// Tells every worker what the plan has for it, or else `last_wish`.
+    pub fn follow(&mut self, plan: &Plan, last_wish: Option<Wish>) {
+        let count = self.hands.len();
+        self.hands.retain(|id, _| plan.get(*id).is_some());
+        self.must_publish |= self.hands.len() != count;
+        for (id, member) in plan.members() {
+            let Some(upstream) = self.upstream(id.upstream) else { continue };
+            let hand = self.hands.get(&id);
+            let last_blueprint = || Some(hand?.orders.borrow().blueprint.clone());
+            let Some(blueprint) = member.spec().or(member.wanted()).cloned().or_else(last_blueprint) else { continue };
+            let orders = Orders {
+                wish: last_wish.unwrap_or(member.wish()),
+                blueprint,
+                is_expected: plan.expects(member),
+                upstream: upstream.config.name.clone(),
+                drain_timeout: upstream.config.drain_timeout,
+            };
+            // Requests that an upstream took before it was removed are still served.
+            let has_a_queue_to_finish = upstream.is_leaving
+                && (orders.wish, member.outage, member.progress.state) == (Wish::Rest, None, State::Ready)
+                && upstream.dispatcher.queued() > 0;
+            match hand {
+                Some(_) if has_a_queue_to_finish => {}
+                Some(hand) => hand.tell(orders),
+                None => self.hire(id, upstream.dispatcher.clone(), orders),
+            }
+        }
+        self.upstreams.retain(|upstream| self.hands.keys().any(|id| id.upstream == upstream.id));
+        if std::mem::take(&mut self.must_publish) {
+            self.publish();
+        }
+    }
+
+    fn hire(&mut self, id: Id, dispatcher: Arc<Dispatcher>, orders: Orders) {
+        let plan = WorkerPlan { number: id.number, ..orders.blueprint.plan.clone() };
+        dispatcher.seat(id.number, plan.slots());
+        dispatcher.withdraw(id.number, orders.is_expected);
+        let (worker, (orders, inbox)) = (Arc::new(Worker { plan, status: Default::default() }), watch::channel(orders));
+        self.context.tasks.spawn(worker::supervise(self.context.clone(), worker.clone(), dispatcher, inbox));
+        self.hands.insert(id, Hand { worker, orders });
+        self.must_publish = true;
+    }
+
+    fn publish(&self) {
+        let snapshot = |upstream: &Upstream| {
+            let hands = self.hands.iter().filter(|(id, _)| id.upstream == upstream.id);
+            let workers: Vec<_> = hands.map(|(_, hand)| hand.worker.clone()).collect();
+            let devices = workers.iter().flat_map(|worker| worker.plan.slots()).collect();
+            fleet::Upstream {
+                config: upstream.config.clone(),
+                workers,
+                devices,
+                dispatcher: upstream.dispatcher.clone(),
+            }
+        };
+        let those = |is_leaving| self.upstreams.iter().filter(|u| u.is_leaving == is_leaving).map(snapshot).collect();
+        let routing = Routing { upstreams: those(false), leaving: those(true), settings: self.settings.clone() };
+        self.context.fleet.routing.store(Arc::new(routing));
+        self.context.fleet.refresh_readiness();
+    }
+}
+
+impl Hand {
+    /// The worker answers each order with a report, so only news may be sent.
+    fn tell(&self, orders: Orders) {
+        self.orders.send_if_modified(|old| {
+            let key = |o: &Orders| (o.wish, Arc::as_ptr(&o.blueprint), o.is_expected, o.drain_timeout);
+            let is_news = key(old) != key(&orders) || old.upstream != orders.upstream;
+            *old = orders;
+            is_news
+        });
+    }
+}

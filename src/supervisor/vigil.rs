@@ -1,0 +1,44 @@
+//! Watches a worker for signs of life while its probe goes unanswered.
+
+use std::time::{Duration, Instant};
+
+use super::run::Run;
+use crate::lifecycle::silence::{Signs, Silence, Verdict};
+use crate::processes;
+
+const LOOK_EVERY: Duration = Duration::from_secs(1);
+/// Between two looks. Idle threads that wake now and then stay well below it.
+const COMPUTING: Duration = Duration::from_millis(50);
+
+pub(super) struct Vigil {
+    pub next_look: Instant,
+    silence: Silence,
+    cpu_time: Option<Duration>,
+}
+
+/// What the worker's task knows itself.
+pub(super) struct Load {
+    pub has_requests: bool,
+    pub is_gpu_busy: bool,
+    pub longest_request: Duration,
+}
+
+impl Vigil {
+    pub fn new(asked: Instant) -> Self {
+        Self { next_look: asked + LOOK_EVERY, silence: Silence::new(asked), cpu_time: None }
+    }
+
+    pub fn look(&mut self, now: Instant, run: &Run, load: Load) -> Verdict {
+        self.next_look = now + LOOK_EVERY;
+        let family = run.keeper().map(processes::descendants).unwrap_or_default();
+        let cpu_time = family.iter().map(|member| member.cpu_time).sum();
+        let uses_cpu = self.cpu_time.replace(cpu_time).is_some_and(|before| cpu_time >= before + COMPUTING);
+        let signs = Signs {
+            was_heard: run.generation.take_heard(),
+            has_requests: load.has_requests,
+            is_computing: uses_cpu || load.is_gpu_busy,
+            is_suspended: family.iter().any(|member| member.is_suspended),
+        };
+        self.silence.judge(now, signs, load.longest_request)
+    }
+}

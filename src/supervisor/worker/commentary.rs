@@ -1,0 +1,100 @@
+//! Says in the log what happens to a worker, and why.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use humantime::format_duration;
+use tracing::{debug, error, info, warn};
+
+use crate::lifecycle::{Event, Lifecycle, State};
+use crate::supervisor::probe::Miss;
+use crate::telemetry::without_secrets;
+
+/// When the log first says why a worker is still not ready. It then doubles.
+const FIRST_REMINDER: Duration = Duration::from_secs(10);
+
+#[derive(Default)]
+pub(super) struct Commentary {
+    pub last_failure: Option<String>,
+    last_miss: Option<String>,
+    reminders: u32,
+}
+
+pub(super) struct Change {
+    pub before: State,
+    /// The time spent in `before`.
+    pub lasted: Duration,
+    pub event: Event,
+    pub requests: usize,
+    pub last_lines: Option<String>,
+}
+
+impl Commentary {
+    pub fn started(&mut self, pid: u32, ports: &BTreeMap<String, u16>) {
+        self.last_miss = None;
+        info!("started: pid {pid}{}", ports.iter().map(|(name, port)| format!(", {name} {port}")).collect::<String>());
+    }
+
+    /// `what` completes a sentence about the worker.
+    pub fn failed(&mut self, what: String) {
+        error!("{what}");
+        self.last_failure = Some(without_secrets(&what));
+    }
+
+    pub fn missed(&mut self, miss: &Miss, life: &Lifecycle, is_supervised: bool) {
+        debug!("probe failed: {miss}");
+        let why = self.last_miss.insert(match miss {
+            Miss::NotListening(_) if is_supervised => {
+                format!("{miss}; it must listen on 127.0.0.1 at {{port}} or $PORT")
+            }
+            _ => miss.to_string(),
+        });
+        let waited = life.entered().elapsed();
+        let is_due = waited >= FIRST_REMINDER.saturating_mul(2_u32.saturating_pow(self.reminders));
+        if is_due && matches!(life.state(), State::Starting | State::Unhealthy) {
+            info!("not ready after {}: {why}", format_duration(Duration::from_secs(waited.as_secs())));
+            self.reminders += 1;
+        }
+    }
+
+    pub fn changed(&mut self, life: &Lifecycle, Change { before, lasted, event, requests, last_lines }: Change) {
+        self.reminders = 0;
+        let seconds = lasted.as_secs_f64();
+        let why = self.last_miss.clone().unwrap_or_else(|| Miss::NoAnswer.to_string());
+        match (before, life.state(), event) {
+            (State::Starting, State::Ready, _) => info!("ready after {seconds:.2}s"),
+            (_, State::Ready, _) => info!("ready again"),
+            (_, State::Unhealthy, Event::Unreachable) => {
+                warn!("took no connection; it gets no traffic until its probe passes")
+            }
+            (_, State::Unhealthy, Event::Quiet) => {
+                warn!("has long answered nothing; it gets no new request until it does")
+            }
+            (_, State::Unhealthy, _) => warn!("gets no traffic until its probe passes: {why}"),
+            (_, State::Draining, Event::Failing) => {
+                self.failed(format!("fails its requests while its peers succeed{}", last_lines.unwrap_or_default()));
+            }
+            (_, State::Draining, _) => info!("draining: {requests} requests are running"),
+            (State::Draining, _, Event::Deadline) => {
+                warn!("cutting {requests} requests that still run after {seconds:.1}s")
+            }
+            (State::Stopping, State::Stopping, Event::Deadline) => {
+                warn!("it or a child of it outlived stop_timeout; sending SIGKILL");
+            }
+            (State::Starting, State::Starting, Event::Deadline) => {
+                self.failed(format!("is not ready after {seconds:.0}s: {why}"))
+            }
+            (_, State::Stopping, Event::Deadline) => {
+                self.failed(format!(
+                    "is not ready after {seconds:.1}s (start_timeout): {why}{}",
+                    last_lines.unwrap_or_default()
+                ));
+            }
+            (_, State::Backoff, _) => {
+                let pause = life.deadline().map_or(0.0, |restart| (restart - life.entered()).as_secs_f64());
+                info!("restarting in {pause:.1}s");
+            }
+            _ => {}
+        }
+    }
+}

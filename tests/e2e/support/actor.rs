@@ -1,0 +1,83 @@
+//! A worker that gpulb starts and a test directs. It is the test binary again.
+//!
+//! Files in its folder and request headers say what it does:
+//!
+//! | | |
+//! |---|---|
+//! | file `loading-TAG` | `/health` answers 503 |
+//! | file `sick-PID` | every request gets 500, or INTERNAL |
+//! | `x-mark: M` | the line `M` is added to the file `ledger` |
+//! | `x-until: F` | the answer waits for the file F |
+//! | `x-die: always`, `x-die: once` | it exits after reading the body |
+//! | `x-status: N` | the answer's status |
+
+use std::io::Write;
+use std::path::Path;
+
+use axum::body::Body;
+use http::{HeaderMap, Request, Response};
+use http_body_util::BodyExt;
+use hyper::body::Incoming;
+use tokio::net::TcpListener;
+
+use super::server;
+
+/// The lines of an upstream whose workers are actors. One with the tag `broken` exits at once.
+pub fn actor(tag: &str) -> String {
+    let binary = std::env::current_exe().unwrap();
+    format!(
+        "    command: [{binary:?}, --ignored, --exact, --nocapture, 'support::actor::act']\n    env: {{TAG: {tag}}}\n"
+    )
+}
+
+/// A config with one such upstream, `m`, open for more of its keys.
+pub fn actors(tag: &str) -> String {
+    format!("upstreams:\n  m:\n{}", actor(tag))
+}
+
+#[tokio::test]
+#[ignore = "not a test: gpulb runs it as a worker"]
+async fn act() {
+    let (Ok(port), Ok(tag)) = (std::env::var("PORT"), std::env::var("TAG")) else { return };
+    if tag == "broken" {
+        eprintln!("no such model");
+        std::process::exit(3);
+    }
+    server::http_on(TcpListener::bind(format!("127.0.0.1:{port}")).await.unwrap(), answer);
+    std::future::pending().await
+}
+
+async fn answer(request: Request<Incoming>) -> Response<Body> {
+    let (tag, pid, (head, body)) = (std::env::var("TAG").unwrap(), std::process::id(), request.into_parts());
+    let (header, exists) =
+        (|name| head.headers.get(name).map(|value| value.to_str().unwrap()), |name: &str| Path::new(name).exists());
+    let response = Response::builder().header("x-tag", &tag).header("x-pid", pid);
+    if head.uri.path() == "/health" {
+        return response.status(if exists(&format!("loading-{tag}")) { 503 } else { 200 }).body(Body::empty()).unwrap();
+    }
+    if head.uri.path() == "/absent" {
+        return response.status(404).body(Body::empty()).unwrap();
+    }
+    let echo = Body::from(body.collect().await.unwrap().to_bytes());
+    if let Some(mark) = header("x-mark") {
+        let mut ledger = std::fs::File::options().create(true).append(true).open("ledger").unwrap();
+        ledger.write_all(format!("{mark}\n").as_bytes()).unwrap();
+    }
+    if let Some(file) = header("x-until") {
+        while !exists(file) {
+            tokio::time::sleep(std::time::Duration::from_millis(10)).await;
+        }
+    }
+    if header("x-die").is_some_and(|when| when == "always" || std::fs::File::create_new("died").is_ok()) {
+        std::process::exit(1);
+    }
+    let is_sick = exists(&format!("sick-{pid}"));
+    if header("content-type") != Some("application/grpc") {
+        return response.status(if is_sick { "500" } else { header("x-status").unwrap_or("200") }).body(echo).unwrap();
+    }
+    let trailers = HeaderMap::from_iter([("grpc-status".parse().unwrap(), if is_sick { 13 } else { 0 }.into())]);
+    response
+        .header("content-type", "application/grpc")
+        .body(Body::new(echo.with_trailers(async { Some(Ok(trailers)) })))
+        .unwrap()
+}
