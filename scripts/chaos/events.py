@@ -1,0 +1,124 @@
+"""What is done to gpulb, with a record of the losses that each may cause."""
+
+import os
+import random
+import signal
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from instance import GPUS, UPSTREAMS, Instance, until
+
+GPU_IS_LOST = "-15"
+
+
+@dataclass
+class Trouble:
+    """`dead` and `sick` are of one upstream's worker, and `out` is of the whole GPU."""
+
+    kind: str
+    upstream: str | None
+    gpu: int
+    began: float
+    ended: float
+
+
+class Events:
+    def __init__(self, instance: Instance, seed: int) -> None:
+        self.gpulb, self.draw = instance, random.Random(seed)
+        self.troubles: list[Trouble] = []
+        self.gpu, self.upstream = 0, UPSTREAMS[0]
+
+    def endless(self) -> Iterator[Callable[[], None]]:
+        """Each round has every kind, in a new order."""
+        planned = [self.roll_out, self.edit_twice, self.edit_live, self.edit_invalid, self.edit_broken, self.restart]
+        faults = [*[self.kill] * 4, self.kill_in_a_rollout, self.freeze, self.sicken, self.lose_gpu, self.fatal_xid]
+        while True:
+            for event in self.draw.sample([*planned, self.drain, *faults], len(planned) + 1 + len(faults)):
+                self.gpu, self.upstream = self.draw.randrange(GPUS), self.draw.choice(UPSTREAMS)
+                yield event
+
+    @contextmanager
+    def trouble(self, kind: str) -> Iterator[None]:
+        began = time.monotonic()
+        yield
+        self.troubles.append(Trouble(kind, None if kind == "out" else self.upstream, self.gpu, began, time.monotonic()))
+
+    def harm(self, kind: str, action: Callable[[int], None]) -> None:
+        pid = self.gpulb.worker(self.upstream, self.gpu)["pid"]
+        with self.trouble(kind):
+            action(pid)
+            until("the worker is gone", lambda: self.gpulb.worker(self.upstream, self.gpu)["pid"] != pid)
+
+    def kill(self) -> None:
+        self.harm("dead", lambda pid: os.kill(pid, signal.SIGKILL))
+
+    def freeze(self) -> None:
+        self.harm("dead", lambda pid: os.kill(pid, signal.SIGSTOP))
+
+    def sicken(self) -> None:
+        self.harm("sick", lambda pid: self.gpulb.write(f"sick-{pid}", ""))
+
+    def begin_rollout(self) -> None:
+        self.gpulb.version += 1
+        self.gpulb.configure()
+        until("the edit is seen", lambda: any(w["state"] != "ready" for w in self.gpulb.status()["workers"]))
+
+    def roll_out(self) -> None:
+        self.begin_rollout()
+        self.gpulb.command("reload")
+
+    def edit_twice(self) -> None:
+        self.begin_rollout()
+        self.gpulb.version += 1
+        self.gpulb.configure()
+        self.gpulb.command("reload")
+
+    def kill_in_a_rollout(self) -> None:
+        self.begin_rollout()
+        # The rollout reaches this one last.
+        self.upstream, self.gpu = UPSTREAMS[-1], GPUS - 1
+        self.kill()
+        self.gpulb.command("reload")
+
+    def edit_live(self) -> None:
+        self.gpulb.concurrency = self.draw.randint(2, 8)
+        self.gpulb.configure()
+        self.gpulb.process.send_signal(signal.SIGHUP)
+
+    def edit_invalid(self) -> None:
+        self.gpulb.write("config.yaml", "upstreams: {m: {comand: x}}")
+        self.gpulb.command("reload", exits=1)
+        self.gpulb.configure()
+        self.gpulb.command("reload")
+
+    def edit_broken(self) -> None:
+        self.gpulb.configure("broken")
+        self.gpulb.command("reload", exits=1)
+        self.gpulb.configure()
+        self.gpulb.command("reload")
+
+    def restart(self) -> None:
+        self.gpulb.command("restart", self.upstream)
+
+    def drain(self) -> None:
+        with self.trouble("out"):
+            self.gpulb.command("drain", str(self.gpu))
+            self.gpulb.command("undrain", str(self.gpu))
+
+    def until_stopped(self) -> None:
+        until("its workers stop", lambda: all(self.gpulb.worker(u, self.gpu)["state"] == "stopped" for u in UPSTREAMS))
+
+    def lose_gpu(self) -> None:
+        with self.trouble("out"):
+            self.gpulb.write(f"{self.gpu}.busy", GPU_IS_LOST)
+            self.until_stopped()
+            self.gpulb.write(f"{self.gpu}.busy", "0")
+            self.gpulb.until_all_ready()
+
+    def fatal_xid(self) -> None:
+        with self.trouble("out"):
+            self.gpulb.write(f"{self.gpu}.xid", "48")
+            self.until_stopped()
+            self.gpulb.command("undrain", str(self.gpu))

@@ -1,0 +1,89 @@
+"""gpulb on simulated GPUs, in a scratch folder."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import httpx
+
+ROOT = Path(__file__).resolve().parents[2]
+GPUS = 3
+# `resent` is idempotent, and `once` is not.
+UPSTREAMS = ("once", "resent")
+PATIENCE_SECONDS = 150
+
+
+def until(what: str, condition: Callable[[], object]) -> None:
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while not condition():
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"never happened: {what}")
+        time.sleep(0.05)
+
+
+class Instance:
+    def __init__(self, binary: Path, folder: Path) -> None:
+        self.binary, self.folder, self.version, self.concurrency = binary, folder, 0, 4
+        source = ROOT / "tests/e2e/support/nvml.c"
+        subprocess.run(["cc", "-shared", "-fPIC", "-o", folder / "libnvidia-ml.so.1", source], check=True)
+        self.write("count", str(GPUS))
+        self.configure()
+        self.env = {"PATH": os.environ["PATH"], "LD_LIBRARY_PATH": str(folder), "FAKE_GPUS": str(folder)}
+        with (folder / "log").open("w") as log:
+            self.process = subprocess.Popen([binary, "run"], cwd=folder, env=self.env, stderr=log)
+        until("gpulb listens", lambda: "try: curl" in self.log())
+        self.address, admin = re.findall(r"(?:listening|admin) on http://([\d.:]+)", self.log())
+        self.env["GPULB_ADMIN"] = admin
+        self.admin = httpx.Client(base_url=f"http://{admin}", trust_env=False)
+
+    def log(self) -> str:
+        return (self.folder / "log").read_text()
+
+    def write(self, name: str, text: str) -> None:
+        (self.folder / "draft").write_text(text)
+        (self.folder / "draft").replace(self.folder / name)
+
+    def configure(self, version: str | None = None) -> None:
+        worker = [sys.executable, str(Path(__file__).with_name("worker.py")), "{port}", "{grpc_port}"]
+        upstreams = {
+            name: {
+                "command": [*worker, version or f"v{self.version}"],
+                "match": {"headers": {"x-upstream": name}},
+                "idempotent": name == "resent",
+                "concurrency": self.concurrency,
+                "queue": {"timeout": "2m"},
+            }
+            for name in UPSTREAMS
+        }
+        self.write("config.yaml", json.dumps({"listen": 0, "admin": {"listen": 0}, "upstreams": upstreams}))
+
+    def command(self, *arguments: str, exits: int = 0) -> None:
+        done = subprocess.run([self.binary, *arguments], env=self.env, capture_output=True, timeout=PATIENCE_SECONDS)
+        if done.returncode != exits:
+            raise RuntimeError(f"gpulb {' '.join(arguments)} exited {done.returncode}: {done.stderr.decode()}")
+
+    def status(self) -> Any:
+        return self.admin.get("/api/status").json()
+
+    def worker(self, upstream: str, gpu: int) -> Any:
+        return next(w for w in self.status()["workers"] if (w["upstream"], w["gpus"]) == (upstream, [str(gpu)]))
+
+    def until_all_ready(self) -> None:
+        until("every worker is ready", lambda: all(w["state"] == "ready" for w in self.status()["workers"]))
+
+    def resident_mib(self) -> float:
+        pages = int(Path(f"/proc/{self.process.pid}/statm").read_text().split()[1])
+        return pages * os.sysconf("SC_PAGE_SIZE") / (1 << 20)
+
+    def descriptors(self) -> int:
+        return len(os.listdir(f"/proc/{self.process.pid}/fd"))
+
+    def processes_left(self) -> int:
+        """Workers and their keepers are known by their working folder."""
+        return sum(Path(os.path.realpath(link)) == self.folder for link in Path("/proc").glob("[0-9]*/cwd"))
