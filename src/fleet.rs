@@ -53,6 +53,8 @@ pub struct Upstream {
     /// The devices that it has a worker on.
     pub devices: DeviceSet,
     pub dispatcher: Arc<Dispatcher>,
+    /// An edit added it, and it has yet to have a ready worker.
+    pub is_untried: bool,
 }
 
 pub struct Worker {
@@ -70,6 +72,8 @@ pub struct WorkerStatus {
     pub ports: BTreeMap<String, u16>,
     /// Completes a sentence about the worker, and may end in its last lines of output.
     pub last_failure: Option<String>,
+    /// By the stop that ended its last drain.
+    pub requests_cut: usize,
 }
 
 impl Settings {

@@ -150,6 +150,10 @@ impl Lifecycle {
         self.starts.saturating_sub(1)
     }
 
+    pub fn is_doomed(&self) -> bool {
+        self.doom.is_some()
+    }
+
     /// Whether a probe has failed since the last that passed.
     pub fn is_suspect(&self) -> bool {
         self.failed_probes > 0

@@ -17,7 +17,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use http::uri::Authority;
-use http::{HeaderValue, Request, Response, StatusCode};
+use http::{HeaderValue, Request, Response, StatusCode, Version};
 use hyper::body::Incoming;
 
 use self::body::ProxyBody;
@@ -65,7 +65,9 @@ impl Proxy {
 impl Client {
     async fn answer(&self, request: Request<Incoming>) -> Response<ProxyBody> {
         let (routing, is_grpc) = (self.proxy.fleet.routing.load_full(), grpc::is_call(&request));
-        let request = request.map(|body| RequestBody::streaming(body, &routing.settings.door.limits, is_grpc));
+        let is_http2 = request.version() == Version::HTTP_2;
+        let request =
+            request.map(|body| RequestBody::streaming(body, &routing.settings.door.limits, is_http2, is_grpc));
         match health::intercept(&self.proxy, request, is_grpc).await {
             ControlFlow::Break(answer) => answer,
             ControlFlow::Continue(request) => self
@@ -109,6 +111,7 @@ impl Client {
             kind,
             host,
         };
+        let upload = request.body_mut().witness();
         let (lease, answered) = delivery.send(request).await?;
 
         let (device, reason) = (lease.posting().device_header.clone(), lease.reason());
@@ -121,7 +124,7 @@ impl Client {
             (Ok(response), Some(client)) if response.status() == StatusCode::SWITCHING_PROTOCOLS => {
                 tunnel::open(client, response, lease)
             }
-            (Ok(response), _) => ProxyBody::relay(response, lease, is_grpc),
+            (Ok(response), _) => ProxyBody::relay(response, lease, is_grpc, upload.strong_count() > 0),
             (Err(failure), _) => reply::failure(&failure, is_grpc),
         };
         headers::add_placement(response.headers_mut(), device, reason);
@@ -137,7 +140,9 @@ impl Client {
         let port = if self.peer.is_encrypted { 443 } else { 80 };
         let takes_it =
             |upstream: &&Upstream| upstream.config.matches.holds(host, port, request.uri().path(), request.headers());
-        routing.upstreams.iter().find(takes_it).ok_or_else(|| {
+        // One that an edit has added takes no request from another until it can serve.
+        let matching = || routing.upstreams.iter().filter(takes_it);
+        matching().find(|upstream| !upstream.is_untried).or_else(|| matching().next()).ok_or_else(|| {
             let offer =
                 |upstream: &Upstream| format!("{} takes {}", upstream.config.name, upstream.config.matches.describe());
             let offers: Vec<_> = routing.upstreams.iter().take(20).map(offer).collect();

@@ -85,14 +85,28 @@ impl Supervisor {
         traffic_threads: usize,
     ) -> std::io::Result<Self> {
         let settings = fleet.routing.load().settings.clone();
-        let (ports, orphans) = (Mutex::new(Ports::new(Vec::new())), Orphans::adopt()?);
-        let (tasks, changed, longest_stop) = Default::default();
-        let context =
-            Arc::new(Context { fleet, ports, orphans, own_path, traffic_threads, tasks, changed, longest_stop });
+        let context = Arc::new(Context {
+            fleet,
+            ports: Mutex::new(Ports::new()),
+            orphans: Orphans::adopt()?,
+            own_path,
+            traffic_threads,
+            tasks: TaskTracker::new(),
+            changed: Notify::new(),
+            longest_stop: Mutex::new(Duration::ZERO),
+        });
         let mut roster = Roster::new(context.clone());
         let plan = Plan::new(roster.configure(settings, plans));
-        let (phase, pending, refusal, setback) = (Phase::Serving, Vec::new(), None, None);
-        let mut foreman = Foreman { context: context.clone(), roster, plan, phase, pending, refusal, setback };
+        let phase = Phase::Serving;
+        let mut foreman = Foreman {
+            context: context.clone(),
+            roster,
+            plan,
+            phase,
+            pending: Vec::new(),
+            refusal: None,
+            setback: None,
+        };
         foreman.reconcile();
         let phase = watch::Sender::new(phase);
         tokio::spawn(foreman.work(requests, phase.subscribe()));
@@ -146,7 +160,7 @@ impl Foreman {
         if self.phase == Phase::Serving {
             self.plan.advance().into_iter().for_each(|setback| self.note(setback));
         }
-        self.roster.follow(&self.plan, if let Phase::Ending(wish) = self.phase { Some(wish) } else { None });
+        self.roster.follow(&self.plan, self.phase);
 
         let is_mended = |id: Id| self.plan.get(id).is_some_and(|member| member.is_up_to_date_and_ready());
         self.setback.take_if(|(id, _)| is_mended(*id));
@@ -176,29 +190,39 @@ impl Foreman {
     }
 
     fn describe_state(&self, id: Id, state: State) -> String {
-        match self.roster.upstream(id.upstream).map_or(0, |upstream| upstream.dispatcher.in_flight(id.number)) {
-            running @ 1.. if state == State::Draining => format!("draining, {running} still running"),
+        let running = self.roster.upstream(id.upstream).map_or(0, |upstream| upstream.dispatcher.in_flight(id.number));
+        let cut = self.roster.hands.get(&id).map_or(0, |hand| hand.worker.status.lock().requests_cut);
+        match state {
+            State::Draining if running > 0 => format!("draining, {running} still running"),
+            State::Stopping if cut > 0 => format!("stopping, which cuts {cut} still running"),
             _ => format!("{state:?}").to_lowercase(),
         }
     }
 
-    fn why_it_did_not_start(&self, id: Id) -> String {
+    fn why_it_did_not_start(&self, id: Id, consequence: &str) -> String {
         let cause = self.roster.hands.get(&id).and_then(|hand| hand.worker.status.lock().last_failure.clone());
-        format!("{} did not start: it {}", self.roster.describe(id), cause.unwrap_or_default())
+        let cause = cause.unwrap_or_default();
+        let (cause, last_lines) = cause.split_at(cause.find("; its last lines").unwrap_or(cause.len()));
+        format!(
+            "{} did not start: it {cause}{consequence}{}",
+            self.roster.describe(id),
+            last_lines.replacen("; its", ". Its", 1)
+        )
     }
 
     fn note(&mut self, Setback { id, was_edit, halts }: Setback) {
+        let is_a_server = self.plan.get(id).is_some_and(|member| member.place.server.is_some());
         let consequence = match (was_edit, halts) {
+            _ if is_a_server => ". It gets traffic once its probe passes",
             (true, true) => {
-                "the rollout is halted, and the workers that it has not finished run as before; \
+                ". The rollout is halted, and the workers that it has not finished go back to what they ran; \
                  correct the config, or try again with `gpulb reload`"
             }
-            (true, false) => "a worker that was failing before the edit still fails",
-            (false, true) => "the restart is halted, and the other workers are left running",
-            (false, false) => "a worker that was failing before the restart still fails",
+            (false, true) => ". The restart is halted, and the other workers are left running",
+            (_, false) => ". It was failing before, so the other workers are not held up",
         };
-        let message = format!("{consequence}. {}", self.why_it_did_not_start(id));
-        error!("{}", message.lines().next().unwrap_or_default().trim_end_matches("; its last lines:"));
+        let message = self.why_it_did_not_start(id, consequence);
+        error!("{}", message.split(". Its last lines").next().unwrap_or_default());
         self.pending.iter_mut().for_each(|pending| pending.note_setback(&message));
         if was_edit {
             self.setback = Some((id, message));

@@ -8,6 +8,7 @@ mod reply_first;
 mod request;
 mod response;
 
+use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
 use http::uri::{Authority, PathAndQuery, Scheme};
@@ -48,6 +49,7 @@ pub struct Endpoint {
     /// One set per traffic thread: a connection's task runs where it was dialled, and its requests should too.
     pools: Box<[Pools]>,
     dialer: Dialer,
+    why_severed: OnceLock<&'static str>,
 }
 
 #[derive(Default)]
@@ -59,7 +61,13 @@ struct Pools {
 
 impl Endpoint {
     pub fn new(http: Authority, grpc: Authority, threads: usize) -> Self {
-        Self { http, grpc, pools: (0..threads).map(|_| Pools::default()).collect(), dialer: Dialer::default() }
+        Self {
+            http,
+            grpc,
+            pools: (0..threads).map(|_| Pools::default()).collect(),
+            dialer: Dialer::default(),
+            why_severed: OnceLock::new(),
+        }
     }
 
     pub fn address(&self, channel: Channel) -> &Authority {
@@ -103,12 +111,13 @@ impl Endpoint {
     }
 
     /// Breaks every connection, so that no stream outlasts its worker's time or is ended by it as if complete.
-    pub fn sever(&self) {
+    pub fn sever(&self, cause: &'static str) {
+        self.why_severed.get_or_init(|| cause);
         self.dialer.sever();
     }
 
-    pub fn is_severed(&self) -> bool {
-        self.dialer.severed.is_cancelled()
+    pub fn why_severed(&self) -> Option<&'static str> {
+        self.why_severed.get().copied()
     }
 
     pub async fn severed(&self) {

@@ -62,9 +62,12 @@ fn a_command_that_will_not_start_leaves_the_old_workers_serving() {
     for_seeds(300, |seed, draw| {
         let old = random_layout(draw, working);
         let mut host = running(seed, &old);
-        host.edit(&random_layout(draw, broken));
-        assert_eq!(host.settle(), old);
-        assert!(host.is_halted());
+        let new = random_layout(draw, broken);
+        for _try in 0..2 {
+            host.edit(&new);
+            assert_eq!(host.settle(), old);
+            assert!(host.is_halted());
+        }
     });
 }
 

@@ -85,7 +85,7 @@ impl Status {
 
 fn workers_of(upstream: &fleet::Upstream) -> impl Iterator<Item = Worker> {
     upstream.workers.iter().map(|worker| {
-        let WorkerStatus { progress, pid, restarts, ports, last_failure } = worker.status.lock().clone();
+        let WorkerStatus { progress, pid, restarts, ports, last_failure, .. } = worker.status.lock().clone();
         Worker {
             upstream: upstream.config.name.clone(),
             worker: worker.plan.number,

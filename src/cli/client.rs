@@ -40,7 +40,9 @@ impl Admin {
         tokio::spawn(connection);
         let response = sender.send_request(request).await.map_err(|error| anyhow!("{address}: {error}; {advice}"))?;
         if response.status() == StatusCode::UNAUTHORIZED {
-            return Err(anyhow!("{address} wants its admin.token; set {TOKEN_VARIABLE} to it").into());
+            return Err(
+                anyhow!("the token is missing or wrong; set {TOKEN_VARIABLE} to the admin.token of {address}").into()
+            );
         }
         Ok(response)
     }

@@ -15,7 +15,7 @@ use super::values::{
 use super::yaml::Node;
 use super::{
     Admin, Affinity, AffinityMode, Config, ConfigError, Document, Environment, Limits, Nvml, Reload, Secrets, Shutdown,
-    Tls, Upstream, upstream,
+    Tls, Upstream, Workers, upstream,
 };
 
 pub const MAX_SIMULATED_GPUS: u32 = 64;
@@ -58,7 +58,12 @@ impl Config {
         };
         let mut config = Self::read(&Field::root(tree, &noting_secrets).section(&KEYS)?, folder)?;
         let stated = config.api_keys.iter().chain(&config.admin.token).cloned();
-        config.secrets = stated.chain(secrets.into_inner()).collect();
+        let env = config.upstreams.iter().flat_map(|upstream| match &upstream.workers {
+            Workers::Supervised(workers) => workers.env.as_slice(),
+            Workers::External(_) => &[],
+        });
+        let passed_on = env.filter(|(name, _)| Secrets::is_in_variable(name)).map(|(_, value)| value.render(&|_| None));
+        config.secrets = stated.chain(passed_on).chain(secrets.into_inner()).collect();
         Ok(config)
     }
 

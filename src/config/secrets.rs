@@ -36,8 +36,12 @@ impl Secrets {
 
 impl FromIterator<String> for Secrets {
     fn from_iter<I: IntoIterator<Item = String>>(values: I) -> Self {
-        let trimmed = values.into_iter().map(|value| value.trim().to_owned());
-        let mut secrets: Vec<_> = trimmed.filter(|secret| secret.len() >= SHORTEST).collect();
+        // Workers' output is logged line by line.
+        let trimmed =
+            values.into_iter().flat_map(|value| value.lines().map(|line| line.trim().to_owned()).collect::<Vec<_>>());
+        let mut secrets: Vec<_> = trimmed
+            .filter(|secret| secret.len() >= SHORTEST && !matches!(secret.as_str(), "true" | "false" | "null"))
+            .collect();
         secrets.sort_by(|a, b| b.len().cmp(&a.len()).then(a.cmp(b)));
         secrets.dedup();
         Self(secrets)

@@ -3,9 +3,17 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
 use tokio::sync::mpsc;
 
+use crate::stall::ClientWaits;
 use crate::upstream::Endpoint;
+
+/// A worker that lives on after a broken connection is not paused again for this long, or a client
+/// whose requests break theirs could keep it out.
+const BETWEEN_PAUSES: Duration = Duration::from_secs(10);
 
 /// What requests found out about a worker. The dispatcher has already stopped sending it any.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -22,13 +30,28 @@ pub struct Generation {
     pub endpoint: Endpoint,
     alarms: mpsc::Sender<Alarm>,
     was_heard: AtomicBool,
+    pub client_waits: ClientWaits,
+    last_pause: Mutex<Option<Instant>>,
 }
 
 impl Generation {
     pub fn new(endpoint: Endpoint) -> (Arc<Self>, mpsc::Receiver<Alarm>) {
         // Each alarm takes the worker out, so hardly a second can follow before the first is read.
         let (alarms, raised) = mpsc::channel(4);
-        (Arc::new(Self { endpoint, alarms, was_heard: AtomicBool::new(false) }), raised)
+        let generation = Self {
+            endpoint,
+            alarms,
+            was_heard: AtomicBool::new(false),
+            client_waits: ClientWaits::default(),
+            last_pause: Mutex::new(None),
+        };
+        (Arc::new(generation), raised)
+    }
+
+    pub(super) fn is_due_a_pause(&self, now: Instant) -> bool {
+        let mut last = self.last_pause.lock();
+        last.take_if(|last| now >= *last + BETWEEN_PAUSES);
+        *last.get_or_insert(now) == now
     }
 
     pub(super) fn raise(&self, alarm: Alarm) {

@@ -1,6 +1,7 @@
 //! One request's place on a worker.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use super::{Alarm, Dispatcher, Generation, Posting};
 use crate::schedule::{Grant, Outcome, Presence, Reason};
@@ -35,6 +36,9 @@ impl Lease {
     /// Takes the worker out until the supervisor has had a look, so that the next request goes elsewhere.
     pub fn raise(&self, alarm: Alarm) {
         let Posting { number, generation, .. } = &*self.posting;
+        if alarm == Alarm::Broke && !generation.is_due_a_pause(Instant::now()) {
+            return;
+        }
         self.dispatcher.update(|state, now| {
             if state.serving[*number].take_if(|serving| Arc::ptr_eq(&serving.generation, generation)).is_some() {
                 state.scheduler.set_presence(now, *number, Presence::Paused);

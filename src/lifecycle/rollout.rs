@@ -16,8 +16,8 @@ use super::{Epoch, Progress, State};
 pub struct Rollout<S> {
     members: BTreeMap<Id, Member<S>>,
     last_epoch: Epoch,
-    /// The worker whose new command would not start. While there is one, no edit goes further.
-    halted_by: Option<Id>,
+    /// A new command would not start, so the edit goes no further.
+    is_halted: bool,
 }
 
 /// A worker that did not start when its turn came.
@@ -26,14 +26,14 @@ pub struct Setback {
     pub id: Id,
     /// As opposed to a restart with the same command.
     pub was_edit: bool,
-    /// Not for one that was failing before, which proves nothing against the new command.
+    /// Not for one that was failing before, which proves nothing, nor for a server that may just not be up yet.
     pub halts: bool,
 }
 
 impl<S: Clone + PartialEq> Rollout<S> {
     /// Everything starts at once.
     pub fn new(wanted: Vec<(Place, S)>) -> Self {
-        let mut rollout = Self { members: BTreeMap::new(), last_epoch: 0, halted_by: None };
+        let mut rollout = Self { members: BTreeMap::new(), last_epoch: 0, is_halted: false };
         rollout.edit(wanted);
         for member in rollout.members.values_mut() {
             member.assigned = member.wanted.clone().map(|spec| Order { spec, epoch: 0 });
@@ -82,7 +82,7 @@ impl<S: Clone + PartialEq> Rollout<S> {
 
     /// Gives a halted rollout another try.
     pub fn resume(&mut self) {
-        self.halted_by = None;
+        self.is_halted = false;
     }
 
     pub fn restart(&mut self, id: Id) {
@@ -92,12 +92,12 @@ impl<S: Clone + PartialEq> Rollout<S> {
     }
 
     pub fn is_halted(&self) -> bool {
-        self.halted_by.is_some()
+        self.is_halted
     }
 
     /// Whether requests should wait for this worker while it is not ready.
     pub fn expects(&self, member: &Member<S>) -> bool {
-        let is_coming = (member.wanted.is_some() && !self.is_halted()) || (member.is_displaced() && self.is_halted());
+        let is_coming = (member.wanted.is_some() && !self.is_halted()) || member.is_displaced();
         member.outage.is_none() && (member.assigned.is_some() || is_coming)
     }
 
@@ -114,10 +114,11 @@ impl<S: Clone + PartialEq> Rollout<S> {
         if setbacks.iter().any(|setback| setback.halts) {
             self.go_back();
         }
-        if self.halted_by.is_some_and(|id| self.members.get(&id).is_none_or(Member::is_up_to_date_and_ready)) {
-            self.resume();
-        }
-        for id in self.ids() {
+
+        // Those that cost no capacity go first, and so try a new command out.
+        let mut ids = self.ids();
+        ids.sort_by_cached_key(|id| self.rivals(*id).iter().chain([id]).any(|id| self.members[id].is_serving()));
+        for id in ids {
             self.begin_step(id);
             self.end_clearing(id);
         }
@@ -147,11 +148,13 @@ impl<S: Clone + PartialEq> Rollout<S> {
                 // There is no way back for the workers whose GPU it has taken.
                 self.rivals(id).into_iter().for_each(|rival| self.member(rival).settled = None);
             } else if step == Step::Trial && member.has_failed_as_assigned() {
-                let setback = Setback { id, was_edit: !member.is_assigned_what_it_ran(), halts: !member.was_failing };
+                let setback = Setback {
+                    id,
+                    was_edit: !member.is_assigned_what_it_ran(),
+                    halts: !member.was_failing && member.place.server.is_none(),
+                };
                 member.step = Some(Step::Failed);
-                if setback.halts && setback.was_edit {
-                    self.halted_by = Some(id);
-                }
+                self.is_halted |= setback.halts && setback.was_edit;
                 setbacks.push(setback);
             }
         }
@@ -160,18 +163,10 @@ impl<S: Clone + PartialEq> Rollout<S> {
 
     /// Workers that have already started with the new command keep it: they work, and a restart takes minutes.
     fn go_back(&mut self) {
-        for id in self.ids() {
-            let has_rivals = !self.rivals(id).is_empty();
-            let member = self.member(id);
+        for member in self.members.values_mut() {
             member.must_restart = false;
-            if member.step.is_none() {
-                continue;
-            }
-            // A newcomer that is in nobody's way has nothing to go back to, and keeps trying.
-            if member.settled.is_some() || has_rivals {
+            if member.step.is_some() {
                 member.step_back();
-            } else {
-                member.conclude();
             }
         }
     }

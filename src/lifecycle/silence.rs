@@ -12,8 +12,8 @@ pub struct Signs {
     /// It has sent some of a response since the last look.
     pub was_heard: bool,
     pub has_requests: bool,
-    /// Its processes or its GPU are at work.
-    pub is_computing: bool,
+    /// Its processes or its GPU are at work, or a slow client holds it up.
+    pub is_occupied: bool,
     /// By SIGSTOP or the like.
     pub is_suspended: bool,
 }
@@ -30,24 +30,24 @@ pub enum Verdict {
 #[derive(Debug)]
 pub struct Silence {
     since: Instant,
-    last_computed: Instant,
+    last_occupied: Instant,
 }
 
 impl Silence {
     pub fn new(now: Instant) -> Self {
-        Self { since: now, last_computed: now }
+        Self { since: now, last_occupied: now }
     }
 
-    /// `longest_request` is the most that a worker is believed to compute on one request.
+    /// `longest_request` is the most that a worker is believed to spend on one request.
     pub fn judge(&mut self, now: Instant, signs: Signs, longest_request: Duration) -> Verdict {
         if signs.was_heard && !signs.is_suspended {
             *self = Self::new(now);
         }
-        if signs.is_computing && signs.has_requests {
-            self.last_computed = now;
+        if signs.is_occupied && signs.has_requests {
+            self.last_occupied = now;
         }
         let (silent, idle) =
-            (now.saturating_duration_since(self.since), now.saturating_duration_since(self.last_computed));
+            (now.saturating_duration_since(self.since), now.saturating_duration_since(self.last_occupied));
         if silent < QUIET_AFTER {
             Verdict::Alive
         } else if signs.is_suspended || (silent >= FROZEN_AFTER && (idle >= QUIET_AFTER || silent >= longest_request)) {
@@ -76,9 +76,9 @@ mod tests {
     fn only_a_worker_that_answers_or_computes_is_spared() {
         let waited_on = Signs { has_requests: true, ..Signs::default() };
         assert_eq!(verdicts(Signs { was_heard: true, ..waited_on }), (None, None));
-        assert_eq!(verdicts(Signs { is_computing: true, ..waited_on }), (Some(21), Some(600)));
+        assert_eq!(verdicts(Signs { is_occupied: true, ..waited_on }), (Some(21), Some(600)));
         assert_eq!(verdicts(waited_on), (Some(21), Some(60)));
-        assert_eq!(verdicts(Signs { is_computing: true, ..Signs::default() }), (Some(21), Some(60)));
-        assert_eq!(verdicts(Signs { is_suspended: true, is_computing: true, ..waited_on }), (Some(21), Some(21)));
+        assert_eq!(verdicts(Signs { is_occupied: true, ..Signs::default() }), (Some(21), Some(60)));
+        assert_eq!(verdicts(Signs { is_suspended: true, is_occupied: true, ..waited_on }), (Some(21), Some(21)));
     }
 }

@@ -4,7 +4,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
@@ -60,6 +60,11 @@ impl Activity {
         let state = &mut *self.state.lock();
         (state.open_requests, state.head_since) = (state.open_requests + 1, None);
         OpenRequest(self.clone())
+    }
+
+    pub fn is_http2_and_idle_for(&self, span: Duration) -> bool {
+        let state = self.state.lock();
+        state.preface_left.is_some() && state.open_requests == 0 && state.idle_since.elapsed() >= span
     }
 
     /// When the connection is to be closed if nothing more happens. `None` while a request is open.

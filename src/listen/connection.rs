@@ -124,9 +124,10 @@ async fn speak_http(
     }
     connection.as_mut().graceful_shutdown();
     // Requests, response bodies and unsent chunks each hold the activity, and so keep the connection open.
-    while timeout(GOAWAY_PATIENCE, connection.as_mut()).await.is_err()
-        && Arc::strong_count(&activity) > holders_when_idle
-    {}
+    // An HTTP/2 stream's last chunk has no task left to time it out.
+    let is_in_use =
+        || Arc::strong_count(&activity) > holders_when_idle && !activity.is_http2_and_idle_for(limits.stall_timeout);
+    while timeout(GOAWAY_PATIENCE, connection.as_mut()).await.is_err() && is_in_use() {}
 }
 
 /// To be polled after the connection, whose reading moves the deadline. The timer is set anew only

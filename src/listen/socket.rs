@@ -33,6 +33,8 @@ pub(super) struct Socket {
     has_seen_end: bool,
     activity: Arc<Activity>,
     stall: Stall,
+    /// When the stall began.
+    undelivered: std::ffi::c_int,
 }
 
 impl Socket {
@@ -52,7 +54,16 @@ impl Socket {
                 let _ = timeout(LONGEST_LINGER, linger(stream)).await;
             }
         };
-        (Self { lent: Some((stream, home)), has_seen_end: false, activity, stall: Stall::new(stall_timeout) }, close)
+        (
+            Self {
+                lent: Some((stream, home)),
+                has_seen_end: false,
+                activity,
+                stall: Stall::new(stall_timeout),
+                undelivered: 0,
+            },
+            close,
+        )
     }
 
     /// Leaves it unread.
@@ -64,11 +75,19 @@ impl Socket {
     fn unless_stalled(&mut self, cx: &mut Context<'_>, written: Poll<io::Result<usize>>) -> Poll<io::Result<usize>> {
         if written.is_ready() {
             self.stall.note_progress();
-        } else if self.stall.has_lasted_too_long(cx) {
-            self.activity.must_reset.store(true, Ordering::Relaxed);
-            return Poll::Ready(Err(io::ErrorKind::TimedOut.into()));
+            return written;
         }
-        written
+        // A write is possible again only when much of the kernel's buffer has drained, which takes a slow reader long.
+        while !self.stall.has_begun() || self.stall.has_lasted_too_long(cx) {
+            let undelivered = unacknowledged_bytes(&self.stream())?;
+            if self.stall.has_begun() && undelivered >= self.undelivered {
+                self.activity.must_reset.store(true, Ordering::Relaxed);
+                return Poll::Ready(Err(io::ErrorKind::TimedOut.into()));
+            }
+            self.undelivered = undelivered;
+            self.stall.begin_again();
+        }
+        Poll::Pending
     }
 
     fn stream(&mut self) -> Pin<&mut TcpStream> {

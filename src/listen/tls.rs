@@ -67,5 +67,13 @@ pub(super) async fn accept(acceptor: &TlsAcceptor, mut socket: Socket) -> Option
         let _ = socket.write_all(NOT_TLS).await;
         return None;
     }
-    acceptor.accept(socket).await.inspect_err(|error| tracing::debug!("a TLS handshake failed: {error}")).ok()
+    let report = |error: &std::io::Error| match error.get_ref().and_then(|cause| cause.downcast_ref()) {
+        Some(Error::InvalidCertificate(cause)) => {
+            tracing::info!(
+                "refused a client's certificate: {cause}; it must be of version 3, and signed by tls.client_ca"
+            );
+        }
+        _ => tracing::debug!("a TLS handshake failed: {error}"),
+    };
+    acceptor.accept(socket).await.inspect_err(report).ok()
 }

@@ -21,7 +21,7 @@ pub(super) fn check(
     let limits = &settings.door.limits;
     if peer.is_surplus {
         return Err(Code::TooManyConnections.because(format!(
-            "gpulb has its most of {} connections (limits.connections); reuse one, or try again later",
+            "all {} connections are in use (limits.connections); reuse one, or try again later",
             limits.connections
         )));
     }

@@ -15,6 +15,7 @@ use crate::dispatch::{Alarm, Lease};
 use crate::failure::{Code, Failure, GrpcStatus, describe};
 use crate::protocol::grpc;
 use crate::schedule::Outcome;
+use crate::stall::ClientWait;
 use crate::upstream::{BoxError, ResponseBody};
 
 pub enum ProxyBody {
@@ -31,6 +32,9 @@ pub struct Relay {
     ends_with_status: bool,
     /// If it ends as it has begun.
     outcome: Outcome,
+    /// Not if the client, having seen which worker it got, can still send what makes the request fail.
+    may_blame_later: bool,
+    client_wait: ClientWait,
 }
 
 impl ProxyBody {
@@ -42,7 +46,12 @@ impl ProxyBody {
         Self::own(Full::new(text.into()))
     }
 
-    pub(super) fn relay(response: Response<ResponseBody>, mut lease: Lease, is_grpc: bool) -> Response<Self> {
+    pub(super) fn relay(
+        response: Response<ResponseBody>,
+        mut lease: Lease,
+        is_grpc: bool,
+        is_still_uploading: bool,
+    ) -> Response<Self> {
         let ends_with_status = is_grpc && grpc::has_content_type(response.headers());
         let outcome = match outcome_of_http(response.status()) {
             // A gRPC call succeeds only by its status.
@@ -54,7 +63,8 @@ impl ProxyBody {
         }
         lease.generation().note_heard();
         response.map(|body| {
-            let relay = Relay { body, lease, ends_with_status, outcome };
+            let (may_blame_later, client_wait) = (!is_still_uploading, lease.generation().client_waits.join());
+            let relay = Relay { body, lease, ends_with_status, outcome, may_blame_later, client_wait };
             if relay.body.is_end_stream() { relay.end() } else { Self::Worker(relay) }
         })
     }
@@ -80,7 +90,9 @@ fn outcome_of_grpc(headers: &HeaderMap) -> Outcome {
 
 impl Relay {
     fn end(mut self) -> ProxyBody {
-        self.lease.set_outcome(self.outcome);
+        if self.outcome != Outcome::Failed || self.may_blame_later {
+            self.lease.set_outcome(self.outcome);
+        }
         ProxyBody::Ended
     }
 
@@ -92,9 +104,9 @@ impl Relay {
             // hyper finds the h2 error, and resets the client's stream for the same reason.
             (Some(reason), _) if reason != Reason::NO_ERROR && reason != Reason::REFUSED_STREAM => return Err(error),
             (_, Some(upload)) => upload.clone(),
-            _ if self.lease.generation().endpoint.is_severed() => Code::WorkerFailed.because(
-                "the worker was stopped during its reply, as its time to finish ran out or it had failed; call again",
-            ),
+            _ if let Some(cause) = self.lease.generation().endpoint.why_severed() => {
+                Code::WorkerFailed.because(format!("the reply was cut: {cause}"))
+            }
             _ => {
                 self.outcome = Outcome::Failed;
                 self.lease.raise(Alarm::Broke);
@@ -118,7 +130,9 @@ impl Body for ProxyBody {
             Self::Own(body) => return Pin::new(body).poll_frame(cx),
             Self::Worker(relay) => relay,
         };
-        let last = match ready!(Pin::new(&mut relay.body).poll_frame(cx)) {
+        let polled = Pin::new(&mut relay.body).poll_frame(cx);
+        relay.client_wait.set(polled.is_ready());
+        let last = match ready!(polled) {
             Some(Ok(frame)) => {
                 relay.lease.generation().note_heard();
                 match frame.trailers_ref() {

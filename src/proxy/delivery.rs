@@ -86,7 +86,8 @@ impl Delivery<'_> {
                 Obstacle::Busy(_) if waited < self.upstream.config.queue.timeout => continue,
                 Obstacle::Busy(cause) => return Err(self.waited_too_long(&cause)),
                 Obstacle::Unreachable(_) => lease.raise(Alarm::Unreachable),
-                Obstacle::Declined(_) => {}
+                // So that the next try goes elsewhere.
+                Obstacle::Declined(_) => lease.set_outcome(Outcome::Failed),
             }
             tries_left -= 1;
             if tries_left == 0 {
@@ -109,6 +110,10 @@ impl Delivery<'_> {
         let endpoint = &worker.generation.endpoint;
         let host = self.host.as_ref().filter(|_| worker.host_header == HostHeader::Keep);
         self.deadline.pass_on(request.headers_mut());
+        // A gRPC stream is open for as long as its client likes, and holds up no server's only thread.
+        if self.kind != Kind::Grpc {
+            request.body_mut().client_wait = worker.generation.client_waits.join();
+        }
         endpoint.send(self.thread, channel, host.unwrap_or(endpoint.address(channel)), request)
     }
 
@@ -147,8 +152,7 @@ impl Delivery<'_> {
 
     fn describe_failure(&self, lease: &Lease, cause: &str) -> String {
         let (name, Posting { number, location, .. }) = (&self.upstream.config.name, lease.posting());
-        let is_severed = lease.generation().endpoint.is_severed();
-        let cause = if is_severed { "it was stopped, as its time to finish ran out or it had failed" } else { cause };
+        let cause = lease.generation().endpoint.why_severed().unwrap_or(cause);
         format!("worker {number} of upstream {name} ({location}) failed a request: {cause}")
     }
 
@@ -195,7 +199,7 @@ impl Delivery<'_> {
         });
         let causes: Vec<_> = out.take(16).collect();
         let cause = if causes.is_empty() {
-            "an edit of the config has stopped its workers".to_owned()
+            "an edit of the config has removed its workers, or they would not start".to_owned()
         } else {
             causes.join(", ")
         };

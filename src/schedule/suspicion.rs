@@ -8,14 +8,15 @@ use std::time::{Duration, Instant};
 
 use super::Outcome;
 
-/// With the failure that raised the suspicion, nine in a row.
-const TRIALS_TO_CONVICT: u32 = 8;
+const FAILURES_TO_CONVICT: u32 = 9;
+/// The rest may have been on their way to the worker before the first came back.
+const LEAST_TRIALS: u32 = 6;
 /// A suspect gets one request in this many at the most. To frame it, a client must guess every draw.
-const LEAST_ODDS: usize = 5;
+const LEAST_ODDS: usize = 6;
 const LEAST_PEER_SUCCESSES: u32 = 2;
 /// Peers may fail a request now and then, and still count as succeeding.
 const SUCCESSES_PER_PEER_FAILURE: u32 = 8;
-/// Draws come with answers. If those are slow and requests wait, the suspect gets one
+/// While peers are full no request is placed, and so none is drawn. The suspect then gets one
 /// regardless, after this long for each of its failures.
 const SITTING_OUT_PER_FAILURE: Duration = Duration::from_millis(500);
 const LONGEST_SITTING_OUT: Duration = Duration::from_secs(10);
@@ -80,7 +81,20 @@ impl Suspicion {
         if let Some(suspect) = self.suspects.iter_mut().find(|suspect| suspect.worker == worker) {
             (suspect.last_used, suspect.is_needed) = (now, false);
         }
-        if self.drawn.take() == Some(worker) { ChosenBy::Draw } else { ChosenBy::Load }
+        let chosen_by = if self.drawn == Some(worker) { ChosenBy::Draw } else { ChosenBy::Load };
+        self.draw_for_next_request();
+        chosen_by
+    }
+
+    /// Every request has a draw of its own, so a client can be sure of no request's place, and a
+    /// suspect that is innocent keeps about its share.
+    fn draw_for_next_request(&mut self) {
+        self.drawn = match self.suspects.as_slice() {
+            [] => None,
+            suspects => {
+                suspects.get(self.draw.usize(..self.ready_workers.max(LEAST_ODDS))).map(|suspect| suspect.worker)
+            }
+        };
     }
 
     pub fn requests_are_waiting(&mut self, now: Instant) {
@@ -101,25 +115,22 @@ impl Suspicion {
                     evidence.peer_successes.saturating_add((chosen_by != ChosenBy::Client).into());
             }
         }
-        if chosen_by == ChosenBy::Client {
+        if chosen_by == ChosenBy::Client || outcome != Outcome::Failed {
             return false;
         }
-        let is_convicted = match position {
-            _ if outcome != Outcome::Failed => false,
-            Some(position) => self.suspects[position].fails_again(chosen_by),
-            None => {
-                let evidence = Evidence::default();
-                self.suspects.push(Suspect { worker, last_used: now, is_needed: false, failures: 1, evidence });
-                self.acquit_all_if_none_succeeds();
-                false
-            }
-        };
-        // Every answer brings a draw that replaces the last, so there is no request whose place a client can be sure of.
-        if !self.suspects.is_empty() {
-            let lot = self.draw.usize(..self.ready_workers.max(LEAST_ODDS));
-            self.drawn = self.suspects.get(lot).map(|suspect| suspect.worker);
+        if let Some(position) = position {
+            return self.suspects[position].fails_again(chosen_by);
         }
-        is_convicted
+        self.suspects.push(Suspect {
+            worker,
+            last_used: now,
+            is_needed: false,
+            failures: 1,
+            evidence: Evidence::default(),
+        });
+        self.acquit_all_if_none_succeeds();
+        self.draw_for_next_request();
+        false
     }
 
     fn acquit_all_if_none_succeeds(&mut self) {
@@ -133,7 +144,9 @@ impl Suspect {
     fn fails_again(&mut self, chosen_by: ChosenBy) -> bool {
         self.failures = self.failures.saturating_add(1);
         self.evidence.failed_trials += u32::from(chosen_by == ChosenBy::Draw);
-        if self.evidence.failed_trials < TRIALS_TO_CONVICT || self.evidence.peer_successes < LEAST_PEER_SUCCESSES {
+        let Evidence { failed_trials, peer_successes, .. } = self.evidence;
+        if self.failures < FAILURES_TO_CONVICT || failed_trials < LEAST_TRIALS || peer_successes < LEAST_PEER_SUCCESSES
+        {
             return false;
         }
         // If this round proves nothing, the next starts afresh.

@@ -337,3 +337,14 @@ fn requests_wait_for_a_worker_that_is_expected_and_for_no_other() {
     bench.scheduler.set_presence(bench.now, 1, Presence::Ready);
     assert_eq!(bench.decisions().len(), 2);
 }
+
+#[test]
+fn suspects_keep_getting_requests_while_none_finishes() {
+    let mut bench = Bench::new(POLICY, 4);
+    while (0..4).filter(|worker| bench.scheduler.pool.suspicion.sits_out(*worker)).count() < 3 {
+        let grant = bench.granted(Demand::Any);
+        bench.scheduler.release(bench.now, grant, Outcome::Failed);
+    }
+    let burst = bench.burst(400);
+    assert!((0..4).all(|worker| burst.iter().filter(|chosen| **chosen == worker).count() > 40));
+}

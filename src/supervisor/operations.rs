@@ -13,7 +13,7 @@ use crate::device::{DeviceSet, join_ids};
 use crate::fleet::Settings;
 use crate::fleet::operation::{Fault, Operation, Reporter, Request, Verdict};
 use crate::lifecycle::State;
-use crate::lifecycle::rollout::Place;
+use crate::lifecycle::rollout::{Id, Place};
 use crate::source::Edit;
 use crate::telemetry;
 
@@ -28,8 +28,9 @@ pub(super) struct Pending {
 }
 
 enum Goal {
-    /// With the words for success.
-    Settled(String),
+    Reloaded,
+    /// Each worker with its count of restarts before.
+    Restarted(Vec<(Id, u64)>),
     Drained(DeviceSet),
     Undrained(DeviceSet),
 }
@@ -95,7 +96,7 @@ impl Foreman {
         if has_changed || (was_asked_for && self.plan.is_halted()) {
             self.plan.resume();
             self.setback = None;
-            for pending in self.pending.iter_mut().filter(|pending| matches!(pending.goal, Goal::Settled(_))) {
+            for pending in self.pending.iter_mut().filter(|pending| matches!(pending.goal, Goal::Reloaded)) {
                 pending.reporter.tell("a newer edit takes over");
                 pending.setback = None;
             }
@@ -104,7 +105,7 @@ impl Foreman {
             "reloaded the config{}",
             if has_changed { "; the workers that it changes follow, one at a time" } else { "" }
         );
-        Ok(Goal::Settled("the config is in effect".to_owned()))
+        Ok(Goal::Reloaded)
     }
 
     /// A new `ready` or `protocol` applies at once to workers that keep running, so a slip would take them all out.
@@ -159,16 +160,31 @@ impl Foreman {
             }
             0 if concerned().next().is_some() => (Fault::BadRequest, "they are `servers`, which gpulb does not run"),
             0 => (Fault::BadRequest, "none is on that GPU"),
-            count => {
-                info!("restarting {count} workers, one at a time");
+            _ => {
+                info!("restarting workers, one at a time");
+                let before = ours().map(|(id, _)| (id, self.restarts(id))).collect();
                 ids.into_iter().for_each(|id| self.plan.restart(id));
-                return Ok(Goal::Settled(format!(
-                    "restarted {count} {}",
-                    if count == 1 { "worker" } else { "workers" }
-                )));
+                return Ok(Goal::Restarted(before));
             }
         };
         Err((fault, format!("no worker can be restarted: {cause}")))
+    }
+
+    fn restarts(&self, id: Id) -> u64 {
+        self.roster.hands.get(&id).map_or(0, |hand| hand.worker.status.lock().restarts)
+    }
+
+    /// A worker whose GPU is out was not restarted, but will be new when that returns.
+    fn count_restarted(&self, before: &[(Id, u64)]) -> Verdict {
+        let (done, others): (Vec<_>, Vec<_>) = before.iter().partition(|(id, restarts)| self.restarts(*id) > *restarts);
+        let stopped: Vec<_> = others.iter().map(|(id, _)| self.roster.describe(*id)).collect();
+        let count = format!("restarted {} {}", done.len(), if done.len() == 1 { "worker" } else { "workers" });
+        let account = if others.is_empty() {
+            count
+        } else {
+            format!("{count}; left stopped, as the GPU is out: {}", stopped.join(", "))
+        };
+        if done.is_empty() { Err((Fault::Failed, account)) } else { Ok(account) }
     }
 
     fn drain(&self, devices: DeviceSet) -> Goal {
@@ -200,12 +216,20 @@ impl Foreman {
         let gpus = &self.context.fleet.gpus;
         let on = |devices: DeviceSet| self.plan.members().filter(move |(_, member)| is_on(&member.place, &devices));
         let fail = |cause: String| Some(Err((Fault::Failed, cause)));
+        let is_rolling_back =
+            pending.setback.is_some() && self.plan.members().any(|(_, member)| member.is_on_its_way());
         match pending.goal {
             _ if self.phase != Phase::Serving => Some(Err(shutting_down())),
-            Goal::Settled(_) if !self.plan.is_settled() => None,
-            Goal::Settled(ref done) => pending.setback.clone().map_or(Some(Ok(done.clone())), fail),
+            Goal::Reloaded | Goal::Restarted(_) if !self.plan.is_settled() || is_rolling_back => None,
+            Goal::Reloaded => match pending.setback.as_ref().or(self.setback.as_ref().map(|(_, message)| message)) {
+                Some(setback) => fail(setback.clone()),
+                None => Some(Ok("the config is in effect".to_owned())),
+            },
+            Goal::Restarted(ref before) => {
+                pending.setback.clone().map_or_else(|| Some(self.count_restarted(before)), fail)
+            }
             Goal::Drained(devices) if gpus.among(&devices).any(|device| !gpus.condition(device.slot).is_drained) => {
-                fail(format!("{} was undrained meanwhile", self.name(&devices)))
+                fail(format!("the drain of {} was called off by `undrain`", self.name(&devices)))
             }
             Goal::Drained(devices) if on(devices).any(|(_, member)| member.progress.state != State::Stopped) => None,
             Goal::Drained(devices) if on(devices).any(|(_, member)| member.place.server.is_some()) => Some(Ok(
@@ -227,7 +251,8 @@ impl Foreman {
                         out.id,
                         gpus.condition(out.slot).name()
                     )),
-                    (None, Some((id, _))) => fail(self.why_it_did_not_start(id)),
+                    (None, Some((id, _))) => fail(self.why_it_did_not_start(id, "")),
+                    (None, None) if let Some(setback) = &pending.setback => fail(format!("it is back, but {setback}")),
                     (None, None) => Some(Ok(format!("undrained {}", self.name(&devices)))),
                 }
             }
@@ -235,7 +260,8 @@ impl Foreman {
     }
 
     fn name(&self, devices: &DeviceSet) -> String {
-        format!("GPU {}", join_ids(self.context.fleet.gpus.among(devices)))
+        let ids = join_ids(self.context.fleet.gpus.among(devices));
+        format!("{} {ids}", if ids.contains(',') { "GPUs" } else { "GPU" })
     }
 }
 

@@ -5,6 +5,7 @@ use std::io;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
+use rustix::io::Errno;
 use rustix::process::{Pid, Signal, WaitOptions, getpid, kill_process, set_child_subreaper, wait};
 use tokio::signal::unix::{SignalKind, signal};
 
@@ -46,11 +47,12 @@ impl Orphans {
             let orphans = processes::trees(|entry| {
                 entry.parent == Some(getpid()) && entry.started >= since && !self.keepers.lock().contains(&entry.pid)
             });
-            if orphans.is_empty() {
-                return;
-            }
-            for orphan in orphans {
-                let _ = kill_process(orphan.pid, Signal::KILL);
+            let (killed, immune): (Vec<_>, Vec<_>) =
+                orphans.iter().partition(|orphan| kill_process(orphan.pid, Signal::KILL) != Err(Errno::PERM));
+            if killed.is_empty() {
+                return immune.iter().for_each(|orphan| {
+                    tracing::error!("process {} is another user's, and cannot be killed", orphan.pid)
+                });
             }
             tokio::time::sleep(KILL_AGAIN_AFTER).await;
         }

@@ -34,8 +34,8 @@ pub(super) struct Claim {
 }
 
 impl Ports {
-    pub fn new(spoken_for: Vec<u16>) -> Self {
-        Self { next: fastrand::u16(PORTS), spoken_for }
+    pub fn new() -> Self {
+        Self { next: fastrand::u16(PORTS), spoken_for: Vec::new() }
     }
 
     pub fn claim(&mut self) -> anyhow::Result<Claim> {
@@ -83,7 +83,7 @@ mod tests {
 
     #[test]
     fn a_port_that_is_claimed_bound_or_spoken_for_is_passed_over() {
-        let mut ports = Ports::new(Vec::new());
+        let mut ports = Ports::new();
         let claimed = ports.claim().unwrap();
         let (bound, spoken_for) = (ports.claim().unwrap().port, ports.claim().unwrap().port);
         let _listener = std::net::TcpListener::bind(("127.0.0.1", bound));

@@ -6,9 +6,9 @@ use std::sync::Arc;
 use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::Context;
 use super::blueprint::Blueprint;
 use super::worker::{self, Orders};
+use super::{Context, Phase};
 use crate::config::{self, UpstreamPlan, WorkerPlan};
 use crate::dispatch::Dispatcher;
 use crate::fleet::{self, Routing, Settings, Worker};
@@ -35,6 +35,7 @@ pub(super) struct Upstream {
     pub config: config::Upstream,
     pub dispatcher: Arc<Dispatcher>,
     pub is_leaving: bool,
+    is_untried: bool,
     _driver: AbortOnDropHandle<()>,
 }
 
@@ -63,6 +64,13 @@ impl Roster {
         let name = self.upstream(id.upstream).map_or("", |upstream| &upstream.config.name);
         match self.hands.get(&id).map(|hand| &hand.worker.plan) {
             Some(WorkerPlan { origin: config::Origin::External { http, .. }, .. }) => format!("{name} at {http}"),
+            Some(plan)
+                if self.hands.iter().any(|(other, hand)| {
+                    *other != id && other.upstream == id.upstream && hand.worker.plan.devices == plan.devices
+                }) =>
+            {
+                format!("{name} on {} (worker {})", plan.location(), id.number)
+            }
             Some(plan) => format!("{name} on {}", plan.location()),
             None => name.to_owned(),
         }
@@ -118,13 +126,14 @@ impl Roster {
 
     fn new_upstream(&mut self, config: config::Upstream, policy: Policy) -> Upstream {
         self.upstreams_made += 1;
+        let is_untried = !self.hands.is_empty();
         let dispatcher = Dispatcher::new(policy, self.context.fleet.gpus.clone());
         let _driver = AbortOnDropHandle::new(tokio::spawn(dispatcher.clone().drive()));
-        Upstream { id: self.upstreams_made, config, dispatcher, is_leaving: false, _driver }
+        Upstream { id: self.upstreams_made, config, dispatcher, is_leaving: false, is_untried, _driver }
     }
 
-    /// Tells every worker what the plan has for it, or else `last_wish`.
-    pub fn follow(&mut self, plan: &Plan, last_wish: Option<Wish>) {
+    /// Tells every worker what the plan has for it.
+    pub fn follow(&mut self, plan: &Plan, phase: Phase) {
         let count = self.hands.len();
         self.hands.retain(|id, _| plan.get(*id).is_some());
         self.must_publish |= self.hands.len() != count;
@@ -134,7 +143,12 @@ impl Roster {
             let last_blueprint = || Some(hand?.orders.borrow().blueprint.clone());
             let Some(blueprint) = member.spec().or(member.wanted()).cloned().or_else(last_blueprint) else { continue };
             let orders = Orders {
-                wish: last_wish.unwrap_or(member.wish()),
+                wish: match (phase, member.wish(), member.progress.epoch) {
+                    (Phase::Ending(wish), ..) => wish,
+                    // There is no sense in loading a model just to stop it.
+                    (Phase::Closing, Wish::Run(_), Some(running)) => Wish::Run(running),
+                    (_, wish, _) => wish,
+                },
                 blueprint,
                 is_expected: plan.expects(member),
                 upstream: upstream.config.name.clone(),
@@ -151,6 +165,11 @@ impl Roster {
             }
         }
         self.upstreams.retain(|upstream| self.hands.keys().any(|id| id.upstream == upstream.id));
+        for upstream in self.upstreams.iter_mut().filter(|upstream| upstream.is_untried) {
+            upstream.is_untried =
+                !plan.members().any(|(id, member)| id.upstream == upstream.id && member.is_ready_as_assigned());
+            self.must_publish |= !upstream.is_untried;
+        }
         if std::mem::take(&mut self.must_publish) {
             self.publish();
         }
@@ -176,6 +195,7 @@ impl Roster {
                 workers,
                 devices,
                 dispatcher: upstream.dispatcher.clone(),
+                is_untried: upstream.is_untried,
             }
         };
         let those = |is_leaving| self.upstreams.iter().filter(|u| u.is_leaving == is_leaving).map(snapshot).collect();

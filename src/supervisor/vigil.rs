@@ -36,7 +36,7 @@ impl Vigil {
         let signs = Signs {
             was_heard: run.generation.take_heard(),
             has_requests: load.has_requests,
-            is_computing: uses_cpu || load.is_gpu_busy,
+            is_occupied: uses_cpu || load.is_gpu_busy || run.generation.client_waits.any(),
             is_suspended: family.iter().any(|member| member.is_suspended),
         };
         self.silence.judge(now, signs, load.longest_request)

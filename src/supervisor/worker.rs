@@ -33,6 +33,8 @@ const READY_PROBE: Duration = Duration::from_secs(5);
 /// After a broken connection a worker gets no requests until its probe passes, or for this long. A
 /// process that is dying may keep its port open for a while, and would lose each of them.
 const LONGEST_PAUSE: Duration = Duration::from_secs(2);
+/// A silent worker that is computing gets this long, however short `drain_timeout` is.
+const LONGEST_REQUEST: Duration = Duration::from_secs(600);
 const COUNT_REQUESTS_EVERY: Duration = Duration::from_millis(20);
 
 #[derive(Clone)]
@@ -83,9 +85,19 @@ pub(super) async fn supervise(
     let blueprint = orders.blueprint.clone();
     let timeouts = blueprint.timeouts(orders.drain_timeout);
     let life = Lifecycle::new(Instant::now(), timeouts, blueprint.is_supervised(), fastrand::u64(..));
-    let (run, probing, vigil, paused_until, commentary) = Default::default();
-    let mut task =
-        Task { context, worker, dispatcher, orders, blueprint, life, run, probing, vigil, paused_until, commentary };
+    let mut task = Task {
+        context,
+        worker,
+        dispatcher,
+        orders,
+        blueprint,
+        life,
+        run: None,
+        probing: None,
+        vigil: None,
+        paused_until: None,
+        commentary: Commentary::default(),
+    };
     loop {
         let happening = task.next(&mut inbox).await;
         let tags = task.tags();
@@ -163,7 +175,7 @@ impl Task {
     }
 
     fn on_orders(&mut self, orders: Orders) {
-        if self.life.progress().epoch.map(Wish::Run) == Some(orders.wish) {
+        if self.life.progress().epoch.map(Wish::Run) == Some(orders.wish) && orders.blueprint == self.blueprint {
             self.blueprint = orders.blueprint.clone();
         }
         self.life.timeouts = self.blueprint.timeouts(orders.drain_timeout);
@@ -237,7 +249,7 @@ impl Task {
         let load = Load {
             has_requests: self.in_flight() > 0,
             is_gpu_busy: self.worker.plan.slots().into_iter().any(|slot| utilization(slot) > 0),
-            longest_request: self.orders.drain_timeout,
+            longest_request: self.orders.drain_timeout.max(LONGEST_REQUEST),
         };
         let Some((vigil, run)) = self.vigil.as_mut().zip(self.run.as_ref()) else { return };
         match vigil.look(now, run, load) {
@@ -276,6 +288,7 @@ impl Task {
             restarts: self.life.restarts(),
             ports: self.run.as_ref().map(Run::ports).unwrap_or_default(),
             last_failure: self.commentary.last_failure.clone(),
+            requests_cut: self.commentary.requests_cut,
         }
     }
 
@@ -329,7 +342,13 @@ impl Task {
         if cause == Event::Exited {
             run.generation.endpoint.close_idle_connections();
         } else {
-            run.generation.endpoint.sever();
+            run.generation.endpoint.sever(match (cause, self.orders.wish) {
+                (Event::Unusable, _) => "the worker was frozen",
+                (_, Wish::Stop | Wish::Kill) => "gpulb is shutting down, and shutdown.grace ran out",
+                (_, Wish::Evacuate) => "the worker's GPU is lost or faulted",
+                _ if self.life.is_doomed() => "the worker had failed, and was stopped",
+                _ => "the worker was to be stopped, and drain_timeout ran out",
+            });
         }
         match &mut run.process {
             Some(process) => process.order(order),

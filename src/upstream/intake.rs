@@ -2,10 +2,12 @@
 
 use std::pin::Pin;
 use std::task::{Context, Poll};
+use std::time::Duration;
 
 use bytes::Bytes;
 use bytesize::ByteSize;
 use http_body::{Body, Frame};
+use http_body_util::BodyExt;
 use humantime::format_duration;
 use hyper::body::Incoming;
 
@@ -14,12 +16,17 @@ use crate::failure::{Code, Failure, describe};
 use crate::protocol::grpc::Framing;
 use crate::stall::Stall;
 
+/// How much of an upload that nobody wants any more is still read.
+const MOST_DISCARDED_BYTES: usize = 64 << 20;
+const LONGEST_DISCARDING: Duration = Duration::from_secs(10);
+
 pub(super) struct Intake {
     pub body: Incoming,
     limit: u64,
     meter: Meter,
     /// Only for a body of known length. A stream may rightly be quiet for hours.
     stall: Option<Stall>,
+    is_http2: bool,
 }
 
 enum Meter {
@@ -32,10 +39,27 @@ pub fn too_large(what: &str, limit: u64) -> Failure {
 }
 
 impl Intake {
-    pub fn new(body: Incoming, limits: &Limits, is_grpc: bool) -> Self {
+    pub fn new(body: Incoming, limits: &Limits, is_http2: bool, is_grpc: bool) -> Self {
         let meter = if is_grpc { Meter::PerMessage(Framing::default()) } else { Meter::Total(0) };
         let stall = body.size_hint().exact().map(|_| Stall::new(limits.stall_timeout));
-        Self { body, limit: limits.body, meter, stall }
+        Self { body, limit: limits.body, meter, stall, is_http2 }
+    }
+
+    /// Dropping an HTTP/2 upload resets its stream, and some clients, httpx among them, then wait for ever
+    /// to send the rest and never read their answer. gRPC's clients know better.
+    pub fn discard(self) {
+        let Self { mut body, is_http2: true, meter: Meter::Total(_), .. } = self else { return };
+        let Some(runtime) = tokio::runtime::Handle::try_current().ok().filter(|_| !body.is_end_stream()) else {
+            return;
+        };
+        runtime.spawn(tokio::time::timeout(LONGEST_DISCARDING, async move {
+            let mut discarded = 0;
+            while discarded < MOST_DISCARDED_BYTES
+                && let Some(Ok(frame)) = body.frame().await
+            {
+                discarded += frame.data_ref().map_or(0, Bytes::len);
+            }
+        }));
     }
 
     pub fn poll_frame(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<Frame<Bytes>>, Failure>> {

@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::future::poll_fn;
 use std::pin::Pin;
+use std::sync::{Arc, Weak};
 use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
@@ -14,6 +15,7 @@ use super::intake::Intake;
 use crate::budget::Share;
 use crate::config::Limits;
 use crate::failure::Failure;
+use crate::stall::ClientWait;
 
 /// An HTTP/2 worker may refuse a stream after part of the body has left. This much is always kept
 /// for another worker; a bigger body gives up the second try, not the request.
@@ -34,6 +36,9 @@ pub struct RequestBody {
     resend: Option<Share>,
     /// Where the body goes when hyper drops it.
     home: Option<oneshot::Sender<Self>>,
+    pub client_wait: ClientWait,
+    /// Lives as long as the body, which is dropped once it has been sent.
+    unsent: Option<Arc<()>>,
 }
 
 #[derive(Default)]
@@ -48,9 +53,9 @@ fn length(frame: &Frame<Bytes>) -> usize {
 }
 
 impl RequestBody {
-    pub fn streaming(body: Incoming, limits: &Limits, is_grpc: bool) -> Self {
+    pub fn streaming(body: Incoming, limits: &Limits, is_http2: bool, is_grpc: bool) -> Self {
         let mut streaming = Self::default();
-        streaming.rest = Some(Intake::new(body, limits, is_grpc));
+        streaming.rest = Some(Intake::new(body, limits, is_http2, is_grpc));
         streaming
     }
 
@@ -74,6 +79,11 @@ impl RequestBody {
             self.ahead.push_back(frame);
         }
         Ok(())
+    }
+
+    /// It can be upgraded until the body has been sent.
+    pub fn witness(&mut self) -> Weak<()> {
+        if self.is_end_stream() { Weak::new() } else { Arc::downgrade(self.unsent.get_or_insert_default()) }
     }
 
     /// Makes a failed send give the body back, unless it is too big to keep.
@@ -126,6 +136,8 @@ impl Drop for RequestBody {
     fn drop(&mut self) {
         if let Some(home) = self.home.take() {
             let _ = home.send(std::mem::take(self));
+        } else if let Some(rest) = self.rest.take() {
+            rest.discard();
         }
     }
 }
@@ -137,7 +149,11 @@ impl Body for RequestBody {
     fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, Failure>>> {
         let frame = match (self.ahead.pop_front(), &mut self.rest) {
             (Some(frame), _) => Some(frame),
-            (None, Some(rest)) => ready!(rest.poll_frame(cx)).inspect_err(|_| self.stop_recording())?,
+            (None, Some(rest)) => {
+                let polled = rest.poll_frame(cx);
+                self.client_wait.set(polled.is_pending());
+                ready!(polled).inspect_err(|_| self.stop_recording())?
+            }
             (None, None) => None,
         };
         match &frame {

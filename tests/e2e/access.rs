@@ -140,9 +140,9 @@ async fn api_keys_guard_all_but_health_checks_and_change_live() {
 
 #[tokio::test]
 async fn no_secret_shows_in_the_log_the_status_or_an_error() {
-    let host = Host::with_gpus(1).env("HF_TOKEN", "hunter-hub").env("ANYTHING", "hunter-other");
+    let host = Host::with_gpus(1).env("HF_TOKEN", "hunter-hub\nhunter-line").env("ANYTHING", "hunter-other");
     let config =
-        format!("log: {{level: trace}}\napi_keys: [hunter-key]\n{}", after("echo hunter-key ${HF_TOKEN}; exit 1"));
+        format!("log: {{level: trace}}\napi_keys: [hunter-key]\n{}", after("echo hunter-key '${HF_TOKEN}'; exit 1"));
     let gpulb = Gpulb::spawn(host, &config).await;
     until("it has failed", async || gpulb.column("last_failure").await[0].is_string()).await;
     gpulb.get("/", &[("authorization", "Bearer hunter-guess")]).await;

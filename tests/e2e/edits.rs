@@ -203,3 +203,34 @@ async fn servers_are_swapped_with_no_gap() {
     })
     .await;
 }
+
+#[tokio::test]
+async fn a_failed_regrouping_or_a_failed_new_upstream_costs_no_request() {
+    let gpulb = Gpulb::start(Host::with_gpus(3), &format!("{}    gpus: 0-1", actors("v1"))).await;
+    let traffic = Traffic::to(gpulb.address);
+    let rival = format!(
+        "{}    gpus: 0-1\n  rival:\n{}    gpus: [2]\n    match: {{path_prefix: /}}",
+        actors("v1"),
+        actor("broken")
+    );
+    for config in [format!("{}    gpus: 0-1\n    gpus_per_worker: 2", actors("broken")), rival] {
+        gpulb.reload(&config).await.expect(1, &["halted"]);
+        gpulb.cli(&["reload"]).await.expect(1, &["halted"]);
+        assert_eq!(gpulb.column("state").await[..2], ["ready"; 2]);
+    }
+    traffic.lost_nothing().await;
+}
+
+#[tokio::test]
+async fn a_shutdown_in_a_rollout_starts_no_worker() {
+    let mut gpulb = Gpulb::start(Host::with_gpus(1), &format!("shutdown: {{delay: 30s}}\n{}", actors("v1"))).await;
+    let _running = gpulb.hold("0").await;
+    let restart = gpulb.ask(&["restart"]);
+    gpulb.until_status("/workers/0/state", "draining").await;
+    gpulb.signal(Signal::TERM);
+    restart.await.unwrap().expect(1, &["shutting down"]);
+    gpulb.until_status("/workers/0/state", "ready").await;
+    assert_eq!(gpulb.column("restarts").await, [0]);
+    gpulb.signal(Signal::INT);
+    assert_eq!(gpulb.exit_code().await, Some(0));
+}

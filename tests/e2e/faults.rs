@@ -212,3 +212,27 @@ async fn a_lost_gpu_returns_by_itself_and_a_faulted_one_on_undrain() {
     assert_eq!((gpulb.on_gpu("1").await.status, &gpulb.column("pid").await[2]), (200, &before[2]));
     traffic.lost_nothing().await;
 }
+
+#[tokio::test]
+async fn a_client_that_fails_its_streams_on_one_worker_ejects_nobody() {
+    let echo = async |request: Request<hyper::body::Incoming>| {
+        let chunks = futures_util::StreamExt::map(Body::new(request.into_body()).into_data_stream(), |_| {
+            Err::<String, _>("bad input")
+        });
+        http::Response::new(Body::from_stream(chunks))
+    };
+    let (first, second) = (server::http(echo).await, server::http(echo).await);
+    let servers = format!("[{{gpu: 0, url: 'http://{first}'}}, {{gpu: 1, url: 'http://{second}'}}]");
+    let gpulb = Gpulb::start(Host::with_gpus(2), &format!("upstreams: {{m: {{servers: {servers}}}}}")).await;
+    let mut broken = 0;
+    while broken < 20 {
+        let (source, body) = fed_body();
+        let response = crate::support::client::post(gpulb.address, Version::HTTP_2, body).await;
+        if response.headers()["x-gpu-device"] == "0" {
+            feed(&source, "poison").await;
+        }
+        drop(source);
+        broken += usize::from(http_body_util::BodyExt::collect(response).await.is_err());
+    }
+    assert_eq!(gpulb.column("restarts").await, [0, 0]);
+}

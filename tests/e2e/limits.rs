@@ -157,6 +157,27 @@ async fn a_stream_to_a_server_that_stays_up_is_cut_with_unavailable_after_the_gr
         rpc::open(&rpc::channel(gpulb.address).await, "Both", &[], stream::pending()).await.unwrap().into_inner();
     gpulb.signal(Signal::TERM);
     let status = soon("the end", replies.message()).await.unwrap_err();
-    assert!(status.code() == Code::Unavailable && status.message().contains("time to finish ran out"), "{status}");
+    assert!(status.code() == Code::Unavailable && status.message().contains("shutdown.grace ran out"), "{status}");
     assert_eq!(gpulb.exit_code().await, Some(0));
+}
+
+#[tokio::test]
+async fn a_client_that_never_takes_its_last_chunk_loses_its_connection() {
+    let gpulb = echo_with("idle_timeout: 200ms, stall_timeout: 200ms").await;
+    let stream = tokio::net::TcpStream::connect(gpulb.address).await.unwrap();
+    let (mut sender, connection) =
+        h2::client::Builder::new().initial_window_size(10).handshake::<_, Bytes>(stream).await.unwrap();
+    let _unread = sender.send_request(Request::get("http://a/").body(()).unwrap(), true).unwrap();
+    let _ = soon("the connection ends", connection).await;
+}
+
+#[tokio::test]
+async fn an_http2_client_may_finish_its_upload_before_it_reads_a_refusal() {
+    let gpulb = echo_with("body: 1KiB").await;
+    let (source, body) = crate::support::server::fed_body();
+    let response = tokio::spawn(post(gpulb.address, Version::HTTP_2, body));
+    for _ in 0..8 {
+        crate::support::server::feed(&source, vec![0; 1 << 20]).await;
+    }
+    Reply::read(response.await.unwrap()).await.error(413, "too_large");
 }

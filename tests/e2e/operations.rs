@@ -58,7 +58,7 @@ async fn a_request_that_outlasts_drain_timeout_is_cut() {
     let gpulb = Gpulb::start(Host::with_gpus(1), &format!("{}    drain_timeout: 100ms", actors("v1"))).await;
     let running = gpulb.hold("0").await;
     gpulb.cli(&["drain", "all"]).await.expect(0, &[]);
-    assert!(running.await.unwrap().error(502, "worker_failed").contains("time to finish ran out"));
+    assert!(running.await.unwrap().error(502, "worker_failed").contains("drain_timeout ran out"));
     gpulb.get("/", &[]).await.error(503, "gpu_unavailable");
 }
 

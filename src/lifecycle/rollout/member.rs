@@ -174,7 +174,7 @@ impl<S: Clone + PartialEq> Member<S> {
         self.outage.is_none() && self.assigned.is_some() && self.progress.state == State::Ready
     }
 
-    pub(super) fn is_on_its_way(&self) -> bool {
+    pub fn is_on_its_way(&self) -> bool {
         let is_between_runs = !matches!(self.progress.state, State::Ready | State::Unhealthy);
         self.outage.is_none() && self.assigned.is_some() && is_between_runs && !self.has_failed_as_assigned()
     }

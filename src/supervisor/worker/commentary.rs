@@ -16,6 +16,7 @@ const FIRST_REMINDER: Duration = Duration::from_secs(10);
 #[derive(Default)]
 pub(super) struct Commentary {
     pub last_failure: Option<String>,
+    pub requests_cut: usize,
     last_miss: Option<String>,
     reminders: u32,
 }
@@ -59,6 +60,9 @@ impl Commentary {
 
     pub fn changed(&mut self, life: &Lifecycle, Change { before, lasted, event, requests, last_lines }: Change) {
         self.reminders = 0;
+        if life.state() == State::Stopping && before != State::Stopping {
+            self.requests_cut = if before == State::Draining { requests } else { 0 };
+        }
         let seconds = lasted.as_secs_f64();
         let why = self.last_miss.clone().unwrap_or_else(|| Miss::NoAnswer.to_string());
         match (before, life.state(), event) {
@@ -74,9 +78,9 @@ impl Commentary {
             (_, State::Draining, Event::Failing) => {
                 self.failed(format!("fails its requests while its peers succeed{}", last_lines.unwrap_or_default()));
             }
-            (_, State::Draining, _) => info!("draining: {requests} requests are running"),
+            (_, State::Draining, _) => info!("draining, {requests} still running"),
             (State::Draining, _, Event::Deadline) => {
-                warn!("cutting {requests} requests that still run after {seconds:.1}s")
+                warn!("cutting its requests, {requests} still running after {seconds:.1}s")
             }
             (State::Stopping, State::Stopping, Event::Deadline) => {
                 warn!("it or a child of it outlived stop_timeout; sending SIGKILL");
