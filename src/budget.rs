@@ -1,26 +1,28 @@
 //! A limit on the memory that all requests together may hold for one purpose.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
 #[derive(Clone)]
 pub struct Budget {
     left: Arc<AtomicUsize>,
+    is_overdrawn: Arc<AtomicBool>,
 }
 
 /// One request's part of a budget, given back on drop.
 pub struct Share {
     budget: Budget,
     bytes: usize,
+    has_overdraft: bool,
 }
 
 impl Budget {
     pub fn new(bytes: usize) -> Self {
-        Self { left: Arc::new(AtomicUsize::new(bytes)) }
+        Self { left: Arc::new(AtomicUsize::new(bytes)), is_overdrawn: Arc::default() }
     }
 
     pub fn share(&self) -> Share {
-        Share { budget: self.clone(), bytes: 0 }
+        Share { budget: self.clone(), bytes: 0, has_overdraft: false }
     }
 }
 
@@ -32,10 +34,23 @@ impl Share {
         self.bytes += if taken.is_ok() { more } else { 0 };
         taken.is_ok()
     }
+
+    /// For those who wait when they are refused. One share at a time may go beyond the budget, or all
+    /// could hold a part and none finish.
+    pub fn cover_or_overdraw(&mut self, bytes: usize) -> bool {
+        if !self.has_overdraft && !self.cover(bytes) {
+            self.has_overdraft = !self.budget.is_overdrawn.swap(true, Ordering::Relaxed);
+            return self.has_overdraft;
+        }
+        true
+    }
 }
 
 impl Drop for Share {
     fn drop(&mut self) {
         self.budget.left.fetch_add(self.bytes, Ordering::Relaxed);
+        if self.has_overdraft {
+            self.budget.is_overdrawn.store(false, Ordering::Relaxed);
+        }
     }
 }

@@ -6,6 +6,7 @@ mod field;
 mod flags;
 mod instance;
 mod plan;
+mod preset;
 mod route;
 mod secrets;
 mod template;
@@ -110,6 +111,8 @@ pub struct Limits {
     pub idle_timeout: Duration,
     /// How long a client may hold up a response, or an upload of known length.
     pub stall_timeout: Duration,
+    /// How much of a body an `api` may hold to route it.
+    pub inspect: usize,
 }
 
 impl Default for Limits {
@@ -121,6 +124,7 @@ impl Default for Limits {
             header_timeout: Duration::from_secs(10),
             idle_timeout: Duration::from_secs(600),
             stall_timeout: Duration::from_secs(120),
+            inspect: 64 << 20,
         }
     }
 }
@@ -176,6 +180,16 @@ pub struct Upstream {
     /// Whether a request may be sent once more after its worker died.
     pub idempotent: bool,
     pub drain_timeout: Duration,
+    pub api: Api,
+    pub session_header: Option<HeaderName>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Api {
+    None,
+    Kserve,
+    Openai,
+    Tfserving,
 }
 
 #[derive(Clone)]

@@ -16,7 +16,9 @@ pub use lease::Lease;
 
 use crate::config::{HostHeader, Protocol};
 use crate::gpu::Gpus;
-use crate::schedule::{Admission, Grant, Outcome, Policy, Presence, Refusal, Request, Scheduler, TICK, Ticket};
+use crate::schedule::{
+    Admission, Demand, Grant, Outcome, Policy, Prefix, Presence, Refusal, Request, Scheduler, TICK, Ticket, Tie,
+};
 
 /// All that a request needs to know of the worker that it was given.
 pub struct Posting {
@@ -44,7 +46,7 @@ pub struct Dispatcher {
 
 struct State {
     scheduler: Scheduler<Waiter>,
-    /// `Some` exactly for the workers that the scheduler takes to be ready.
+    /// `Some` exactly for the workers that the scheduler may grant.
     serving: Vec<Option<Arc<Posting>>>,
     next_wake: Instant,
 }
@@ -71,6 +73,15 @@ impl Dispatcher {
 
     /// Waits for a worker. Dropping the future leaves the queue.
     pub async fn acquire(self: &Arc<Self>, request: Request) -> Result<Lease, Refusal> {
+        loop {
+            match self.submit(request).await {
+                Err(Refusal::Rehome) => {}
+                decision => return decision,
+            }
+        }
+    }
+
+    async fn submit(self: &Arc<Self>, request: Request) -> Result<Lease, Refusal> {
         let mut answer = None;
         let admitted = self.update(|state, now| {
             let waiter = || {
@@ -93,20 +104,46 @@ impl Dispatcher {
         decision.expect("only this future takes its waiter out unanswered")
     }
 
-    pub fn serve(self: &Arc<Self>, posting: Posting) {
+    /// `presence` is `Ready` or `Draining`.
+    pub fn serve(self: &Arc<Self>, posting: Arc<Posting>, presence: Presence) {
         self.update(|state, now| {
             let worker = posting.number;
-            state.serving[worker] = Some(Arc::new(posting));
-            state.scheduler.set_presence(now, worker, Presence::Ready);
+            state.serving[worker] = Some(posting);
+            state.scheduler.set_presence(now, worker, presence);
         });
     }
 
-    /// Stops sending a worker requests. If it `is_expected` back, those that only it can take wait for it.
-    pub fn withdraw(self: &Arc<Self>, worker: usize, is_expected: bool) {
+    /// Stops sending a worker requests. `presence` is one that takes none, and says which may wait for it.
+    pub fn withdraw(self: &Arc<Self>, worker: usize, presence: Presence) {
         self.update(|state, now| {
             state.serving[worker] = None;
-            state.scheduler.set_presence(now, worker, if is_expected { Presence::Awaited } else { Presence::Absent });
+            state.scheduler.set_presence(now, worker, presence);
         });
+    }
+
+    pub fn bury(self: &Arc<Self>, worker: usize) {
+        self.update(|state, now| state.scheduler.bury(now, worker));
+    }
+
+    pub fn steer(&self, prefix: &Prefix) -> Demand {
+        self.state.lock().scheduler.steer(prefix)
+    }
+
+    pub fn note_prefix(&self, prefix: &Prefix, worker: usize) {
+        self.state.lock().scheduler.note_prefix(prefix, worker);
+    }
+
+    pub fn adopt(&self, tie: Tie, worker: usize) -> Result<(), Refusal> {
+        self.state.lock().scheduler.adopt(Instant::now(), tie, worker)
+    }
+
+    pub fn has_open_sequences(&self, worker: usize) -> bool {
+        self.state.lock().scheduler.has_open_sequences(Instant::now(), worker)
+    }
+
+    /// For gpulb's own small requests, which take no place in the queue.
+    pub fn any_worker(&self) -> Option<Arc<Posting>> {
+        fastrand::choice(self.state.lock().serving.iter().flatten().collect::<Vec<_>>()).cloned()
     }
 
     pub fn in_flight(&self, worker: usize) -> usize {

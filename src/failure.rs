@@ -8,6 +8,7 @@ pub enum Code {
     BadAffinity,
     Unauthorized,
     NoUpstream,
+    StateLost,
     TooLarge,
     HeadersTooLarge,
     QueueFull,
@@ -26,6 +27,7 @@ pub enum GrpcStatus {
     InvalidArgument = 3,
     DeadlineExceeded = 4,
     ResourceExhausted = 8,
+    FailedPrecondition = 9,
     Unimplemented = 12,
     Internal = 13,
     Unavailable = 14,
@@ -40,6 +42,7 @@ impl Code {
             Self::BadRequest => ("bad_request", StatusCode::BAD_REQUEST, GrpcStatus::InvalidArgument),
             Self::BadAffinity => ("bad_affinity", StatusCode::BAD_REQUEST, GrpcStatus::InvalidArgument),
             Self::Unauthorized => ("unauthorized", StatusCode::UNAUTHORIZED, GrpcStatus::Unauthenticated),
+            Self::StateLost => ("state_lost", StatusCode::CONFLICT, GrpcStatus::FailedPrecondition),
             Self::TooLarge => ("too_large", StatusCode::PAYLOAD_TOO_LARGE, GrpcStatus::ResourceExhausted),
             Self::HeadersTooLarge => {
                 ("too_large", StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE, GrpcStatus::ResourceExhausted)

@@ -20,6 +20,7 @@ use crate::dispatch::Dispatcher;
 use crate::gpu::Gpus;
 use crate::lifecycle::{Progress, State};
 use crate::listen::Door;
+use crate::replicas::Replicas;
 
 pub struct Fleet {
     /// Replaced whole, so a request sees one config from its start to its end.
@@ -53,6 +54,7 @@ pub struct Upstream {
     /// The devices that it has a worker on.
     pub devices: DeviceSet,
     pub dispatcher: Arc<Dispatcher>,
+    pub replicas: Arc<Replicas>,
     /// An edit added it, and it has yet to have a ready worker.
     pub is_untried: bool,
 }

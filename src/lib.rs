@@ -23,6 +23,7 @@ mod processes;
 mod protocol;
 mod proxy;
 mod reload;
+mod replicas;
 pub mod schedule;
 pub mod simulation;
 mod source;

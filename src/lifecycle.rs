@@ -150,6 +150,10 @@ impl Lifecycle {
         self.starts.saturating_sub(1)
     }
 
+    pub fn is_quiet(&self) -> bool {
+        self.is_quiet
+    }
+
     pub fn is_doomed(&self) -> bool {
         self.doom.is_some()
     }

@@ -1,4 +1,20 @@
-//! Wire formats that gpulb reads or writes itself.
+//! Wire formats. Nothing here does I/O.
 
 pub mod grpc;
 pub mod health;
+pub mod inflate;
+pub mod json;
+pub mod kserve;
+pub mod openai;
+pub mod protobuf;
+pub mod scan;
+pub mod shared;
+pub mod tfserving;
+
+#[cfg(test)]
+mod tests;
+
+/// One segment of a path, as a client wrote it before percent-encoding.
+fn decoded(segment: &str) -> String {
+    percent_encoding::percent_decode_str(segment).decode_utf8_lossy().into_owned()
+}

@@ -5,10 +5,17 @@ mod affinity;
 mod body;
 mod deadline;
 mod delivery;
+mod fan_out;
+mod guard;
 mod headers;
 mod health;
+mod locality;
+mod peek;
+mod reading;
+mod refusal;
 mod reply;
 mod request_id;
+mod route;
 mod tunnel;
 
 use std::convert::Infallible;
@@ -16,21 +23,32 @@ use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::time::Instant;
 
-use http::uri::Authority;
+use http::header::CONTENT_LENGTH;
 use http::{HeaderValue, Request, Response, StatusCode, Version};
 use hyper::body::Incoming;
+use hyper::upgrade::OnUpgrade;
 
 use self::body::ProxyBody;
-use self::deadline::Deadline;
+
 use self::delivery::{Delivery, Kind};
+use self::fan_out::FanOut;
+use self::guard::Guard;
+use self::peek::Peek;
+use self::reading::{Intent, Reader, Reading};
+use self::reply::Shape;
+use self::route::Candidates;
 use crate::budget::Budget;
-use crate::failure::{Code, Failure};
-use crate::fleet::{Fleet, Routing, Upstream};
+use crate::config::Api;
+use crate::failure::Failure;
+use crate::fleet::{Fleet, Routing};
 use crate::listen::{Drain, Peer, Service};
 use crate::protocol::grpc;
-use crate::schedule;
+use crate::protocol::inflate::Encoding;
+use crate::schedule::{Demand, Reason, Tie};
 use crate::upstream::RequestBody;
 
+/// For all bodies that an `api` holds. One more of up to `limits.inspect` may come on top.
+const INSPECT_BUDGET_BYTES: usize = 256 << 20;
 /// For the bodies of all idempotent requests together.
 const RESEND_BUDGET_BYTES: usize = 256 << 20;
 
@@ -38,6 +56,7 @@ pub struct Proxy {
     fleet: Arc<Fleet>,
     drain: Drain,
     resend_budget: Budget,
+    inspect_budget: Budget,
 }
 
 /// One client connection.
@@ -49,7 +68,12 @@ struct Client {
 
 impl Proxy {
     pub fn new(fleet: Arc<Fleet>, drain: Drain) -> Arc<Self> {
-        Arc::new(Self { fleet, drain, resend_budget: Budget::new(RESEND_BUDGET_BYTES) })
+        Arc::new(Self {
+            fleet,
+            drain,
+            resend_budget: Budget::new(RESEND_BUDGET_BYTES),
+            inspect_budget: Budget::new(INSPECT_BUDGET_BYTES),
+        })
     }
 
     pub fn service(self: &Arc<Self>, peer: Peer) -> impl Service + use<> {
@@ -68,85 +92,112 @@ impl Client {
         let is_http2 = request.version() == Version::HTTP_2;
         let request =
             request.map(|body| RequestBody::streaming(body, &routing.settings.door.limits, is_http2, is_grpc));
-        match health::intercept(&self.proxy, request, is_grpc).await {
-            ControlFlow::Break(answer) => answer,
-            ControlFlow::Continue(request) => self
-                .forward(&routing, request, is_grpc)
-                .await
-                .unwrap_or_else(|failure| reply::failure(&failure, is_grpc)),
-        }
+        let request = match health::intercept(&self.proxy, request, is_grpc).await {
+            ControlFlow::Break(answer) => return answer,
+            ControlFlow::Continue(request) => request,
+        };
+        // Until the request has an upstream, the one with the fewest conditions is the best guess at its client.
+        let mut api = routing.upstreams.last().map_or(Api::None, |upstream| upstream.config.api);
+        let answered = self.serve(&routing, request, is_grpc, &mut api).await;
+        answered.unwrap_or_else(|failure| reply::failure(&failure, Shape::of(is_grpc, api)))
     }
 
-    async fn forward(
+    async fn serve(
         &self,
         routing: &Routing,
         mut request: Request<RequestBody>,
         is_grpc: bool,
+        api: &mut Api,
     ) -> Result<Response<ProxyBody>, Failure> {
-        let arrived = Instant::now();
-        admission::check(&routing.settings, &self.peer, &request, is_grpc)?;
-        let host = headers::validate(&request)?;
-        let upstream = self.route(routing, host.as_ref(), &request)?;
-        let demand = affinity::demand(
-            request.headers(),
-            &routing.settings.affinity,
-            &self.proxy.fleet.gpus.inventory,
-            upstream,
-        )?;
-
+        let (arrived, settings, inventory) = (Instant::now(), &routing.settings, &self.proxy.fleet.gpus.inventory);
+        let (admitted, host) = (admission::check(settings, &self.peer, &request, is_grpc), headers::validate(&request));
         let upgrade = tunnel::requested(&mut request);
+        let (mut head, mut body) = request.into_parts();
+        let candidates =
+            Candidates::new(routing, host.as_ref().ok().and_then(Option::as_ref), self.peer.is_encrypted, &head);
+        *api = candidates.first().map_or(*api, |upstream| upstream.config.api);
+        let (host, first) = (admitted.and(host)?, candidates.first().ok_or_else(|| route::no_upstream(routing))?);
+
         let kind = match upgrade {
             _ if is_grpc => Kind::Grpc,
             Some(_) => Kind::WebSocket,
             None => Kind::Http,
         };
-        headers::prepare_request(&mut request, self.address.as_ref(), self.peer.is_encrypted, kind);
-        let deadline = Deadline::new(arrived, upstream.config.timeout, request.headers(), is_grpc);
-        let delivery = Delivery {
-            proxy: &self.proxy,
-            upstream,
-            thread: self.peer.thread,
-            wanted: schedule::Request { demand, arrived, requeued: None, deadline: deadline.at() },
-            deadline,
-            kind,
-            host,
-        };
-        let upload = request.body_mut().witness();
-        let (lease, answered) = delivery.send(request).await?;
+        headers::prepare_request(&mut head, self.address.as_ref(), self.peer.is_encrypted, kind);
+        let mut delivery = Delivery::new(self, first, arrived, &head.headers, kind, host);
+        let mut reading = Reading::default();
+        if first.config.api != Api::None {
+            let mut peek = Peek::new(body, self.proxy.inspect_budget.share(), &settings.door.limits);
+            // Boxed, as are the rare paths below, or every request would carry the room for them.
+            let choosing = Box::pin(candidates.choose(first, Reader { head: &head, is_grpc, peek: &mut peek }));
+            let chosen = delivery.before_shutdown(delivery.in_time(choosing)).await?;
+            let (upstream, read) =
+                chosen.ok_or_else(|| delivery.deadline.failure("before the request had arrived"))??;
+            delivery = Delivery::new(self, upstream, arrived, &head.headers, kind, delivery.host);
+            (reading, body, *api) = (read, peek.into_body(), upstream.config.api);
+        }
 
-        let (device, reason) = (lease.posting().device_header.clone(), lease.reason());
-        let answered =
-            answered.and_then(|mut response| match headers::prepare_response(&mut response, upgrade.is_some()) {
-                Ok(()) => Ok(response),
-                Err(cause) => Err(delivery.worker_failed(&lease, cause, true)),
-            });
-        let mut response = match (answered, upgrade) {
-            (Ok(response), Some(client)) if response.status() == StatusCode::SWITCHING_PROTOCOLS => {
-                tunnel::open(client, response, lease)
+        let upstream = delivery.upstream;
+        if matches!(reading.intent, Intent::Change(..) | Intent::CudaStatus(..) | Intent::ListModels) {
+            let family = if reading.is_for_all_models() { candidates.family(upstream) } else { vec![upstream] };
+            let named = affinity::demand(&head.headers, &settings.affinity, inventory, &family)?;
+            return Box::pin(FanOut { delivery, family }.perform(reading.intent, &head, named)).await;
+        }
+        let named = affinity::demand(&head.headers, &settings.affinity, inventory, &[upstream])?;
+        let locality = locality::of(&reading.intent, named, &head.headers, upstream, inventory)?;
+        (delivery.wanted.demand, delivery.wanted.tie) = (locality.demand, locality.tie);
+        match &reading.intent {
+            Intent::Prompt(prefix) => delivery.prefix = Some(prefix),
+            Intent::Infer { has_more: true, .. } => {
+                // The guard may end the body early.
+                head.headers.remove(CONTENT_LENGTH);
+                let guard = delivery.guard.insert(Guard::new(upstream, candidates.claimed_before(upstream)));
+                body =
+                    guard.watch(body, Encoding::named(head.headers.get(grpc::ENCODING)), settings.door.limits.inspect);
             }
-            (Ok(response), _) => ProxyBody::relay(response, lease, is_grpc, upload.strong_count() > 0),
-            (Err(failure), _) => reply::failure(&failure, is_grpc),
-        };
-        headers::add_placement(response.headers_mut(), device, reason);
-        Ok(response)
+            _ => {}
+        }
+        forward(delivery, Request::from_parts(head, body), upgrade, locality.follows_a_region).await
     }
+}
 
-    fn route<'a>(
-        &self,
-        routing: &'a Routing,
-        host: Option<&Authority>,
-        request: &Request<RequestBody>,
-    ) -> Result<&'a Upstream, Failure> {
-        let port = if self.peer.is_encrypted { 443 } else { 80 };
-        let takes_it =
-            |upstream: &&Upstream| upstream.config.matches.holds(host, port, request.uri().path(), request.headers());
-        // One that an edit has added takes no request from another until it can serve.
-        let matching = || routing.upstreams.iter().filter(takes_it);
-        matching().find(|upstream| !upstream.is_untried).or_else(|| matching().next()).ok_or_else(|| {
-            let offer =
-                |upstream: &Upstream| format!("{} takes {}", upstream.config.name, upstream.config.matches.describe());
-            let offers: Vec<_> = routing.upstreams.iter().take(20).map(offer).collect();
-            Code::NoUpstream.because(format!("no upstream matches this request; {}", offers.join("; ")))
-        })
+async fn forward(
+    delivery: Delivery<'_>,
+    mut request: Request<RequestBody>,
+    upgrade: Option<OnUpgrade>,
+    follows_a_region: bool,
+) -> Result<Response<ProxyBody>, Failure> {
+    let (upload, is_grpc) = (request.body_mut().witness(), delivery.kind == Kind::Grpc);
+    let (lease, answered) = delivery.send(request).await?;
+
+    let (worker, device) = (lease.posting().number, lease.posting().device_header.clone());
+    let reason = match (lease.reason(), delivery.wanted.demand) {
+        (Reason::Sequence, _) => Reason::Sequence,
+        _ if follows_a_region => Reason::Region,
+        (Reason::Session, Demand::Only(_) | Demand::Prefer(_)) => Reason::Affinity,
+        (reason, _) => reason,
+    };
+    let answered =
+        answered.and_then(|mut response| match headers::prepare_response(&mut response, upgrade.is_some()) {
+            Ok(()) => Ok(response),
+            Err(cause) => Err(delivery.worker_failed(&lease, cause, true)),
+        });
+    let mut response = match (answered, upgrade) {
+        (Ok(response), Some(client)) if response.status() == StatusCode::SWITCHING_PROTOCOLS => {
+            tunnel::open(client, response, lease)
+        }
+        (Ok(response), _) => ProxyBody::relay(response, lease, is_grpc, upload.strong_count() > 0),
+        (Err(failure), _) => reply::failure(&failure, Shape::of(is_grpc, delivery.upstream.config.api)),
+    };
+    // A sequence that did not start must not hold up a drain.
+    let has_failed =
+        !response.status().is_success() || grpc::status_of(response.headers()).is_some_and(|status| status != 0);
+    if let (Some(Tie::Sequence { key, starts: true, .. }), true) = (delivery.wanted.tie, has_failed) {
+        let _ = delivery.upstream.dispatcher.adopt(Tie::Sequence { key, starts: false, ends: true }, worker);
     }
+    headers::add_placement(response.headers_mut(), device, reason);
+    Ok(match delivery.guard {
+        Some(guard) => guard.conclude(response),
+        None => response,
+    })
 }

@@ -1,10 +1,14 @@
 //! Decides which worker takes a request, and when. It does no I/O and reads no clock.
 
+mod demand;
 mod foreign;
+mod homes;
 mod pace;
 mod pool;
+mod prefix;
 mod queue;
 mod suspicion;
+mod ties;
 mod worker;
 
 #[cfg(test)]
@@ -14,14 +18,17 @@ use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 use std::time::{Duration, Instant};
 
+pub use demand::{Demand, Tie};
 pub use foreign::ForeignLoad;
+pub use prefix::Prefix;
 pub use queue::Ticket;
 
 use self::pool::{Choice, Pool};
+use self::prefix::Index;
 use self::queue::Lanes;
+use self::ties::Ties;
 use self::worker::Start;
 use crate::config::{self, Balance};
-use crate::device::DeviceSet;
 
 /// How often [`Scheduler::observe`] expects to be called.
 pub const TICK: Duration = Duration::from_millis(100);
@@ -36,29 +43,10 @@ pub struct Policy {
     pub spill_after: Duration,
 }
 
-/// Which workers may take a request.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Demand {
-    Any,
-    /// One on any of these devices, and never another.
-    Only(DeviceSet),
-    /// One on any of these devices, unless another is sooner by more than `spill_after`.
-    Prefer(DeviceSet),
-}
-
-impl Demand {
-    /// Whether a worker on these inventory slots may take it.
-    pub fn allows(&self, devices: &[usize]) -> bool {
-        match self {
-            Self::Only(wanted) => devices.iter().any(|slot| wanted.contains(*slot)),
-            Self::Any | Self::Prefer(_) => true,
-        }
-    }
-}
-
 #[derive(Clone, Copy, Debug)]
 pub struct Request {
     pub demand: Demand,
+    pub tie: Option<Tie>,
     /// A request that is placed again keeps this, and with it its turn and its time limit.
     pub arrived: Instant,
     /// Where `queue.timeout` counts from, for one that has run before and so has not waited since it arrived.
@@ -80,6 +68,10 @@ pub enum Reason {
     Load,
     Affinity,
     Spill,
+    Session,
+    Region,
+    Sequence,
+    Prefix,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -101,6 +93,13 @@ pub enum Refusal {
     Deadline,
     /// Every worker that may take it is absent.
     Unavailable,
+    /// It waited with a tie whose home has changed. Submit it again.
+    Rehome,
+    /// Its sequence was on a process that is gone.
+    StateLost,
+    /// Its sequence is on this worker, which it may not go to.
+    HomeIsElsewhere(usize),
+    TooManySequences,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -111,7 +110,17 @@ pub enum Presence {
     Awaited,
     /// Ready, but passed over for a moment. What was learned of it is kept.
     Paused,
+    /// It takes only the sequences that it holds.
+    Draining {
+        is_expected: bool,
+    },
     Ready,
+}
+
+impl Presence {
+    pub fn away(is_expected: bool) -> Self {
+        if is_expected { Self::Awaited } else { Self::Absent }
+    }
 }
 
 pub enum Admission {
@@ -128,6 +137,8 @@ pub type Decision<W> = (W, Result<Grant, Refusal>);
 pub struct Scheduler<W> {
     policy: Policy,
     pool: Pool,
+    ties: Ties,
+    prefixes: Index,
     waiting: Lanes<W>,
     decisions: Vec<Decision<W>>,
     /// When a request that passed up a free worker runs out of patience.
@@ -147,7 +158,15 @@ impl<W> Scheduler<W> {
     /// Clients must not be able to guess `seed`.
     pub fn new(now: Instant, policy: Policy, seed: u64) -> Self {
         let pool = Pool::new(now, policy, seed);
-        Self { policy, pool, waiting: Lanes::default(), decisions: Vec::new(), reconsider_at: None }
+        Self {
+            policy,
+            pool,
+            ties: Ties::new(),
+            prefixes: Index::new(),
+            waiting: Lanes::default(),
+            decisions: Vec::new(),
+            reconsider_at: None,
+        }
     }
 
     /// Puts a worker on these inventory slots, in a new seat or one that another has left. It is absent at first.
@@ -163,9 +182,19 @@ impl<W> Scheduler<W> {
     }
 
     /// `waiter` is called only if the request has to wait.
-    pub fn submit(&mut self, now: Instant, request: Request, waiter: impl FnOnce() -> W) -> Admission {
+    pub fn submit(&mut self, now: Instant, mut request: Request, waiter: impl FnOnce() -> W) -> Admission {
         if request.deadline.is_some_and(|deadline| deadline <= now) {
             return Admission::Refused(Refusal::Deadline);
+        }
+        if let Some(tie) = request.tie {
+            match self.ties.resolve(now, &self.pool, tie, request.demand) {
+                Ok(demand) => request.demand = demand,
+                Err(refusal) => return Admission::Refused(refusal),
+            }
+            // One that goes by its named GPU has no more use for its tie.
+            request.tie = request
+                .tie
+                .filter(|_| matches!(request.demand, Demand::Home { .. }) || !self.pool.has_ready(&request.demand));
         }
         self.pool.count_arrival();
         if self.waiting.lane_len(&request.demand) == 0
@@ -199,22 +228,50 @@ impl<W> Scheduler<W> {
 
     pub fn set_presence(&mut self, now: Instant, worker: usize, presence: Presence) {
         self.pool.set_presence(worker, presence);
-        if presence == Presence::Absent {
-            let hopeless: Vec<_> =
-                self.waiting.demands().filter(|demand| !self.pool.expects_a_worker_for(demand)).collect();
-            for demand in hopeless {
-                while let Some(ticket) = self.waiting.nth(&demand, 0) {
-                    self.stop_waiting(now, ticket, Refusal::Unavailable);
-                }
+        self.refuse_the_hopeless(now);
+    }
+
+    /// The worker's process is gone, and with it its sequences and its cache.
+    pub fn bury(&mut self, now: Instant, worker: usize) {
+        self.pool.workers[worker].life = self.pool.workers[worker].life.wrapping_add(1);
+        self.refuse_the_hopeless(now);
+    }
+
+    fn refuse_the_hopeless(&mut self, now: Instant) {
+        let hopeless: Vec<_> =
+            self.waiting.demands().filter(|demand| !self.pool.expects_a_worker_for(demand)).collect();
+        for demand in hopeless {
+            let refusal = if matches!(demand, Demand::Home { .. }) { Refusal::Rehome } else { Refusal::Unavailable };
+            while let Some(ticket) = self.waiting.nth(&demand, 0) {
+                self.stop_waiting(now, ticket, refusal);
             }
         }
         self.advance(now);
     }
 
+    /// The demand for a prompt that may go anywhere. [`Self::note_prefix`] is to be told where it went.
+    pub fn steer(&self, prefix: &Prefix) -> Demand {
+        if self.policy.balance == Balance::Gpu { self.prefixes.steer(&self.pool, prefix) } else { Demand::Any }
+    }
+
+    pub fn note_prefix(&mut self, prefix: &Prefix, worker: usize) {
+        self.prefixes.note(&self.pool, prefix, worker);
+    }
+
+    /// Notes a sequence's request that is going to `worker` by another way than [`Self::submit`].
+    pub fn adopt(&mut self, now: Instant, tie: Tie, worker: usize) -> Result<(), Refusal> {
+        self.ties.adopt(now, &self.pool, tie, worker)
+    }
+
+    pub fn has_open_sequences(&self, now: Instant, worker: usize) -> bool {
+        self.ties.has_open_sequences(now, &self.pool, worker)
+    }
+
     /// Brings the estimates up to date. `foreign` gives, for an inventory slot, the share of time that others use it.
     pub fn observe(&mut self, now: Instant, foreign: impl Fn(usize) -> f64) {
         self.pool.observe(now, foreign);
-        if self.waiting.lane_len(&Demand::Any) > 0 {
+        self.ties.expire(now);
+        if self.waiting.demands().any(|demand| demand.is_free()) {
             self.pool.suspicion.requests_are_waiting(now);
         }
         self.advance(now);
@@ -265,8 +322,9 @@ impl<W> Scheduler<W> {
     /// A claim on another GPU ranks `spill_after` later than one on its own. Otherwise, with every
     /// GPU busy, lanes would swap requests for no gain.
     fn turn(&self, demand: Demand, may_spill: bool) -> Option<Reverse<Turn>> {
-        let head = self.waiting.nth(&demand, 0).filter(|_| !may_spill || matches!(demand, Demand::Prefer(_)))?;
-        let since = head.arrived() + if may_spill { self.policy.spill_after } else { Duration::ZERO };
+        let handicap = if may_spill { demand.spill_cost(self.policy.spill_after)? } else { Duration::ZERO };
+        let head = self.waiting.nth(&demand, 0)?;
+        let since = head.arrived() + handicap;
         Some(Reverse(Turn { since, may_spill, head, demand }))
     }
 
@@ -281,12 +339,21 @@ impl<W> Scheduler<W> {
         let urgent = urgent.map(|(deadline, ticket)| (deadline.checked_sub(2 * duration).unwrap_or(now), ticket));
         let (gives_up, first_to) = urgent.map_or(impatient, |urgent| urgent.min(impatient));
         let ticket = if gives_up <= now { Some(first_to) } else { self.waiting.nth(&turn.demand, better_off_waiting) };
-        let Some((_, waiter)) = ticket.and_then(|ticket| self.waiting.remove(ticket)) else {
+        let Some((request, waiter)) = ticket.and_then(|ticket| self.waiting.remove(ticket)) else {
             self.reconsider_at = Some(self.reconsider_at.map_or(gives_up, |earlier| earlier.min(gives_up)));
             return false;
         };
-        self.decisions.push((waiter, Ok(self.pool.grant(now, &turn.demand, worker))));
+        let decision = self.grant_after_a_wait(now, &request, worker);
+        self.decisions.push((waiter, decision));
         true
+    }
+
+    /// A tie that found no worker ready has no home yet, and others with its key may be waiting too.
+    fn grant_after_a_wait(&mut self, now: Instant, request: &Request, worker: usize) -> Result<Grant, Refusal> {
+        if request.tie.is_some() && !matches!(request.demand, Demand::Home { .. }) {
+            return Err(Refusal::Rehome);
+        }
+        Ok(self.pool.grant(now, &request.demand, worker))
     }
 
     /// Ends a wait. A request that was only holding out for a better worker takes the free one.
@@ -296,7 +363,7 @@ impl<W> Scheduler<W> {
             Err(Refusal::Deadline)
         } else {
             let choice = self.pool.choose(now, &request.demand);
-            choice.map(|choice| self.pool.grant(now, &request.demand, choice.worker)).ok_or(refusal)
+            choice.ok_or(refusal).and_then(|choice| self.grant_after_a_wait(now, &request, choice.worker))
         };
         self.decisions.push((waiter, decision));
     }

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use tokio::time::{Sleep, sleep};
 
-/// Counts a worker's requests that are waiting for their clients. One with a single thread is silent meanwhile.
+/// Counts a worker's requests that wait for their clients, or that the scheduler does not see. One with a single thread is silent meanwhile.
 #[derive(Default)]
 pub struct ClientWaits(Arc<()>);
 

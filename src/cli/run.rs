@@ -33,14 +33,17 @@ pub(super) struct Arguments {
     /// Requests at once per worker; the rest wait in gpulb [default: unlimited]
     #[arg(long, value_name = "N", help_heading = ONE_LINE)]
     concurrency: Option<String>,
+    /// Ports, probe and API of a known server: triton, tfserving, vllm, sglang, llama-server, ollama, tei or mlserver
+    #[arg(long, value_name = "NAME", help_heading = ONE_LINE)]
+    preset: Option<String>,
     /// The worker's command line; {port} stands for the port that it must listen on
     #[arg(last = true, help_heading = ONE_LINE)]
     command: Vec<String>,
 }
 
 pub(super) fn run(arguments: Arguments) -> Result<(), Error> {
-    let Arguments { config, simulate, gpus, listen, admin, ready, concurrency, command } = arguments;
-    let flags = Flags { listen, admin, gpus, ready, concurrency, command };
+    let Arguments { config, simulate, gpus, listen, admin, ready, concurrency, preset, command } = arguments;
+    let flags = Flags { listen, admin, gpus, ready, concurrency, preset, command };
     let (source, origin) = if !flags.command.is_empty() {
         (Source::from_flags(&flags, &std::env::current_dir()?), None)
     } else if let Some((flag, key)) = flags.first_given() {

@@ -115,6 +115,12 @@ impl<'a> Section<'a> {
         self.entries.iter().find(|(name, _)| *name == key).map(|(_, field)| field)
     }
 
+    /// The first entry of a key is the one that counts.
+    pub fn with_defaults(mut self, defaults: Self) -> Self {
+        self.entries.extend(defaults.entries);
+        self
+    }
+
     /// Where `key` is, or else where it would go.
     pub fn place_of(&self, key: &str) -> Place {
         self.get(key).map_or_else(|| self.place.key(key, None), |field| field.place.clone())

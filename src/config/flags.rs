@@ -5,12 +5,13 @@ use std::path::Path;
 use super::yaml::{Node, Value};
 use super::{Config, ConfigError, Environment};
 
-const FLAG_OF_KEY: [(&str, &str); 6] = [
+const FLAG_OF_KEY: [(&str, &str); 7] = [
     ("listen", "--listen"),
     ("admin.listen", "--admin"),
     ("upstreams.default.gpus", "--gpus"),
     ("upstreams.default.ready", "--ready"),
     ("upstreams.default.concurrency", "--concurrency"),
+    ("upstreams.default.preset", "--preset"),
     ("upstreams.default.command", "the command"),
 ];
 
@@ -21,6 +22,7 @@ pub struct Flags {
     pub gpus: Vec<String>,
     pub ready: Option<String>,
     pub concurrency: Option<String>,
+    pub preset: Option<String>,
     pub command: Vec<String>,
 }
 
@@ -30,6 +32,7 @@ impl Flags {
             ("command", Some(list(&self.command))),
             ("gpus", one_or_list(&self.gpus)),
             ("concurrency", self.concurrency.as_deref().map(scalar)),
+            ("preset", self.preset.as_deref().map(scalar)),
             ("ready", self.ready.as_deref().map(scalar)),
         ]);
         let tree = map([
@@ -48,6 +51,7 @@ impl Flags {
             !self.gpus.is_empty(),
             self.ready.is_some(),
             self.concurrency.is_some(),
+            self.preset.is_some(),
         ];
         let ((key, flag), _) = FLAG_OF_KEY.into_iter().zip(given).find(|(_, given)| *given)?;
         Some((flag, key.trim_start_matches("upstreams.default.")))

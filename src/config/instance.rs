@@ -137,7 +137,7 @@ fn read_nvml(top: &Section) -> Result<Nvml, ConfigError> {
 }
 
 fn read_limits(top: &Section) -> Result<Limits, ConfigError> {
-    let keys = ["body", "headers", "connections", "header_timeout", "idle_timeout", "stall_timeout"];
+    let keys = ["body", "headers", "connections", "header_timeout", "idle_timeout", "stall_timeout", "inspect"];
     let (limits, usual) = (top.section("limits", &keys)?, Limits::default());
     Ok(Limits {
         body: limits.or("body", Some(usual.body), word_or("unlimited", size(1..=1 << 60)))?.unwrap_or(u64::MAX),
@@ -146,6 +146,7 @@ fn read_limits(top: &Section) -> Result<Limits, ConfigError> {
         header_timeout: limits.or("header_timeout", usual.header_timeout, positive_duration)?,
         idle_timeout: limits.or("idle_timeout", usual.idle_timeout, positive_duration)?,
         stall_timeout: limits.or("stall_timeout", usual.stall_timeout, positive_duration)?,
+        inspect: limits.or("inspect", usual.inspect as u64, size(1 << 10..=2 << 30))? as usize,
     })
 }
 

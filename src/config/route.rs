@@ -1,5 +1,7 @@
 //! An upstream's `match`: which requests it takes.
 
+use std::collections::BTreeSet;
+
 use http::uri::Authority;
 use http::{HeaderMap, HeaderName, HeaderValue};
 
@@ -14,6 +16,8 @@ pub struct Match {
     path_prefix: Option<String>,
     /// Sorted, so that file order never makes two of these differ.
     headers: Vec<(HeaderName, HeaderValue)>,
+    /// Sorted. Empty holds for any model, and for a request that names none.
+    pub models: Vec<String>,
     /// `host` and `path_prefix` as they stand in the file, for people: a variable in them may be a secret.
     written: [Option<String>; 2],
 }
@@ -21,11 +25,12 @@ pub struct Match {
 impl PartialEq for Match {
     fn eq(&self, other: &Self) -> bool {
         (&self.host, &self.path_prefix, &self.headers) == (&other.host, &other.path_prefix, &other.headers)
+            && self.models == other.models
     }
 }
 
 impl Match {
-    pub(super) const KEYS: [&str; 3] = ["host", "path_prefix", "headers"];
+    pub(super) const KEYS: [&str; 4] = ["host", "path_prefix", "headers", "models"];
 
     pub(super) fn read(section: &Section) -> Result<Self, ConfigError> {
         let host = |text: &str| {
@@ -55,18 +60,21 @@ impl Match {
             host: section.optional("host", host)?,
             path_prefix: section.optional("path_prefix", path_prefix)?,
             headers,
+            models: section.get("models").map(read_models).transpose()?.unwrap_or_default(),
             written: ["host", "path_prefix"].map(|key| Some(section.get(key)?.written().ok()?.trim().to_owned())),
         })
     }
 
     /// The number of conditions, then the length of the prefix. The greatest wins.
     pub(super) fn specificity(&self) -> (usize, usize) {
-        let conditions =
-            usize::from(self.host.is_some()) + usize::from(self.path_prefix.is_some()) + self.headers.len();
+        let conditions = usize::from(self.host.is_some())
+            + usize::from(self.path_prefix.is_some())
+            + self.headers.len()
+            + usize::from(!self.models.is_empty());
         (conditions, self.path_prefix.as_ref().map_or(0, String::len))
     }
 
-    /// `usual_port` is that of a host which names none.
+    /// All but `models`, which the head may not tell. `usual_port` is that of a host which names none.
     pub fn holds(&self, host: Option<&Authority>, usual_port: u16, path: &str, headers: &HeaderMap) -> bool {
         let same_host = |wanted: &Authority| {
             host.is_some_and(|host| {
@@ -85,7 +93,11 @@ impl Match {
         let host = host.iter().map(|host| format!("host {host}"));
         let path = path_prefix.iter().map(|prefix| format!("paths under {prefix}"));
         let headers = self.headers.iter().map(|(name, _)| format!("requests with the right {name} header"));
-        let conditions: Vec<_> = host.chain(path).chain(headers).collect();
+        let conditions: Vec<_> = host
+            .chain(path)
+            .chain(headers)
+            .chain((!self.models.is_empty()).then(|| format!("models {}", self.models.join(", "))))
+            .collect();
         if conditions.is_empty() { "any request".to_owned() } else { conditions.join(" and ") }
     }
 
@@ -96,4 +108,17 @@ impl Match {
         let headers = self.headers.iter().map(|(name, _)| format!("{name}: VALUE"));
         (path_prefix.as_deref().unwrap_or("/"), host.chain(headers).collect())
     }
+}
+
+fn read_models(list: &Field) -> Result<Vec<String>, ConfigError> {
+    let name = |text: &str| match text {
+        "" => Err("the name is empty"),
+        _ if text.contains(['*', ',']) => Err("write each whole name as an item of a list, such as [small, large]"),
+        _ => Ok(text.to_owned()),
+    };
+    let models: BTreeSet<_> = list.items().iter().map(|item| item.parse(name)).collect::<Result<_, _>>()?;
+    if models.is_empty() {
+        return Err(list.error("the list is empty, so no request would match; name a model, or remove `models`"));
+    }
+    Ok(models.into_iter().collect())
 }

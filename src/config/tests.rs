@@ -144,7 +144,7 @@ fn an_error_names_the_line_the_key_and_what_would_work() {
         (with_command("start_timeout: soon"), "line 4: upstreams.m.start_timeout:", "250ms"),
         (with_command("start_timeout: 1e300"), "line 4: upstreams.m.start_timeout:", "250ms"),
         (with_command("stop_timeout:"), "line 4: upstreams.m.stop_timeout:", "no value"),
-        (with_command("api: openai"), "line 4: upstreams.m.api:", "one of: none"),
+        (with_command("api: triton"), "line 4: upstreams.m.api:", "one of: none, kserve"),
         (with_command("concurrency: 0"), "line 4: upstreams.m.concurrency:", "`unlimited`"),
         (with_command("ready: health"), "line 4: upstreams.m.ready:", "/health"),
         (with_command("match: {path_prefix: /v1/*}"), "line 4: upstreams.m.match.path_prefix:", "no wildcard"),

@@ -3,15 +3,20 @@
 use std::path::Path;
 use std::time::Duration;
 
+use http::HeaderName;
+
 use super::field::{Field, Section};
-use super::values::{boolean, count, duration, one_of, path_from, positive_duration, ready, server_url, word_or};
+use super::preset::Preset;
+use super::values::{
+    boolean, count, duration, header_name, one_of, path_from, positive_duration, ready, server_url, word_or,
+};
 use super::{
-    Balance, ConfigError, HostHeader, Match, PinBy, Placed, Protocol, Queue, Ready, Server, Supervised, Template,
+    Api, Balance, ConfigError, HostHeader, Match, PinBy, Placed, Protocol, Queue, Ready, Server, Supervised, Template,
     Upstream, Workers, command,
 };
 use crate::device::{GpuName, MAX_DEVICES};
 
-const COMMON_KEYS: [&str; 13] = [
+const COMMON_KEYS: [&str; 15] = [
     "command",
     "servers",
     "match",
@@ -25,6 +30,8 @@ const COMMON_KEYS: [&str; 13] = [
     "idempotent",
     "drain_timeout",
     "api",
+    "session_header",
+    "preset",
 ];
 /// These say how to run a worker, so they mean nothing beside `servers`.
 const COMMAND_KEYS: [&str; 8] =
@@ -38,8 +45,13 @@ pub(super) fn read(name: &str, field: &Field, folder: &Path) -> Result<Upstream,
     if name.is_empty() || name.len() > 200 || !name.chars().all(is_plain) {
         return Err(field.error("an upstream's name is 1 to 200 letters, digits and any of - _ . / :"));
     }
-    let section = field.section(&[COMMON_KEYS.as_slice(), &COMMAND_KEYS].concat())?;
-    let workers = match (section.get("command"), section.get("servers")) {
+    let own = field.section(&[COMMON_KEYS.as_slice(), &COMMAND_KEYS].concat())?;
+    let preset = own.optional("preset", Preset::named)?;
+    let section = match &preset {
+        Some(preset) => own.with_defaults(preset.settings()?),
+        None => own,
+    };
+    let mut workers = match (section.get("command"), section.get("servers")) {
         (Some(command), None) => Workers::Supervised(Box::new(read_supervised(&section, command, folder)?)),
         (None, Some(servers)) => Workers::External(read_servers(&section, servers)?),
         (Some(_), Some(servers)) => return Err(servers.error("give either `command` or `servers`, not both")),
@@ -49,8 +61,16 @@ pub(super) fn read(name: &str, field: &Field, folder: &Path) -> Result<Upstream,
             );
         }
     };
-    // Bodies pass unread, which is what `none` asks for. No other value is accepted.
-    section.or("api", (), one_of(&[("none", ())]))?;
+    if let (Some(preset), Workers::Supervised(supervised)) = (&preset, &mut workers) {
+        preset.complete(supervised, &section.place_of("command"))?;
+    }
+    let apis = [("none", Api::None), ("kserve", Api::Kserve), ("openai", Api::Openai), ("tfserving", Api::Tfserving)];
+    let (api, conditions) = (section.or("api", Api::None, one_of(&apis))?, section.section("match", &Match::KEYS)?);
+    if let Some(models) = conditions.get("models").filter(|_| api == Api::None) {
+        return Err(
+            models.error("gpulb must know where a request names its model; set `api` to kserve, openai or tfserving")
+        );
+    }
     let queue = section.section("queue", &["size", "timeout"])?;
     let protocols = [("http1", Protocol::Http1), ("http2", Protocol::Http2)];
     let host_headers = [("keep", HostHeader::Keep), ("worker", HostHeader::Worker)];
@@ -58,7 +78,7 @@ pub(super) fn read(name: &str, field: &Field, folder: &Path) -> Result<Upstream,
         [("gpu", Balance::Gpu), ("least_requests", Balance::LeastRequests), ("round_robin", Balance::RoundRobin)];
     Ok(Upstream {
         name: name.to_owned(),
-        matches: Match::read(&section.section("match", &Match::KEYS)?)?,
+        matches: Match::read(&conditions)?,
         workers,
         protocol: section.or("protocol", Protocol::Http1, one_of(&protocols))?,
         host_header: section.or("host_header", HostHeader::Keep, one_of(&host_headers))?,
@@ -72,6 +92,12 @@ pub(super) fn read(name: &str, field: &Field, folder: &Path) -> Result<Upstream,
         balance: section.or("balance", Balance::Gpu, one_of(&balances))?,
         idempotent: section.or("idempotent", false, boolean)?,
         drain_timeout: section.or("drain_timeout", Duration::from_secs(600), duration)?,
+        api,
+        session_header: section.or(
+            "session_header",
+            Some(HeaderName::from_static("x-session-id")),
+            word_or("none", header_name),
+        )?,
     })
 }
 

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use tokio::sync::mpsc;
+use tokio_util::sync::CancellationToken;
 
 use crate::stall::ClientWaits;
 use crate::upstream::Endpoint;
@@ -15,7 +16,7 @@ use crate::upstream::Endpoint;
 /// whose requests break theirs could keep it out.
 const BETWEEN_PAUSES: Duration = Duration::from_secs(10);
 
-/// What requests found out about a worker. The dispatcher has already stopped sending it any.
+/// What requests found out about a worker.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Alarm {
     Unreachable,
@@ -31,6 +32,8 @@ pub struct Generation {
     alarms: mpsc::Sender<Alarm>,
     was_heard: AtomicBool,
     pub client_waits: ClientWaits,
+    /// Cancelled when the process, and all that it remembers, is gone or as good as gone.
+    pub ended: CancellationToken,
     last_pause: Mutex<Option<Instant>>,
 }
 
@@ -43,6 +46,7 @@ impl Generation {
             alarms,
             was_heard: AtomicBool::new(false),
             client_waits: ClientWaits::default(),
+            ended: CancellationToken::new(),
             last_pause: Mutex::new(None),
         };
         (Arc::new(generation), raised)
@@ -54,7 +58,7 @@ impl Generation {
         *last.get_or_insert(now) == now
     }
 
-    pub(super) fn raise(&self, alarm: Alarm) {
+    pub fn raise(&self, alarm: Alarm) {
         let _ = self.alarms.try_send(alarm);
     }
 

@@ -25,7 +25,7 @@ impl Lease {
         self.outcome = outcome;
     }
 
-    pub fn posting(&self) -> &Posting {
+    pub fn posting(&self) -> &Arc<Posting> {
         &self.posting
     }
 

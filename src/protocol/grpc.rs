@@ -12,15 +12,16 @@ use crate::failure::GrpcStatus;
 
 pub const CONTENT_TYPE_VALUE: HeaderValue = HeaderValue::from_static("application/grpc");
 pub const STATUS: HeaderName = HeaderName::from_static("grpc-status");
-const MESSAGE: HeaderName = HeaderName::from_static("grpc-message");
-const TIMEOUT: HeaderName = HeaderName::from_static("grpc-timeout");
+pub const MESSAGE: HeaderName = HeaderName::from_static("grpc-message");
+pub const ENCODING: HeaderName = HeaderName::from_static("grpc-encoding");
+pub const TIMEOUT: HeaderName = HeaderName::from_static("grpc-timeout");
 /// Finest first, in nanoseconds.
 const TIMEOUT_UNITS: [(char, u128); 6] =
     [('n', 1), ('u', 1_000), ('m', 1_000_000), ('S', 1_000_000_000), ('M', 60_000_000_000), ('H', 3_600_000_000_000)];
 const LARGEST_TIMEOUT_VALUE: u128 = 99_999_999;
 const ESCAPED_IN_MESSAGES: &AsciiSet = &CONTROLS.add(b'%');
 /// A compression flag, then the length.
-const PREFIX_BYTES: usize = 5;
+pub const PREFIX_BYTES: usize = 5;
 
 pub fn is_call<B>(request: &Request<B>) -> bool {
     request.version() == Version::HTTP_2 && request.method() == Method::POST && has_content_type(request.headers())
@@ -67,11 +68,14 @@ pub fn set_timeout(headers: &mut HeaderMap, timeout: Duration) {
 }
 
 pub fn encode(message: &impl Message) -> Bytes {
-    let payload = message.encode_to_vec();
+    frame(&message.encode_to_vec())
+}
+
+pub fn frame(payload: &[u8]) -> Bytes {
     let mut frame = Vec::with_capacity(PREFIX_BYTES + payload.len());
     frame.put_u8(0);
     frame.put_u32(payload.len() as u32);
-    frame.put_slice(&payload);
+    frame.put_slice(payload);
     frame.into()
 }
 

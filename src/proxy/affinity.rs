@@ -10,20 +10,22 @@ use crate::schedule::Demand;
 
 const MODE: &str = "x-gpu-affinity-mode";
 
-/// Of several GPUs that would do, those without a worker of this upstream are passed over.
+/// Of several GPUs that would do, those without a worker of these upstreams are passed over.
 pub(super) fn demand(
     headers: &HeaderMap,
     affinity: &Affinity,
     inventory: &Inventory,
-    upstream: &Upstream,
+    upstreams: &[&Upstream],
 ) -> Result<Demand, Failure> {
+    let is_served = |slot: usize| upstreams.iter().any(|upstream| upstream.devices.contains(slot));
     let refuse = |cause: String| {
-        let served = join_ids(inventory.devices().iter().filter(|device| upstream.devices.contains(device.slot)));
+        let served = join_ids(inventory.devices().iter().filter(|device| is_served(device.slot)));
         let offer = match served.as_str() {
             "" => "is on no GPU of this host, so leave the header out".to_owned(),
             ids => format!("has workers on: {ids}"),
         };
-        Code::BadAffinity.because(format!("{}: {cause}; upstream {} {offer}", affinity.header, upstream.config.name))
+        let names: Vec<_> = upstreams.iter().map(|upstream| upstream.config.name.as_str()).collect();
+        Code::BadAffinity.because(format!("{}: {cause}; upstream {} {offer}", affinity.header, names.join(" with ")))
     };
     let (mut wanted, mut names) = (DeviceSet::default(), 0);
     for value in headers.get_all(&affinity.header) {
@@ -34,7 +36,7 @@ pub(super) fn demand(
             }
             let name = GpuName::parse(word).map_err(|error| refuse(error.to_string()))?;
             let slots = inventory.find(&name).map_err(refuse)?.into_iter().map(|device| device.slot);
-            slots.filter(|slot| upstream.devices.contains(*slot)).for_each(|slot| wanted.insert(slot));
+            slots.filter(|slot| is_served(*slot)).for_each(|slot| wanted.insert(slot));
         }
     }
     let mode = mode(headers)?.unwrap_or(affinity.mode);

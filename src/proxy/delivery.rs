@@ -2,26 +2,29 @@
 
 use std::future::{pending, poll_fn};
 use std::pin::pin;
+use std::sync::Arc;
 use std::task::Poll;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use http::uri::Authority;
-use http::{Request, Response, Version};
-use humantime::format_duration;
+use http::{HeaderMap, Request, Response, Version};
 
-use super::Proxy;
 use super::deadline::Deadline;
+use super::guard::Guard;
+use super::refusal;
+use super::{Client, Proxy};
 use crate::config::{HostHeader, Protocol};
 use crate::dispatch::{Alarm, Lease, Posting};
 use crate::failure::{Code, Failure};
-use crate::fleet::{Upstream, Worker};
-use crate::lifecycle::State;
-use crate::schedule::{self, Demand, Outcome, Refusal};
+use crate::fleet::Upstream;
+use crate::schedule::{self, Demand, Outcome, Prefix, Tie};
 use crate::upstream::{Channel, Obstacle, RequestBody, ResponseBody, SendError};
 
 /// Tries beyond one per worker, for a request that reached none. Bounded, since a port that the
 /// probe does not use may refuse for ever.
 const SPARE_TRIES: usize = 3;
+/// A broken connection is seen before its worker's exit, and a sequence's client should be told which it was.
+const NEWS_OF_AN_EXIT: Duration = Duration::from_millis(500);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Kind {
@@ -39,9 +42,37 @@ pub(super) struct Delivery<'a> {
     pub kind: Kind,
     /// As the client named it.
     pub host: Option<Authority>,
+    pub guard: Option<Arc<Guard>>,
+    /// For a prompt, so that the next like it can follow.
+    pub prefix: Option<&'a Prefix>,
 }
 
-impl Delivery<'_> {
+impl<'a> Delivery<'a> {
+    /// For a request that any worker may take.
+    pub fn new(
+        client: &'a Client,
+        upstream: &'a Upstream,
+        arrived: Instant,
+        headers: &HeaderMap,
+        kind: Kind,
+        host: Option<Authority>,
+    ) -> Self {
+        let deadline = Deadline::new(arrived, upstream.config.timeout, headers, kind == Kind::Grpc);
+        let wanted =
+            schedule::Request { demand: Demand::Any, tie: None, arrived, requeued: None, deadline: deadline.at() };
+        Self {
+            proxy: &client.proxy,
+            upstream,
+            thread: client.peer.thread,
+            wanted,
+            deadline,
+            kind,
+            host,
+            guard: None,
+            prefix: None,
+        }
+    }
+
     /// Fails if no worker was found. Otherwise it gives the last worker tried, and what came of that.
     pub async fn send(
         &self,
@@ -51,7 +82,8 @@ impl Delivery<'_> {
         let is_http1 = request.version() < Version::HTTP_2;
         // One more try at the most: it may be the request that killed the worker.
         let mut spare_head = None;
-        if self.upstream.config.idempotent {
+        let is_sequence = matches!(wanted.tie, Some(Tie::Sequence { .. }));
+        if self.upstream.config.idempotent && !is_sequence && self.guard.is_none() {
             let (head, mut body) = request.into_parts();
             body.keep_for_resending(self.proxy.resend_budget.share());
             (spare_head, request) = (Some(Box::new(head.clone())), Request::from_parts(head, body));
@@ -59,6 +91,8 @@ impl Delivery<'_> {
         loop {
             let mut lease = self.wait_for_worker(wanted, request.body_mut(), is_http1).await?;
             lease.set_outcome(Outcome::Abandoned);
+            self.guard.iter().for_each(|guard| *guard.worker.lock() = Some(lease.posting().clone()));
+            self.prefix.iter().for_each(|prefix| self.upstream.dispatcher.note_prefix(prefix, lease.posting().number));
             let Some(sent) = self.in_time(self.send_to(lease.posting(), request)).await else {
                 return Ok((lease, Err(self.deadline.failure("before the worker answered"))));
             };
@@ -70,6 +104,11 @@ impl Delivery<'_> {
                 Err(SendError::Failed(cause, body)) => {
                     lease.set_outcome(Outcome::Failed);
                     lease.raise(Alarm::Broke);
+                    if is_sequence
+                        && tokio::time::timeout(NEWS_OF_AN_EXIT, lease.generation().ended.cancelled()).await.is_ok()
+                    {
+                        return Ok((lease, Err(refusal::state_lost())));
+                    }
                     let may_wait = !self.proxy.drain.out_of_time.is_cancelled();
                     let Some((head, body)) = spare_head.take().zip(body).filter(|_| may_wait) else {
                         let failure = self.worker_failed(&lease, &cause, true);
@@ -97,9 +136,9 @@ impl Delivery<'_> {
         }
     }
 
-    fn send_to<'a>(
-        &'a self,
-        worker: &'a Posting,
+    fn send_to<'b>(
+        &'b self,
+        worker: &'b Posting,
         mut request: Request<RequestBody>,
     ) -> impl Future<Output = Result<Response<ResponseBody>, SendError>> {
         let channel = match self.kind {
@@ -119,7 +158,7 @@ impl Delivery<'_> {
 
     /// The clock is read before each step, so expired work is not sent even if a timer is late. Nor is
     /// a worker blamed for giving up at the deadline that it was told.
-    async fn in_time<T>(&self, work: impl Future<Output = T>) -> Option<T> {
+    pub async fn in_time<T>(&self, work: impl Future<Output = T>) -> Option<T> {
         let Some(deadline) = self.deadline.at() else { return Some(work.await) };
         let mut work = pin!(work);
         let watched =
@@ -142,8 +181,19 @@ impl Delivery<'_> {
         };
         tokio::select! {
             biased;
-            answer = self.upstream.dispatcher.acquire(wanted) => answer.map_err(|refusal| self.refused(refusal)),
+            answer = self.acquire(wanted) => answer,
             failure = upload_fails => Err(failure),
+        }
+    }
+
+    pub async fn acquire(&self, wanted: schedule::Request) -> Result<Lease, Failure> {
+        self.before_shutdown(self.upstream.dispatcher.acquire(wanted)).await?.map_err(|refusal| self.refused(refusal))
+    }
+
+    pub async fn before_shutdown<T>(&self, work: impl Future<Output = T>) -> Result<T, Failure> {
+        tokio::select! {
+            biased;
+            done = work => Ok(done),
             () = self.proxy.drain.out_of_time.cancelled() => {
                 Err(Code::QueueTimeout.because("gpulb is shutting down, and the request has not run; send it again"))
             }
@@ -151,7 +201,7 @@ impl Delivery<'_> {
     }
 
     fn describe_failure(&self, lease: &Lease, cause: &str) -> String {
-        let (name, Posting { number, location, .. }) = (&self.upstream.config.name, lease.posting());
+        let (name, Posting { number, location, .. }) = (&self.upstream.config.name, &**lease.posting());
         let cause = lease.generation().endpoint.why_severed().unwrap_or(cause);
         format!("worker {number} of upstream {name} ({location}) failed a request: {cause}")
     }
@@ -165,68 +215,5 @@ impl Delivery<'_> {
             "the request has not run"
         };
         Code::WorkerFailed.because(format!("{what}; {advice}"))
-    }
-
-    fn refused(&self, refusal: Refusal) -> Failure {
-        let config = &self.upstream.config;
-        match refusal {
-            Refusal::QueueFull => Code::QueueFull.because(format!(
-                "the queue of upstream {} is full (queue.size is {}), as {}; try again later",
-                config.name,
-                config.queue.size,
-                self.why_none_is_free()
-            )),
-            Refusal::Unavailable => self.unavailable(),
-            Refusal::Deadline => self.deadline.failure("before the request ran"),
-            Refusal::QueueTimeout => self.waited_too_long(self.why_none_is_free()),
-        }
-    }
-
-    fn waited_too_long(&self, cause: &str) -> Failure {
-        let (name, limit) = (&self.upstream.config.name, format_duration(self.upstream.config.queue.timeout));
-        Code::QueueTimeout.because(format!(
-            "no worker of upstream {name} took the request within {limit} (queue.timeout): {cause}; try again later"
-        ))
-    }
-
-    fn unavailable(&self) -> Failure {
-        let gpus = &self.proxy.fleet.gpus;
-        let is_concerned =
-            |slot| self.candidates().any(|worker| worker.plan.devices.iter().any(|device| device.slot == slot));
-        let out = gpus.inventory.devices().iter().filter(|device| is_concerned(device.slot)).filter_map(|device| {
-            let condition = gpus.condition(device.slot);
-            condition.outage().map(|_| format!("GPU {} is {}", device.id, condition.name()))
-        });
-        let causes: Vec<_> = out.take(16).collect();
-        let cause = if causes.is_empty() {
-            "an edit of the config has removed its workers, or they would not start".to_owned()
-        } else {
-            causes.join(", ")
-        };
-        let advice = match self.wanted.demand {
-            Demand::Only(_) => "name another GPU, or send `x-gpu-affinity-mode: prefer` if the data can move",
-            _ => "send it to another host, or try again later",
-        };
-        Code::GpuUnavailable
-            .because(format!("upstream {} cannot take the request: {cause}; {advice}", self.upstream.config.name))
-    }
-
-    fn why_none_is_free(&self) -> &'static str {
-        let statuses = || self.candidates().map(|worker| worker.status.lock());
-        if statuses().any(|status| status.progress.state == State::Ready) {
-            "the workers that may take it are busy"
-        } else if statuses().any(|status| status.progress.state == State::Starting && status.restarts == 0) {
-            "the workers that may take it are still starting"
-        } else {
-            "the workers that may take it are down or restarting (gpulb's log says why)"
-        }
-    }
-
-    fn candidates(&self) -> impl Iterator<Item = &Worker> {
-        self.upstream
-            .workers
-            .iter()
-            .map(|worker| &**worker)
-            .filter(|worker| self.wanted.demand.allows(&worker.plan.slots()))
     }
 }

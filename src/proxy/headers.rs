@@ -2,7 +2,7 @@
 
 use http::header::{CONNECTION, CONTENT_LENGTH, COOKIE, EXPECT, HOST, TE, TRAILER, TRANSFER_ENCODING, UPGRADE, VIA};
 use http::uri::Authority;
-use http::{HeaderMap, HeaderName, HeaderValue, Method, Request, Response, StatusCode, Version};
+use http::{HeaderMap, HeaderName, HeaderValue, Method, Request, Response, StatusCode, Version, request};
 
 use super::delivery::Kind;
 use crate::failure::{Code, Failure};
@@ -52,13 +52,13 @@ pub(super) fn validate<B>(request: &Request<B>) -> Result<Option<Authority>, Fai
     Ok(host)
 }
 
-pub(super) fn prepare_request<B>(request: &mut Request<B>, peer: Option<&HeaderValue>, is_encrypted: bool, kind: Kind) {
-    let via = match request.version() {
+pub(super) fn prepare_request(head: &mut request::Parts, peer: Option<&HeaderValue>, is_encrypted: bool, kind: Kind) {
+    let via = match head.version {
         Version::HTTP_2 => "2 gpulb",
         Version::HTTP_10 => "1.0 gpulb",
         _ => "1.1 gpulb",
     };
-    let headers = request.headers_mut();
+    let headers = &mut head.headers;
     let wants_trailers = kind == Kind::Grpc || has_token(headers, &TE, "trailers");
     strip_hop_by_hop(headers);
     if wants_trailers {
@@ -109,6 +109,10 @@ pub(super) fn add_placement(headers: &mut HeaderMap, device: Option<HeaderValue>
         Reason::Load => "load",
         Reason::Affinity => "affinity",
         Reason::Spill => "spill",
+        Reason::Session => "session",
+        Reason::Region => "region",
+        Reason::Sequence => "sequence",
+        Reason::Prefix => "prefix",
     };
     headers.insert(GPU_REASON, HeaderValue::from_static(reason));
     if let Some(device) = device {

@@ -2,24 +2,50 @@
 
 use http::header::{CONNECTION, CONTENT_TYPE, RETRY_AFTER, WWW_AUTHENTICATE};
 use http::{HeaderMap, HeaderValue, Response, StatusCode};
+use serde_json::json;
 
 use super::body::ProxyBody;
 use super::headers::ERROR_CODE;
+use crate::config::Api;
 use crate::failure::{Code, Failure};
 use crate::protocol::grpc;
 
 const RETRY_AFTER_SECONDS: HeaderValue = HeaderValue::from_static("1");
 
-pub(super) fn failure(failure: &Failure, is_grpc: bool) -> Response<ProxyBody> {
+/// How a client expects an error.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Shape {
+    Plain,
+    Openai,
+    Grpc,
+}
+
+impl Shape {
+    pub fn of(is_grpc: bool, api: Api) -> Self {
+        match api {
+            _ if is_grpc => Self::Grpc,
+            Api::Openai => Self::Openai,
+            _ => Self::Plain,
+        }
+    }
+}
+
+pub(super) fn failure(failure: &Failure, shape: Shape) -> Response<ProxyBody> {
     let (code, status, _) = failure.code.on_the_wire();
     tracing::debug!(code, "refused a request: {}", failure.message);
-    let mut response = if is_grpc {
+    let mut response = if shape == Shape::Grpc {
         // With no body, this goes out as the single frame of a trailers-only reply.
         let mut response = typed(StatusCode::OK, grpc::CONTENT_TYPE_VALUE, ProxyBody::Ended);
         response.headers_mut().extend(grpc_status(failure));
         response
     } else {
-        let body = serde_json::json!({ "error": failure.message, "code": code });
+        let kind = if status.is_client_error() { "invalid_request_error" } else { "server_error" };
+        let body = match shape {
+            Shape::Openai => {
+                json!({ "error": { "message": failure.message, "type": kind, "param": null, "code": code } })
+            }
+            _ => json!({ "error": failure.message, "code": code }),
+        };
         let mut response =
             typed(status, HeaderValue::from_static("application/json"), ProxyBody::text(format!("{body}\n")));
         response.headers_mut().insert(ERROR_CODE, HeaderValue::from_static(code));

@@ -39,7 +39,7 @@ impl Choice {
 /// The workers of one upstream, with what has been learned of them.
 pub(super) struct Pool {
     policy: Policy,
-    workers: Vec<Worker>,
+    pub workers: Vec<Worker>,
     pace: Pace,
     pub suspicion: Suspicion,
     pub convicts: Vec<usize>,
@@ -79,7 +79,7 @@ impl Pool {
     /// Requests that the seat's last worker left behind count until they end.
     pub fn seat(&mut self, now: Instant, worker: usize, devices: Vec<usize>) {
         let count = self.workers.len().max(worker + 1);
-        self.workers.resize_with(count, || Worker::new(now, Vec::new()));
+        self.workers.extend((self.workers.len()..count).map(|number| Worker::new(now, number)));
         self.pace.grow_to(now, count);
         self.workers[worker].devices = devices;
         self.reprice(worker);
@@ -94,7 +94,20 @@ impl Pool {
     }
 
     pub fn expects_a_worker_for(&self, demand: &Demand) -> bool {
-        self.workers.iter().any(|worker| worker.presence != Presence::Absent && demand.allows(&worker.devices))
+        self.workers.iter().any(|worker| worker.may_take(demand))
+    }
+
+    pub fn has_ready(&self, demand: &Demand) -> bool {
+        self.workers.iter().any(|worker| worker.takes_now(demand))
+    }
+
+    pub fn typical_seconds(&self) -> f64 {
+        self.pace.typical_seconds()
+    }
+
+    /// 1 for a worker of the usual speed.
+    pub fn slowness(&self, worker: usize) -> f64 {
+        self.pace.seconds(worker, 0) / self.pace.typical_seconds()
     }
 
     pub fn in_flight(&self, worker: usize) -> usize {
@@ -102,13 +115,16 @@ impl Pool {
     }
 
     pub fn has_room(&self) -> bool {
-        self.workers.iter().any(|worker| worker.is_ready() && !self.is_full(worker))
+        self.workers.iter().any(|worker| {
+            matches!(worker.presence, Presence::Ready | Presence::Draining { .. }) && !self.is_full(worker)
+        })
     }
 
     pub fn set_presence(&mut self, worker: usize, presence: Presence) {
-        let is_up = |presence| matches!(presence, Presence::Ready | Presence::Paused);
-        if is_up(std::mem::replace(&mut self.workers[worker].presence, presence)) != is_up(presence) {
-            self.ready_workers = self.workers.iter().filter(|worker| is_up(worker.presence)).count();
+        let was_up = self.workers[worker].is_up();
+        self.workers[worker].presence = presence;
+        if self.workers[worker].is_up() != was_up {
+            self.ready_workers = self.workers.iter().filter(|worker| worker.is_up()).count();
             self.pace.forget(worker);
             self.suspicion.forget(worker, self.ready_workers);
         }
@@ -150,12 +166,15 @@ impl Pool {
         let worker = &mut self.workers[number];
         worker.last_grant = self.grants_made;
         let reason = match demand {
-            Demand::Any => Reason::Load,
+            Demand::Near { is_cached: true, .. } if worker.suits(demand) => Reason::Prefix,
+            Demand::Any | Demand::Near { .. } => Reason::Load,
+            Demand::Home { is_sequence: true, .. } => Reason::Sequence,
+            Demand::Home { .. } => Reason::Session,
             _ if worker.suits(demand) => Reason::Affinity,
             _ => Reason::Spill,
         };
-        let chosen_by = self.suspicion.granted(now, number, *demand == Demand::Any);
-        let start = worker.begin(now, matches!(demand, Demand::Only(_)), chosen_by);
+        let chosen_by = self.suspicion.granted(now, number, demand.is_free());
+        let start = worker.begin(now, matches!(demand, Demand::Only(_) | Demand::Home { .. }), chosen_by);
         self.reprice(number);
         Grant { worker: number, reason, start }
     }
@@ -170,8 +189,7 @@ impl Pool {
             Outcome::Abandoned => seconds > self.pace.seconds(worker, start.crowd),
             Outcome::Failed | Outcome::Other => false,
         };
-        let is_up = matches!(self.workers[worker].presence, Presence::Ready | Presence::Paused);
-        if is_up && self.suspicion.convicts(now, worker, start.chosen_by, outcome) {
+        if self.workers[worker].is_up() && self.suspicion.convicts(now, worker, start.chosen_by, outcome) {
             self.set_presence(worker, Presence::Awaited);
             self.convicts.push(worker);
         }
@@ -188,15 +206,13 @@ impl Pool {
     /// `None` if no worker that the demand allows has room.
     pub fn choose(&self, now: Instant, demand: &Demand) -> Option<Choice> {
         let is_free = |number: &usize| self.workers[*number].is_ready() && !self.is_full(&self.workers[*number]);
-        if let Some(suspect) = self.suspicion.drawn().filter(|_| *demand == Demand::Any).filter(is_free) {
+        if let Some(suspect) = self.suspicion.drawn().filter(|_| demand.is_free()).filter(is_free) {
             return Some(Choice::at_once(suspect, false));
         }
         let suited = self.best_free(demand, |worker| worker.suits(demand));
-        let other = if matches!(demand, Demand::Prefer(_)) {
-            self.best_free(demand, |worker| !worker.suits(demand))
-        } else {
-            None
-        };
+        let other = demand
+            .spill_cost(self.policy.spill_after)
+            .and_then(|_| self.best_free(demand, |worker| !worker.suits(demand)));
         let seconds = |number: usize| self.seconds_to_finish(number, self.workers[number].in_flight, demand);
         let worker = match (suited, other) {
             (Some(suited), Some(other))
@@ -215,9 +231,7 @@ impl Pool {
 
     fn candidates(&self, demand: &Demand) -> impl Iterator<Item = (usize, &Worker)> {
         self.workers.iter().enumerate().filter(move |(number, worker)| {
-            worker.is_ready()
-                && demand.allows(&worker.devices)
-                && !(self.suspicion.sits_out(*number) && *demand == Demand::Any)
+            worker.takes_now(demand) && !(self.suspicion.sits_out(*number) && demand.is_free())
         })
     }
 
@@ -272,8 +286,8 @@ impl Pool {
     }
 
     fn seconds_to_finish(&self, number: usize, crowd: usize, demand: &Demand) -> f64 {
-        let moving = if self.workers[number].suits(demand) { Duration::ZERO } else { self.policy.spill_after };
-        self.pace.seconds(number, crowd) + moving.as_secs_f64()
+        let moving = demand.spill_cost(self.policy.spill_after).filter(|_| !self.workers[number].suits(demand));
+        self.pace.seconds(number, crowd) + moving.unwrap_or_default().as_secs_f64()
     }
 
     fn is_full(&self, worker: &Worker) -> bool {

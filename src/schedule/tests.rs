@@ -1,3 +1,5 @@
+mod locality;
+
 use super::*;
 
 const QUEUE_TIMEOUT: Duration = Duration::from_secs(60);
@@ -37,8 +39,11 @@ impl Bench {
     }
 
     fn submit(&mut self, demand: Demand, waiter: u32) -> Admission {
-        self.scheduler
-            .submit(self.now, Request { demand, arrived: self.now, requeued: None, deadline: None }, || waiter)
+        self.scheduler.submit(
+            self.now,
+            Request { demand, arrived: self.now, tie: None, requeued: None, deadline: None },
+            || waiter,
+        )
     }
 
     #[track_caller]
@@ -225,7 +230,7 @@ fn a_request_does_not_hold_out_until_its_deadline_has_passed() {
     let deadline = bench.now + Duration::from_secs(1);
     bench.scheduler.submit(
         bench.now,
-        Request { demand: prefer(0), arrived: bench.now, requeued: None, deadline: Some(deadline) },
+        Request { demand: prefer(0), arrived: bench.now, tie: None, requeued: None, deadline: Some(deadline) },
         || 2,
     );
     bench.now = bench.scheduler.next_deadline().unwrap();

@@ -6,6 +6,9 @@ use super::suspicion::ChosenBy;
 use super::{Demand, Presence};
 
 pub(super) struct Worker {
+    pub number: usize,
+    /// Tells one process in this seat from the next.
+    pub life: u32,
     pub devices: Vec<usize>,
     pub presence: Presence,
     pub in_flight: usize,
@@ -28,19 +31,55 @@ pub(super) struct Start {
 }
 
 impl Worker {
-    pub fn new(now: Instant, devices: Vec<usize>) -> Self {
-        Self { devices, presence: Presence::Absent, in_flight: 0, last_grant: 0, cost: 0.0, last_progress: now }
+    pub fn new(now: Instant, number: usize) -> Self {
+        Self {
+            number,
+            life: 0,
+            devices: Vec::new(),
+            presence: Presence::Absent,
+            in_flight: 0,
+            last_grant: 0,
+            cost: 0.0,
+            last_progress: now,
+        }
     }
 
     pub fn is_ready(&self) -> bool {
         self.presence == Presence::Ready
     }
 
-    /// Whether it is on a device that the demand names.
+    pub fn is_up(&self) -> bool {
+        matches!(self.presence, Presence::Ready | Presence::Paused)
+    }
+
+    /// Room aside.
+    pub fn takes_now(&self, demand: &Demand) -> bool {
+        match demand {
+            Demand::Home { is_sequence, .. } => {
+                self.suits(demand)
+                    && (self.is_ready() || (*is_sequence && matches!(self.presence, Presence::Draining { .. })))
+            }
+            _ => self.is_ready() && demand.allows(&self.devices),
+        }
+    }
+
+    /// Whether a request may wait for it.
+    pub fn may_take(&self, demand: &Demand) -> bool {
+        match (demand, self.presence) {
+            (_, Presence::Absent) => false,
+            (Demand::Home { is_sequence, .. }, _) => self.suits(demand) && (*is_sequence || self.is_up()),
+            (_, Presence::Draining { is_expected: false }) => false,
+            _ => demand.allows(&self.devices),
+        }
+    }
+
+    /// Whether it is one that the demand names.
     pub fn suits(&self, demand: &Demand) -> bool {
         match demand {
             Demand::Any => true,
             Demand::Only(wanted) | Demand::Prefer(wanted) => self.devices.iter().any(|slot| wanted.contains(*slot)),
+            Demand::Near { workers, .. } => workers.checked_shr(self.number as u32).is_some_and(|bits| bits & 1 == 1),
+            Demand::Home { worker, life, .. } => (*worker, *life) == (self.number, self.life),
         }
     }
 

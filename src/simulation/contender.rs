@@ -72,6 +72,7 @@ impl Contender for Real {
         let wanted = schedule::Request {
             demand,
             arrived: self.at(now),
+            tie: None,
             requeued: None,
             deadline: deadline.map(|at| self.at(at)),
         };

@@ -252,7 +252,7 @@ impl<C: Contender> World<'_, C> {
             Refusal::QueueFull => has_no_worker && self.waiting >= scenario.queue.size,
             Refusal::QueueTimeout => has_no_worker && is_due(request.arrived + scenario.queue.timeout.as_secs_f64()),
             Refusal::Deadline => request.deadline.is_some_and(is_due),
-            Refusal::Unavailable => false,
+            _ => false,
         };
         assert!(is_just, "{refusal:?} has its cause: {scenario}");
         self.requests[number].stage = Stage::Ended;

@@ -14,7 +14,8 @@ use crate::dispatch::Dispatcher;
 use crate::fleet::{self, Routing, Settings, Worker};
 use crate::lifecycle::rollout::{Id, Place, Rollout};
 use crate::lifecycle::{State, Wish};
-use crate::schedule::Policy;
+use crate::replicas::Replicas;
+use crate::schedule::{Policy, Presence};
 
 pub(super) type Plan = Rollout<Arc<Blueprint>>;
 
@@ -34,6 +35,7 @@ pub(super) struct Upstream {
     pub id: u64,
     pub config: config::Upstream,
     pub dispatcher: Arc<Dispatcher>,
+    replicas: Arc<Replicas>,
     pub is_leaving: bool,
     is_untried: bool,
     _driver: AbortOnDropHandle<()>,
@@ -129,7 +131,15 @@ impl Roster {
         let is_untried = !self.hands.is_empty();
         let dispatcher = Dispatcher::new(policy, self.context.fleet.gpus.clone());
         let _driver = AbortOnDropHandle::new(tokio::spawn(dispatcher.clone().drive()));
-        Upstream { id: self.upstreams_made, config, dispatcher, is_leaving: false, is_untried, _driver }
+        Upstream {
+            id: self.upstreams_made,
+            config,
+            dispatcher,
+            replicas: Arc::default(),
+            is_leaving: false,
+            is_untried,
+            _driver,
+        }
     }
 
     /// Tells every worker what the plan has for it.
@@ -161,7 +171,7 @@ impl Roster {
             match hand {
                 Some(_) if has_a_queue_to_finish => {}
                 Some(hand) => hand.tell(orders),
-                None => self.hire(id, upstream.dispatcher.clone(), orders),
+                None => self.hire(id, upstream.dispatcher.clone(), upstream.replicas.clone(), orders),
             }
         }
         self.upstreams.retain(|upstream| self.hands.keys().any(|id| id.upstream == upstream.id));
@@ -175,12 +185,12 @@ impl Roster {
         }
     }
 
-    fn hire(&mut self, id: Id, dispatcher: Arc<Dispatcher>, orders: Orders) {
+    fn hire(&mut self, id: Id, dispatcher: Arc<Dispatcher>, replicas: Arc<Replicas>, orders: Orders) {
         let plan = WorkerPlan { number: id.number, ..orders.blueprint.plan.clone() };
         dispatcher.seat(id.number, plan.slots());
-        dispatcher.withdraw(id.number, orders.is_expected);
+        dispatcher.withdraw(id.number, Presence::away(orders.is_expected));
         let (worker, (orders, inbox)) = (Arc::new(Worker { plan, status: Default::default() }), watch::channel(orders));
-        self.context.tasks.spawn(worker::supervise(self.context.clone(), worker.clone(), dispatcher, inbox));
+        self.context.tasks.spawn(worker::supervise(self.context.clone(), worker.clone(), dispatcher, replicas, inbox));
         self.hands.insert(id, Hand { worker, orders });
         self.must_publish = true;
     }
@@ -195,6 +205,7 @@ impl Roster {
                 workers,
                 devices,
                 dispatcher: upstream.dispatcher.clone(),
+                replicas: upstream.replicas.clone(),
                 is_untried: upstream.is_untried,
             }
         };

@@ -14,7 +14,8 @@ use super::ports::{self, Claim};
 use super::probe::{Miss, Probe};
 use super::process::Process;
 use crate::config::{HTTP_PORT, Origin, Ready, WorkerPlan};
-use crate::dispatch::{Alarm, Generation};
+use crate::device::join_ids;
+use crate::dispatch::{Alarm, Generation, Posting};
 use crate::processes;
 use crate::upstream::Endpoint;
 
@@ -47,6 +48,18 @@ impl Run {
 
     pub fn ports(&self) -> BTreeMap<String, u16> {
         port_numbers(&self.claims)
+    }
+
+    pub fn posting(&self, plan: &WorkerPlan, blueprint: &Blueprint) -> Arc<Posting> {
+        Arc::new(Posting {
+            number: plan.number,
+            slots: plan.slots(),
+            location: plan.location(),
+            device_header: join_ids(&plan.devices).parse().ok().filter(|_| !plan.devices.is_empty()),
+            protocol: blueprint.protocol,
+            host_header: blueprint.host_header,
+            generation: self.generation.clone(),
+        })
     }
 
     pub fn keeper(&self) -> Option<Pid> {

@@ -20,10 +20,12 @@ use super::process::Process;
 use super::run::Run;
 use super::vigil::{Load, Vigil};
 use crate::device::join_ids;
-use crate::dispatch::{Alarm, Dispatcher, Posting};
+use crate::dispatch::{Alarm, Dispatcher};
 use crate::fleet::{Worker, WorkerStatus};
 use crate::lifecycle::silence::Verdict;
 use crate::lifecycle::{Action, Event, Lifecycle, State, Wish};
+use crate::replicas::Replicas;
+use crate::schedule::Presence;
 
 /// A worker that is not ready is probed after a tenth of the time that it has not been, within these.
 const QUICKEST_PROBE: Duration = Duration::from_millis(25);
@@ -53,6 +55,7 @@ struct Task {
     context: Arc<Context>,
     worker: Arc<Worker>,
     dispatcher: Arc<Dispatcher>,
+    replicas: Arc<Replicas>,
     orders: Orders,
     /// Of the current or last run.
     blueprint: Arc<Blueprint>,
@@ -78,6 +81,7 @@ pub(super) async fn supervise(
     context: Arc<Context>,
     worker: Arc<Worker>,
     dispatcher: Arc<Dispatcher>,
+    replicas: Arc<Replicas>,
     mut inbox: watch::Receiver<Orders>,
 ) {
     inbox.mark_changed();
@@ -89,6 +93,7 @@ pub(super) async fn supervise(
         context,
         worker,
         dispatcher,
+        replicas,
         orders,
         blueprint,
         life,
@@ -161,7 +166,7 @@ impl Task {
         match happening {
             Happening::Orders(orders) => self.on_orders(orders),
             Happening::Report(report) => self.on_report(report).await,
-            Happening::Alarm(Alarm::Unreachable) => self.apply(Event::Unreachable),
+            Happening::Alarm(Alarm::Unreachable) => self.on_unreachable(),
             Happening::Alarm(Alarm::Failing) => self.apply(Event::Failing),
             Happening::Alarm(Alarm::Broke) => {
                 (self.paused_until, self.probing) = (Some(Instant::now() + LONGEST_PAUSE), None);
@@ -190,7 +195,7 @@ impl Task {
             Report::Ended { how } if self.life.state() == State::Stopping => info!("{how}"),
             Report::Ended { how } => {
                 // No request may be sent while its last words are awaited.
-                self.dispatcher.withdraw(self.worker.plan.number, self.orders.is_expected);
+                self.dispatcher.withdraw(self.worker.plan.number, Presence::away(self.orders.is_expected));
                 let Some(process) = self.process() else { return };
                 let last_lines = process.last_lines_after_exit().await;
                 self.commentary.failed(format!("{how}{last_lines}"));
@@ -218,7 +223,10 @@ impl Task {
                 self.commentary.failed(format!("is given new ports, since {miss}"));
                 Event::Unusable
             }
-            Err(Miss::NotListening(_)) if self.paused_until.is_some() => Event::Unreachable,
+            Err(Miss::NotListening(_)) if self.paused_until.is_some() || !self.blueprint.is_supervised() => {
+                self.on_unreachable();
+                Event::ProbeFailed
+            }
             Err(_) => Event::ProbeFailed,
             Ok(()) => Event::ProbePassed,
         };
@@ -230,7 +238,10 @@ impl Task {
     }
 
     fn on_time(&mut self, now: Instant) {
-        if self.life.state() == State::Draining && self.in_flight() == 0 {
+        if self.life.state() == State::Draining
+            && self.in_flight() == 0
+            && !self.dispatcher.has_open_sequences(self.worker.plan.number)
+        {
             self.apply(Event::Idle);
         }
         if self.life.deadline().is_some_and(|deadline| deadline <= now) {
@@ -247,7 +258,8 @@ impl Task {
     fn look_for_life(&mut self, now: Instant) {
         let utilization = |slot| self.context.fleet.gpus.readings(slot, now).utilization.unwrap_or(0);
         let load = Load {
-            has_requests: self.in_flight() > 0,
+            has_requests: self.in_flight() > 0
+                || self.run.as_ref().is_some_and(|run| run.generation.client_waits.any()),
             is_gpu_busy: self.worker.plan.slots().into_iter().any(|slot| utilization(slot) > 0),
             longest_request: self.orders.drain_timeout.max(LONGEST_REQUEST),
         };
@@ -297,19 +309,41 @@ impl Task {
         *self.worker.status.lock() = self.status();
         self.context.fleet.refresh_readiness();
         self.context.changed.notify_one();
-        let plan = &self.worker.plan;
-        match self.run.as_ref().filter(|_| self.life.state() == State::Ready) {
-            Some(_) if self.paused_until.is_some() => {}
-            Some(run) => self.dispatcher.serve(Posting {
-                number: plan.number,
-                slots: plan.slots(),
-                location: plan.location(),
-                device_header: join_ids(&plan.devices).parse().ok().filter(|_| !plan.devices.is_empty()),
-                protocol: self.blueprint.protocol,
-                host_header: self.blueprint.host_header,
-                generation: run.generation.clone(),
-            }),
-            None => self.dispatcher.withdraw(plan.number, self.orders.is_expected),
+        let (number, is_expected, state) = (self.worker.plan.number, self.orders.is_expected, self.life.state());
+        let presence = match state {
+            State::Ready => Presence::Ready,
+            State::Draining if !self.life.is_doomed() => Presence::Draining { is_expected },
+            // Its sessions wait for a worker that may only be busy.
+            State::Unhealthy if self.life.is_quiet() && self.blueprint.is_supervised() => Presence::Paused,
+            _ => Presence::away(is_expected),
+        };
+        match (presence, &self.run) {
+            (Presence::Ready | Presence::Draining { .. }, Some(_)) if self.paused_until.is_some() => {}
+            (Presence::Ready | Presence::Draining { .. }, Some(run)) => {
+                self.dispatcher.serve(run.posting(&self.worker.plan, &self.blueprint), presence)
+            }
+            (Presence::Paused, _) => self.dispatcher.withdraw(number, presence),
+            _ => self.dispatcher.withdraw(number, Presence::away(is_expected)),
+        }
+        if state == State::Stopping || self.life.is_doomed() {
+            self.bury();
+        }
+    }
+
+    fn bury(&self) {
+        if let Some(run) = self.run.as_ref().filter(|run| !run.generation.ended.is_cancelled()) {
+            self.dispatcher.bury(self.worker.plan.number);
+            run.generation.ended.cancel();
+        }
+    }
+
+    /// That a server which something else runs has refused a connection is all that shows its restart.
+    fn on_unreachable(&mut self) {
+        self.apply(Event::Unreachable);
+        if !self.blueprint.is_supervised() && self.life.state() == State::Unhealthy {
+            self.bury();
+            self.run = Run::start(&self.context, &self.blueprint, self.worker.plan.number).ok();
+            self.probing = None;
         }
     }
 
@@ -333,7 +367,14 @@ impl Task {
             self.vigil.get_or_insert_with(|| Vigil::new(Instant::now() + pause));
         }
         let probe = run.probe(&self.blueprint, is_unproved);
-        self.probing = Some(tokio::time::sleep(pause).then(|()| probe).boxed());
+        let newcomer = is_unproved.then(|| (self.replicas.clone(), run.posting(&self.worker.plan, &self.blueprint)));
+        let probing = async move {
+            tokio::time::sleep(pause).await;
+            probe.await?;
+            let Some((replicas, posting)) = newcomer else { return Ok(()) };
+            replicas.restore(posting).await.map_err(Miss::NotReady)
+        };
+        self.probing = Some(probing.instrument(self.tags()).boxed());
     }
 
     fn signal(&mut self, order: Order, cause: Event) {

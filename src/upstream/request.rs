@@ -8,6 +8,7 @@ use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
 use http_body::{Body, Frame, SizeHint};
+use http_body_util::combinators::UnsyncBoxBody;
 use hyper::body::Incoming;
 use tokio::sync::oneshot;
 
@@ -31,6 +32,8 @@ const LEAST_CHUNK_COST: usize = 4 << 10;
 pub struct RequestBody {
     ahead: VecDeque<Frame<Bytes>>,
     rest: Option<Intake>,
+    /// In place of `rest`, for a body that passes through a check.
+    checked: Option<UnsyncBoxBody<Bytes, Failure>>,
     sent: Option<Sent>,
     /// Present if the request may be sent again after a worker has seen it.
     resend: Option<Share>,
@@ -57,6 +60,16 @@ impl RequestBody {
         let mut streaming = Self::default();
         streaming.rest = Some(Intake::new(body, limits, is_http2, is_grpc));
         streaming
+    }
+
+    pub fn checked(body: UnsyncBoxBody<Bytes, Failure>) -> Self {
+        let mut checked = Self::default();
+        checked.checked = Some(body);
+        checked
+    }
+
+    pub fn put_back(&mut self, frame: Frame<Bytes>) {
+        self.ahead.push_front(frame);
     }
 
     /// Puts bytes in front of what is left.
@@ -154,23 +167,28 @@ impl Body for RequestBody {
                 self.client_wait.set(polled.is_pending());
                 ready!(polled).inspect_err(|_| self.stop_recording())?
             }
-            (None, None) => None,
+            (None, None) => match &mut self.checked {
+                Some(checked) => ready!(Pin::new(checked).poll_frame(cx)).transpose()?,
+                None => None,
+            },
         };
         match &frame {
             Some(frame) => self.record(frame),
-            None => self.rest = None,
+            None => (self.rest, self.checked) = (None, None),
         }
         Poll::Ready(frame.map(Ok))
     }
 
     fn is_end_stream(&self) -> bool {
-        self.ahead.is_empty() && self.rest.as_ref().is_none_or(|rest| rest.body.is_end_stream())
+        self.ahead.is_empty()
+            && self.checked.is_none()
+            && self.rest.as_ref().is_none_or(|rest| rest.body.is_end_stream())
     }
 
     fn size_hint(&self) -> SizeHint {
         // Trailers need a body of unknown length.
         let ahead: Option<u64> = self.ahead.iter().map(|frame| Some(frame.data_ref()?.len() as u64)).sum();
-        let rest = self.rest.as_ref().map_or(Some(0), |rest| rest.body.size_hint().exact());
+        let rest = self.rest.as_ref().map_or(self.checked.is_none().then_some(0), |rest| rest.body.size_hint().exact());
         ahead
             .zip(rest)
             .and_then(|(ahead, rest)| ahead.checked_add(rest))

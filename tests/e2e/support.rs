@@ -4,6 +4,7 @@ pub mod actor;
 pub mod client;
 pub mod host;
 pub mod instance;
+pub mod recorder;
 pub mod rpc;
 pub mod server;
 pub mod traffic;

@@ -1,0 +1,12 @@
+# Ollama: ollama serve
+settings:
+  api: openai
+  ready: /api/version
+  # On loopback it answers 403 to any other host name.
+  host_header: worker
+env:
+  OLLAMA_HOST: "127.0.0.1:{port}"
+  # The copies share one store, which each would prune as it starts.
+  OLLAMA_NOPRUNE: 1
+  # Vulkan has its own list of devices, and would reach past the pin.
+  OLLAMA_VULKAN: 0

@@ -1,0 +1,7 @@
+# vLLM: vllm serve MODEL
+settings:
+  api: openai
+  ready: /health
+arguments:
+  - add: [--host, 127.0.0.1]
+  - add: [--port, "{port}"]

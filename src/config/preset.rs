@@ -1,0 +1,82 @@
+//! Defaults for known servers. Each is a file in `presets/`, and the user's own settings win over it.
+
+use super::field::{Field, Section};
+use super::values::one_of;
+use super::yaml::Node;
+use super::{ConfigError, Document, Place, Supervised, Template};
+
+macro_rules! presets {
+    ($($name:literal),*) => { [$(($name, include_str!(concat!("../../presets/", $name, ".yaml")))),*] };
+}
+
+pub(super) const PRESETS: [(&str, &str); 8] =
+    presets!["llama-server", "mlserver", "ollama", "sglang", "tei", "tfserving", "triton", "vllm"];
+/// The keys of an upstream that a preset may set.
+const SETTINGS: [&str; 3] = ["api", "ready", "host_header"];
+const SHELLS: [&str; 5] = ["sh", "bash", "dash", "zsh", "ash"];
+
+pub(super) struct Preset(Node);
+
+impl Preset {
+    pub fn named(name: &str) -> Result<Self, String> {
+        let document = Document::decode(name, one_of(&PRESETS)(name)?.as_bytes())?;
+        document.tree().map(Self).map_err(|error| document.explain(&error))
+    }
+
+    fn top(&self) -> Result<Section<'_>, ConfigError> {
+        Field::root(&self.0, &|_| None).section(&["settings", "env", "arguments"])
+    }
+
+    pub fn settings(&self) -> Result<Section<'_>, ConfigError> {
+        self.top()?.section("settings", &SETTINGS)
+    }
+
+    /// Adds the variables and the flags that the user has not given.
+    pub fn complete(&self, worker: &mut Supervised, command: &Place) -> Result<(), ConfigError> {
+        let top = self.top()?;
+        for (name, value) in top.get("env").map(Field::entries).transpose()?.unwrap_or_default() {
+            if worker.env.iter().all(|(own, _)| own != name) {
+                worker.env.push((name.to_owned(), value.template()?));
+            }
+        }
+        let (own, mut missing) = (words_of(&worker.command), Vec::new());
+        for argument in top.get("arguments").map(Field::items).unwrap_or_default() {
+            let argument = argument.section(&["add", "unless"])?;
+            let list =
+                |key| argument.get(key).map(Field::items).unwrap_or_default().iter().map(Field::template).collect();
+            let (add, unless): (Result<Vec<_>, _>, Result<Vec<_>, _>) = (list("add"), list("unless"));
+            let (add, unless) = (add?, unless?);
+            let flag = words_of(&add).into_iter().take(1).collect::<Vec<_>>();
+            let mut signs = unless.chunks(1).map(words_of).chain([flag]);
+            if !signs.any(|sign| own.windows(sign.len().max(1)).any(|words| words == sign)) {
+                missing.extend(add);
+            }
+        }
+        let is_script =
+            own.first().is_some_and(|program| SHELLS.contains(&program.rsplit('/').next().unwrap_or_default()))
+                && own.get(1).is_some_and(|flags| flags.starts_with('-') && flags.ends_with('c'));
+        if is_script && !missing.is_empty() && !own.iter().any(|word| word == "$@") {
+            let flags: Vec<_> = missing.iter().map(|word| word.show(&|_| None)).collect();
+            return Err(command.error(format!(
+                "the preset adds `{}` at the end, where a shell's script would not pass it on; write those flags \
+                 into the script, or end it with \"$@\"",
+                flags.join(" ")
+            )));
+        }
+        // A script's first argument is its name.
+        if is_script && worker.command.len() == 3 && !missing.is_empty() {
+            worker.command.extend(worker.command.first().cloned());
+        }
+        worker.command.extend(missing);
+        Ok(())
+    }
+}
+
+/// So that `--a=b`, `--a b` and either of them inside a script all look alike.
+fn words_of(command: &[Template]) -> Vec<String> {
+    let text = command.iter().map(|word| word.render(&|_| None)).collect::<Vec<_>>().join(" ").to_lowercase();
+    text.split(|c: char| c.is_whitespace() || "=\"'".contains(c))
+        .filter(|word| !word.is_empty())
+        .map(String::from)
+        .collect()
+}

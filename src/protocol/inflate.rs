@@ -1,0 +1,60 @@
+//! Undoes gzip and deflate a little at a time, so that a small body cannot claim much memory.
+
+use std::io::Write;
+use std::ops::ControlFlow;
+
+use flate2::write::{MultiGzDecoder, ZlibDecoder};
+use http::HeaderValue;
+
+/// The most that one step can yield is about a thousand times this.
+const STEP_BYTES: usize = 1 << 10;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Encoding {
+    Gzip,
+    Deflate,
+}
+
+impl Encoding {
+    /// Of `content-encoding` or `grpc-encoding`. A body in any other is left for the worker to read or refuse.
+    pub fn named(header: Option<&HeaderValue>) -> Option<Self> {
+        match header?.as_bytes().trim_ascii().to_ascii_lowercase().as_slice() {
+            b"gzip" | b"x-gzip" => Some(Self::Gzip),
+            b"deflate" => Some(Self::Deflate),
+            _ => None,
+        }
+    }
+}
+
+pub enum Inflater {
+    Gzip(Box<MultiGzDecoder<Vec<u8>>>),
+    Deflate(Box<ZlibDecoder<Vec<u8>>>),
+}
+
+#[derive(Debug)]
+pub struct Corrupt;
+
+impl Inflater {
+    pub fn new(encoding: Encoding) -> Self {
+        match encoding {
+            Encoding::Gzip => Self::Gzip(MultiGzDecoder::new(Vec::new()).into()),
+            Encoding::Deflate => Self::Deflate(ZlibDecoder::new(Vec::new()).into()),
+        }
+    }
+
+    /// Hands `sink` what `input` stands for, until it breaks off. Nothing may be fed after that.
+    pub fn feed(&mut self, input: &[u8], mut sink: impl FnMut(&[u8]) -> ControlFlow<()>) -> Result<(), Corrupt> {
+        for step in input.chunks(STEP_BYTES) {
+            let (written, output) = match self {
+                Self::Gzip(decoder) => (decoder.write_all(step).and_then(|()| decoder.flush()), decoder.get_mut()),
+                Self::Deflate(decoder) => (decoder.write_all(step).and_then(|()| decoder.flush()), decoder.get_mut()),
+            };
+            if sink(output).is_break() {
+                return Ok(());
+            }
+            output.clear();
+            written.map_err(|_| Corrupt)?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,95 @@
+//! `device_id` in CUDA shared memory. A client numbers the host's GPUs, and a pinned worker only its own.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use prost::Message;
+use serde_json::Value;
+
+use crate::protocol::json::{self, Cursor};
+use crate::protocol::protobuf;
+
+const DEVICE_ID_FIELD: u64 = 3;
+
+#[derive(Message)]
+struct Registration {
+    #[prost(int64, tag = "3")]
+    device_id: i64,
+}
+
+#[derive(Message)]
+struct Status {
+    #[prost(btree_map = "string, message", tag = "1")]
+    regions: BTreeMap<String, Region>,
+}
+
+#[derive(PartialEq, Message)]
+struct Region {
+    #[prost(string, tag = "1")]
+    name: String,
+    #[prost(uint64, tag = "2")]
+    device_id: u64,
+    #[prost(uint64, tag = "3")]
+    byte_size: u64,
+}
+
+/// Of a registration.
+pub(super) fn device_id(is_grpc: bool, body: &[u8]) -> Option<i64> {
+    if is_grpc {
+        return Registration::decode(body).ok().map(|registration| registration.device_id);
+    }
+    json::integer(&body[spans_in_json(body)?.pop()?])?.try_into().ok()
+}
+
+fn spans_in_json(body: &[u8]) -> Option<Vec<Range<usize>>> {
+    let mut spans = Vec::new();
+    let read = Cursor::new(body).members(|key, cursor| {
+        let start = cursor.position();
+        cursor.value()?;
+        spans.extend((key == "device_id").then_some(start..cursor.position()));
+        Ok(())
+    });
+    read.ok().map(|()| spans)
+}
+
+/// The registration with another `device_id`, and every other byte as it was.
+pub fn with_device_id(is_grpc: bool, body: &[u8], device_id: i64) -> Vec<u8> {
+    let (spans, value) = if is_grpc {
+        let fields = protobuf::fields(body).unwrap_or_default().into_iter();
+        let mut spans: Vec<_> = fields.filter(|(number, _)| *number == DEVICE_ID_FIELD).map(|(_, span)| span).collect();
+        // Device 0 is left out on the wire.
+        spans.extend(spans.is_empty().then_some(body.len()..body.len()));
+        (spans, Registration { device_id }.encode_to_vec())
+    } else {
+        (spans_in_json(body).unwrap_or_default(), device_id.to_string().into_bytes())
+    };
+    let (mut rewritten, mut copied) = (Vec::new(), 0);
+    for span in spans {
+        rewritten.extend([&body[copied..span.start], &value].concat());
+        copied = span.end;
+    }
+    [&rewritten, &body[copied..]].concat()
+}
+
+/// One status reply from several. `renumber` is given a reply's position, a region's name and its worker's `device_id`.
+pub fn merge_status(is_grpc: bool, replies: &[&[u8]], renumber: impl Fn(usize, &str, u64) -> u64) -> Option<Vec<u8>> {
+    if is_grpc {
+        let mut regions = BTreeMap::new();
+        for (position, reply) in replies.iter().enumerate() {
+            for (name, region) in Status::decode(*reply).ok()?.regions {
+                let device_id = renumber(position, &name, region.device_id);
+                regions.insert(name, Region { device_id, ..region });
+            }
+        }
+        return Some(Status { regions }.encode_to_vec());
+    }
+    let mut regions = BTreeMap::new();
+    for (position, reply) in replies.iter().enumerate() {
+        for mut region in serde_json::from_slice::<Vec<serde_json::Map<String, Value>>>(reply).ok()? {
+            let (name, own) = (region.get("name")?.as_str()?.to_owned(), region.get("device_id")?.as_u64()?);
+            region.insert("device_id".to_owned(), renumber(position, &name, own).into());
+            regions.insert(name, region);
+        }
+    }
+    serde_json::to_vec(&regions.into_values().collect::<Vec<_>>()).ok()
+}

@@ -1,0 +1,67 @@
+//! Requests that change what a server remembers, and so must reach more than one worker.
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Memory {
+    System,
+    Cuda,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Change {
+    RegisterSystem(String),
+    /// The region's name, and its GPU as the client numbers them.
+    RegisterCuda(String, i64),
+    /// With no name, every region of that kind.
+    Unregister(Memory, Option<String>),
+    Load(String),
+    Unload(String),
+    /// Of tracing or logging. Each may set only some values, so a later one does not replace an earlier.
+    Setting,
+    /// The whole set of models.
+    Configure,
+}
+
+impl Change {
+    pub fn is_about_memory(&self) -> bool {
+        matches!(self, Self::RegisterSystem(_) | Self::RegisterCuda(..) | Self::Unregister(..))
+    }
+
+    pub fn region(&self) -> Option<(Memory, &str)> {
+        match self {
+            Self::RegisterSystem(name) => Some((Memory::System, name)),
+            Self::RegisterCuda(name, _) => Some((Memory::Cuda, name)),
+            _ => None,
+        }
+    }
+
+    pub fn model(&self) -> Option<&str> {
+        match self {
+            Self::Load(model) | Self::Unload(model) => Some(model),
+            _ => None,
+        }
+    }
+
+    /// Whether a worker that is told this has no need to be told `earlier`.
+    pub fn supersedes(&self, earlier: &Self) -> bool {
+        match self {
+            Self::Unregister(memory, name) => earlier.region().is_some_and(|(its_memory, its_name)| {
+                its_memory == *memory && name.as_ref().is_none_or(|name| name == its_name)
+            }),
+            Self::Load(model) | Self::Unload(model) => earlier.model() == Some(model),
+            Self::Configure => *earlier == Self::Configure,
+            Self::RegisterSystem(_) | Self::RegisterCuda(..) | Self::Setting => false,
+        }
+    }
+
+    /// For messages.
+    pub fn describe(&self) -> String {
+        match self {
+            Self::RegisterSystem(name) | Self::RegisterCuda(name, _) => format!("registering region {name:?}"),
+            Self::Unregister(..) => "unregistering".to_owned(),
+            Self::Load(model) => format!("loading model {model:?}"),
+            Self::Unload(model) => format!("unloading model {model:?}"),
+            Self::Setting => "changing a setting".to_owned(),
+            Self::Configure => "reloading the models' config".to_owned(),
+        }
+    }
+}

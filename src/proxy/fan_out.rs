@@ -1,0 +1,204 @@
+//! Requests that are answered from several workers, or sent to several.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use http::{HeaderValue, Response, StatusCode, request};
+use http_body_util::{BodyExt, Full};
+
+use super::body::ProxyBody;
+use super::delivery::Delivery;
+use super::reading::Intent;
+use super::{headers, reply};
+use crate::device::{DeviceId, DeviceSet, GpuName, join_ids};
+use crate::failure::{Code, Failure};
+use crate::fleet::Upstream;
+use crate::protocol::shared::Change;
+use crate::protocol::{kserve, openai};
+use crate::replicas::{Answer, Call, Entry, QUICK_CALL, Replicas};
+use crate::schedule::{Demand, Reason};
+
+/// An upstream that is slower is listed by its `match.models` alone.
+const LISTING_PATIENCE: Duration = Duration::from_secs(3);
+
+/// `delivery` is for the upstream that the request was routed to, and `family` is all that it concerns.
+pub(super) struct FanOut<'a> {
+    pub delivery: Delivery<'a>,
+    pub family: Vec<&'a Upstream>,
+}
+
+fn respond(Answer { head, body, trailers }: Answer) -> Result<Response<ProxyBody>, Failure> {
+    let body = match trailers {
+        Some(trailers) => ProxyBody::own(Full::new(body).with_trailers(async { Some(Ok(trailers)) })),
+        None => ProxyBody::text(body),
+    };
+    let mut response = Response::from_parts(head, body);
+    headers::prepare_response(&mut response, false)
+        .map_err(|cause| Code::WorkerFailed.because(format!("a worker answered, but {cause}")))?;
+    Ok(response)
+}
+
+impl<'a> FanOut<'a> {
+    /// `named` is what the affinity header asks for.
+    pub async fn perform(
+        self,
+        intent: Intent,
+        head: &request::Parts,
+        named: Demand,
+    ) -> Result<Response<ProxyBody>, Failure> {
+        match (intent, named) {
+            (Intent::Change(change, call), Demand::Only(named) | Demand::Prefer(named)) => {
+                self.change(change, *call, Some(named)).await
+            }
+            (Intent::Change(change, call), _) => self.change(change, *call, None).await,
+            (Intent::CudaStatus(name, call), _) => self.cuda_status(name, *call).await,
+            _ => self.list_models(head).await,
+        }
+    }
+
+    async fn change(
+        mut self,
+        change: Change,
+        call: Call,
+        named: Option<DeviceSet>,
+    ) -> Result<Response<ProxyBody>, Failure> {
+        let device = match &change {
+            Change::RegisterCuda(name, device_id) => Some(self.device_of(name, *device_id, named)?),
+            _ => None,
+        };
+        self.family.retain(|upstream| device.is_none_or(|slot| upstream.devices.contains(slot)));
+        self.family.sort_by_key(|upstream| !upstream.replicas.has_a_worker_for(&change, device));
+        if self.family.first().is_some_and(|upstream| !upstream.replicas.has_a_worker_for(&change, device)) {
+            self.wait_for_a_worker(device).await?;
+        }
+        let all = self.family.iter().map(|upstream| upstream.replicas.clone()).collect();
+        // In a task of its own, since a client that leaves must not leave the workers unlike each other.
+        let applied = tokio::spawn(apply_to_all(all, change, call, device, self.delivery.thread));
+        let applied = self
+            .delivery
+            .in_time(applied)
+            .await
+            .ok_or_else(|| self.delivery.deadline.failure("while the workers were at it, and they go on"))?;
+        let mut response = respond(applied.map_err(|error| Code::WorkerFailed.because(error.to_string()))??)?;
+        if let Some(slot) = device {
+            let id = self.delivery.proxy.fleet.gpus.inventory.devices()[slot].id;
+            headers::add_placement(response.headers_mut(), id.to_string().try_into().ok(), Reason::Region);
+        }
+        Ok(response)
+    }
+
+    /// The header is for a client whose `device_id` is not the index that `nvidia-smi` shows.
+    fn device_of(&self, region: &str, device_id: i64, named: Option<DeviceSet>) -> Result<usize, Failure> {
+        let gpus = &self.delivery.proxy.fleet.gpus;
+        let by_id = u32::try_from(device_id)
+            .ok()
+            .and_then(|card| gpus.inventory.find(&GpuName::Id(DeviceId { card, slice: None })).ok());
+        let by_id: Vec<_> = by_id.unwrap_or_default().iter().map(|device| device.slot).collect();
+        let slots: Vec<_> = match named {
+            Some(named) if gpus.among(&named).count() == 1 => gpus.among(&named).map(|device| device.slot).collect(),
+            Some(named) => by_id.into_iter().filter(|slot| named.contains(*slot)).collect(),
+            None => by_id,
+        };
+        let is_served = |slot: usize| self.family.iter().any(|upstream| upstream.devices.contains(slot));
+        match slots.as_slice() {
+            [slot] if is_served(*slot) => Ok(*slot),
+            _ => Err(Code::BadAffinity.because(format!(
+                "region {region:?} has device_id {device_id}, which does not name one GPU with a worker; give the index \
+                 that nvidia-smi shows, or name the one GPU in the affinity header. The GPUs with workers are: {}",
+                join_ids(gpus.inventory.devices().iter().filter(|device| is_served(device.slot)))
+            ))),
+        }
+    }
+
+    async fn wait_for_a_worker(&mut self, device: Option<usize>) -> Result<(), Failure> {
+        self.delivery.upstream = self.family.first().copied().unwrap_or(self.delivery.upstream);
+        self.delivery.wanted.demand = device.map_or(Demand::Any, |slot| Demand::Only([slot].into_iter().collect()));
+        self.delivery.acquire(self.delivery.wanted).await.map(drop)
+    }
+
+    async fn cuda_status(mut self, name: Option<String>, call: Call) -> Result<Response<ProxyBody>, Failure> {
+        let region =
+            |family: &[&Upstream], name: &str| family.iter().find_map(|upstream| upstream.replicas.cuda_region(name));
+        let device = name.as_ref().and_then(|name| region(&self.family, name)).map(|region| region.slot);
+        self.family.retain(|upstream| device.is_none_or(|slot| upstream.devices.contains(slot)));
+        let holders = |family: &[&Upstream]| {
+            family.iter().flat_map(|upstream| upstream.replicas.holders_of_memory(device)).collect::<Vec<_>>()
+        };
+        if holders(&self.family).is_empty() {
+            self.wait_for_a_worker(device).await?;
+        }
+        let workers = holders(&self.family);
+        let answers = join_all(workers.iter().map(|worker| call.send(worker, self.delivery.thread, QUICK_CALL))).await;
+        let answers = workers.iter().zip(answers).filter_map(|(worker, answer)| Some((worker, answer.ok()?)));
+        let (mut found, refused): (Vec<_>, Vec<_>) = answers.partition(|(_, answer)| answer.objection().is_none());
+        let devices = self.delivery.proxy.fleet.gpus.inventory.devices();
+        let renumber = |position: usize, name: &str, own: u64| {
+            let on_host =
+                || found[position].0.slots.get(own as usize).map_or(own, |slot| devices[*slot].id.card.into());
+            region(&self.family, name).map_or_else(on_host, |region| region.device_id as u64)
+        };
+        let payloads: Vec<_> = found.iter().map(|(_, answer)| answer.payload()).collect();
+        match (kserve::memory::merge_status(call.is_grpc, &payloads, renumber), found.pop(), refused.into_iter().next())
+        {
+            (Some(merged), Some((_, answer)), _) => respond(answer.with_payload(merged)),
+            (_, None, Some((_, answer))) => respond(answer),
+            _ => {
+                Err(Code::WorkerFailed
+                    .because("no worker gave a status of its CUDA regions that could be read; try again"))
+            }
+        }
+    }
+
+    async fn list_models(self, head: &request::Parts) -> Result<Response<ProxyBody>, Failure> {
+        let call = Call::new(head, false, &[]);
+        let ask = async |upstream: &Upstream| {
+            call.send(&*upstream.dispatcher.any_worker()?, self.delivery.thread, LISTING_PATIENCE).await.ok()
+        };
+        let mut answers = join_all(self.family.iter().map(|upstream| ask(upstream))).await;
+        // Workers may have keys of their own, and then the list is not for everybody.
+        let is_refusal =
+            |answer: &mut Answer| [StatusCode::UNAUTHORIZED, StatusCode::FORBIDDEN].contains(&answer.head.status);
+        if let Some(refusal) = answers.iter_mut().find_map(|answer| answer.take_if(is_refusal)) {
+            return respond(refusal);
+        }
+        let lists = answers.iter().map(|answer| serde_json::from_slice(&answer.as_ref()?.body).ok());
+        let merged = openai::merge_models(
+            self.family.iter().map(|upstream| upstream.config.matches.models.as_slice()).zip(lists),
+        );
+        Ok(reply::typed(
+            StatusCode::OK,
+            HeaderValue::from_static("application/json"),
+            ProxyBody::text(merged.to_string()),
+        ))
+    }
+}
+
+/// Only the first upstream must have a worker now. The others' workers catch up as they start.
+async fn apply_to_all(
+    all: Vec<Arc<Replicas>>,
+    change: Change,
+    call: Call,
+    device: Option<usize>,
+    thread: usize,
+) -> Result<Answer, Failure> {
+    let mut accepted = None;
+    for (position, replicas) in all.iter().enumerate() {
+        match replicas.apply(Entry::new(change.clone(), call.clone(), device), thread, position > 0).await {
+            Ok(None) => {}
+            Ok(Some(answer)) if answer.objection().is_none() => accepted = accepted.or(Some(answer)),
+            refused => {
+                if let Some((memory, name)) = change.region() {
+                    let (undo, call) =
+                        (Change::Unregister(memory, Some(name.to_owned())), call.unregistering(memory, name));
+                    for earlier in &all[..position] {
+                        let _ = earlier.apply(Entry::new(undo.clone(), call.clone(), device), thread, true).await;
+                    }
+                }
+                accepted = refused?;
+                break;
+            }
+        }
+    }
+    accepted.ok_or_else(|| Code::WorkerFailed.because("no worker could be reached; try again"))
+}

@@ -1,0 +1,187 @@
+//! Checks each message of a gRPC stream that its first message placed.
+//!
+//! A worker runs a message only when it has all of it. So at the least the last piece of one that
+//! belongs elsewhere is kept back, and the call ends with the reason.
+
+use std::collections::VecDeque;
+use std::pin::Pin;
+use std::sync::{Arc, OnceLock};
+use std::task::{Context, Poll, ready};
+
+use bytes::Bytes;
+use http::Response;
+use http_body::{Body, Frame};
+use http_body_util::BodyExt;
+use parking_lot::Mutex;
+
+use super::body::ProxyBody;
+use super::peek::{FREE_BYTES, too_much_to_inspect};
+use super::{locality, refusal, reply};
+use crate::dispatch::{Dispatcher, Posting};
+use crate::failure::{Code, Failure};
+use crate::fleet::Upstream;
+use crate::protocol::grpc;
+use crate::protocol::inflate::Encoding;
+use crate::protocol::scan::{Facts, Knowledge, Scanner, Schema};
+use crate::replicas::Replicas;
+use crate::schedule::Refusal;
+use crate::upstream::RequestBody;
+
+/// Each piece keeps a read buffer alive, however small it is.
+const MOST_HELD_PIECES: usize = 64;
+
+/// What a stream's upload and its response share.
+pub(super) struct Guard {
+    pub worker: Mutex<Option<Arc<Posting>>>,
+    refusal: OnceLock<Failure>,
+    dispatcher: Arc<Dispatcher>,
+    replicas: Arc<Replicas>,
+    own_models: Vec<String>,
+    others_models: Vec<String>,
+}
+
+struct Upload {
+    guard: Arc<Guard>,
+    body: RequestBody,
+    encoding: Option<Encoding>,
+    limit: usize,
+    message: Scanner,
+    standing: Standing,
+    held: Vec<Bytes>,
+    passed: VecDeque<Bytes>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Standing {
+    Held,
+    /// It was too long to hold, and is on its way unjudged.
+    Leaving,
+    Cleared,
+}
+
+impl Guard {
+    pub fn new(upstream: &Upstream, others_models: Vec<String>) -> Arc<Self> {
+        Arc::new(Self {
+            worker: Mutex::new(None),
+            refusal: OnceLock::new(),
+            dispatcher: upstream.dispatcher.clone(),
+            replicas: upstream.replicas.clone(),
+            own_models: upstream.config.matches.models.clone(),
+            others_models,
+        })
+    }
+
+    pub fn watch(self: &Arc<Self>, body: RequestBody, encoding: Option<Encoding>, limit: usize) -> RequestBody {
+        let message = Scanner::new(Schema::Infer, encoding, limit);
+        let upload = Upload {
+            guard: self.clone(),
+            body,
+            encoding,
+            limit,
+            message,
+            standing: Standing::Held,
+            held: Vec::new(),
+            passed: VecDeque::new(),
+        };
+        RequestBody::checked(upload.boxed_unsync())
+    }
+
+    /// The worker sees only that the stream has ended, and answers the messages before. Its status is replaced.
+    pub fn conclude(self: Arc<Self>, mut response: Response<ProxyBody>) -> Response<ProxyBody> {
+        if let Some(refusal) = self.refusal.get().filter(|_| response.body().is_end_stream()) {
+            response.headers_mut().extend(reply::grpc_status(refusal));
+        }
+        let replace = move |frame: Frame<Bytes>| match self.refusal.get() {
+            Some(refusal) if frame.trailers_ref().is_some_and(|trailers| trailers.contains_key(grpc::STATUS)) => {
+                Frame::trailers(reply::grpc_status(refusal))
+            }
+            _ => frame,
+        };
+        response.map(|body| ProxyBody::own(body.map_frame(replace)))
+    }
+
+    fn judge(&self, facts: &Facts) -> Result<(), Failure> {
+        let Some(worker) = self.worker.lock().clone() else { return Ok(()) };
+        let elsewhere = |what: String| {
+            Code::BadAffinity.because(format!(
+                "{what}, but this call's first message placed it on {}; open a stream of its own for it",
+                worker.location
+            ))
+        };
+        let is_foreign = |model: &&String| {
+            self.others_models.contains(model) || !(self.own_models.is_empty() || self.own_models.contains(model))
+        };
+        if let Some(model) = facts.model.as_ref().filter(is_foreign) {
+            return Err(elsewhere(format!("model {model:?} is not this upstream's")));
+        }
+        if let Some((name, _)) =
+            locality::cuda_regions(facts, &self.replicas).iter().find(|(_, slot)| !worker.slots.contains(slot))
+        {
+            return Err(elsewhere(format!("region {name:?} is on another GPU")));
+        }
+        let Some(tie) = locality::sequence(facts) else { return Ok(()) };
+        if worker.generation.ended.is_cancelled() {
+            return Err(refusal::state_lost());
+        }
+        self.dispatcher.adopt(tie, worker.number).map_err(|refused| match refused {
+            Refusal::StateLost => refusal::state_lost(),
+            Refusal::TooManySequences => refusal::too_many_sequences(),
+            _ => elsewhere("the sequence is on another worker".to_owned()),
+        })
+    }
+}
+
+impl Upload {
+    fn take(&mut self, mut chunk: Bytes) -> Result<(), Failure> {
+        while !chunk.is_empty() {
+            self.held.push(chunk.split_to(self.message.feed(&chunk)));
+            let is_too_much =
+                self.held.len() >= MOST_HELD_PIECES || self.held.iter().map(Bytes::len).sum::<usize>() > FREE_BYTES;
+            match self.message.knowledge() {
+                _ if self.standing == Standing::Cleared => {}
+                Knowledge::Complete => {
+                    self.guard.judge(self.message.facts())?;
+                    self.standing = Standing::Cleared;
+                }
+                Knowledge::Unobtainable => return Err(too_much_to_inspect(self.limit)),
+                Knowledge::Lacking | Knowledge::Probable if is_too_much => self.standing = Standing::Leaving,
+                Knowledge::Lacking | Knowledge::Probable => {}
+            }
+            if self.standing != Standing::Held {
+                self.passed.extend(self.held.drain(..));
+            }
+            if self.message.has_ended() {
+                (self.message, self.standing) =
+                    (Scanner::new(Schema::Infer, self.encoding, self.limit), Standing::Held);
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Body for Upload {
+    type Data = Bytes;
+    type Error = Failure;
+
+    fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, Failure>>> {
+        loop {
+            if let Some(piece) = self.passed.pop_front() {
+                return Poll::Ready(Some(Ok(Frame::data(piece))));
+            }
+            // Half a message cannot be taken back, so then the stream is reset.
+            if let Some(refusal) = self.guard.refusal.get() {
+                return Poll::Ready((self.standing == Standing::Leaving).then(|| Err(refusal.clone())));
+            }
+            match ready!(Pin::new(&mut self.body).poll_frame(cx)).transpose()?.map(Frame::into_data) {
+                Some(Ok(chunk)) => {
+                    if let Err(refusal) = self.take(chunk) {
+                        self.guard.refusal.get_or_init(|| refusal);
+                    }
+                }
+                // A message that was cut short is the worker's to refuse.
+                None if !self.held.is_empty() => self.passed = std::mem::take(&mut self.held).into(),
+                end => return Poll::Ready(end.and_then(Result::err).map(Ok)),
+            }
+        }
+    }
+}

@@ -1,0 +1,80 @@
+//! Turns what a request says of its data into what the scheduler understands: devices and keys.
+
+use std::hash::{BuildHasher, RandomState};
+use std::sync::LazyLock;
+
+use http::HeaderMap;
+
+use super::reading::Intent;
+use crate::device::Inventory;
+use crate::failure::{Code, Failure};
+use crate::fleet::Upstream;
+use crate::protocol::scan::Facts;
+use crate::replicas::Replicas;
+use crate::schedule::{Demand, Tie};
+
+/// Keyed, so that no client can make its key collide with another's.
+static KEYS: LazyLock<RandomState> = LazyLock::new(RandomState::new);
+
+pub(super) struct Locality {
+    pub demand: Demand,
+    pub tie: Option<Tie>,
+    pub follows_a_region: bool,
+}
+
+/// `named` is what the affinity header asks for.
+pub(super) fn of(
+    intent: &Intent,
+    named: Demand,
+    headers: &HeaderMap,
+    upstream: &Upstream,
+    inventory: &Inventory,
+) -> Result<Locality, Failure> {
+    let session =
+        upstream.config.session_header.as_ref().and_then(|name| headers.get(name)).filter(|id| !id.is_empty());
+    let session = session.map(|id| Tie::Session(KEYS.hash_one(id.as_bytes())));
+    let facts = match intent {
+        Intent::Infer { facts, .. } => facts,
+        Intent::Prompt(prefix) if named == Demand::Any && session.is_none() => {
+            return Ok(Locality { demand: upstream.dispatcher.steer(prefix), tie: None, follows_a_region: false });
+        }
+        _ => return Ok(Locality { demand: named, tie: session, follows_a_region: false }),
+    };
+    let (regions, sequence) = (cuda_regions(facts, &upstream.replicas), sequence(facts));
+    // Neither a region nor a sequence can move.
+    let strict = if let Demand::Prefer(devices) = named { Demand::Only(devices) } else { named };
+    let Some((name, slot)) = regions.first() else {
+        let demand = if sequence.is_some() { strict } else { named };
+        return Ok(Locality { demand, tie: sequence.or(session), follows_a_region: false });
+    };
+    let at = |name: &str, slot: usize| format!("region {name:?} is on GPU {}", inventory.devices()[slot].id);
+    let holders: Vec<_> =
+        upstream.workers.iter().map(|worker| worker.plan.slots()).filter(|slots| slots.contains(slot)).collect();
+    if let Some((other, its_slot)) =
+        regions.iter().find(|(_, other)| other != slot && !holders.iter().any(|slots| slots.contains(other)))
+    {
+        let message =
+            format!("{}, but {}; one request's regions must be on one GPU", at(name, *slot), at(other, *its_slot));
+        return Err(Code::BadAffinity.because(message));
+    }
+    if !holders.is_empty() && !holders.iter().any(|slots| strict.allows(slots)) {
+        return Err(Code::BadAffinity
+            .because(format!("{}, which the affinity header does not name; leave the header out", at(name, *slot))));
+    }
+    Ok(Locality {
+        demand: Demand::Only([*slot].into_iter().collect()),
+        tie: sequence.or(session),
+        follows_a_region: true,
+    })
+}
+
+/// Each with its inventory slot. Other names are in host memory, or unknown to every worker.
+pub(super) fn cuda_regions<'a>(facts: &'a Facts, replicas: &Replicas) -> Vec<(&'a str, usize)> {
+    facts.regions.iter().filter_map(|name| Some((name.as_str(), replicas.cuda_region(name)?.slot))).collect()
+}
+
+/// Each model has its own sequences.
+pub(super) fn sequence(facts: &Facts) -> Option<Tie> {
+    let key = KEYS.hash_one((&facts.model, facts.sequence.as_ref()?));
+    Some(Tie::Sequence { key, starts: facts.starts, ends: facts.ends })
+}

@@ -1,0 +1,186 @@
+//! Reads a request as its `api` means it.
+
+use http::header::{CONTENT_ENCODING, CONTENT_TYPE};
+use http::{Method, request};
+
+use super::peek::{Peek, too_much_to_inspect};
+use crate::config::Api;
+use crate::failure::Failure;
+use crate::protocol::inflate::Encoding;
+use crate::protocol::kserve::{self, Meaning, Route};
+use crate::protocol::scan::{Facts, Schema};
+use crate::protocol::shared::Change;
+use crate::protocol::{grpc, openai, tfserving};
+use crate::replicas::Call;
+use crate::schedule::Prefix;
+
+/// A prompt's start is enough to find its cache.
+const PROMPT_BYTES: usize = 1 << 20;
+
+#[derive(Default)]
+pub(super) struct Reading {
+    pub model: Option<String>,
+    pub intent: Intent,
+}
+
+#[derive(Default)]
+pub(super) enum Intent {
+    #[default]
+    Plain,
+    /// With `has_more`, later bytes may name regions or sequences too.
+    Infer {
+        facts: Facts,
+        has_more: bool,
+    },
+    Prompt(Prefix),
+    ListModels,
+    Change(Change, Box<Call>),
+    CudaStatus(Option<String>, Box<Call>),
+}
+
+impl Reading {
+    fn about(model: Option<String>) -> Self {
+        Self { model, intent: Intent::Plain }
+    }
+
+    /// Whether it concerns every upstream that stands in for one server. A model config replaces a
+    /// server's models, so it is for one upstream.
+    pub fn is_for_all_models(&self) -> bool {
+        match &self.intent {
+            Intent::ListModels | Intent::CudaStatus(..) => true,
+            Intent::Change(change, _) => self.model.is_none() && *change != Change::Configure,
+            _ => false,
+        }
+    }
+}
+
+pub(super) struct Reader<'a> {
+    pub head: &'a request::Parts,
+    pub is_grpc: bool,
+    pub peek: &'a mut Peek,
+}
+
+impl Reader<'_> {
+    /// A body that makes no sense is plain: a worker will say what is wrong with it.
+    pub async fn read(&mut self, api: Api, needs_model: bool) -> Result<Reading, Failure> {
+        match api {
+            Api::None => Ok(Reading::default()),
+            Api::Kserve => self.kserve(needs_model).await,
+            Api::Openai => self.openai(needs_model).await,
+            Api::Tfserving => self.tfserving(needs_model).await,
+        }
+    }
+
+    fn encoding(&self) -> Option<Encoding> {
+        Encoding::named(self.head.headers.get(if self.is_grpc { grpc::ENCODING } else { CONTENT_ENCODING }))
+    }
+
+    async fn kserve(&mut self, needs_model: bool) -> Result<Reading, Failure> {
+        let (path, encoding) = (self.head.uri.path(), self.encoding());
+        match if self.is_grpc { kserve::grpc_route(path) } else { kserve::http_route(&self.head.method, path) } {
+            Route::Other => Ok(Reading::default()),
+            Route::About(model) => Ok(Reading::about(Some(model))),
+            Route::Infer(model) => self.infer_over_http(model).await,
+            Route::Scan { schema, .. } if schema != Schema::Infer && !needs_model => Ok(Reading::default()),
+            Route::Scan { schema, is_stream } => {
+                let (facts, is_complete) = self.peek.scan(schema, encoding).await?;
+                let model = facts.model.clone().filter(|model| !model.is_empty());
+                Ok(Reading { model, intent: Intent::Infer { facts, has_more: is_stream || !is_complete } })
+            }
+            Route::Admin(admin) => {
+                let Some(call) = self.whole().await? else { return Ok(Reading::default()) };
+                let (model, meaning) = kserve::read_admin(admin, self.is_grpc, &call.body);
+                let intent = match meaning {
+                    Meaning::Plain => Intent::Plain,
+                    Meaning::Change(change) => Intent::Change(change, call),
+                    Meaning::CudaStatus(name) => Intent::CudaStatus(name, call),
+                };
+                Ok(Reading { model, intent })
+            }
+        }
+    }
+
+    /// All of the JSON is needed, since a sequence may be named after the tensors.
+    async fn infer_over_http(&mut self, model: String) -> Result<Reading, Failure> {
+        let (limit, encoding, json_length) =
+            (self.peek.limit, self.encoding(), kserve::json_length(&self.head.headers));
+        if json_length.map_or(self.peek.least_length(), |length| length as u64) > limit as u64 {
+            return Err(too_much_to_inspect(limit));
+        }
+        let text = self.peek.text(encoding, json_length.unwrap_or(limit)).await?;
+        if json_length.is_none() && !text.is_whole {
+            return Err(too_much_to_inspect(limit));
+        }
+        let facts = kserve::read_infer(&text.bytes).map(|facts| Facts { model: Some(model.clone()), ..facts });
+        Ok(Reading {
+            model: Some(model),
+            intent: facts.map_or(Intent::Plain, |facts| Intent::Infer { facts, has_more: false }),
+        })
+    }
+
+    async fn tfserving(&mut self, needs_model: bool) -> Result<Reading, Failure> {
+        let (path, encoding) = (self.head.uri.path(), self.encoding());
+        if !self.is_grpc {
+            return Ok(Reading::about(tfserving::model_in_path(path)));
+        }
+        if path == tfserving::RELOAD_PATH {
+            let intent = self.whole().await?.map_or(Intent::Plain, |call| Intent::Change(Change::Configure, call));
+            return Ok(Reading { model: None, intent });
+        }
+        match tfserving::schema_of(path).filter(|_| needs_model) {
+            Some(schema) => Ok(Reading::about(self.peek.scan(schema, encoding).await?.0.model)),
+            None => Ok(Reading::default()),
+        }
+    }
+
+    async fn openai(&mut self, needs_model: bool) -> Result<Reading, Failure> {
+        let (path, encoding, limit) = (self.head.uri.path(), self.encoding(), self.peek.limit);
+        if needs_model && self.head.method == Method::GET && path.trim_end_matches('/') == openai::MODELS_PATH {
+            return Ok(Reading { model: None, intent: Intent::ListModels });
+        }
+        let mut query = form_urlencoded::parse(self.head.uri.query().unwrap_or_default().as_bytes());
+        let in_target = openai::model_in_path(path)
+            .or_else(|| query.find(|(name, _)| name == "model").map(|(_, model)| model.into_owned()));
+        let content_type =
+            self.head.headers.get(CONTENT_TYPE).map_or(&[][..], |value| value.as_bytes()).to_ascii_lowercase();
+        let is_form = content_type.starts_with(b"multipart/");
+        let is_media = ["audio/", "image/", "video/", "application/octet-stream"]
+            .iter()
+            .any(|kind| content_type.starts_with(kind.as_bytes()));
+        if self.is_grpc || is_media || (is_form && !needs_model) {
+            return Ok(Reading::about(in_target));
+        }
+        let mut most = PROMPT_BYTES.min(limit);
+        loop {
+            let text = self.peek.text(encoding, most).await?;
+            let found = if is_form { openai::read_form(&text.bytes) } else { openai::read_json(path, &text.bytes) };
+            let model = found.model.or(in_target.clone());
+            if model.is_some() || !needs_model || text.is_whole || !found.is_incomplete {
+                let prefix = Prefix::of(
+                    model.as_deref().unwrap_or_default(),
+                    found.prompt.into_iter().map(|part| &text.bytes[part]),
+                );
+                return Ok(Reading { model, intent: prefix.map_or(Intent::Plain, Intent::Prompt) });
+            }
+            if std::mem::replace(&mut most, limit) == limit {
+                return Err(too_much_to_inspect(limit));
+            }
+        }
+    }
+
+    async fn whole(&mut self) -> Result<Option<Box<Call>>, Failure> {
+        let (encoding, limit) = (self.encoding(), self.peek.limit);
+        let call = if self.is_grpc {
+            self.peek.message(encoding).await?.map(|message| Call::new(self.head, true, &message))
+        } else {
+            let text = self.peek.text(encoding, limit).await?;
+            Some(Call::new(
+                self.head,
+                false,
+                &text.is_whole.then_some(text.bytes).ok_or_else(|| too_much_to_inspect(limit))?,
+            ))
+        };
+        self.peek.charge(call.as_ref().map_or(0, Call::size)).await?;
+        Ok(call.map(Box::new))
+    }
+}

@@ -1,0 +1,92 @@
+//! Says why a request got no worker, and what would work.
+
+use humantime::format_duration;
+
+use super::delivery::Delivery;
+use crate::failure::{Code, Failure};
+use crate::fleet::Worker;
+use crate::lifecycle::State;
+use crate::schedule::{Demand, Refusal};
+
+pub(super) fn state_lost() -> Failure {
+    Code::StateLost
+        .because("the worker that held this sequence is gone, and its state with it; start the sequence again")
+}
+
+pub(super) fn too_many_sequences() -> Failure {
+    Code::QueueFull.because("too many sequences are open; end some with sequence_end, or try again later")
+}
+
+impl Delivery<'_> {
+    pub(super) fn refused(&self, refusal: Refusal) -> Failure {
+        let config = &self.upstream.config;
+        match refusal {
+            Refusal::QueueFull => Code::QueueFull.because(format!(
+                "the queue of upstream {} is full (queue.size is {}), as {}; try again later",
+                config.name,
+                config.queue.size,
+                self.why_none_is_free()
+            )),
+            Refusal::Unavailable | Refusal::Rehome => self.unavailable(),
+            Refusal::StateLost => state_lost(),
+            Refusal::TooManySequences => too_many_sequences(),
+            Refusal::HomeIsElsewhere(number) => {
+                let home = self.upstream.workers.iter().find(|worker| worker.plan.number == number);
+                Code::BadAffinity.because(format!(
+                    "the sequence is on {}, but the affinity header or a CUDA region names another GPU; a sequence cannot move",
+                    home.map(|worker| worker.plan.location()).unwrap_or_default()
+                ))
+            }
+            Refusal::Deadline => self.deadline.failure("before the request ran"),
+            Refusal::QueueTimeout => self.waited_too_long(self.why_none_is_free()),
+        }
+    }
+
+    pub(super) fn waited_too_long(&self, cause: &str) -> Failure {
+        let (name, limit) = (&self.upstream.config.name, format_duration(self.upstream.config.queue.timeout));
+        Code::QueueTimeout.because(format!(
+            "no worker of upstream {name} took the request within {limit} (queue.timeout): {cause}; try again later"
+        ))
+    }
+
+    fn unavailable(&self) -> Failure {
+        let gpus = &self.proxy.fleet.gpus;
+        let is_concerned =
+            |slot| self.candidates().any(|worker| worker.plan.devices.iter().any(|device| device.slot == slot));
+        let out = gpus.inventory.devices().iter().filter(|device| is_concerned(device.slot)).filter_map(|device| {
+            let condition = gpus.condition(device.slot);
+            condition.outage().map(|_| format!("GPU {} is {}", device.id, condition.name()))
+        });
+        let causes: Vec<_> = out.take(16).collect();
+        let cause = if causes.is_empty() {
+            "an edit of the config has removed its workers, or they would not start".to_owned()
+        } else {
+            causes.join(", ")
+        };
+        let advice = match self.wanted.demand {
+            Demand::Only(_) => "name another GPU, or send `x-gpu-affinity-mode: prefer` if the data can move",
+            _ => "send it to another host, or try again later",
+        };
+        Code::GpuUnavailable
+            .because(format!("upstream {} cannot take the request: {cause}; {advice}", self.upstream.config.name))
+    }
+
+    fn why_none_is_free(&self) -> &'static str {
+        let statuses = || self.candidates().map(|worker| worker.status.lock());
+        if statuses().any(|status| status.progress.state == State::Ready) {
+            "the workers that may take it are busy"
+        } else if statuses().any(|status| status.progress.state == State::Starting && status.restarts == 0) {
+            "the workers that may take it are still starting"
+        } else {
+            "the workers that may take it are down or restarting (gpulb's log says why)"
+        }
+    }
+
+    fn candidates(&self) -> impl Iterator<Item = &Worker> {
+        self.upstream
+            .workers
+            .iter()
+            .map(|worker| &**worker)
+            .filter(|worker| self.wanted.demand.allows(&worker.plan.slots()))
+    }
+}

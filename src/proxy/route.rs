@@ -1,0 +1,92 @@
+//! Chooses the upstream for a request.
+
+use http::request;
+use http::uri::Authority;
+
+use super::reading::{Reader, Reading};
+use crate::config::Api;
+use crate::failure::{Code, Failure};
+use crate::fleet::{Routing, Upstream};
+
+const MOST_LISTED: usize = 50;
+
+/// The upstreams whose `match` holds as far as the request's head tells, best first.
+pub(super) struct Candidates<'a>(Vec<&'a Upstream>);
+
+impl<'a> Candidates<'a> {
+    pub fn new(routing: &'a Routing, host: Option<&Authority>, is_encrypted: bool, head: &request::Parts) -> Self {
+        let port = if is_encrypted { 443 } else { 80 };
+        let holds = |upstream: &&Upstream| upstream.config.matches.holds(host, port, head.uri.path(), &head.headers);
+        let mut candidates: Vec<_> = routing.upstreams.iter().filter(holds).collect();
+        // One that an edit has added takes no request from another until it can serve.
+        candidates.sort_by_key(|upstream| upstream.is_untried);
+        Self(candidates)
+    }
+
+    /// `None` if no `match` holds.
+    pub fn first(&self) -> Option<&'a Upstream> {
+        self.0.first().copied()
+    }
+
+    /// A request that names no model, such as a health check, goes to one with no `models`, or else to the first.
+    pub async fn choose(
+        &self,
+        first: &'a Upstream,
+        mut reader: Reader<'_>,
+    ) -> Result<(&'a Upstream, Reading), Failure> {
+        let (mut last, mut unknown): (Option<(Api, Reading)>, _) = (None, None);
+        for upstream in &self.0 {
+            let (api, models) = (upstream.config.api, &upstream.config.matches.models);
+            let reading = match last.take().filter(|(its_api, _)| *its_api == api) {
+                Some((_, reading)) => reading,
+                None => reader.read(api, !models.is_empty()).await?,
+            };
+            if models.is_empty()
+                || reading.is_for_all_models()
+                || reading.model.as_ref().is_some_and(|model| models.contains(model))
+            {
+                return Ok((upstream, reading));
+            }
+            unknown = unknown.or(reading.model.clone());
+            last = Some((api, reading));
+        }
+        match unknown {
+            Some(model) => Err(self.unknown_model(&model)),
+            None => Ok((first, reader.read(first.config.api, true).await?)),
+        }
+    }
+
+    /// Those that together stand in for the one server that a client of `chosen` believes in.
+    pub fn family(&self, chosen: &'a Upstream) -> Vec<&'a Upstream> {
+        let has_models = |upstream: &Upstream| !upstream.config.matches.models.is_empty();
+        if !has_models(chosen) {
+            return vec![chosen];
+        }
+        let catch_all = self.0.iter().find(|upstream| !has_models(upstream));
+        let all = self.0.iter().filter(|upstream| has_models(upstream)).chain(catch_all);
+        all.filter(|upstream| upstream.config.api == chosen.config.api).copied().collect()
+    }
+
+    /// The models that go elsewhere than to `chosen`, since a better match takes them.
+    pub fn claimed_before(&self, chosen: &Upstream) -> Vec<String> {
+        let before = self.0.iter().take_while(|upstream| !std::ptr::eq(**upstream, chosen));
+        before.flat_map(|upstream| upstream.config.matches.models.clone()).collect()
+    }
+
+    fn unknown_model(&self, model: &str) -> Failure {
+        let mut known: Vec<_> =
+            self.0.iter().flat_map(|upstream| &upstream.config.matches.models).map(String::as_str).collect();
+        known.sort_unstable();
+        known.dedup();
+        let more = if known.len() > MOST_LISTED { ", and more" } else { "" };
+        known.truncate(MOST_LISTED);
+        let model: String = model.chars().take(200).collect();
+        Code::NoUpstream.because(format!("there is no model {model:?}; the models are: {}{more}", known.join(", ")))
+    }
+}
+
+pub(super) fn no_upstream(routing: &Routing) -> Failure {
+    let offer = |upstream: &Upstream| format!("{} takes {}", upstream.config.name, upstream.config.matches.describe());
+    let offers: Vec<_> = routing.upstreams.iter().take(20).map(offer).collect();
+    Code::NoUpstream.because(format!("no upstream matches this request; {}", offers.join("; ")))
+}

@@ -1,0 +1,144 @@
+//! Guesses which workers have the start of a prompt cached, from where such prompts were sent.
+
+use std::time::Duration;
+
+use lru::LruCache;
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+
+use super::Demand;
+use super::pool::Pool;
+
+/// Blocks grow with the prompt beyond this, so that a megabyte is about sixty hashes.
+const LEAST_BLOCK_BYTES: usize = 256;
+const BLOCK_GROWTH: usize = 8;
+const MOST_BLOCKS: usize = 131_072;
+/// About 12,000 tokens a second, as a model of 8 billion parameters reads on one large GPU.
+const PREFILL_BYTES_PER_SECOND: f64 = 50_000.0;
+/// That speed is a guess, so no saving is believed to exceed this many typical requests.
+const GREATEST_SAVING: f64 = 8.0;
+/// The same for a prefix that should have more copies: one miss pays for many later hits.
+const SAVING_WHEN_HOT: f64 = 0.05;
+/// A prefix's share of the traffic is judged over about this many requests.
+const HEAT_MEMORY: f64 = 128.0;
+/// A prefix with a tenth of the traffic may be on a fifth of the workers.
+const COPIES_PER_SHARE: f64 = 2.0;
+/// New text pushes old text out of a cache. Putting it where more has gone costs this share of its reading.
+const CROWDING_A_CACHE: f64 = 0.1;
+const GREATEST_LEAD_BYTES: f64 = 65_536.0;
+
+/// For each block of a prompt, a hash of everything up to its end. The text is not kept.
+#[derive(Debug)]
+pub struct Prefix {
+    blocks: Vec<(u64, usize)>,
+    bytes: usize,
+}
+
+impl Prefix {
+    /// `None` for a prompt too short to be worth following.
+    pub fn of<'a>(model: &str, parts: impl IntoIterator<Item = &'a [u8]>) -> Option<Self> {
+        let (mut hash, mut blocks, mut bytes) = (xxh3_64_with_seed(model.as_bytes(), 0), Vec::new(), 0);
+        for mut part in parts {
+            while let Some((block, rest)) = part.split_at_checked((bytes / BLOCK_GROWTH).max(LEAST_BLOCK_BYTES)) {
+                (hash, bytes, part) = (xxh3_64_with_seed(block, hash), bytes + block.len(), rest);
+                blocks.push((hash, bytes));
+            }
+            (hash, bytes) = (xxh3_64_with_seed(part, hash), bytes + part.len());
+        }
+        (!blocks.is_empty()).then_some(Self { blocks, bytes })
+    }
+}
+
+#[derive(Default)]
+struct Block {
+    /// Each worker with its life, the latest first.
+    holders: Vec<(u8, u32)>,
+    heat: f64,
+    last_request: u64,
+}
+
+impl Block {
+    fn deserved_copies(&self, workers: usize) -> usize {
+        ((self.heat / HEAT_MEMORY * COPIES_PER_SHARE * workers as f64).ceil() as usize).clamp(1, workers.max(1))
+    }
+}
+
+pub(super) struct Index {
+    blocks: LruCache<u64, Block>,
+    requests: u64,
+    /// Per worker, how much more new text it has been sent than the one with the least.
+    leads: Vec<f64>,
+}
+
+/// The ready workers that fit in [`Demand::Near`].
+fn indexed(pool: &Pool) -> impl Iterator<Item = usize> + Clone {
+    pool.workers.iter().take(u128::BITS as usize).filter(|worker| worker.is_ready()).map(|worker| worker.number)
+}
+
+impl Index {
+    pub fn new() -> Self {
+        Self { blocks: LruCache::unbounded(), requests: 0, leads: Vec::new() }
+    }
+
+    /// The workers on which the prompt costs least to read, and by how much.
+    pub fn steer(&self, pool: &Pool, prefix: &Prefix) -> Demand {
+        let (mut cached, mut deepest) = (vec![0; pool.workers.len()], None);
+        for (hash, end) in &prefix.blocks {
+            let Some(block) = self.blocks.peek(hash) else { break };
+            let mut copies = 0;
+            for (worker, _) in
+                block.holders.iter().filter(|(worker, life)| pool.workers[usize::from(*worker)].life == *life)
+            {
+                (cached[usize::from(*worker)], copies) = (*end, copies + 1);
+            }
+            deepest = if copies > 0 { Some((block, copies)) } else { deepest };
+        }
+        let cost = |worker: usize| {
+            let unread = (prefix.bytes - cached[worker]) as f64;
+            unread + CROWDING_A_CACHE * self.leads.get(worker).map_or(0.0, |lead| lead.min(unread))
+        };
+        let Some(best) = indexed(pool).min_by(|a, b| cost(*a).total_cmp(&cost(*b))) else { return Demand::Any };
+        let is_cached = cached[best] > 0;
+        // Among workers with the same blocks, only load should decide, unless much is left to read.
+        let is_as_good = |worker: &usize| cost(*worker) - cost(best) < LEAST_BLOCK_BYTES as f64 / 2.0;
+        let workers = indexed(pool).filter(is_as_good).fold(0, |set, worker| set | 1 << worker);
+        let others = indexed(pool).filter(|worker| !is_as_good(worker));
+        let extra_bytes =
+            others.clone().map(|other| cost(other) - cost(best)).sum::<f64>() / others.count().max(1) as f64;
+
+        let is_hot = deepest.is_some_and(|(block, copies)| copies < block.deserved_copies(indexed(pool).count()));
+        let most = pool.typical_seconds() * if is_hot { SAVING_WHEN_HOT } else { GREATEST_SAVING };
+        // Rounded, so that waiting requests share a few lanes.
+        let micros = ((extra_bytes / PREFILL_BYTES_PER_SECOND).min(most) * 1e6).log2().round().exp2();
+        Demand::Near { workers, saving: Duration::from_micros(micros as u64), is_cached }
+    }
+
+    /// A block keeps only the holders that it deserves, so a prompt that had to go elsewhere once moves there.
+    pub fn note(&mut self, pool: &Pool, prefix: &Prefix, worker: usize) {
+        let Some(number) = u8::try_from(worker).ok().filter(|number| u32::from(*number) < u128::BITS) else { return };
+        let (holder, workers, mut cached) = ((number, pool.workers[worker].life), indexed(pool).count(), 0);
+        self.requests += 1;
+        // Backwards, so that a prompt's start is forgotten last.
+        for (hash, end) in prefix.blocks.iter().rev() {
+            let block = self.blocks.get_or_insert_mut(*hash, Block::default);
+            let age = self.requests - std::mem::replace(&mut block.last_request, self.requests);
+            block.heat = block.heat * (-(age as f64) / HEAT_MEMORY).exp() + 1.0;
+            cached = cached.max(if block.holders.contains(&holder) { *end } else { 0 });
+            block.holders.retain(|(other, life)| *other != number && pool.workers[usize::from(*other)].life == *life);
+            block.holders.insert(0, holder);
+            block.holders.truncate(block.deserved_copies(workers));
+        }
+        while self.blocks.len() > MOST_BLOCKS {
+            self.blocks.pop_lru();
+        }
+        // What follows the last whole block is never known to be cached, and is not counted as new.
+        self.leads.resize(pool.workers.len(), 0.0);
+        self.leads[worker] += (prefix.blocks.last().map_or(0, |(_, end)| *end) - cached) as f64;
+        let least = indexed(pool).map(|worker| self.leads[worker]).reduce(f64::min).unwrap_or(0.0);
+        self.leads.iter_mut().for_each(|lead| *lead = (*lead - least).clamp(0.0, GREATEST_LEAD_BYTES));
+    }
+
+    #[cfg(test)]
+    pub fn is_within_its_bound(&self) -> bool {
+        self.blocks.len() <= MOST_BLOCKS
+    }
+}
