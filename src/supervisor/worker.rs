@@ -1,12 +1,13 @@
 //! The task that looks after one worker.
 
 mod commentary;
+mod probing;
+mod publishing;
 
 use std::future::pending;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use tokio::sync::watch;
 use tracing::{Instrument, Span, info};
@@ -18,25 +19,17 @@ use super::keeper::{Order, Report};
 use super::probe::Miss;
 use super::process::Process;
 use super::run::Run;
-use super::vigil::{Load, Vigil};
+use super::vigil::Vigil;
 use crate::device::join_ids;
 use crate::dispatch::{Alarm, Dispatcher};
-use crate::fleet::{Worker, WorkerStatus};
-use crate::lifecycle::silence::Verdict;
+use crate::fleet::Worker;
 use crate::lifecycle::{Action, Event, Lifecycle, State, Wish};
 use crate::replicas::Replicas;
 use crate::schedule::Presence;
 
-/// A worker that is not ready is probed after a tenth of the time that it has not been, within these.
-const QUICKEST_PROBE: Duration = Duration::from_millis(25);
-const SLOWEST_PROBE: Duration = Duration::from_secs(1);
-/// Rare, since our own worker's exit is seen at once and each probe is a line in its access log.
-const READY_PROBE: Duration = Duration::from_secs(5);
 /// After a broken connection a worker gets no requests until its probe passes, or for this long. A
 /// process that is dying may keep its port open for a while, and would lose each of them.
 const LONGEST_PAUSE: Duration = Duration::from_secs(2);
-/// A silent worker that is computing gets this long, however short `drain_timeout` is.
-const LONGEST_REQUEST: Duration = Duration::from_secs(600);
 const COUNT_REQUESTS_EVERY: Duration = Duration::from_millis(20);
 
 #[derive(Clone)]
@@ -211,32 +204,6 @@ impl Task {
         self.publish();
     }
 
-    fn on_probe(&mut self, result: Result<(), Miss>) {
-        self.probing = None;
-        if let Err(miss) = &result {
-            self.commentary.missed(miss, &self.life, self.blueprint.is_supervised());
-        }
-        let event = match result {
-            // It may be busy with a long request. The vigil decides.
-            Err(Miss::NoAnswer) => return,
-            Err(miss @ Miss::PortTaken(_)) => {
-                self.commentary.failed(format!("is given new ports, since {miss}"));
-                Event::Unusable
-            }
-            Err(Miss::NotListening(_)) if self.paused_until.is_some() || !self.blueprint.is_supervised() => {
-                self.on_unreachable();
-                Event::ProbeFailed
-            }
-            Err(_) => Event::ProbeFailed,
-            Ok(()) => Event::ProbePassed,
-        };
-        self.vigil = None;
-        self.apply(event);
-        if self.paused_until.take_if(|_| event == Event::ProbePassed).is_some() {
-            self.publish();
-        }
-    }
-
     fn on_time(&mut self, now: Instant) {
         if self.life.state() == State::Draining
             && self.in_flight() == 0
@@ -252,25 +219,6 @@ impl Task {
         }
         if self.vigil.as_ref().is_some_and(|vigil| vigil.next_look <= now) {
             self.look_for_life(now);
-        }
-    }
-
-    fn look_for_life(&mut self, now: Instant) {
-        let utilization = |slot| self.context.fleet.gpus.readings(slot, now).utilization.unwrap_or(0);
-        let load = Load {
-            has_requests: self.in_flight() > 0
-                || self.run.as_ref().is_some_and(|run| run.generation.client_waits.any()),
-            is_gpu_busy: self.worker.plan.slots().into_iter().any(|slot| utilization(slot) > 0),
-            longest_request: self.orders.drain_timeout.max(LONGEST_REQUEST),
-        };
-        let Some((vigil, run)) = self.vigil.as_mut().zip(self.run.as_ref()) else { return };
-        match vigil.look(now, run, load) {
-            Verdict::Alive => {}
-            Verdict::Frozen if self.blueprint.is_supervised() => {
-                self.commentary.failed("is frozen: it answers neither its probe nor a request".to_owned());
-                self.apply(Event::Unusable);
-            }
-            Verdict::Quiet | Verdict::Frozen => self.apply(Event::Quiet),
         }
     }
 
@@ -291,90 +239,6 @@ impl Task {
             Some(Action::Kill) => self.signal(Order::Kill, event),
             None => {}
         }
-    }
-
-    fn status(&self) -> WorkerStatus {
-        WorkerStatus {
-            progress: self.life.progress(),
-            pid: self.run.as_ref().and_then(|run| run.process.as_ref()?.pid()),
-            restarts: self.life.restarts(),
-            ports: self.run.as_ref().map(Run::ports).unwrap_or_default(),
-            last_failure: self.commentary.last_failure.clone(),
-            requests_cut: self.commentary.requests_cut,
-        }
-    }
-
-    /// Readiness goes before traffic, so that whoever got an answer also finds gpulb ready.
-    fn publish(&self) {
-        *self.worker.status.lock() = self.status();
-        self.context.fleet.refresh_readiness();
-        self.context.changed.notify_one();
-        let (number, is_expected, state) = (self.worker.plan.number, self.orders.is_expected, self.life.state());
-        let presence = match state {
-            State::Ready => Presence::Ready,
-            State::Draining if !self.life.is_doomed() => Presence::Draining { is_expected },
-            // Its sessions wait for a worker that may only be busy.
-            State::Unhealthy if self.life.is_quiet() && self.blueprint.is_supervised() => Presence::Paused,
-            _ => Presence::away(is_expected),
-        };
-        match (presence, &self.run) {
-            (Presence::Ready | Presence::Draining { .. }, Some(_)) if self.paused_until.is_some() => {}
-            (Presence::Ready | Presence::Draining { .. }, Some(run)) => {
-                self.dispatcher.serve(run.posting(&self.worker.plan, &self.blueprint), presence)
-            }
-            (Presence::Paused, _) => self.dispatcher.withdraw(number, presence),
-            _ => self.dispatcher.withdraw(number, Presence::away(is_expected)),
-        }
-        if state == State::Stopping || self.life.is_doomed() {
-            self.bury();
-        }
-    }
-
-    fn bury(&self) {
-        if let Some(run) = self.run.as_ref().filter(|run| !run.generation.ended.is_cancelled()) {
-            self.dispatcher.bury(self.worker.plan.number);
-            run.generation.ended.cancel();
-        }
-    }
-
-    /// That a server which something else runs has refused a connection is all that shows its restart.
-    fn on_unreachable(&mut self) {
-        self.apply(Event::Unreachable);
-        if !self.blueprint.is_supervised() && self.life.state() == State::Unhealthy {
-            self.bury();
-            self.run = Run::start(&self.context, &self.blueprint, self.worker.plan.number).ok();
-            self.probing = None;
-        }
-    }
-
-    fn schedule_probe(&mut self) {
-        let state = self.life.state();
-        let Some(run) = self.run.as_ref().filter(|_| state != State::Stopping) else {
-            self.vigil = None;
-            return;
-        };
-        let is_unproved = matches!(state, State::Starting | State::Unhealthy);
-        let pause = if is_unproved {
-            (self.life.entered().elapsed() / 10).clamp(QUICKEST_PROBE, SLOWEST_PROBE)
-        } else if self.paused_until.is_some() && !self.life.is_suspect() {
-            QUICKEST_PROBE
-        } else if self.life.is_suspect() || run.process.is_none() || self.vigil.is_some() {
-            SLOWEST_PROBE
-        } else {
-            READY_PROBE
-        };
-        if state != State::Starting {
-            self.vigil.get_or_insert_with(|| Vigil::new(Instant::now() + pause));
-        }
-        let probe = run.probe(&self.blueprint, is_unproved);
-        let newcomer = is_unproved.then(|| (self.replicas.clone(), run.posting(&self.worker.plan, &self.blueprint)));
-        let probing = async move {
-            tokio::time::sleep(pause).await;
-            probe.await?;
-            let Some((replicas, posting)) = newcomer else { return Ok(()) };
-            replicas.restore(posting).await.map_err(Miss::NotReady)
-        };
-        self.probing = Some(probing.instrument(self.tags()).boxed());
     }
 
     fn signal(&mut self, order: Order, cause: Event) {

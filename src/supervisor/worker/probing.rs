@@ -1,0 +1,108 @@
+//! When a worker is probed, and what its answers and its silence mean.
+
+use std::time::{Duration, Instant};
+
+use futures_util::FutureExt;
+use tracing::Instrument;
+
+use super::Task;
+use crate::lifecycle::silence::Verdict;
+use crate::lifecycle::{Event, State};
+use crate::supervisor::probe::Miss;
+use crate::supervisor::run::Run;
+use crate::supervisor::vigil::{Load, Vigil};
+
+/// A worker that is not ready is probed after a tenth of the time that it has not been, within these.
+const QUICKEST_PROBE: Duration = Duration::from_millis(25);
+const SLOWEST_PROBE: Duration = Duration::from_secs(1);
+/// Rare, since our own worker's exit is seen at once and each probe is a line in its access log.
+const READY_PROBE: Duration = Duration::from_secs(5);
+/// A silent worker that is computing gets this long, however short `drain_timeout` is.
+const LONGEST_REQUEST: Duration = Duration::from_secs(600);
+
+impl Task {
+    pub(super) fn schedule_probe(&mut self) {
+        let state = self.life.state();
+        let Some(run) = self.run.as_ref().filter(|_| state != State::Stopping) else {
+            self.vigil = None;
+            return;
+        };
+        let is_unproved = matches!(state, State::Starting | State::Unhealthy);
+        let pause = if is_unproved {
+            (self.life.entered().elapsed() / 10).clamp(QUICKEST_PROBE, SLOWEST_PROBE)
+        } else if self.paused_until.is_some() && !self.life.is_suspect() {
+            QUICKEST_PROBE
+        } else if self.life.is_suspect() || run.process.is_none() || self.vigil.is_some() {
+            SLOWEST_PROBE
+        } else {
+            READY_PROBE
+        };
+        if state != State::Starting {
+            self.vigil.get_or_insert_with(|| Vigil::new(Instant::now() + pause));
+        }
+        let probe = run.probe(&self.blueprint, is_unproved);
+        let newcomer = is_unproved.then(|| (self.replicas.clone(), run.posting(&self.worker.plan, &self.blueprint)));
+        let probing = async move {
+            tokio::time::sleep(pause).await;
+            probe.await?;
+            let Some((replicas, posting)) = newcomer else { return Ok(()) };
+            replicas.restore(posting).await.map_err(Miss::NotReady)
+        };
+        self.probing = Some(probing.instrument(self.tags()).boxed());
+    }
+
+    pub(super) fn on_probe(&mut self, result: Result<(), Miss>) {
+        self.probing = None;
+        if let Err(miss) = &result {
+            self.commentary.missed(miss, &self.life, self.blueprint.is_supervised());
+        }
+        let event = match result {
+            // It may be busy with a long request. The vigil decides.
+            Err(Miss::NoAnswer) => return,
+            Err(miss @ Miss::PortTaken(_)) => {
+                self.commentary.failed(format!("is given new ports, since {miss}"));
+                Event::Unusable
+            }
+            Err(Miss::NotListening(_)) if self.paused_until.is_some() || !self.blueprint.is_supervised() => {
+                self.on_unreachable();
+                Event::ProbeFailed
+            }
+            Err(_) => Event::ProbeFailed,
+            Ok(()) => Event::ProbePassed,
+        };
+        self.vigil = None;
+        self.apply(event);
+        if self.paused_until.take_if(|_| event == Event::ProbePassed).is_some() {
+            self.publish();
+        }
+    }
+
+    /// That a server which something else runs has refused a connection is all that shows its restart.
+    pub(super) fn on_unreachable(&mut self) {
+        self.apply(Event::Unreachable);
+        if !self.blueprint.is_supervised() && self.life.state() == State::Unhealthy {
+            self.bury();
+            self.run = Run::start(&self.context, &self.blueprint, self.worker.plan.number).ok();
+            self.probing = None;
+        }
+    }
+
+    pub(super) fn look_for_life(&mut self, now: Instant) {
+        let utilization = |slot| self.context.fleet.gpus.readings(slot, now).utilization.unwrap_or(0);
+        let load = Load {
+            has_requests: self.in_flight() > 0
+                || self.run.as_ref().is_some_and(|run| run.generation.client_waits.any()),
+            is_gpu_busy: self.worker.plan.slots().into_iter().any(|slot| utilization(slot) > 0),
+            longest_request: self.orders.drain_timeout.max(LONGEST_REQUEST),
+        };
+        let Some((vigil, run)) = self.vigil.as_mut().zip(self.run.as_ref()) else { return };
+        match vigil.look(now, run, load) {
+            Verdict::Alive => {}
+            Verdict::Frozen if self.blueprint.is_supervised() => {
+                self.commentary.failed("is frozen: it answers neither its probe nor a request".to_owned());
+                self.apply(Event::Unusable);
+            }
+            Verdict::Quiet | Verdict::Frozen => self.apply(Event::Quiet),
+        }
+    }
+}

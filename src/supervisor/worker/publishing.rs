@@ -1,0 +1,53 @@
+//! Tells the status, the health checks and the scheduler how a worker stands.
+
+use super::Task;
+use crate::fleet::WorkerStatus;
+use crate::lifecycle::State;
+use crate::schedule::Presence;
+use crate::supervisor::run::Run;
+
+impl Task {
+    pub(super) fn status(&self) -> WorkerStatus {
+        WorkerStatus {
+            progress: self.life.progress(),
+            pid: self.run.as_ref().and_then(|run| run.process.as_ref()?.pid()),
+            restarts: self.life.restarts(),
+            ports: self.run.as_ref().map(Run::ports).unwrap_or_default(),
+            last_failure: self.commentary.last_failure.clone(),
+            requests_cut: self.commentary.requests_cut,
+        }
+    }
+
+    /// Readiness goes before traffic, so that whoever got an answer also finds gpulb ready.
+    pub(super) fn publish(&self) {
+        *self.worker.status.lock() = self.status();
+        self.context.fleet.refresh_readiness();
+        self.context.changed.notify_one();
+        let (number, is_expected, state) = (self.worker.plan.number, self.orders.is_expected, self.life.state());
+        let presence = match state {
+            State::Ready => Presence::Ready,
+            State::Draining if !self.life.is_doomed() => Presence::Draining { is_expected },
+            // Its sessions wait for a worker that may only be busy.
+            State::Unhealthy if self.life.is_quiet() && self.blueprint.is_supervised() => Presence::Paused,
+            _ => Presence::away(is_expected),
+        };
+        match (presence, &self.run) {
+            (Presence::Ready | Presence::Draining { .. }, Some(_)) if self.paused_until.is_some() => {}
+            (Presence::Ready | Presence::Draining { .. }, Some(run)) => {
+                self.dispatcher.serve(run.posting(&self.worker.plan, &self.blueprint), presence)
+            }
+            (Presence::Paused, _) => self.dispatcher.withdraw(number, presence),
+            _ => self.dispatcher.withdraw(number, Presence::away(is_expected)),
+        }
+        if state == State::Stopping || self.life.is_doomed() {
+            self.bury();
+        }
+    }
+
+    pub(super) fn bury(&self) {
+        if let Some(run) = self.run.as_ref().filter(|run| !run.generation.ended.is_cancelled()) {
+            self.dispatcher.bury(self.worker.plan.number);
+            run.generation.ended.cancel();
+        }
+    }
+}
