@@ -7,4 +7,3 @@ env:
 arguments:
   - add: [--hostname, 127.0.0.1]
   - add: [--port, "{port}"]
-    unless: [-p]

@@ -137,6 +137,10 @@ impl Dispatcher {
         self.state.lock().scheduler.adopt(Instant::now(), tie, worker)
     }
 
+    pub fn undo_start(&self, key: u64) {
+        self.state.lock().scheduler.undo_start(Instant::now(), key);
+    }
+
     pub fn has_open_sequences(&self, worker: usize) -> bool {
         self.state.lock().scheduler.has_open_sequences(Instant::now(), worker)
     }

@@ -33,6 +33,7 @@ use self::body::ProxyBody;
 use self::delivery::{Delivery, Kind};
 use self::fan_out::FanOut;
 use self::guard::Guard;
+use self::locality::SequenceStart;
 use self::peek::Peek;
 use self::reading::{Intent, Reader, Reading};
 use self::reply::Shape;
@@ -44,7 +45,7 @@ use crate::fleet::{Fleet, Routing};
 use crate::listen::{Drain, Peer, Service};
 use crate::protocol::grpc;
 use crate::protocol::inflate::Encoding;
-use crate::schedule::{Demand, Reason, Tie};
+use crate::schedule::{Demand, Reason};
 use crate::upstream::RequestBody;
 
 /// For all bodies that an `api` holds. One more of up to `limits.inspect` may come on top.
@@ -138,7 +139,10 @@ impl Client {
         }
 
         let upstream = delivery.upstream;
-        if matches!(reading.intent, Intent::Change(..) | Intent::CudaStatus(..) | Intent::ListModels) {
+        if matches!(
+            reading.intent,
+            Intent::Change(..) | Intent::Configure(..) | Intent::CudaStatus(..) | Intent::ListModels
+        ) {
             let family = if reading.is_for_all_models() { candidates.family(upstream) } else { vec![upstream] };
             let named = affinity::demand(&head.headers, &settings.affinity, inventory, &family)?;
             return Box::pin(FanOut { delivery, family }.perform(reading.intent, &head, named)).await;
@@ -168,9 +172,10 @@ async fn forward(
     follows_a_region: bool,
 ) -> Result<Response<ProxyBody>, Failure> {
     let (upload, is_grpc) = (request.body_mut().witness(), delivery.kind == Kind::Grpc);
+    let mut start = SequenceStart::of(delivery.wanted.tie, &delivery.upstream.dispatcher);
     let (lease, answered) = delivery.send(request).await?;
 
-    let (worker, device) = (lease.posting().number, lease.posting().device_header.clone());
+    let device = lease.posting().device_header.clone();
     let reason = match (lease.reason(), delivery.wanted.demand) {
         (Reason::Sequence, _) => Reason::Sequence,
         _ if follows_a_region => Reason::Region,
@@ -189,11 +194,8 @@ async fn forward(
         (Ok(response), _) => ProxyBody::relay(response, lease, is_grpc, upload.strong_count() > 0),
         (Err(failure), _) => reply::failure(&failure, Shape::of(is_grpc, delivery.upstream.config.api)),
     };
-    // A sequence that did not start must not hold up a drain.
-    let has_failed =
-        !response.status().is_success() || grpc::status_of(response.headers()).is_some_and(|status| status != 0);
-    if let (Some(Tie::Sequence { key, starts: true, .. }), true) = (delivery.wanted.tie, has_failed) {
-        let _ = delivery.upstream.dispatcher.adopt(Tie::Sequence { key, starts: false, ends: true }, worker);
+    if response.status().is_success() && grpc::status_of(response.headers()).is_none_or(|status| status == 0) {
+        start.succeeded();
     }
     headers::add_placement(response.headers_mut(), device, reason);
     Ok(match delivery.guard {

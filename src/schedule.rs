@@ -263,6 +263,10 @@ impl<W> Scheduler<W> {
         self.ties.adopt(now, &self.pool, tie, worker)
     }
 
+    pub fn undo_start(&mut self, now: Instant, key: u64) {
+        self.ties.undo_start(now, key);
+    }
+
     pub fn has_open_sequences(&self, now: Instant, worker: usize) -> bool {
         self.ties.has_open_sequences(now, &self.pool, worker)
     }

@@ -3,7 +3,7 @@
 use super::field::{Field, Section};
 use super::values::one_of;
 use super::yaml::Node;
-use super::{ConfigError, Document, Place, Supervised, Template};
+use super::{ConfigError, Document, HTTP_PORT, Place, Supervised, Template};
 
 macro_rules! presets {
     ($($name:literal),*) => { [$(($name, include_str!(concat!("../../presets/", $name, ".yaml")))),*] };
@@ -52,10 +52,8 @@ impl Preset {
                 missing.extend(add);
             }
         }
-        let is_script =
-            own.first().is_some_and(|program| SHELLS.contains(&program.rsplit('/').next().unwrap_or_default()))
-                && own.get(1).is_some_and(|flags| flags.starts_with('-') && flags.ends_with('c'));
-        if is_script && !missing.is_empty() && !own.iter().any(|word| word == "$@") {
+        let script = position_of_a_script(&worker.command);
+        if script.is_some() && !missing.is_empty() && !own.iter().any(|word| word == "$@") {
             let flags: Vec<_> = missing.iter().map(|word| word.show(&|_| None)).collect();
             return Err(command.error(format!(
                 "the preset adds `{}` at the end, where a shell's script would not pass it on; write those flags \
@@ -64,12 +62,27 @@ impl Preset {
             )));
         }
         // A script's first argument is its name.
-        if is_script && worker.command.len() == 3 && !missing.is_empty() {
+        if script == Some(worker.command.len() - 1) && !missing.is_empty() {
             worker.command.extend(worker.command.first().cloned());
         }
         worker.command.extend(missing);
+        if !worker.ports().contains(HTTP_PORT)
+            && !own.iter().any(|word| word.contains("$port") || word.contains("${port}"))
+        {
+            return Err(command.error(
+                "this sets a port of its own, which gpulb would not know; leave it to the preset, or write {port}",
+            ));
+        }
         Ok(())
     }
+}
+
+/// The word after a shell's `-c`.
+fn position_of_a_script(command: &[Template]) -> Option<usize> {
+    let mut words = command.iter().map(|word| word.render(&|_| None)).enumerate();
+    words.find(|(_, word)| word.rsplit('/').next().is_some_and(|program| SHELLS.contains(&program)))?;
+    let mut options = words.take_while(|(_, word)| word.starts_with('-') || word == "pipefail");
+    options.find(|(_, word)| !word.starts_with("--") && word.ends_with('c')).map(|(position, _)| position + 1)
 }
 
 /// So that `--a=b`, `--a b` and either of them inside a script all look alike.

@@ -24,11 +24,13 @@ pub enum Alarm {
     Broke,
     /// It fails its requests while its peers succeed.
     Failing,
+    /// It may have missed a change that its peers were told.
+    Behind,
 }
 
 /// Leases hold it, so a late event cannot touch the worker's successor.
 pub struct Generation {
-    pub endpoint: Endpoint,
+    pub endpoint: Arc<Endpoint>,
     alarms: mpsc::Sender<Alarm>,
     was_heard: AtomicBool,
     pub client_waits: ClientWaits,
@@ -38,7 +40,7 @@ pub struct Generation {
 }
 
 impl Generation {
-    pub fn new(endpoint: Endpoint) -> (Arc<Self>, mpsc::Receiver<Alarm>) {
+    pub fn new(endpoint: Arc<Endpoint>) -> (Arc<Self>, mpsc::Receiver<Alarm>) {
         // Each alarm takes the worker out, so hardly a second can follow before the first is read.
         let (alarms, raised) = mpsc::channel(4);
         let generation = Self {

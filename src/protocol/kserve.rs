@@ -36,6 +36,18 @@ pub struct Admin {
     name: Option<String>,
 }
 
+impl Admin {
+    /// Only a load is ever big: it may carry the model's files.
+    pub fn is_a_load(&self) -> bool {
+        self.verb == Verb::Load
+    }
+
+    /// Over HTTP the path says the rest.
+    pub fn needs_its_body(&self, is_grpc: bool) -> bool {
+        is_grpc || self.verb == Verb::Register(Memory::Cuda)
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Verb {
     Register(Memory),

@@ -46,10 +46,11 @@ pub fn read_json(path: &str, body: &[u8]) -> Findings {
     Findings { model, prompt: system.into_iter().chain(prompt).collect(), is_incomplete: read == Err(Stop::Incomplete) }
 }
 
-/// `multipart/form-data`, as audio and images are sent. Its first line is the boundary.
+/// `multipart/form-data`, as audio and images are sent. Its first line with two hyphens is the boundary.
 pub fn read_form(body: &[u8]) -> Findings {
     let model = || {
-        let boundary = [b"\r\n", &body[..memmem::find(body, b"\r\n")?]].concat();
+        let opening = body.split(|byte| *byte == b'\n').find(|line| line.starts_with(b"--"))?;
+        let boundary = [b"\r\n", opening.trim_ascii_end()].concat();
         let mut start = 0;
         memmem::find_iter(body, &boundary).find_map(|end| {
             let part = &body[std::mem::replace(&mut start, end + boundary.len())..end];

@@ -24,6 +24,9 @@ pub trait Visitor {
 #[derive(Debug)]
 pub struct Malformed;
 
+/// Keys, lengths and numbers. No real request comes near, and each costs far more than a skipped byte.
+const MOST_VARINTS: u32 = 1 << 18;
+
 #[derive(Clone, Copy, Default)]
 struct Varint {
     value: u64,
@@ -58,6 +61,7 @@ pub struct Walker {
     at: u64,
     state: State,
     varint: Varint,
+    varints: u32,
     path: Vec<u32>,
     /// Where each entered field ends.
     ends: Vec<u64>,
@@ -70,8 +74,13 @@ impl Walker {
         if let State::Skipping { until } = self.state { until } else { self.at }
     }
 
+    /// It then takes no more.
+    pub fn is_exhausted(&self) -> bool {
+        self.varints >= MOST_VARINTS
+    }
+
     pub fn feed(&mut self, mut bytes: &[u8], visitor: &mut impl Visitor) -> Result<(), Malformed> {
-        while let Some(first) = bytes.first() {
+        while let Some(first) = bytes.first().filter(|_| !self.is_exhausted()) {
             let taken = match self.state {
                 State::Skipping { until } | State::Keeping { until } => {
                     (until - self.at).min(bytes.len() as u64) as usize
@@ -84,6 +93,7 @@ impl Walker {
                 State::Keeping { .. } => self.kept.extend_from_slice(&bytes[..taken]),
                 _ => {
                     if let Some(value) = self.varint.push(*first)? {
+                        self.varints += 1;
                         self.state = self.after(value, visitor)?;
                     }
                 }

@@ -96,7 +96,7 @@ pub enum Knowledge {
     Probable,
     /// There is no more to learn, which is also so of a malformed message.
     Complete,
-    /// It inflates to more than the limit before it tells.
+    /// It inflates to more than the limit before it tells, or has absurdly many fields.
     Unobtainable,
 }
 
@@ -104,6 +104,12 @@ struct Reader {
     schema: Schema,
     facts: Facts,
     has_reached_raw_tensors: bool,
+}
+
+impl Reader {
+    fn has_its_name(&self) -> bool {
+        self.schema != Schema::Infer && self.facts.model.is_some()
+    }
 }
 
 impl Visitor for Reader {
@@ -161,12 +167,13 @@ impl Scanner {
 
     pub fn knowledge(&self) -> Knowledge {
         let is_plain = self.prefix.len() == PREFIX_BYTES && self.inflater.is_none();
-        let has_the_name = self.reader.schema != Schema::Infer && self.reader.facts.model.is_some();
+
         match self.conclusion {
+            _ if self.walker.is_exhausted() => Knowledge::Unobtainable,
             Some(conclusion) => conclusion,
             // Usually so from the first chunk on: the last tensor's length reaches the message's end.
             None if is_plain && self.walker.known_until() >= self.length as u64 => Knowledge::Complete,
-            None if self.has_ended() || has_the_name => Knowledge::Complete,
+            None if self.has_ended() || self.reader.has_its_name() => Knowledge::Complete,
             None if self.reader.has_reached_raw_tensors => Knowledge::Probable,
             None => Knowledge::Lacking,
         }
@@ -198,12 +205,13 @@ impl Scanner {
             let allowed = &plain[..plain.len().min(self.allowance)];
             self.allowance -= allowed.len();
             let is_malformed = self.walker.feed(allowed, &mut self.reader).is_err();
-            let Reader { schema, facts, has_reached_raw_tensors } = &self.reader;
-            let has_the_name = *schema != Schema::Infer && facts.model.is_some();
+
             conclusion = match allowed.len() < plain.len() {
-                _ if is_malformed || has_the_name => Some(Knowledge::Complete),
+                _ if is_malformed || self.reader.has_its_name() || self.walker.is_exhausted() => {
+                    Some(Knowledge::Complete)
+                }
                 // Inflating gigabytes of tensors would stall every other request.
-                true if *has_reached_raw_tensors => Some(Knowledge::Complete),
+                true if self.reader.has_reached_raw_tensors => Some(Knowledge::Complete),
                 true => Some(Knowledge::Unobtainable),
                 false => None,
             };

@@ -26,6 +26,10 @@ impl Change {
         matches!(self, Self::RegisterSystem(_) | Self::RegisterCuda(..) | Self::Unregister(..))
     }
 
+    pub fn adds_models(&self) -> bool {
+        matches!(self, Self::Load(_) | Self::Configure)
+    }
+
     pub fn region(&self) -> Option<(Memory, &str)> {
         match self {
             Self::RegisterSystem(name) => Some((Memory::System, name)),

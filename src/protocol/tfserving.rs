@@ -1,6 +1,7 @@
 //! TensorFlow Serving's REST and gRPC APIs.
 
 use super::decoded;
+use super::protobuf::{Visitor, Walker, Want};
 use super::scan::Schema;
 
 pub const RELOAD_PATH: &str = "/tensorflow.serving.ModelService/HandleReloadConfigRequest";
@@ -18,6 +19,28 @@ pub fn schema_of(path: &str) -> Option<Schema> {
         | ("ModelService", "GetModelStatus") => Some(Schema::NameAt(&[1, 1])),
         _ => None,
     }
+}
+
+/// The names in a reload's `config.model_config_list`.
+pub fn models_in_reload(message: &[u8]) -> Vec<String> {
+    struct Names(Vec<String>);
+    impl Visitor for Names {
+        fn want(&mut self, path: &[u32], _: u64) -> Want {
+            match path {
+                [1] | [1, 1] | [1, 1, 1] => Want::Enter,
+                [1, 1, 1, 1] => Want::Keep,
+                _ => Want::Skip,
+            }
+        }
+
+        fn kept(&mut self, _: &[u32], name: &[u8]) {
+            self.0.push(String::from_utf8_lossy(name).into_owned());
+        }
+    }
+    let mut names = Names(Vec::new());
+    // What is wrong with a malformed one is for the worker to say.
+    let _ = Walker::default().feed(message, &mut names);
+    names.0
 }
 
 /// A reload that fails is answered with gRPC's OK, and the error in its message.

@@ -6,6 +6,7 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use http::{HeaderValue, Response, StatusCode, request};
 use http_body_util::{BodyExt, Full};
+use tokio::sync::OwnedMutexGuard;
 
 use super::body::ProxyBody;
 use super::delivery::Delivery;
@@ -16,7 +17,7 @@ use crate::failure::{Code, Failure};
 use crate::fleet::Upstream;
 use crate::protocol::shared::Change;
 use crate::protocol::{kserve, openai};
-use crate::replicas::{Answer, Call, Entry, QUICK_CALL, Replicas};
+use crate::replicas::{Answer, Call, Entry, QUICK_CALL, Replicas, already_registered};
 use crate::schedule::{Demand, Reason};
 
 /// An upstream that is slower is listed by its `match.models` alone.
@@ -52,6 +53,7 @@ impl<'a> FanOut<'a> {
                 self.change(change, *call, Some(named)).await
             }
             (Intent::Change(change, call), _) => self.change(change, *call, None).await,
+            (Intent::Configure(_, call), _) => self.change(Change::Configure, *call, None).await,
             (Intent::CudaStatus(name, call), _) => self.cuda_status(name, *call).await,
             _ => self.list_models(head).await,
         }
@@ -60,27 +62,38 @@ impl<'a> FanOut<'a> {
     async fn change(
         mut self,
         change: Change,
-        call: Call,
+        mut call: Call,
         named: Option<DeviceSet>,
     ) -> Result<Response<ProxyBody>, Failure> {
         let device = match &change {
             Change::RegisterCuda(name, device_id) => Some(self.device_of(name, *device_id, named)?),
             _ => None,
         };
+        if let Some((_, name)) = change
+            .region()
+            .filter(|(_, name)| self.family.iter().any(|upstream| upstream.replicas.cuda_region(name).is_some()))
+        {
+            return Err(already_registered(name));
+        }
         self.family.retain(|upstream| device.is_none_or(|slot| upstream.devices.contains(slot)));
-        self.family.sort_by_key(|upstream| !upstream.replicas.has_a_worker_for(&change, device));
-        if self.family.first().is_some_and(|upstream| !upstream.replicas.has_a_worker_for(&change, device)) {
+        call.host = self.delivery.host.clone();
+        let entry = Entry::new(change, call, device);
+        self.family.sort_by_key(|upstream| !upstream.replicas.has_a_worker_for(&entry));
+        if self.family.first().is_some_and(|upstream| !upstream.replicas.has_a_worker_for(&entry)) {
             self.wait_for_a_worker(device).await?;
         }
-        let all = self.family.iter().map(|upstream| upstream.replicas.clone()).collect();
-        // In a task of its own, since a client that leaves must not leave the workers unlike each other.
-        let applied = tokio::spawn(apply_to_all(all, change, call, device, self.delivery.thread));
-        let applied = self
-            .delivery
-            .in_time(applied)
-            .await
-            .ok_or_else(|| self.delivery.deadline.failure("while the workers were at it, and they go on"))?;
-        let mut response = respond(applied.map_err(|error| Code::WorkerFailed.because(error.to_string()))??)?;
+        let all: Vec<_> = self.family.iter().map(|upstream| upstream.replicas.clone()).collect();
+        let thread = self.delivery.thread;
+        let applying = async {
+            let turn = all.first()?.turn(&entry.change).await;
+            // Once begun it has a task of its own, since a client that leaves must not leave the workers unlike each other.
+            tokio::spawn(apply_to_all(all, turn, entry, thread)).await.ok()
+        };
+        let applied = self.delivery.in_time(applying).await;
+        let applied = applied.ok_or_else(|| {
+            self.delivery.deadline.failure("before the workers were done; if they had begun, they go on")
+        })?;
+        let mut response = respond(applied.unwrap_or_else(|| Err(unreached()))?)?;
         if let Some(slot) = device {
             let id = self.delivery.proxy.fleet.gpus.inventory.devices()[slot].id;
             headers::add_placement(response.headers_mut(), id.to_string().try_into().ok(), Reason::Region);
@@ -103,6 +116,7 @@ impl<'a> FanOut<'a> {
         let is_served = |slot: usize| self.family.iter().any(|upstream| upstream.devices.contains(slot));
         match slots.as_slice() {
             [slot] if is_served(*slot) => Ok(*slot),
+            _ if named.is_some() => Err(Code::BadAffinity.because(format!("the affinity header must name the one GPU that holds region {region:?}"))),
             _ => Err(Code::BadAffinity.because(format!(
                 "region {region:?} has device_id {device_id}, which does not name one GPU with a worker; give the index \
                  that nvidia-smi shows, or name the one GPU in the affinity header. The GPUs with workers are: {}",
@@ -177,28 +191,29 @@ impl<'a> FanOut<'a> {
 /// Only the first upstream must have a worker now. The others' workers catch up as they start.
 async fn apply_to_all(
     all: Vec<Arc<Replicas>>,
-    change: Change,
-    call: Call,
-    device: Option<usize>,
+    first_turn: OwnedMutexGuard<()>,
+    entry: Arc<Entry>,
     thread: usize,
 ) -> Result<Answer, Failure> {
-    let mut accepted = None;
+    let (mut first_turn, mut answer) = (Some(first_turn), None);
     for (position, replicas) in all.iter().enumerate() {
-        match replicas.apply(Entry::new(change.clone(), call.clone(), device), thread, position > 0).await {
+        let turn = if let Some(turn) = first_turn.take() { turn } else { replicas.turn(&entry.change).await };
+        match replicas.apply(turn, &entry, thread, position > 0).await {
             Ok(None) => {}
-            Ok(Some(answer)) if answer.objection().is_none() => accepted = accepted.or(Some(answer)),
+            Ok(Some(accepted)) if accepted.objection().is_none() => answer = answer.or(Some(accepted)),
             refused => {
-                if let Some((memory, name)) = change.region() {
-                    let (undo, call) =
-                        (Change::Unregister(memory, Some(name.to_owned())), call.unregistering(memory, name));
+                if let Some(undoing) = entry.undoing() {
                     for earlier in &all[..position] {
-                        let _ = earlier.apply(Entry::new(undo.clone(), call.clone(), device), thread, true).await;
+                        let _ = earlier.apply(earlier.turn(&undoing.change).await, &undoing, thread, true).await;
                     }
                 }
-                accepted = refused?;
-                break;
+                return refused?.ok_or_else(unreached);
             }
         }
     }
-    accepted.ok_or_else(|| Code::WorkerFailed.because("no worker could be reached; try again"))
+    answer.ok_or_else(unreached)
+}
+
+fn unreached() -> Failure {
+    Code::WorkerFailed.because("no worker could be reached; try again")
 }

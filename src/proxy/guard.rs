@@ -15,7 +15,7 @@ use http_body_util::BodyExt;
 use parking_lot::Mutex;
 
 use super::body::ProxyBody;
-use super::peek::{FREE_BYTES, too_much_to_inspect};
+use super::peek::{FREE_BYTES, INFLATING_STEP, too_much_to_inspect};
 use super::{locality, refusal, reply};
 use crate::dispatch::{Dispatcher, Posting};
 use crate::failure::{Code, Failure};
@@ -28,7 +28,7 @@ use crate::schedule::Refusal;
 use crate::upstream::RequestBody;
 
 /// Each piece keeps a read buffer alive, however small it is.
-const MOST_HELD_PIECES: usize = 64;
+const MOST_HELD_PIECES: usize = 128;
 
 /// What a stream's upload and its response share.
 pub(super) struct Guard {
@@ -47,6 +47,7 @@ struct Upload {
     limit: usize,
     message: Scanner,
     standing: Standing,
+    unread: Bytes,
     held: Vec<Bytes>,
     passed: VecDeque<Bytes>,
 }
@@ -80,6 +81,7 @@ impl Guard {
             limit,
             message,
             standing: Standing::Held,
+            unread: Bytes::new(),
             held: Vec::new(),
             passed: VecDeque::new(),
         };
@@ -172,12 +174,20 @@ impl Body for Upload {
             if let Some(refusal) = self.guard.refusal.get() {
                 return Poll::Ready((self.standing == Standing::Leaving).then(|| Err(refusal.clone())));
             }
-            match ready!(Pin::new(&mut self.body).poll_frame(cx)).transpose()?.map(Frame::into_data) {
-                Some(Ok(chunk)) => {
-                    if let Err(refusal) = self.take(chunk) {
-                        self.guard.refusal.get_or_init(|| refusal);
-                    }
+            if !self.unread.is_empty() {
+                let most = self.unread.len().min(if self.encoding.is_some() { INFLATING_STEP } else { usize::MAX });
+                let step = self.unread.split_to(most);
+                if let Err(refusal) = self.take(step) {
+                    self.guard.refusal.get_or_init(|| refusal);
                 }
+                if self.unread.is_empty() {
+                    continue;
+                }
+                cx.waker().wake_by_ref();
+                return Poll::Pending;
+            }
+            match ready!(Pin::new(&mut self.body).poll_frame(cx)).transpose()?.map(Frame::into_data) {
+                Some(Ok(chunk)) => self.unread = chunk,
                 // A message that was cut short is the worker's to refuse.
                 None if !self.held.is_empty() => self.passed = std::mem::take(&mut self.held).into(),
                 end => return Poll::Ready(end.and_then(Result::err).map(Ok)),

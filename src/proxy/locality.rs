@@ -7,6 +7,7 @@ use http::HeaderMap;
 
 use super::reading::Intent;
 use crate::device::Inventory;
+use crate::dispatch::Dispatcher;
 use crate::failure::{Code, Failure};
 use crate::fleet::Upstream;
 use crate::protocol::scan::Facts;
@@ -44,8 +45,9 @@ pub(super) fn of(
     // Neither a region nor a sequence can move.
     let strict = if let Demand::Prefer(devices) = named { Demand::Only(devices) } else { named };
     let Some((name, slot)) = regions.first() else {
-        let demand = if sequence.is_some() { strict } else { named };
-        return Ok(Locality { demand, tie: sequence.or(session), follows_a_region: false });
+        let holders = upstream.replicas.devices_with(&facts.regions).filter(|_| named == Demand::Any);
+        let demand = holders.map_or(if sequence.is_some() { strict } else { named }, Demand::Only);
+        return Ok(Locality { demand, tie: sequence.or(session), follows_a_region: holders.is_some() });
     };
     let at = |name: &str, slot: usize| format!("region {name:?} is on GPU {}", inventory.devices()[slot].id);
     let holders: Vec<_> =
@@ -77,4 +79,23 @@ pub(super) fn cuda_regions<'a>(facts: &'a Facts, replicas: &Replicas) -> Vec<(&'
 pub(super) fn sequence(facts: &Facts) -> Option<Tie> {
     let key = KEYS.hash_one((&facts.model, facts.sequence.as_ref()?));
     Some(Tie::Sequence { key, starts: facts.starts, ends: facts.ends })
+}
+
+/// Takes a sequence's start back if it fails in any way.
+pub(super) struct SequenceStart<'a>(Option<(u64, &'a Dispatcher)>);
+
+impl<'a> SequenceStart<'a> {
+    pub fn of(tie: Option<Tie>, dispatcher: &'a Dispatcher) -> Self {
+        Self(if let Some(Tie::Sequence { key, starts: true, .. }) = tie { Some((key, dispatcher)) } else { None })
+    }
+
+    pub fn succeeded(&mut self) {
+        self.0 = None;
+    }
+}
+
+impl Drop for SequenceStart<'_> {
+    fn drop(&mut self) {
+        self.0.iter().for_each(|(key, dispatcher)| dispatcher.undo_start(*key));
+    }
 }

@@ -12,12 +12,15 @@ use http_body_util::BodyExt;
 use crate::budget::Share;
 use crate::config::Limits;
 use crate::failure::{Code, Failure};
+use crate::protocol::grpc::PREFIX_BYTES;
 use crate::protocol::inflate::{Encoding, Inflater};
 use crate::protocol::scan::{Facts, Knowledge, Scanner, Schema};
 use crate::upstream::RequestBody;
 
 /// Any request may hold this much, as it may in a connection's buffers.
 pub(super) const FREE_BYTES: usize = 256 << 10;
+/// Of compressed input, between two chances for other requests to run. It inflates to 4 MiB at the most.
+pub(super) const INFLATING_STEP: usize = 4 << 10;
 const ASK_FOR_ROOM_EVERY: Duration = Duration::from_millis(10);
 
 pub(super) struct Peek {
@@ -26,7 +29,7 @@ pub(super) struct Peek {
     first: Bytes,
     /// All that is held, once there is a second chunk.
     joined: Vec<u8>,
-    inflated_bytes: usize,
+    copied_bytes: usize,
     has_ended: bool,
     share: Share,
     pub limit: usize,
@@ -51,10 +54,19 @@ pub(super) struct Text<'a> {
     pub is_whole: bool,
 }
 
+impl<'a> Text<'a> {
+    pub fn whole(self, most: usize) -> Result<Cow<'a, [u8]>, Failure> {
+        let message = || {
+            format!("gpulb holds such a request whole, and takes at most {} of it; send less", ByteSize(most as u64))
+        };
+        if self.is_whole { Ok(self.bytes) } else { Err(Code::TooLarge.because(message())) }
+    }
+}
+
 pub(super) fn too_much_to_inspect(limit: usize) -> Failure {
     Code::TooLarge.because(format!(
-        "routing this request would mean holding over {} of it (limits.inspect); send tensors as raw bytes, send \
-         less, or raise the limit",
+        "routing this request would mean holding over {} of it (limits.inspect); send tensors as raw bytes, \
+         put `model` first, or raise the limit",
         ByteSize(limit as u64)
     ))
 }
@@ -62,7 +74,7 @@ pub(super) fn too_much_to_inspect(limit: usize) -> Failure {
 impl Peek {
     pub fn new(body: RequestBody, share: Share, limits: &Limits) -> Self {
         let (has_ended, limit, patience) = (body.is_end_stream(), limits.inspect, limits.stall_timeout);
-        Self { body, first: Bytes::new(), joined: Vec::new(), inflated_bytes: 0, has_ended, share, limit, patience }
+        Self { body, first: Bytes::new(), joined: Vec::new(), copied_bytes: 0, has_ended, share, limit, patience }
     }
 
     pub fn into_body(self) -> RequestBody {
@@ -81,18 +93,22 @@ impl Peek {
 
     /// Up to `most` bytes of the body as it was before compression. A corrupt one just ends.
     pub async fn text(&mut self, encoding: Option<Encoding>, most: usize) -> Result<Text<'_>, Failure> {
-        let Some(mut inflater) = encoding.map(Inflater::new) else {
-            while self.held().len() <= most && self.read_more().await? {}
-            let held = self.held();
-            return Ok(Text { bytes: held[..held.len().min(most)].into(), is_whole: held.len() <= most });
-        };
-        let (mut text, mut fed) = (Vec::new(), 0);
+        if let Some(encoding) = encoding {
+            return self.inflate(encoding, 0, most).await;
+        }
+        while self.held().len() <= most && self.read_more().await? {}
+        let held = self.held();
+        Ok(Text { bytes: held[..held.len().min(most)].into(), is_whole: held.len() <= most })
+    }
+
+    async fn inflate(&mut self, encoding: Encoding, mut fed: usize, most: usize) -> Result<Text<'static>, Failure> {
+        let (mut inflater, mut text, charged) = (Inflater::new(encoding), Vec::new(), self.copied_bytes);
         while text.len() <= most && (fed < self.held().len() || self.read_more().await?) {
             if fed > self.limit {
                 return Err(too_much_to_inspect(self.limit));
             }
-            // In steps, so that the budget is asked and other requests get their turn.
-            let step = &self.held()[fed..self.held().len().min(fed + (4 << 10))];
+
+            let step = &self.held()[fed..self.held().len().min(fed + INFLATING_STEP)];
             fed += step.len();
             let inflated = inflater.feed(step, |plain| {
                 text.extend_from_slice(plain);
@@ -101,10 +117,13 @@ impl Peek {
             if inflated.is_err() {
                 break;
             }
-            self.inflated_bytes = text.len();
+            self.copied_bytes = charged + text.len();
             self.make_room().await?;
-            tokio::task::consume_budget().await;
+            if text.len() > FREE_BYTES {
+                tokio::task::yield_now().await;
+            }
         }
+        self.copied_bytes = charged;
         let is_whole = text.len() <= most;
         text.truncate(most);
         Ok(Text { bytes: text.into(), is_whole })
@@ -115,43 +134,48 @@ impl Peek {
         let (mut scanner, mut fed) = (Scanner::new(schema, encoding, self.limit), 0);
         loop {
             // No further than the limit, so that the answer does not depend on how the body was cut.
-            fed += scanner.feed(&self.held()[fed..self.held().len().min(self.limit)]);
+            let step_end = if encoding.is_some() { self.limit.min(fed + INFLATING_STEP) } else { self.limit };
+            fed += scanner.feed(&self.held()[fed..self.held().len().min(step_end)]);
             match (scanner.knowledge(), fed >= self.limit) {
                 (Knowledge::Complete, _) => return Ok((scanner.facts().clone(), true)),
                 (Knowledge::Probable, true) => return Ok((scanner.facts().clone(), false)),
                 (Knowledge::Unobtainable, _) | (Knowledge::Lacking, true) => {
                     return Err(too_much_to_inspect(self.limit));
                 }
+                _ if fed < self.held().len() => tokio::task::yield_now().await,
                 _ if !self.read_more().await? => return Ok((scanner.facts().clone(), true)),
                 _ => {}
             }
         }
     }
 
-    /// The first gRPC message, uncompressed. `None` if it cannot be read.
-    pub async fn message(&mut self, encoding: Option<Encoding>) -> Result<Option<Vec<u8>>, Failure> {
-        let limit = self.limit;
-        let Text { bytes, is_whole: true } = self.text(None, limit).await? else {
-            return Err(too_much_to_inspect(limit));
+    /// Of a body that is held whole: its JSON or its one gRPC message, uncompressed. `None` if there is none.
+    pub async fn message(
+        &mut self,
+        is_grpc: bool,
+        encoding: Option<Encoding>,
+        most: usize,
+    ) -> Result<Option<Vec<u8>>, Failure> {
+        let (start, is_compressed) = match self.held().split_first_chunk::<PREFIX_BYTES>() {
+            _ if !is_grpc => (0, encoding.is_some()),
+            Some(([compressed, length @ ..], payload)) if u32::from_be_bytes(*length) as usize == payload.len() => {
+                (PREFIX_BYTES, *compressed != 0 && !payload.is_empty())
+            }
+            _ => return Ok(None),
         };
-        let Some(([compressed, length @ ..], payload)) = bytes.split_first_chunk::<5>() else { return Ok(None) };
-        if u32::from_be_bytes(*length) as usize != payload.len() {
-            return Ok(None);
-        }
-        if *compressed == 0 || payload.is_empty() {
-            return Ok(Some(payload.to_vec()));
-        }
-        let (Some(mut inflater), mut message) = (encoding.map(Inflater::new), Vec::new()) else { return Ok(None) };
-        let inflated = inflater.feed(payload, |plain| {
-            message.extend_from_slice(plain);
-            if message.len() > limit { Break(()) } else { Continue(()) }
-        });
-        if message.len() > limit { Err(too_much_to_inspect(limit)) } else { Ok(inflated.ok().map(|()| message)) }
+        Ok(match encoding {
+            _ if !is_compressed => Some(self.held()[start..].to_vec()),
+            // Nothing is what a corrupt stream may inflate to, and it would mean every region.
+            Some(encoding) => Some(self.inflate(encoding, start, most).await?.whole(most)?.into_owned())
+                .filter(|message| !message.is_empty()),
+            None => None,
+        })
     }
 
-    /// Counts a copy of the body that the caller keeps for as long as this lives.
+    /// Counts a copy of the body, which the caller drops no later than the body.
     pub async fn charge(&mut self, bytes: usize) -> Result<(), Failure> {
-        self.inflated_bytes = self.inflated_bytes.max(bytes);
+        self.joined.extend_from_slice(&std::mem::take(&mut self.first));
+        self.copied_bytes += bytes;
         self.make_room().await
     }
 
@@ -192,7 +216,7 @@ impl Peek {
     }
 
     async fn make_room(&mut self) -> Result<(), Failure> {
-        let (needed, mut asked) = ((self.held().len() + self.inflated_bytes).saturating_sub(FREE_BYTES), None);
+        let (needed, mut asked) = ((self.held().len() + self.copied_bytes).saturating_sub(FREE_BYTES), None);
         while needed > 0 && !self.share.cover_or_overdraw(needed) {
             if asked.get_or_insert_with(Instant::now).elapsed() >= self.patience {
                 return Err(Code::QueueTimeout

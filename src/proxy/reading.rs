@@ -16,6 +16,8 @@ use crate::schedule::Prefix;
 
 /// A prompt's start is enough to find its cache.
 const PROMPT_BYTES: usize = 1 << 20;
+/// For a change that carries no model.
+const SMALL_CHANGE_BYTES: usize = 64 << 10;
 
 #[derive(Default)]
 pub(super) struct Reading {
@@ -35,6 +37,8 @@ pub(super) enum Intent {
     Prompt(Prefix),
     ListModels,
     Change(Change, Box<Call>),
+    /// A config replaces all of a server's models, so it is for the one upstream that has those in it.
+    Configure(Vec<String>, Box<Call>),
     CudaStatus(Option<String>, Box<Call>),
 }
 
@@ -43,12 +47,11 @@ impl Reading {
         Self { model, intent: Intent::Plain }
     }
 
-    /// Whether it concerns every upstream that stands in for one server. A model config replaces a
-    /// server's models, so it is for one upstream.
+    /// Whether it concerns every upstream that stands in for one server.
     pub fn is_for_all_models(&self) -> bool {
         match &self.intent {
             Intent::ListModels | Intent::CudaStatus(..) => true,
-            Intent::Change(change, _) => self.model.is_none() && *change != Change::Configure,
+            Intent::Change(..) => self.model.is_none(),
             _ => false,
         }
     }
@@ -88,10 +91,20 @@ impl Reader<'_> {
                 Ok(Reading { model, intent: Intent::Infer { facts, has_more: is_stream || !is_complete } })
             }
             Route::Admin(admin) => {
-                let Some(call) = self.whole().await? else { return Ok(Reading::default()) };
-                let (model, meaning) = kserve::read_admin(admin, self.is_grpc, &call.body);
+                let most = if admin.is_a_load() { self.peek.limit } else { self.peek.limit.min(SMALL_CHANGE_BYTES) };
+                let call = self.whole(most).await?;
+                let message = if admin.needs_its_body(self.is_grpc) {
+                    self.peek.message(self.is_grpc, encoding, most).await?
+                } else {
+                    Some(Vec::new())
+                };
+                let Some(message) = message else { return Ok(Reading::default()) };
+                let (model, meaning) = kserve::read_admin(admin, self.is_grpc, &message);
                 let intent = match meaning {
                     Meaning::Plain => Intent::Plain,
+                    Meaning::Change(change @ Change::RegisterCuda(..)) => {
+                        Intent::Change(change, call.with_message(&message).into())
+                    }
                     Meaning::Change(change) => Intent::Change(change, call),
                     Meaning::CudaStatus(name) => Intent::CudaStatus(name, call),
                 };
@@ -124,8 +137,9 @@ impl Reader<'_> {
             return Ok(Reading::about(tfserving::model_in_path(path)));
         }
         if path == tfserving::RELOAD_PATH {
-            let intent = self.whole().await?.map_or(Intent::Plain, |call| Intent::Change(Change::Configure, call));
-            return Ok(Reading { model: None, intent });
+            let (limit, call) = (self.peek.limit, self.whole(self.peek.limit).await?);
+            let message = self.peek.message(true, encoding, limit).await?.unwrap_or_default();
+            return Ok(Reading { model: None, intent: Intent::Configure(tfserving::models_in_reload(&message), call) });
         }
         match tfserving::schema_of(path).filter(|_| needs_model) {
             Some(schema) => Ok(Reading::about(self.peek.scan(schema, encoding).await?.0.model)),
@@ -158,7 +172,10 @@ impl Reader<'_> {
             if model.is_some() || !needs_model || text.is_whole || !found.is_incomplete {
                 let prefix = Prefix::of(
                     model.as_deref().unwrap_or_default(),
-                    found.prompt.into_iter().map(|part| &text.bytes[part]),
+                    found
+                        .prompt
+                        .into_iter()
+                        .map(|part| &text.bytes[part.start..part.end.min(part.start + PROMPT_BYTES)]),
                 );
                 return Ok(Reading { model, intent: prefix.map_or(Intent::Plain, Intent::Prompt) });
             }
@@ -168,19 +185,9 @@ impl Reader<'_> {
         }
     }
 
-    async fn whole(&mut self) -> Result<Option<Box<Call>>, Failure> {
-        let (encoding, limit) = (self.encoding(), self.peek.limit);
-        let call = if self.is_grpc {
-            self.peek.message(encoding).await?.map(|message| Call::new(self.head, true, &message))
-        } else {
-            let text = self.peek.text(encoding, limit).await?;
-            Some(Call::new(
-                self.head,
-                false,
-                &text.is_whole.then_some(text.bytes).ok_or_else(|| too_much_to_inspect(limit))?,
-            ))
-        };
-        self.peek.charge(call.as_ref().map_or(0, Call::size)).await?;
-        Ok(call.map(Box::new))
+    async fn whole(&mut self, most: usize) -> Result<Box<Call>, Failure> {
+        let text = self.peek.text(None, most).await?;
+        let call = Call::new(self.head, self.is_grpc, &text.whole(most)?);
+        self.peek.charge(call.size()).await.map(|()| call.into())
     }
 }

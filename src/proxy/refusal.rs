@@ -64,7 +64,7 @@ impl Delivery<'_> {
             causes.join(", ")
         };
         let advice = match self.wanted.demand {
-            Demand::Only(_) => "name another GPU, or send `x-gpu-affinity-mode: prefer` if the data can move",
+            Demand::Only(_) => "try again when it is back, or with the data on another GPU",
             _ => "send it to another host, or try again later",
         };
         Code::GpuUnavailable

@@ -3,7 +3,7 @@
 use http::request;
 use http::uri::Authority;
 
-use super::reading::{Reader, Reading};
+use super::reading::{Intent, Reader, Reading};
 use crate::config::Api;
 use crate::failure::{Code, Failure};
 use crate::fleet::{Routing, Upstream};
@@ -41,6 +41,11 @@ impl<'a> Candidates<'a> {
                 Some((_, reading)) => reading,
                 None => reader.read(api, !models.is_empty()).await?,
             };
+            if let Intent::Configure(names, _) = &reading.intent
+                && let Some(owner) = self.owner_of(names)?
+            {
+                return Ok((owner, reading));
+            }
             if models.is_empty()
                 || reading.is_for_all_models()
                 || reading.model.as_ref().is_some_and(|model| models.contains(model))
@@ -50,9 +55,10 @@ impl<'a> Candidates<'a> {
             unknown = unknown.or(reading.model.clone());
             last = Some((api, reading));
         }
-        match unknown {
-            Some(model) => Err(self.unknown_model(&model)),
-            None => Ok((first, reader.read(first.config.api, true).await?)),
+        match (unknown, last) {
+            (Some(model), _) => Err(self.unknown_model(&model)),
+            (None, Some((api, reading))) if api == first.config.api => Ok((first, reading)),
+            (None, _) => Ok((first, reader.read(first.config.api, true).await?)),
         }
     }
 
@@ -71,6 +77,18 @@ impl<'a> Candidates<'a> {
     pub fn claimed_before(&self, chosen: &Upstream) -> Vec<String> {
         let before = self.0.iter().take_while(|upstream| !std::ptr::eq(**upstream, chosen));
         before.flat_map(|upstream| upstream.config.matches.models.clone()).collect()
+    }
+
+    fn owner_of(&self, names: &[String]) -> Result<Option<&'a Upstream>, Failure> {
+        let mut owners =
+            self.0.iter().filter(|upstream| upstream.config.matches.models.iter().any(|model| names.contains(model)));
+        match (owners.next(), owners.next()) {
+            (Some(one), Some(other)) => Err(Code::BadRequest.because(format!(
+                "this config has models of the upstreams {} and {}, and would replace all of either's; send one config for each",
+                one.config.name, other.config.name
+            ))),
+            (owner, _) => Ok(owner.copied()),
+        }
     }
 
     fn unknown_model(&self, model: &str) -> Failure {

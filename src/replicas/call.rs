@@ -4,9 +4,11 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use http::header::{ACCEPT_ENCODING, CONTENT_ENCODING, CONTENT_LENGTH, TRAILER};
+use http::uri::Authority;
 use http::{HeaderMap, Method, Request, StatusCode, Uri, request, response};
 use http_body_util::{BodyExt, Limited};
 
+use crate::config::HostHeader;
 use crate::dispatch::Posting;
 use crate::failure::GrpcStatus;
 use crate::protocol::grpc::{self, PREFIX_BYTES};
@@ -23,8 +25,10 @@ pub struct Call {
     uri: Uri,
     headers: HeaderMap,
     pub is_grpc: bool,
-    /// Uncompressed, and without gRPC's framing.
-    pub body: Bytes,
+    /// As the client named it.
+    pub host: Option<Authority>,
+    /// As the client sent it.
+    body: Bytes,
 }
 
 pub struct Answer {
@@ -42,18 +46,33 @@ impl Call {
     /// Everything is copied, since a slice would keep its connection's whole buffer alive.
     pub fn new(head: &request::Parts, is_grpc: bool, body: &[u8]) -> Self {
         // gpulb reads the answer, and a replay has no deadline.
-        let dropped = [CONTENT_LENGTH, CONTENT_ENCODING, ACCEPT_ENCODING, TRAILER, grpc::ENCODING, grpc::TIMEOUT];
+        let dropped = [CONTENT_LENGTH, ACCEPT_ENCODING, TRAILER, grpc::TIMEOUT];
         let kept = head.headers.iter().filter(|(name, _)| !dropped.contains(name) && *name != "grpc-accept-encoding");
         let headers =
             kept.filter_map(|(name, value)| Some((name.clone(), value.as_bytes().try_into().ok()?))).collect();
         let uri = head.uri.path_and_query().and_then(|target| target.as_str().parse().ok()).unwrap_or_default();
-        Self { method: head.method.clone(), uri, headers, is_grpc, body: Bytes::copy_from_slice(body) }
+        Self { method: head.method.clone(), uri, headers, is_grpc, host: None, body: Bytes::copy_from_slice(body) }
+    }
+
+    /// The same request with another body, uncompressed. Over gRPC it is given its framing.
+    pub fn with_message(&self, message: &[u8]) -> Self {
+        let mut call = Self {
+            body: if self.is_grpc { grpc::frame(message) } else { Bytes::copy_from_slice(message) },
+            ..self.clone()
+        };
+        call.headers.remove(if self.is_grpc { grpc::ENCODING } else { CONTENT_ENCODING });
+        call
+    }
+
+    /// What [`Self::with_message`] was given.
+    pub fn message(&self) -> &[u8] {
+        self.body.get(if self.is_grpc { PREFIX_BYTES } else { 0 }..).unwrap_or_default()
     }
 
     /// The request that takes a registration back, with this one's credentials.
     pub fn unregistering(&self, memory: Memory, region: &str) -> Self {
         let (path, body) = kserve::unregistering(memory, region, self.is_grpc);
-        Self { uri: path.parse().unwrap_or_default(), body: body.into(), ..self.clone() }
+        Self { uri: path.parse().unwrap_or_default(), ..self.with_message(&body) }
     }
 
     pub fn size(&self) -> usize {
@@ -65,8 +84,7 @@ impl Call {
     }
 
     pub async fn send(&self, worker: &Posting, thread: usize, patience: Duration) -> Result<Answer, NoAnswer> {
-        let body = if self.is_grpc { grpc::frame(&self.body) } else { self.body.clone() };
-        let mut request = Request::new(RequestBody::default().preceded_by(body));
+        let mut request = Request::new(RequestBody::default().preceded_by(self.body.clone()));
         (*request.method_mut(), *request.uri_mut(), *request.headers_mut()) =
             (self.method.clone(), self.uri.clone(), self.headers.clone());
         if !self.is_grpc && self.method == Method::POST {
@@ -74,15 +92,15 @@ impl Call {
         }
         let (endpoint, channel) =
             (&worker.generation.endpoint, if self.is_grpc { Channel::Grpc } else { Channel::Http(worker.protocol) });
+        let host =
+            self.host.as_ref().filter(|_| worker.host_header == HostHeader::Keep).unwrap_or(endpoint.address(channel));
         let lost = |cause: String| NoAnswer { cause, may_have_run: true };
         let exchange = async {
-            let response = endpoint.send(thread, channel, endpoint.address(channel), request).await.map_err(
-                |error| match error {
-                    SendError::Unsent(_, obstacle) => NoAnswer { cause: obstacle.to_string(), may_have_run: false },
-                    SendError::Failed(cause, _) => lost(cause),
-                    SendError::Upload(failure) => lost(failure.message),
-                },
-            )?;
+            let response = endpoint.send(thread, channel, host, request).await.map_err(|error| match error {
+                SendError::Unsent(_, obstacle) => NoAnswer { cause: obstacle.to_string(), may_have_run: false },
+                SendError::Failed(cause, _) => lost(cause),
+                SendError::Upload(failure) => lost(failure.message),
+            })?;
             let (head, body) = response.into_parts();
             let body = Limited::new(body, LONGEST_ANSWER).collect().await.map_err(|error| lost(error.to_string()))?;
             Ok(Answer { head, trailers: body.trailers().cloned(), body: body.to_bytes() })

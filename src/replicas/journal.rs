@@ -1,6 +1,7 @@
-//! The changes that a new worker must be told, to be like its peers.
+//! Changes in the order in which a worker must be told them.
 
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
 
 use super::Call;
 use crate::failure::{Code, Failure};
@@ -8,25 +9,35 @@ use crate::protocol::shared::Change;
 
 const MOST_ENTRIES: usize = 16_384;
 const MOST_BYTES: usize = 256 << 20;
-/// Beyond this the oldest setting is forgotten, since settings are never taken back.
-const MOST_SETTINGS: usize = 64;
+/// Of each kind that nothing takes back: settings, unloads and unregistrations. Beyond it the oldest is forgotten.
+const MOST_OF_A_LASTING_KIND: usize = 1024;
 
 pub struct Entry {
     pub change: Change,
     pub call: Call,
     /// The inventory slot of a CUDA region. Anything else is for every worker.
     pub device: Option<usize>,
-    /// No worker has it or will take it.
-    is_void: AtomicBool,
+    /// How many replays in a row have ended with no answer, as when a load kills its worker.
+    pub(super) unanswered: AtomicU32,
 }
 
 impl Entry {
-    pub fn new(change: Change, call: Call, device: Option<usize>) -> Self {
-        Self { change, call, device, is_void: AtomicBool::new(false) }
+    pub fn new(change: Change, call: Call, device: Option<usize>) -> Arc<Self> {
+        Arc::new(Self { change, call, device, unanswered: AtomicU32::new(0) })
     }
 
-    pub(super) fn void(&self) {
-        self.is_void.store(true, Ordering::Relaxed);
+    /// The change that takes a registration back.
+    pub fn undoing(&self) -> Option<Arc<Self>> {
+        let (memory, name) = self.change.region()?;
+        Some(Self::new(
+            Change::Unregister(memory, Some(name.to_owned())),
+            self.call.unregistering(memory, name),
+            self.device,
+        ))
+    }
+
+    pub(super) fn is_for(&self, slots: &[usize]) -> bool {
+        self.device.is_none_or(|slot| slots.contains(&slot))
     }
 
     fn replaces(&self, earlier: &Self) -> bool {
@@ -34,28 +45,22 @@ impl Entry {
     }
 }
 
-/// Oldest first.
-#[derive(Default)]
-pub(super) struct Journal(Vec<Entry>);
+#[derive(Clone, Default)]
+pub(super) struct Journal(pub Vec<Arc<Entry>>);
 
 impl Journal {
-    pub fn entries(&self) -> impl Iterator<Item = &Entry> {
-        self.0.iter().filter(|entry| !entry.is_void.load(Ordering::Relaxed))
-    }
-
     pub fn admit(&self, entry: &Entry) -> Result<(), Failure> {
-        let name = |entry: &Entry| entry.change.region().map(|(_, name)| name.to_owned());
         // No one worker may know both: the earlier region can be on another GPU.
-        if let Some(name) =
-            name(entry).filter(|new| self.entries().any(|old| old.change.region().is_some_and(|(_, old)| old == new)))
+        if let Some((_, name)) = entry.change.region()
+            && self.0.iter().any(|earlier| earlier.change.region().is_some_and(|(_, its_name)| its_name == name))
         {
-            return Err(Code::BadRequest
-                .because(format!("shared memory region {name:?} is already registered; unregister it first")));
+            return Err(already_registered(name));
         }
-        let staying = || self.entries().filter(|earlier| !entry.replaces(earlier));
-        let is_full = staying().count() >= MOST_ENTRIES
-            || staying().chain([entry]).map(|entry| entry.call.size()).sum::<usize>() > MOST_BYTES;
-        if is_full && !matches!(entry.change, Change::Unregister(..)) {
+        let staying = || self.0.iter().filter(|earlier| !entry.replaces(earlier));
+        let bytes = entry.call.size() + staying().map(|earlier| earlier.call.size()).sum::<usize>();
+        if (staying().count() >= MOST_ENTRIES || bytes > MOST_BYTES)
+            && !matches!(entry.change, Change::Unregister(..) | Change::Unload(_))
+        {
             return Err(Code::TooLarge.because(format!(
                 "gpulb keeps {MOST_ENTRIES} regions or models, and 256 MiB of their requests, for workers that restart; \
                  unregister or unload some"
@@ -65,14 +70,34 @@ impl Journal {
     }
 
     /// An unload is kept too, since a new worker may load that model by itself.
-    pub fn record(&mut self, entry: Entry) {
-        self.0.retain(|earlier| !entry.replaces(earlier) && !earlier.is_void.load(Ordering::Relaxed));
-        let mut settings = self.0.iter().enumerate().filter(|(_, earlier)| earlier.change == Change::Setting);
-        if let Some((oldest, _)) = settings.next().filter(|_| settings.count() + 1 >= MOST_SETTINGS) {
-            self.0.remove(oldest);
+    pub fn add(&mut self, entry: &Arc<Entry>) {
+        // A model that is loaded again keeps its place, ahead of those that need it.
+        if let Some(earlier) =
+            self.0.iter_mut().find(|earlier| matches!(entry.change, Change::Load(_)) && earlier.change == entry.change)
+        {
+            *earlier = entry.clone();
+            return;
         }
-        if !matches!(entry.change, Change::Unregister(..)) {
-            self.0.push(entry);
+        self.0.retain(|earlier| !entry.replaces(earlier));
+        if matches!(entry.change, Change::Setting | Change::Unload(_) | Change::Unregister(..)) {
+            let is_alike =
+                |earlier: &Arc<Entry>| std::mem::discriminant(&earlier.change) == std::mem::discriminant(&entry.change);
+            let mut surplus =
+                (self.0.iter().filter(|earlier| is_alike(earlier)).count() + 1).saturating_sub(MOST_OF_A_LASTING_KIND);
+            self.0.retain(|earlier| {
+                let goes = surplus > 0 && is_alike(earlier);
+                surplus -= usize::from(goes);
+                !goes
+            });
         }
+        self.0.push(entry.clone());
     }
+
+    pub fn remove(&mut self, entry: &Arc<Entry>) {
+        self.0.retain(|other| !Arc::ptr_eq(other, entry));
+    }
+}
+
+pub fn already_registered(region: &str) -> Failure {
+    Code::BadRequest.because(format!("shared memory region {region:?} is already registered; unregister it first"))
 }

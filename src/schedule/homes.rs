@@ -18,6 +18,8 @@ pub(super) struct Home {
     pub life: u32,
     /// For a sequence that has not ended.
     pub is_open: bool,
+    /// While a sequence is being started anew: the worker and life that still hold it if that fails.
+    pub before: Option<(usize, u32)>,
 }
 
 /// How many sequences one life of a worker has open, and when one was last heard of.
@@ -63,6 +65,11 @@ impl Homes {
         true
     }
 
+    /// For a sequence that has ended, which must not push an open one out.
+    pub fn forget_first(&mut self, key: u64) {
+        self.table.demote(&key);
+    }
+
     pub fn has_open(&self, now: Instant, worker: usize, life: u32) -> bool {
         let open = self.open.get(worker).copied().flatten();
         open.is_some_and(|open| open.life == life && open.count > 0 && now < open.last_used + ABANDONED_AFTER)
@@ -95,7 +102,7 @@ mod tests {
     #[test]
     fn the_table_is_bounded_expires_and_drops_no_sequence_in_use() {
         let (now, mut homes) = (Instant::now(), Homes::new());
-        let open = Home { worker: 0, life: 0, is_open: true };
+        let open = Home { worker: 0, life: 0, is_open: true, before: None };
         assert!((0..MOST_HOMES as u64).all(|key| homes.set(now, key, open)));
         assert!(!homes.set(now, u64::MAX, open) && homes.set(now, 7, open) && homes.has_open(now, 0, 0));
 

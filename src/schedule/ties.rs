@@ -23,43 +23,72 @@ impl Ties {
 
     /// The demand for the tie's worker. It stays `within` while no worker that could become its home is ready.
     pub fn resolve(&mut self, now: Instant, pool: &Pool, tie: Tie, within: Demand) -> Result<Demand, Refusal> {
-        let is_alive = |home: &Home| pool.workers[home.worker].life == home.life;
-        let is_up = |home: &Home| is_alive(home) && pool.workers[home.worker].is_up();
         let is_within = |home: &Home| pool.workers[home.worker].suits(&within);
-        let (key, known, is_open) = match tie {
+        let is_up = |home: &Home| pool.workers[home.worker].life == home.life && pool.workers[home.worker].is_up();
+        let known = match tie {
             Tie::Session(key) => match self.sessions.get(key).filter(is_up) {
                 // A named GPU outranks the session, for this request only.
                 Some(home) if !is_within(&home) => return Ok(within),
-                home => (key, home, false),
+                home => home,
             },
-            Tie::Sequence { key, starts: true, ends } => {
-                (key, self.sequences.get(key).filter(|home| home.is_open && is_up(home) && is_within(home)), !ends)
+            Tie::Sequence { key, starts: true, .. } => {
+                self.sequences.get(key).filter(|home| home.is_open && is_up(home) && is_within(home))
             }
-            Tie::Sequence { key, ends, .. } => match self.sequences.get(key) {
-                Some(home) if !is_alive(&home) => return Err(Refusal::StateLost),
-                Some(home) if !is_within(&home) => return Err(Refusal::HomeIsElsewhere(home.worker)),
-                home => (key, home, !ends && home.is_none_or(|home| home.is_open)),
-            },
+            Tie::Sequence { key, .. } => self.home_to_go_on_in(pool, key, is_within)?,
         };
         let Some(worker) = known.map(|home| home.worker).or_else(|| self.new_home(pool, &within)) else {
             return Ok(within);
         };
-        let (life, is_sequence) = (pool.workers[worker].life, matches!(tie, Tie::Sequence { .. }));
-        let homes = if is_sequence { &mut self.sequences } else { &mut self.sessions };
-        let is_noted = homes.set(now, key, Home { worker, life, is_open });
-        if is_noted { Ok(Demand::Home { worker, life, is_sequence }) } else { Err(Refusal::TooManySequences) }
+        self.note(now, pool, tie, worker)?;
+        Ok(Demand::Home { worker, life: pool.workers[worker].life, is_sequence: matches!(tie, Tie::Sequence { .. }) })
     }
 
     /// For a sequence in a stream, which is on `worker` already.
     pub fn adopt(&mut self, now: Instant, pool: &Pool, tie: Tie, worker: usize) -> Result<(), Refusal> {
-        let Tie::Sequence { key, starts, ends } = tie else { return Ok(()) };
-        let is_open = match self.sequences.get(key).filter(|_| !starts) {
-            Some(home) if pool.workers[home.worker].life != home.life => return Err(Refusal::StateLost),
-            Some(home) if home.worker != worker => return Err(Refusal::HomeIsElsewhere(home.worker)),
-            home => !ends && home.is_none_or(|home| home.is_open),
+        if let Tie::Sequence { key, starts: false, .. } = tie {
+            self.home_to_go_on_in(pool, key, |home| home.worker == worker)?;
+        }
+        self.note(now, pool, tie, worker)
+    }
+
+    fn home_to_go_on_in(
+        &self,
+        pool: &Pool,
+        key: u64,
+        is_allowed: impl Fn(&Home) -> bool,
+    ) -> Result<Option<Home>, Refusal> {
+        match self.sequences.get(key) {
+            Some(home) if pool.workers[home.worker].life != home.life => Err(Refusal::StateLost),
+            Some(home) if !is_allowed(&home) => Err(Refusal::HomeIsElsewhere(home.worker)),
+            home => Ok(home),
+        }
+    }
+
+    fn note(&mut self, now: Instant, pool: &Pool, tie: Tie, worker: usize) -> Result<(), Refusal> {
+        let home = Home { worker, life: pool.workers[worker].life, is_open: false, before: None };
+        let is_noted = match tie {
+            Tie::Session(key) => self.sessions.set(now, key, home),
+            Tie::Sequence { key, starts, ends } => {
+                let open =
+                    self.sequences.get(key).filter(|home| home.is_open && pool.workers[home.worker].life == home.life);
+                let (is_open, before) =
+                    (!ends && (starts || open.is_some()), open.filter(|_| starts).map(|home| (home.worker, home.life)));
+                let is_noted = self.sequences.set(now, key, Home { is_open, before, ..home });
+                if ends {
+                    self.sequences.forget_first(key);
+                }
+                is_noted
+            }
         };
-        let home = Home { worker, life: pool.workers[worker].life, is_open };
-        self.sequences.set(now, key, home).then_some(()).ok_or(Refusal::TooManySequences)
+        is_noted.then_some(()).ok_or(Refusal::TooManySequences)
+    }
+
+    /// A sequence whose start failed is as it was before: open where it ran, or no reason to hold up a drain.
+    pub fn undo_start(&mut self, now: Instant, key: u64) {
+        if let Some(home) = self.sequences.get(key) {
+            let (worker, life) = home.before.unwrap_or((home.worker, home.life));
+            self.sequences.set(now, key, Home { worker, life, is_open: home.before.is_some(), before: None });
+        }
     }
 
     pub fn has_open_sequences(&self, now: Instant, pool: &Pool, worker: usize) -> bool {

@@ -42,8 +42,13 @@ impl Run {
             process = Some(Process::spawn(launch, &config.workdir.value, context.orphans.clone())?);
         }
         let Probe { http, grpc, .. } = blueprint.probe(&port_numbers(&claims)).context("it has no port")?;
-        let (generation, alarms) = Generation::new(Endpoint::new(http, grpc, context.traffic_threads));
+        let (generation, alarms) = Generation::new(Endpoint::new(http, grpc, context.traffic_threads).into());
         Ok(Self { generation, alarms, process, claims })
+    }
+
+    /// For a server that something else has restarted. Requests that still run there can still be cut.
+    pub fn renew(&mut self) {
+        (self.generation, self.alarms) = Generation::new(self.generation.endpoint.clone());
     }
 
     pub fn ports(&self) -> BTreeMap<String, u16> {

@@ -58,6 +58,8 @@ struct Task {
     probing: Option<BoxFuture<'static, Result<(), Miss>>>,
     vigil: Option<Vigil>,
     paused_until: Option<Instant>,
+    /// Since it last caught up with the changes that clients make.
+    is_behind: bool,
     commentary: Commentary,
 }
 
@@ -94,6 +96,7 @@ pub(super) async fn supervise(
         probing: None,
         vigil: None,
         paused_until: None,
+        is_behind: false,
         commentary: Commentary::default(),
     };
     loop {
@@ -161,6 +164,10 @@ impl Task {
             Happening::Report(report) => self.on_report(report).await,
             Happening::Alarm(Alarm::Unreachable) => self.on_unreachable(),
             Happening::Alarm(Alarm::Failing) => self.apply(Event::Failing),
+            Happening::Alarm(Alarm::Behind) => {
+                (self.is_behind, self.probing) = (true, None);
+                self.publish();
+            }
             Happening::Alarm(Alarm::Broke) => {
                 (self.paused_until, self.probing) = (Some(Instant::now() + LONGEST_PAUSE), None);
             }

@@ -229,3 +229,72 @@ async fn upstreams_for_different_models_look_like_one_server() {
     assert!(gpulb.get("/v2/models/c/config", &[]).await.error(404, "no_upstream").contains("the models are: a, b"));
     assert_eq!(gpulb.call(STREAM, &[&field(1, "b"), &field(1, "a")]).await.header("x-gpulb-error"), "bad_affinity");
 }
+
+#[tokio::test]
+async fn a_load_that_kills_workers_is_reported_and_cannot_keep_them_all_down() {
+    let gpulb = Gpulb::start(Host::with_gpus(2), &format!("{}    api: kserve", actors("v1"))).await;
+    gpulb.cli(&["restart", "--gpu", "1"]).await.expect(0, &[]);
+    gpulb.host.write("deadly-1", "");
+    let reply = gpulb.post("/v2/repository/models/big/load", &[("x-die", "gpu")], "").await;
+    assert!(reply.error(502, "worker_failed").contains("succeeded on GPU 0, but GPU 1 failed"));
+    gpulb.host.write("deadly-0", "");
+    signal(gpulb.worker_pid(0).await, Signal::KILL);
+    gpulb.until_logged("no worker has lived to answer it").await;
+    gpulb.until_all_ready().await;
+}
+
+#[tokio::test]
+async fn a_worker_stays_out_for_a_model_that_its_peer_has_but_not_for_a_region() {
+    let gpulb = Gpulb::start(Host::with_gpus(2), &format!("{}    api: kserve", actors("v1"))).await;
+    gpulb.host.write("file", "");
+    let needy = [("x-needs", "file")];
+    gpulb.post("/v2/repository/models/a/load", &needy, "").await;
+    gpulb.post("/v2/cudasharedmemory/region/r/register", &needy, r#"{"device_id": 1}"#).await;
+    gpulb.post("/v2/systemsharedmemory/region/s/register", &needy, "{}").await;
+    std::fs::remove_file(gpulb.host.path("file")).unwrap();
+
+    let restart = gpulb.ask(&["restart", "--gpu", "1"]);
+    until("it has been refused twice", async || gpulb.host.read("log").matches("replaying").count() >= 2).await;
+    assert_eq!(gpulb.column("state").await[1], "starting");
+    gpulb.post("/v2/repository/models/a/unload", &[], "").await;
+    restart.await.unwrap().expect(0, &[]);
+    assert_eq!(register(&gpulb, "r", 0, "").await.status, 200);
+    for _ in 0..3 {
+        assert_eq!(gpulb.post("/v2/models/m/infer", &[], using(&["s"])).await.header("x-gpu-device"), "0");
+    }
+}
+
+#[tokio::test]
+async fn a_worker_that_starts_during_a_slow_load_serves_at_once_and_gets_the_load_too() {
+    let gpulb = Gpulb::start(Host::with_gpus(2), &format!("{}    api: kserve", actors("v1"))).await;
+    gpulb.cli(&["drain", "1"]).await.expect(0, &[]);
+    let load = gpulb.post("/v2/repository/models/a/load", &[("x-until", "go"), ("x-mark", "load")], "");
+    let meanwhile = async {
+        until("the load runs", async || gpulb.host.read("ledger") == "load\n").await;
+        gpulb.cli(&["undrain", "1"]).await.expect(0, &[]);
+        gpulb.host.write("go", "");
+    };
+    assert_eq!((tokio::join!(load, meanwhile).0.status, gpulb.host.read("ledger")), (200, "load\nload\n".into()));
+}
+
+#[tokio::test]
+async fn a_change_goes_out_as_it_came_and_a_worker_that_missed_one_is_told_again() {
+    static HAS_BROKEN: std::sync::atomic::AtomicU32 = std::sync::atomic::AtomicU32::new(0);
+    let answer = |_, path: &str| match path.ends_with("unregister")
+        && HAS_BROKEN.fetch_add(1, std::sync::atomic::Ordering::Relaxed) == 1
+    {
+        true => std::panic::resume_unwind(Box::new("breaks the connection")),
+        false => Ok(Vec::new()),
+    };
+    let (gpulb, workers) = before_three("", answer).await;
+    gpulb.post("/v2/repository/models/a/load", &[("content-encoding", "gzip")], "not gzip").await;
+    assert!(workers.take().iter().map(|(_, _, body)| body).eq(["not gzip"; 3].iter()));
+    assert_eq!(gpulb.post("/v2/systemsharedmemory/region/r/unregister", &[], "").await.status, 200);
+    let mut calls = 0;
+    until("the third is told again", async || {
+        calls += workers.take().len();
+        calls == 4
+    })
+    .await;
+    until("all serve", async || gpulb.chosen(3).await.bytes().map(|digit| digit - b'0').sum::<u8>() == 3).await;
+}

@@ -96,7 +96,12 @@ async fn a_conversation_returns_to_its_cache() {
 
 #[tokio::test]
 async fn tfserving_goes_by_the_path_or_the_model_spec() {
-    let (gpulb, _) = two_models("", "tfserving", |_, _| Ok(Vec::new())).await;
+    let (gpulb, workers) = two_models("", "tfserving", |_, _| Ok(Vec::new())).await;
+    let config =
+        |names: &[&str]| field(1, field(1, names.iter().flat_map(|name| field(1, field(1, name))).collect::<Vec<_>>()));
+    assert_eq!(gpulb.call(RELOAD, &[&config(&["new", "tall"])]).await.status, 0);
+    assert_eq!(gpulb.call(RELOAD, &[&config(&["small", "tall"])]).await.header("x-gpulb-error"), "bad_request");
+    assert_eq!(workers.take_verbs(), ["2 HandleReloadConfigRequest"]);
     assert_eq!(gpulb.post("/v1/models/tall/versions/2:predict", &[], "{}").await.header("x-gpu-device"), "2");
     let predict =
         async |model| gpulb.call("/tensorflow.serving.PredictionService/Predict", &[&field(1, field(1, model))]).await;

@@ -32,7 +32,9 @@ fn a_preset_adds_only_the_flags_that_the_user_left_out() {
     ] {
         check(upstream).expect(0, &[line]);
     }
-    check("preset: vllm, command: [sh, -c, 'vllm serve m']").expect(2, &["a shell's script would not pass it on"]);
+    check("preset: vllm, command: vllm --port 9000").expect(2, &["leave it to the preset"]);
+    check("preset: vllm, command: [env, bash, -euo, pipefail, -c, 'vllm serve m']")
+        .expect(2, &["a shell's script would not pass it on"]);
 }
 
 #[test]

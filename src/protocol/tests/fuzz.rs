@@ -39,6 +39,7 @@ fn no_input_makes_an_inspector_panic_or_depend_on_chunking() {
         let [one, other] = [0, 1].map(|cut| scanned(Schema::Infer, encoding, &body, 2 * seed + cut).0);
         assert!(encoding.is_some() || one == other, "seed {seed}");
         scanned(Schema::NameAt(&[1, 1, 1]), encoding, &body, seed);
+        tfserving::models_in_reload(&bytes);
 
         let _ = (
             kserve::read_infer(&bytes),

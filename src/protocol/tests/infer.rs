@@ -178,6 +178,13 @@ fn what_servers_accept_beyond_json_hides_no_sequence() {
 }
 
 #[test]
+fn a_message_of_endless_tiny_fields_is_given_up() {
+    let mut scanner = Scanner::new(Schema::Infer, None, usize::MAX);
+    scanner.feed(&framed(&[0x78, 0].repeat(1 << 18), None));
+    assert_eq!(scanner.knowledge(), Knowledge::Unobtainable);
+}
+
+#[test]
 fn a_message_that_inflates_beyond_the_limit_is_given_up() {
     let input = Input { contents: vec![0; 1 << 20], ..Input::default() };
     let mut scanner = Scanner::new(Schema::Infer, Some(Encoding::Gzip), 1000);

@@ -118,3 +118,14 @@ fn the_index_is_bounded() {
     }
     assert!(bench.scheduler.prefixes.is_within_its_bound());
 }
+
+#[test]
+fn a_start_that_fails_leaves_the_sequence_as_it_was() {
+    let mut bench = Bench::new(POLICY, 2);
+    for (gpu, fails) in [(0, false), (1, true)] {
+        assert_eq!(bench.home_of(step(1, true, false), only(gpu)), Ok(gpu));
+        fails.then(|| bench.scheduler.undo_start(bench.now, 1));
+    }
+    assert_eq!(bench.home_of(step(1, false, false), Demand::Any), Ok(0));
+    assert_eq!([0, 1].map(|worker| bench.scheduler.has_open_sequences(bench.now, worker)), [true, false]);
+}

@@ -30,7 +30,7 @@ impl Task {
         let is_unproved = matches!(state, State::Starting | State::Unhealthy);
         let pause = if is_unproved {
             (self.life.entered().elapsed() / 10).clamp(QUICKEST_PROBE, SLOWEST_PROBE)
-        } else if self.paused_until.is_some() && !self.life.is_suspect() {
+        } else if (self.paused_until.is_some() || self.is_behind) && !self.life.is_suspect() && !self.life.is_doomed() {
             QUICKEST_PROBE
         } else if self.life.is_suspect() || run.process.is_none() || self.vigil.is_some() {
             SLOWEST_PROBE
@@ -41,14 +41,14 @@ impl Task {
             self.vigil.get_or_insert_with(|| Vigil::new(Instant::now() + pause));
         }
         let probe = run.probe(&self.blueprint, is_unproved);
-        let newcomer = is_unproved.then(|| (self.replicas.clone(), run.posting(&self.worker.plan, &self.blueprint)));
+        let (replicas, posting) = (self.replicas.clone(), run.posting(&self.worker.plan, &self.blueprint));
         let probing = async move {
             tokio::time::sleep(pause).await;
             probe.await?;
-            let Some((replicas, posting)) = newcomer else { return Ok(()) };
+
             replicas.restore(posting).await.map_err(Miss::NotReady)
         };
-        self.probing = Some(probing.instrument(self.tags()).boxed());
+        self.probing = Some(probing.in_current_span().boxed());
     }
 
     pub(super) fn on_probe(&mut self, result: Result<(), Miss>) {
@@ -72,7 +72,7 @@ impl Task {
         };
         self.vigil = None;
         self.apply(event);
-        if self.paused_until.take_if(|_| event == Event::ProbePassed).is_some() {
+        if event == Event::ProbePassed && (self.paused_until.take().is_some() | std::mem::take(&mut self.is_behind)) {
             self.publish();
         }
     }
@@ -82,7 +82,7 @@ impl Task {
         self.apply(Event::Unreachable);
         if !self.blueprint.is_supervised() && self.life.state() == State::Unhealthy {
             self.bury();
-            self.run = Run::start(&self.context, &self.blueprint, self.worker.plan.number).ok();
+            self.run.iter_mut().for_each(Run::renew);
             self.probing = None;
         }
     }

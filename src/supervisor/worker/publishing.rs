@@ -32,6 +32,9 @@ impl Task {
             _ => Presence::away(is_expected),
         };
         match (presence, &self.run) {
+            (Presence::Ready | Presence::Draining { .. }, Some(run)) if !self.replicas.is_current(&run.generation) => {
+                self.dispatcher.withdraw(number, Presence::Paused)
+            }
             (Presence::Ready | Presence::Draining { .. }, Some(_)) if self.paused_until.is_some() => {}
             (Presence::Ready | Presence::Draining { .. }, Some(run)) => {
                 self.dispatcher.serve(run.posting(&self.worker.plan, &self.blueprint), presence)

@@ -9,6 +9,8 @@
 //! | `x-mark: M` | the line `M` is added to the file `ledger` |
 //! | `x-until: F` | the answer waits for the file F |
 //! | `x-die: always`, `x-die: once` | it exits after reading the body |
+//! | `x-needs: F` | it answers 400 unless the file F exists |
+//! | `x-die: gpu` | it exits if the file `deadly-GPU` exists |
 //! | `x-status: N` | the answer's status |
 
 use std::io::Write;
@@ -68,7 +70,15 @@ async fn answer(request: Request<Incoming>) -> Response<Body> {
             tokio::time::sleep(std::time::Duration::from_millis(10)).await;
         }
     }
-    if header("x-die").is_some_and(|when| when == "always" || std::fs::File::create_new("died").is_ok()) {
+    if header("x-needs").is_some_and(|file| !exists(file)) {
+        return response.status(400).body(Body::empty()).unwrap();
+    }
+    let dies = match header("x-die") {
+        Some("once") => std::fs::File::create_new("died").is_ok(),
+        Some("gpu") => exists(&format!("deadly-{}", std::env::var("CUDA_VISIBLE_DEVICES").unwrap())),
+        when => when.is_some(),
+    };
+    if dies {
         std::process::exit(1);
     }
     let is_sick = exists(&format!("sick-{pid}"));
