@@ -109,13 +109,13 @@ impl Walker {
             return Ok(match (self.state, varint & 7) {
                 (State::Number, _) => State::Key,
                 (_, VARINT) => State::Number,
-                (_, FIXED_64) => State::Skipping { until: self.at + 8 },
-                (_, FIXED_32) => State::Skipping { until: self.at + 4 },
+                (_, FIXED_64) => State::Skipping { until: self.end_of(8)? },
+                (_, FIXED_32) => State::Skipping { until: self.end_of(4)? },
                 (_, DELIMITED) => State::Length((varint >> 3).try_into().map_err(|_| Malformed)?),
                 _ => return Err(Malformed),
             });
         };
-        let until = self.at.checked_add(varint).ok_or(Malformed)?;
+        let until = self.end_of(varint)?;
         self.path.push(field);
         Ok(match visitor.want(&self.path, varint) {
             Want::Skip => {
@@ -128,6 +128,11 @@ impl Walker {
                 State::Key
             }
         })
+    }
+
+    /// No field may reach beyond the one that holds it.
+    fn end_of(&self, length: u64) -> Result<u64, Malformed> {
+        self.at.checked_add(length).filter(|end| self.ends.last().is_none_or(|parent| end <= parent)).ok_or(Malformed)
     }
 
     fn close_fields(&mut self, visitor: &mut impl Visitor) -> Result<(), Malformed> {

@@ -31,7 +31,7 @@ fn damaged(draw: &mut Rng, mut bytes: Vec<u8>) -> Vec<u8> {
 
 #[test]
 fn no_input_makes_an_inspector_panic_or_depend_on_chunking() {
-    for seed in 0..std::env::var("FUZZ_ROUNDS").map_or(5000, |rounds| rounds.parse().unwrap()) {
+    for seed in 0..std::env::var("FUZZ_ROUNDS").map_or(20_000, |rounds| rounds.parse().unwrap()) {
         let draw = &mut Rng::with_seed(seed);
         let bytes = damaged(draw, SAMPLES[seed as usize % SAMPLES.len()].to_vec());
         let encoding = [Some(Encoding::Gzip), Some(Encoding::Deflate)].get(draw.usize(..32)).copied().flatten();
