@@ -1,0 +1,4 @@
+upstreams:
+  triton:
+    preset: triton
+    command: tritonserver --model-repository models
