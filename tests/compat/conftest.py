@@ -48,12 +48,9 @@ class Gpulb:
 
 
 @contextmanager
-def running(folder, preset, command, env):
-    flags = ["--simulate", "2", "--gpus", "0,1", "--listen", "0", "--admin", "0", "--preset", preset]
+def started(folder, command, env):
     with (folder / "log").open("w") as log:
-        process = subprocess.Popen(
-            [BINARY, "run", *flags, "--", *command], cwd=folder, env=os.environ | env, stderr=log
-        )
+        process = subprocess.Popen(command, cwd=folder, env=os.environ | env, stderr=log)
     try:
         gpulb = Gpulb(folder / "log")
         gpulb.until_ready()
@@ -62,6 +59,11 @@ def running(folder, preset, command, env):
         process.terminate()
         process.wait()
         print((folder / "log").read_text()[-8000:])
+
+
+def running(folder, preset, command, env):
+    flags = ["--simulate", "2", "--gpus", "0,1", "--listen", "0", "--admin", "0", "--preset", preset]
+    return started(folder, [BINARY, "run", *flags, "--", *command], env)
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,9 @@
+import json
+import re
+
 import openai
 import pytest
+from recipe import Recipe
 
 
 @pytest.fixture
@@ -34,3 +38,17 @@ def test_the_client_reads_gpulbs_own_errors(client):
     with pytest.raises(openai.BadRequestError) as refused:
         client.models.list(extra_headers={"x-gpu-affinity": "63"})
     assert refused.value.code == "bad_affinity"
+
+
+def test_the_recipe_for_one_llm_per_gpu(tmp_path):
+    recipe = Recipe("llm", tmp_path)
+    with recipe.running(gpus=2):
+        assert int(recipe.follow()["tokens"]) > 80
+        slots = json.loads(recipe.shell("curl -s localhost:8000/props"))["total_slots"]
+        assert f"concurrency: ${{SLOTS:-{slots}}}" in recipe.config.read_text()
+
+
+def test_the_recipes_line_for_vllm_makes_a_valid_config(tmp_path):
+    recipe = Recipe("llm", tmp_path)
+    recipe.config.write_text(re.sub(r" *command: .*\n", recipe.blocks("yaml")[1], recipe.config.read_text()))
+    assert "vllm serve" in recipe.shell(f"MODEL=org/model gpulb check -c {recipe.config} --simulate 2")
