@@ -1,0 +1,19 @@
+# vLLM on two nodes of eight GPUs. The Secret holds API_KEY, and HF_TOKEN if the model needs one.
+image: vllm-gpulb:1
+replicas: 2
+gpus: 8
+
+env:
+  - {name: MODEL, value: org/model}
+envFrom:
+  - secretRef: {name: llm-keys}
+
+config:
+  api_keys: ["${API_KEY}"]
+  shutdown:
+    grace: 2m # the longest answer
+  upstreams:
+    llm:
+      preset: vllm
+      command: vllm serve ${MODEL}
+      concurrency: 64

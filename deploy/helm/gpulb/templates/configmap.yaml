@@ -1,0 +1,20 @@
+{{- if not .Values.config.upstreams }}
+  {{- fail "config.upstreams is required" }}
+{{- end }}
+{{- if or (hasKey .Values.config "listen") (dig "admin" "listen" "" .Values.config) }}
+  {{- fail "the chart sets config.listen and config.admin.listen; for another port, set service.port" }}
+{{- end }}
+{{- /* Probes and Services come to the pod's address, not to loopback. */}}
+{{- $host := .Values.ipv6 | ternary "[::]" "0.0.0.0" }}
+{{- $listeners := dict "listen" (print $host ":8000") "admin" (dict "listen" (print $host ":8099")) }}
+{{- $config := mergeOverwrite (deepCopy .Values.config) $listeners | toYaml }}
+{{- /* Helm reads a bare {port} in a list as a map, and writes it as "port: null". */}}
+{{- $config = regexReplaceAll `(?m)^( *- )(\w*port|gpu|gpu_uuid|worker|self): null$` $config `${1}"{${2}}"` -}}
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: {{ include "gpulb.name" . }}
+  labels: {{- include "gpulb.labels" . | nindent 4 }}
+data:
+  config.yaml: |
+    {{- $config | nindent 4 }}

@@ -1,0 +1,16 @@
+{{- if .Values.podMonitor.enabled -}}
+apiVersion: monitoring.coreos.com/v1
+kind: PodMonitor
+metadata:
+  name: {{ include "gpulb.name" . }}
+  labels:
+    {{- include "gpulb.labels" . | nindent 4 }}
+    {{- with .Values.podMonitor.labels }}{{ toYaml . | nindent 4 }}{{ end }}
+spec:
+  # Gives job="gpulb", which the alert rules expect.
+  jobLabel: app.kubernetes.io/name
+  selector:
+    matchLabels: {{- include "gpulb.selector" . | nindent 6 }}
+  podMetricsEndpoints:
+    - {port: admin, path: /metrics, interval: {{ .Values.podMonitor.interval }}}
+{{- end }}
