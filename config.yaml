@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=config.schema.json
 # Runs one worker per GPU behind one endpoint. docs/config.md lists every key.
 listen: 127.0.0.1:8000 # HTTP/1.1, HTTP/2 and gRPC; 0.0.0.0:8000 takes other machines too
 

@@ -1,8 +1,13 @@
-//! The admin port: health checks, the status and operations.
+//! The admin port: health checks, metrics, the status, workers' output, operations and the dashboard.
 
 mod access;
+mod dashboard;
+mod history;
+pub mod logs;
+mod metrics;
 mod operations;
-mod status;
+mod query;
+pub mod status;
 
 use std::collections::VecDeque;
 use std::net::SocketAddr;
@@ -12,6 +17,7 @@ use axum::extract::{RawQuery, State};
 use axum::routing::{get, post};
 use axum::{Extension, Json, Router, middleware};
 use http::StatusCode;
+use parking_lot::Mutex;
 use tokio::net::TcpListener;
 use tokio::sync::mpsc;
 use tokio::task::AbortHandle;
@@ -20,18 +26,35 @@ use tower::Layer;
 
 pub use operations::{LINES, Line};
 
+use self::history::History;
+use self::status::Status;
 use crate::fleet::Fleet;
 use crate::fleet::operation::{Operation, Request};
-use crate::listen::{self, Door};
+use crate::listen::{self, Door, Threads};
 use crate::reload::Reloader;
 
 const MAX_CONNECTIONS: usize = 256;
 
 #[derive(Clone)]
 pub struct Instance {
-    pub fleet: Arc<Fleet>,
-    pub reloader: Reloader,
-    pub supervisor: mpsc::Sender<Request>,
+    fleet: Arc<Fleet>,
+    reloader: Reloader,
+    supervisor: mpsc::Sender<Request>,
+    threads: Arc<Threads>,
+    history: Arc<Mutex<History>>,
+}
+
+impl Instance {
+    pub fn start(
+        fleet: Arc<Fleet>,
+        reloader: Reloader,
+        supervisor: mpsc::Sender<Request>,
+        threads: Arc<Threads>,
+    ) -> Self {
+        let history = Arc::default();
+        tokio::spawn(history::keep(Arc::clone(&history), fleet.clone()));
+        Self { fleet, reloader, supervisor, threads, history }
+    }
 }
 
 /// Serves until the process ends, so that a shutdown can be watched.
@@ -39,7 +62,9 @@ pub async fn serve(listener: TcpListener, instance: Instance) {
     type Shared = State<Instance>;
     let on_gpus = |operation| post(move |state, query, headers| operations::on_gpus(operation, state, query, headers));
     let api = Router::new()
-        .route("/status", get(async |State(it): Shared| Json(status::Status::of(&it.fleet))))
+        .route("/status", get(async |State(it): Shared| Json(Status::of(&it.fleet, &it.history.lock()))))
+        .route("/history", get(async |State(it): Shared| Json(it.history.lock().points())))
+        .route("/logs", get(logs::answer))
         .route("/reload", post(operations::reload))
         .route("/restart", post(operations::restart))
         .route("/drain", on_gpus(Operation::Drain as fn(_) -> _))
@@ -49,6 +74,8 @@ pub async fn serve(listener: TcpListener, instance: Instance) {
     let router = Router::new()
         .route("/livez", get(async || "live\n"))
         .route("/readyz", get(async |State(it): Shared, RawQuery(query)| it.fleet.readyz(query.as_deref())))
+        .route("/metrics", get(metrics::answer))
+        .merge(dashboard::routes())
         .nest("/api", api)
         .fallback(not_found)
         .with_state(instance);
@@ -73,6 +100,7 @@ pub async fn serve(listener: TcpListener, instance: Instance) {
 async fn not_found() -> (StatusCode, &'static str) {
     (
         StatusCode::NOT_FOUND,
-        "this is gpulb's admin port; it has /livez, /readyz, /api/status and POST /api/reload, restart, drain and undrain\n",
+        "this is gpulb's admin port; it has /, /livez, /readyz, /metrics, /api/status, history and logs, \
+         and POST /api/reload, restart, drain and undrain\n",
     )
 }

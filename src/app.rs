@@ -10,7 +10,6 @@ use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
 
-use crate::admin;
 use crate::config::{Config, Shutdown, UpstreamPlan};
 use crate::fleet::{Fleet, Readiness, Settings, operation};
 use crate::gpu::Host;
@@ -19,6 +18,7 @@ use crate::proxy::Proxy;
 use crate::reload::{Origin, Reloader};
 use crate::source::Edit;
 use crate::supervisor::Supervisor;
+use crate::{admin, systemd};
 
 const WAITING_OPERATIONS: usize = 16;
 /// Few, since the proxy shares its cores with tokenizers and decoders.
@@ -41,9 +41,9 @@ pub async fn run(edit: Edit, origin: Option<Origin>, host: Host, own_path: Strin
     let addresses = listeners.iter().map(TcpListener::local_addr).collect::<Result<Vec<_>, _>>()?;
 
     host.warnings.iter().for_each(|warning| warn!("{warning}"));
-    let fleet = Arc::new(Fleet::new(Settings::new(&config, tls), host.monitor(config.nvml.clone())?));
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
     let thread_count = config.threads.unwrap_or(cores.min(MOST_AUTO_THREADS));
+    let fleet = Arc::new(Fleet::new(Settings::new(&config, tls), host.monitor(config.nvml.clone())?, thread_count));
     introduce(&plans, &addresses, admin_listener.local_addr()?, &config, &own_path);
 
     let (operations, requests) = tokio::sync::mpsc::channel(WAITING_OPERATIONS);
@@ -51,10 +51,11 @@ pub async fn run(edit: Edit, origin: Option<Origin>, host: Host, own_path: Strin
     let reloader = Reloader::start(origin, &config, fleet.gpus.clone(), operations.clone())?;
     tokio::spawn(reload_on(hangups, reloader.clone()));
     tokio::spawn(announce_readiness(fleet.clone()));
-    let instance = admin::Instance { fleet: fleet.clone(), reloader, supervisor: operations };
+    tokio::spawn(systemd::follow(fleet.clone()));
+    let (threads, drain) = (Threads::start(thread_count)?, Drain::default());
+    let instance = admin::Instance::start(fleet.clone(), reloader, operations, threads.clone());
     tokio::spawn(admin::serve(tokio::net::TcpListener::from_std(admin_listener)?, instance));
 
-    let (threads, drain) = (Threads::start(thread_count)?, Drain::default());
     let proxy = Proxy::new(fleet.clone(), drain.clone());
     for listener in listeners {
         let (fleet, proxy) = (fleet.clone(), proxy.clone());

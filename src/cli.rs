@@ -5,17 +5,21 @@ mod client;
 mod echo_worker;
 mod gpus;
 mod host;
+mod inspect;
 mod operate;
+mod overview;
 mod run;
+mod top;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
 
-use clap::Parser;
 use clap::error::{ContextKind, ContextValue, ErrorKind};
+use clap::{CommandFactory, Parser};
 
-use crate::config::MAX_SIMULATED_GPUS;
+use crate::config::{self, MAX_SIMULATED_GPUS};
 use crate::supervisor::keeper;
+use crate::telemetry::{self, printable};
 
 /// One endpoint in front of one supervised model server per GPU.
 #[derive(Parser)]
@@ -27,6 +31,14 @@ enum Command {
     Check(check::Arguments),
     /// List the GPUs, with every name that a config or a header may use
     Gpus(Simulate),
+    /// Show what each GPU and worker of a running instance is doing
+    Status(inspect::Status),
+    /// The same, live
+    Top(client::Admin),
+    /// Print what a running instance's workers have printed
+    Logs(inspect::Logs),
+    /// Exit 0 if a running instance is ready, and 1 if not
+    Health(client::Admin),
     /// Have a running instance read its config file again, and wait until it is in effect
     Reload(client::Admin),
     /// Restart a running instance's workers, one at a time
@@ -37,6 +49,10 @@ enum Command {
     Undrain(operate::OnGpus),
     /// A small HTTP and gRPC server that answers with the GPU it is pinned to
     EchoWorker(echo_worker::Arguments),
+    /// Print the config file's JSON Schema
+    Schema,
+    /// Print a script that gives a shell completions for gpulb
+    Completions { shell: clap_complete::Shell },
     #[command(name = keeper::SUBCOMMAND, hide = true)]
     Keep,
 }
@@ -52,6 +68,15 @@ enum Error {
     /// Bad arguments or config: trying again will not help.
     Usage(String),
     Failed(anyhow::Error),
+}
+
+impl Error {
+    fn into_message(self) -> String {
+        match self {
+            Self::Usage(message) => message,
+            Self::Failed(error) => format!("{error:#}"),
+        }
+    }
 }
 
 impl<E: Into<anyhow::Error>> From<E> for Error {
@@ -73,6 +98,12 @@ pub fn main() -> ExitCode {
         Command::Run(arguments) => run::run(arguments),
         Command::Check(arguments) => check::check(arguments),
         Command::Gpus(simulate) => gpus::list(&simulate),
+        Command::Status(arguments) => block_on(inspect::status(&arguments)),
+        Command::Top(admin) => top::run(admin),
+        Command::Logs(arguments) => block_on(inspect::logs(&arguments)),
+        Command::Health(admin) => block_on(inspect::health(&admin)),
+        Command::Schema => print(&format!("{:#}\n", config::schema())),
+        Command::Completions { shell } => print(&completions(shell)),
         Command::Reload(admin) => operate::reload(&admin),
         Command::Restart(arguments) => operate::restart(&arguments),
         Command::Drain(arguments) => operate::on_gpus("drain", &arguments),
@@ -80,17 +111,28 @@ pub fn main() -> ExitCode {
         Command::EchoWorker(arguments) => block_on(echo_worker::serve(arguments)),
         Command::Keep => block_on(keeper::keep()),
     };
-    let (code, message) = match outcome {
-        Ok(()) => return ExitCode::SUCCESS,
-        Err(Error::Failed(error)) => (1, format!("{error:#}")),
-        Err(Error::Usage(message)) => (2, message),
-    };
-    tell("error", &message);
+    let Err(error) = outcome else { return ExitCode::SUCCESS };
+    let (code, message) = (if matches!(error, Error::Usage(_)) { 2 } else { 1 }, error.into_message());
+    if telemetry::is_json() {
+        tracing::error!("{message}");
+        telemetry::flush();
+    } else {
+        tell("error", &message);
+    }
     ExitCode::from(code)
 }
 
+fn completions(shell: clap_complete::Shell) -> String {
+    // The generators list hidden commands too.
+    let (all, mut script) = (Command::command(), Vec::new());
+    let shown = all.get_subcommands().filter(|command| !command.is_hide_set()).cloned();
+    let mut command = clap::Command::new("gpulb").version(env!("CARGO_PKG_VERSION")).subcommands(shown);
+    clap_complete::generate(shell, &mut command, "gpulb", &mut script);
+    String::from_utf8_lossy(&script).into_owned()
+}
+
 fn block_on<E: Into<Error>>(work: impl Future<Output = Result<(), E>>) -> Result<(), Error> {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let runtime = crate::runtime::new()?;
     let outcome = runtime.block_on(work);
     // A name lookup in progress must not hold up the exit.
     runtime.shutdown_background();
@@ -99,14 +141,19 @@ fn block_on<E: Into<Error>>(work: impl Future<Output = Result<(), E>>) -> Result
 
 /// `println!` would panic under `| head`.
 fn print(text: &str) -> Result<(), Error> {
+    print_if_read(text).map(drop)
+}
+
+/// False if nobody reads any more.
+fn print_if_read(text: &str) -> Result<bool, Error> {
     match io::stdout().write_all(text.as_bytes()) {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
-        _ => Ok(()),
+        written => Ok(written.is_ok()),
     }
 }
 
 fn tell(kind: &str, message: &str) {
-    let _ = writeln!(io::stderr(), "{kind}: {message}");
+    let _ = writeln!(io::stderr(), "{kind}: {}", printable(message));
 }
 
 fn own_path() -> Result<String, Error> {

@@ -8,6 +8,7 @@ mod instance;
 mod plan;
 mod preset;
 mod route;
+mod schema;
 mod secrets;
 mod template;
 mod upstream;
@@ -30,6 +31,7 @@ pub use flags::Flags;
 pub use instance::MAX_SIMULATED_GPUS;
 pub use plan::{Launch, Origin, UpstreamPlan, WorkerPlan};
 pub use route::Match;
+pub use schema::schema;
 pub use secrets::Secrets;
 pub use template::{GRPC_PORT, HTTP_PORT, Template};
 pub use values::listen_address;
@@ -52,7 +54,7 @@ pub struct Config {
     pub limits: Limits,
     pub reload: Reload,
     pub shutdown: Shutdown,
-    pub log_level: tracing::Level,
+    pub log: Log,
     /// `None` is `auto`.
     pub threads: Option<usize>,
     /// Most specific `match` first, so the first that holds wins.
@@ -155,6 +157,20 @@ impl std::str::FromStr for AffinityMode {
     fn from_str(text: &str) -> Result<Self, String> {
         values::one_of(&[("strict", Self::Strict), ("prefer", Self::Prefer)])(text)
     }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Log {
+    pub format: LogFormat,
+    pub level: tracing::Level,
+    /// Whether each request gets a line.
+    pub requests: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum LogFormat {
+    Text,
+    Json,
 }
 
 #[derive(Clone, Copy, Debug)]

@@ -20,6 +20,8 @@ use crate::schedule::{
     Admission, Demand, Grant, Outcome, Policy, Prefix, Presence, Refusal, Request, Scheduler, TICK, Ticket, Tie,
 };
 
+use crate::telemetry::Meter;
+
 /// All that a request needs to know of the worker that it was given.
 pub struct Posting {
     pub number: usize,
@@ -32,6 +34,7 @@ pub struct Posting {
     pub protocol: Protocol,
     pub host_header: HostHeader,
     pub generation: Arc<Generation>,
+    pub meter: Arc<Meter>,
 }
 
 type Waiter = oneshot::Sender<Result<Lease, Refusal>>;
@@ -156,6 +159,10 @@ impl Dispatcher {
 
     pub fn queued(&self) -> usize {
         self.state.lock().scheduler.queued()
+    }
+
+    pub fn queued_for(&self, slot: usize) -> usize {
+        self.state.lock().scheduler.queued_for(slot)
     }
 
     /// Gives the scheduler its readings and its deadlines, for as long as it is polled.

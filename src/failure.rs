@@ -36,6 +36,26 @@ pub enum GrpcStatus {
 }
 
 impl Code {
+    pub const ALL: [Self; 13] = [
+        Self::BadRequest,
+        Self::BadAffinity,
+        Self::Unauthorized,
+        Self::NoUpstream,
+        Self::StateLost,
+        Self::TooLarge,
+        Self::HeadersTooLarge,
+        Self::QueueFull,
+        Self::WorkerFailed,
+        Self::QueueTimeout,
+        Self::GpuUnavailable,
+        Self::TooManyConnections,
+        Self::Timeout,
+    ];
+
+    pub fn name(self) -> &'static str {
+        self.on_the_wire().0
+    }
+
     /// Its name in `x-gpulb-error`, its HTTP status and its gRPC status.
     pub fn on_the_wire(self) -> (&'static str, StatusCode, GrpcStatus) {
         match self {

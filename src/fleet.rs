@@ -21,6 +21,7 @@ use crate::gpu::Gpus;
 use crate::lifecycle::{Progress, State};
 use crate::listen::Door;
 use crate::replicas::Replicas;
+use crate::telemetry::{Meter, Meters, Transcript};
 
 pub struct Fleet {
     /// Replaced whole, so a request sees one config from its start to its end.
@@ -29,6 +30,15 @@ pub struct Fleet {
     pub readiness: watch::Sender<Readiness>,
     /// Why what runs is not what the file says.
     pub config_error: Mutex<Option<String>>,
+    pub reloads: Mutex<Reloads>,
+    /// For requests that were given no upstream.
+    pub unrouted: Meter,
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Reloads {
+    pub applied: u64,
+    pub refused: u64,
 }
 
 pub struct Routing {
@@ -46,6 +56,7 @@ pub struct Settings {
     pub admin_token: Credentials,
     pub door: Door,
     pub shutdown: Shutdown,
+    pub logs_requests: bool,
 }
 
 pub struct Upstream {
@@ -55,6 +66,7 @@ pub struct Upstream {
     pub devices: DeviceSet,
     pub dispatcher: Arc<Dispatcher>,
     pub replicas: Arc<Replicas>,
+    pub meters: Arc<Meters>,
     /// An edit added it, and it has yet to have a ready worker.
     pub is_untried: bool,
 }
@@ -63,6 +75,8 @@ pub struct Worker {
     /// As when it was added. Its number and devices never change.
     pub plan: WorkerPlan,
     pub status: Mutex<WorkerStatus>,
+    pub meter: Arc<Meter>,
+    pub transcript: Arc<Transcript>,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -71,11 +85,26 @@ pub struct WorkerStatus {
     /// Of the command itself, not of its keeper.
     pub pid: Option<u32>,
     pub restarts: u64,
+    pub failures: u64,
     pub ports: BTreeMap<String, u16>,
     /// Completes a sentence about the worker, and may end in its last lines of output.
     pub last_failure: Option<String>,
     /// By the stop that ended its last drain.
     pub requests_cut: usize,
+}
+
+impl Routing {
+    /// Those that are leaving too, by name.
+    pub fn all_upstreams(&self) -> Vec<&Upstream> {
+        let mut upstreams: Vec<_> = self.upstreams.iter().chain(&self.leaving).collect();
+        upstreams.sort_by_key(|upstream| &upstream.config.name);
+        upstreams
+    }
+
+    /// The requests that wait for the GPU in this inventory slot, as opposed to for any.
+    pub fn queued_for(&self, slot: usize) -> usize {
+        self.upstreams.iter().chain(&self.leaving).map(|upstream| upstream.dispatcher.queued_for(slot)).sum()
+    }
 }
 
 impl Settings {
@@ -86,6 +115,7 @@ impl Settings {
             admin_token: Credentials::new(config.admin.token.as_slice()),
             door: Door::new(config.limits, tls),
             shutdown: config.shutdown,
+            logs_requests: config.log.requests,
         })
     }
 }
@@ -98,13 +128,15 @@ impl Worker {
 
 impl Fleet {
     /// With no upstream yet.
-    pub fn new(settings: Arc<Settings>, gpus: Arc<Gpus>) -> Self {
+    pub fn new(settings: Arc<Settings>, gpus: Arc<Gpus>, threads: usize) -> Self {
         let routing = Routing { upstreams: Vec::new(), leaving: Vec::new(), settings };
         Self {
             routing: ArcSwap::from_pointee(routing),
             gpus,
             readiness: Default::default(),
             config_error: Mutex::default(),
+            reloads: Mutex::default(),
+            unrouted: Meter::new(String::new(), Vec::new(), threads),
         }
     }
 

@@ -112,7 +112,7 @@ fn spawn(name: String, work: impl FnOnce() + Send + 'static) -> anyhow::Result<(
 }
 
 /// Each is `None` where the platform lacks it, the call failed, or the answer is stale.
-#[derive(Clone, Copy, Debug, Default, serde::Serialize)]
+#[derive(Clone, Copy, Debug, Default, serde::Serialize, serde::Deserialize)]
 pub struct Readings {
     /// In percent.
     pub utilization: Option<u32>,
@@ -138,6 +138,11 @@ impl Gpus {
         let (taken, readings) = **self.live[slot].sample.load();
         let is_stale = now.saturating_duration_since(taken) > self.settings.load().poll + STALE_MARGIN;
         if is_stale { Readings::default() } else { readings }
+    }
+
+    /// In percent. It needs no NVML, so a simulated GPU has it too.
+    pub fn own_utilization(&self, slot: usize, now: Instant) -> u32 {
+        (self.live[slot].load.lock().own_share(now) * 100.0).round() as u32
     }
 
     pub fn condition(&self, slot: usize) -> Condition {

@@ -29,6 +29,15 @@ pub enum State {
     Backoff,
 }
 
+impl State {
+    pub const ALL: [Self; 7] =
+        [Self::Stopped, Self::Starting, Self::Ready, Self::Unhealthy, Self::Draining, Self::Stopping, Self::Backoff];
+
+    pub fn name(self) -> String {
+        format!("{self:?}").to_lowercase()
+    }
+}
+
 /// Names one order to run. A worker that is told another one restarts.
 pub type Epoch = u64;
 

@@ -16,13 +16,15 @@ use anyhow::Context;
 
 use socket2::{Domain, Socket, TcpKeepalive, Type};
 use tokio::net::{TcpListener, TcpStream};
-use tokio::runtime::{self, Handle};
+use tokio::runtime::Handle;
 
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 pub use connection::{Service, serve};
 pub use door::Door;
+
+use crate::runtime;
 
 const BACKLOG: i32 = 4096;
 /// How long a connection beyond `limits.connections` is kept, to be told so.
@@ -89,7 +91,7 @@ pub struct Peer {
     pub is_surplus: bool,
 }
 
-/// Single-threaded runtimes: a request never changes thread, which costs far less than work stealing.
+/// The threads that carry traffic.
 pub struct Threads {
     runtimes: Vec<Handle>,
     /// Each open connection holds a clone.
@@ -99,14 +101,13 @@ pub struct Threads {
 impl Threads {
     /// The threads run until the process ends.
     pub fn start(count: usize) -> anyhow::Result<Arc<Self>> {
-        let start = |number| {
-            let runtime = runtime::Builder::new_current_thread().enable_all().build()?;
-            let handle = runtime.handle().clone();
-            let thread = std::thread::Builder::new().name(format!("traffic-{number}"));
-            thread.spawn(move || runtime.block_on(std::future::pending::<()>())).map(|_| handle)
-        };
+        let start = |number| runtime::on_its_own_thread(format!("traffic-{number}"));
         let runtimes = (0..count).map(start).collect::<io::Result<_>>().context("cannot start the traffic threads")?;
         Ok(Arc::new(Self { runtimes, connections: Arc::default() }))
+    }
+
+    pub fn open_connections(&self) -> usize {
+        Arc::strong_count(&self.connections) - 1
     }
 
     /// Serves `listener` until the drain begins. A connection keeps the door that it came in by.

@@ -12,8 +12,10 @@ mod health;
 mod locality;
 mod peek;
 mod reading;
+mod record;
 mod refusal;
 mod reply;
+mod report;
 mod request_id;
 mod route;
 mod tunnel;
@@ -21,7 +23,6 @@ mod tunnel;
 use std::convert::Infallible;
 use std::ops::ControlFlow;
 use std::sync::Arc;
-use std::time::Instant;
 
 use http::header::CONTENT_LENGTH;
 use http::{HeaderValue, Request, Response, StatusCode, Version};
@@ -36,7 +37,9 @@ use self::guard::Guard;
 use self::locality::SequenceStart;
 use self::peek::Peek;
 use self::reading::{Intent, Reader, Reading};
+use self::record::{Record, Recorded};
 use self::reply::Shape;
+use self::report::Report;
 use self::route::Candidates;
 use crate::budget::Budget;
 use crate::config::Api;
@@ -45,7 +48,7 @@ use crate::fleet::{Fleet, Routing};
 use crate::listen::{Drain, Peer, Service};
 use crate::protocol::grpc;
 use crate::protocol::inflate::Encoding;
-use crate::schedule::{Demand, Reason};
+
 use crate::upstream::RequestBody;
 
 /// For all bodies that an `api` holds. One more of up to `limits.inspect` may come on top.
@@ -88,19 +91,21 @@ impl Proxy {
 }
 
 impl Client {
-    async fn answer(&self, request: Request<Incoming>) -> Response<ProxyBody> {
+    async fn answer(&self, request: Request<Incoming>) -> Response<Recorded> {
         let (routing, is_grpc) = (self.proxy.fleet.routing.load_full(), grpc::is_call(&request));
         let is_http2 = request.version() == Version::HTTP_2;
         let request =
             request.map(|body| RequestBody::streaming(body, &routing.settings.door.limits, is_http2, is_grpc));
-        let request = match health::intercept(&self.proxy, request, is_grpc).await {
-            ControlFlow::Break(answer) => return answer,
+        let mut request = match health::intercept(&self.proxy, request, is_grpc).await {
+            ControlFlow::Break(answer) => return answer.map(Recorded::not),
             ControlFlow::Continue(request) => request,
         };
         // Until the request has an upstream, the one with the fewest conditions is the best guess at its client.
         let mut api = routing.upstreams.last().map_or(Api::None, |upstream| upstream.config.api);
-        let answered = self.serve(&routing, request, is_grpc, &mut api).await;
-        answered.unwrap_or_else(|failure| reply::failure(&failure, Shape::of(is_grpc, api)))
+        let report = Report::begin(&mut request, self.peer.address.ip(), routing.settings.logs_requests);
+        let mut record = Record::begin(&self.proxy.fleet.unrouted, self.peer.thread, report);
+        let answered = self.serve(&routing, request, is_grpc, &mut api, &mut record).await;
+        record.follow(answered.unwrap_or_else(|failure| reply::failure(&failure, Shape::of(is_grpc, api))), is_grpc)
     }
 
     async fn serve(
@@ -109,14 +114,18 @@ impl Client {
         mut request: Request<RequestBody>,
         is_grpc: bool,
         api: &mut Api,
+        record: &mut Record,
     ) -> Result<Response<ProxyBody>, Failure> {
-        let (arrived, settings, inventory) = (Instant::now(), &routing.settings, &self.proxy.fleet.gpus.inventory);
+        let (arrived, settings, inventory) = (record.arrived, &routing.settings, &self.proxy.fleet.gpus.inventory);
         let (admitted, host) = (admission::check(settings, &self.peer, &request, is_grpc), headers::validate(&request));
         let upgrade = tunnel::requested(&mut request);
         let (mut head, mut body) = request.into_parts();
         let candidates =
             Candidates::new(routing, host.as_ref().ok().and_then(Option::as_ref), self.peer.is_encrypted, &head);
-        *api = candidates.first().map_or(*api, |upstream| upstream.config.api);
+        if let Some(upstream) = candidates.first() {
+            *api = upstream.config.api;
+            record.routed_to(upstream);
+        }
         let (host, first) = (admitted.and(host)?, candidates.first().ok_or_else(|| route::no_upstream(routing))?);
 
         let kind = match upgrade {
@@ -136,6 +145,7 @@ impl Client {
                 chosen.ok_or_else(|| delivery.deadline.failure("before the request had arrived"))??;
             delivery = Delivery::new(self, upstream, arrived, &head.headers, kind, delivery.host);
             (reading, body, *api) = (read, peek.into_body(), upstream.config.api);
+            record.routed_to(upstream);
         }
 
         let upstream = delivery.upstream;
@@ -150,6 +160,7 @@ impl Client {
         let named = affinity::demand(&head.headers, &settings.affinity, inventory, &[upstream])?;
         let locality = locality::of(&reading.intent, named, &head.headers, upstream, inventory)?;
         (delivery.wanted.demand, delivery.wanted.tie) = (locality.demand, locality.tie);
+        delivery.follows_a_region = locality.follows_a_region;
         match &reading.intent {
             Intent::Prompt(prefix) => delivery.prefix = Some(prefix),
             Intent::Infer { has_more: true, .. } => {
@@ -161,7 +172,7 @@ impl Client {
             }
             _ => {}
         }
-        forward(delivery, Request::from_parts(head, body), upgrade, locality.follows_a_region).await
+        forward(delivery, Request::from_parts(head, body), upgrade, record).await
     }
 }
 
@@ -169,19 +180,13 @@ async fn forward(
     delivery: Delivery<'_>,
     mut request: Request<RequestBody>,
     upgrade: Option<OnUpgrade>,
-    follows_a_region: bool,
+    record: &mut Record,
 ) -> Result<Response<ProxyBody>, Failure> {
     let (upload, is_grpc) = (request.body_mut().witness(), delivery.kind == Kind::Grpc);
     let mut start = SequenceStart::of(delivery.wanted.tie, &delivery.upstream.dispatcher);
-    let (lease, answered) = delivery.send(request).await?;
+    let (lease, answered) = delivery.send(request, record).await?;
 
-    let device = lease.posting().device_header.clone();
-    let reason = match (lease.reason(), delivery.wanted.demand) {
-        (Reason::Sequence, _) => Reason::Sequence,
-        _ if follows_a_region => Reason::Region,
-        (Reason::Session, Demand::Only(_) | Demand::Prefer(_)) => Reason::Affinity,
-        (reason, _) => reason,
-    };
+    let (device, reason) = (lease.posting().device_header.clone(), delivery.reason_for(&lease));
     let answered =
         answered.and_then(|mut response| match headers::prepare_response(&mut response, upgrade.is_some()) {
             Ok(()) => Ok(response),

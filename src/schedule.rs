@@ -74,6 +74,23 @@ pub enum Reason {
     Prefix,
 }
 
+impl Reason {
+    pub const ALL: [Self; 7] =
+        [Self::Load, Self::Affinity, Self::Spill, Self::Session, Self::Region, Self::Sequence, Self::Prefix];
+
+    pub const fn name(self) -> &'static str {
+        match self {
+            Self::Load => "load",
+            Self::Affinity => "affinity",
+            Self::Spill => "spill",
+            Self::Session => "session",
+            Self::Region => "region",
+            Self::Sequence => "sequence",
+            Self::Prefix => "prefix",
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Outcome {
     /// It ran to a successful end, so its duration says how fast the worker is.
@@ -321,6 +338,16 @@ impl<W> Scheduler<W> {
 
     pub fn queued(&self) -> usize {
         self.waiting.len()
+    }
+
+    /// How many wait for a worker on this inventory slot, as opposed to for any.
+    pub fn queued_for(&self, slot: usize) -> usize {
+        let is_for_it = |demand: &Demand| match demand {
+            Demand::Only(devices) | Demand::Prefer(devices) => devices.contains(slot),
+            Demand::Home { worker, .. } => self.pool.workers[*worker].devices.contains(&slot),
+            Demand::Any | Demand::Near { .. } => false,
+        };
+        self.waiting.demands().filter(is_for_it).map(|demand| self.waiting.lane_len(&demand)).sum()
     }
 
     /// A claim on another GPU ranks `spill_after` later than one on its own. Otherwise, with every

@@ -195,7 +195,7 @@ impl Foreman {
         match state {
             State::Draining if running > 0 => format!("draining, {running} still running"),
             State::Stopping if cut > 0 => format!("stopping, which cuts {cut} still running"),
-            _ => format!("{state:?}").to_lowercase(),
+            _ => state.name(),
         }
     }
 

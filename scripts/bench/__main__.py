@@ -5,9 +5,7 @@ Needs Python 3.11, a C compiler and `cargo build --release`. A proxy that is not
 
 import argparse
 import asyncio
-import socket
 import statistics
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -15,16 +13,14 @@ from pathlib import Path
 import chart
 import host
 import load
-from proxies import PROXIES, ROOT, WEIGHTED, Setup, find
+from proxies import PROXIES, WEIGHTED, Setup, find, free_port
 from scenarios import SCENARIOS, Scenario
 
 
 async def measure(name: str, program: str, scenario: Scenario, folder: Path, seconds: int, seed: int) -> chart.Result:
-    with socket.create_server(("127.0.0.1", 0)) as spare:
-        port = spare.getsockname()[1]
+    port, env = free_port(), host.stand_in_nvml(folder)
     async with host.running(scenario, folder, seed) as workers:
         arguments = PROXIES[name](Setup(folder, port, workers, scenario.slots, scenario.speeds))
-        env = {"LD_LIBRARY_PATH": str(folder), "FAKE_GPUS": str(folder)}
         proxy = await asyncio.create_subprocess_exec(program, *arguments, env=env)
         try:
             await load.until_serving(port)
@@ -62,8 +58,7 @@ def main() -> None:
 
     results = {}
     with tempfile.TemporaryDirectory() as scratch:
-        folder, source = Path(scratch), ROOT / "tests/e2e/support/nvml.c"
-        subprocess.run(["cc", "-shared", "-fPIC", "-o", folder / "libnvidia-ml.so.1", source], check=True)
+        folder = Path(scratch)
         for key in args.scenario or SCENARIOS:
             scenario = SCENARIOS[key]
             row = results[scenario.title] = {

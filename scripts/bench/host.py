@@ -3,10 +3,12 @@
 import asyncio
 import contextlib
 import random
+import subprocess
 import time
 from collections.abc import AsyncIterator
 from pathlib import Path
 
+from proxies import ROOT
 from scenarios import TENANT_SLOWDOWN, TENANT_STAY_SECONDS, Scenario, batch_factor
 
 SAMPLE_PERIOD = 1 / 6
@@ -47,6 +49,13 @@ class Gpu:
                 if path.startswith(b"/work/"):
                     await self.compute(float(path.removeprefix(b"/work/")))
                 writer.write(RESPONSE)
+
+
+def stand_in_nvml(folder: Path) -> dict[str, str]:
+    """Builds the library, and gives the variables under which gpulb loads it."""
+    source = ROOT / "tests/e2e/support/nvml.c"
+    subprocess.run(["cc", "-shared", "-fPIC", "-o", folder / "libnvidia-ml.so.1", source], check=True)
+    return {"LD_LIBRARY_PATH": str(folder), "FAKE_GPUS": str(folder)}
 
 
 async def publish_readings(gpus: list[Gpu], folder: Path) -> None:

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import socket
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -28,6 +29,11 @@ def find(name: str) -> str | None:
     if name == "gpulb":
         return shutil.which(os.environ.get("GPULB", str(ROOT / "target/release/gpulb")))
     return shutil.which(name.split()[0].lower(), path=f"{os.environ.get('PATH', '')}:/usr/sbin")
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as spare:
+        return int(spare.getsockname()[1])
 
 
 def nginx(setup: Setup) -> list[str]:

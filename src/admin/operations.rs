@@ -12,7 +12,8 @@ use http::{HeaderMap, StatusCode};
 use serde::{Deserialize, Serialize};
 
 use super::Instance;
-use crate::device::{DeviceSet, GpuName};
+use super::query::{devices, parameters};
+use crate::device::DeviceSet;
 use crate::fleet::operation::{self, Fault, Listener, Operation, Request, Verdict};
 
 /// A client that accepts this is sent each step as it happens.
@@ -70,31 +71,6 @@ pub(super) async fn on_gpus(
 ) -> Response {
     let devices = parameters(query, ["gpu"]).and_then(|[names]| devices(&instance, &names.unwrap_or_default()));
     perform(&instance, devices.map(operation), &headers).await
-}
-
-/// An unknown one is refused, since ignoring `gpus=2` would restart every worker. An empty one counts as absent.
-fn parameters<const N: usize>(query: Option<String>, names: [&str; N]) -> Result<[Option<String>; N], String> {
-    let mut values = [const { None }; N];
-    for (name, value) in form_urlencoded::parse(query.unwrap_or_default().as_bytes()) {
-        let position = names.iter().position(|known| *known == name).filter(|position| values[*position].is_none());
-        let position =
-            position.ok_or_else(|| format!("the parameters are {}, each at most once", names.join(" and ")))?;
-        values[position] = Some(value.into_owned()).filter(|value| !value.is_empty());
-    }
-    Ok(values)
-}
-
-fn devices(instance: &Instance, names: &str) -> Result<DeviceSet, String> {
-    let names = GpuName::parse_list(names).map_err(|error| error.to_string())?;
-    let mut devices = DeviceSet::default();
-    for name in names {
-        instance.fleet.gpus.inventory.select(&[name])?.iter().for_each(|device| devices.insert(device.slot));
-    }
-    if devices.is_empty() {
-        Err("no GPU is named; write for example 2 or 0-3 (as `?gpu=2`)".to_owned())
-    } else {
-        Ok(devices)
-    }
 }
 
 async fn perform(instance: &Instance, operation: Result<Operation, String>, headers: &HeaderMap) -> Response {

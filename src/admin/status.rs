@@ -1,91 +1,115 @@
-//! The body of `/api/status`.
+//! The body of `/api/status`, which `gpulb status` and `top` read back.
 
 use std::collections::BTreeMap;
 use std::time::Instant;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
+pub use super::history::Recent;
+
+use super::history::History;
 use crate::device::Device;
 use crate::fleet::{self, Fleet, WorkerStatus};
 use crate::gpu::Readings;
 use crate::lifecycle::State;
 
-#[derive(Serialize)]
-pub(super) struct Status {
-    version: &'static str,
-    ready: bool,
-
-    config_error: Option<String>,
-    gpus: Vec<Gpu>,
-    upstreams: Vec<Upstream>,
-    workers: Vec<Worker>,
+#[derive(Serialize, Deserialize)]
+pub struct Status {
+    pub version: String,
+    pub ready: bool,
+    pub config_error: Option<String>,
+    pub gpus: Vec<Gpu>,
+    pub upstreams: Vec<Upstream>,
+    pub workers: Vec<Worker>,
 }
 
-#[derive(Serialize)]
-struct Gpu {
-    id: String,
-    uuid: String,
-    name: String,
-
-    state: &'static str,
-    fatal_xid: Option<u64>,
-    simulated: bool,
+/// What older releases lack has a default, since the binary is upgraded before the instance is.
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Gpu {
+    pub id: String,
+    pub uuid: String,
+    pub name: String,
+    pub state: String,
+    pub fatal_xid: Option<u64>,
+    pub simulated: bool,
     #[serde(flatten)]
-    readings: Readings,
+    pub readings: Readings,
+    pub own_utilization: u32,
+    pub in_flight: usize,
+    pub queued: usize,
+    pub recent: Recent,
 }
 
-#[derive(Serialize)]
-struct Upstream {
-    name: String,
-    queued: usize,
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Upstream {
+    pub name: String,
+    pub in_flight: usize,
+    pub queued: usize,
+    pub recent: Recent,
 }
 
-#[derive(Serialize)]
-struct Worker {
-    upstream: String,
-    worker: usize,
-    gpus: Vec<String>,
-    in_flight: usize,
-    state: State,
-    pid: Option<u32>,
-    restarts: u64,
-    ports: BTreeMap<String, u16>,
-    last_failure: Option<String>,
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Worker {
+    pub upstream: String,
+    pub worker: usize,
+    pub gpus: Vec<String>,
+    pub in_flight: usize,
+    pub state: State,
+    pub pid: Option<u32>,
+    pub restarts: u64,
+    pub failures: u64,
+    pub ports: BTreeMap<String, u16>,
+    pub last_failure: Option<String>,
 }
 
 impl Status {
-    pub fn of(fleet: &Fleet) -> Self {
-        let now = Instant::now();
-        let gpu = |device: &Device| Gpu {
-            id: device.id.to_string(),
-            uuid: device.uuid.clone(),
-            name: device.name.clone(),
-            state: fleet.gpus.condition(device.slot).name(),
-            fatal_xid: fleet.gpus.condition(device.slot).fatal_xid,
-            simulated: device.simulated,
-            readings: fleet.gpus.readings(device.slot, now),
+    pub(super) fn of(fleet: &Fleet, history: &History) -> Self {
+        let (now, routing) = (Instant::now(), fleet.routing.load());
+        let upstreams = routing.all_upstreams();
+        let workers: Vec<_> = upstreams.iter().copied().flat_map(workers_of).collect();
+        let in_flight = |counts: &dyn Fn(&Worker) -> bool| {
+            workers.iter().filter(|worker| counts(worker)).map(|worker| worker.in_flight).sum()
         };
-        let routing = fleet.routing.load();
-        let mut upstreams: Vec<_> = routing.upstreams.iter().chain(&routing.leaving).collect();
-        upstreams.sort_by_key(|upstream| &upstream.config.name);
+        let gpu = |device: &Device| {
+            let (id, condition) = (device.id.to_string(), fleet.gpus.condition(device.slot));
+            Gpu {
+                uuid: device.uuid.clone(),
+                name: device.name.clone(),
+                state: condition.name().to_owned(),
+                fatal_xid: condition.fatal_xid,
+                simulated: device.simulated,
+                readings: fleet.gpus.readings(device.slot, now),
+                own_utilization: fleet.gpus.own_utilization(device.slot, now),
+                in_flight: in_flight(&|worker| worker.gpus.contains(&id)),
+                queued: routing.queued_for(device.slot),
+                recent: history.of_gpu(&id),
+                id,
+            }
+        };
+        let upstream = |upstream: &&fleet::Upstream| Upstream {
+            name: upstream.config.name.clone(),
+            in_flight: in_flight(&|worker| worker.upstream == upstream.config.name),
+            queued: upstream.dispatcher.queued(),
+            recent: history.of_upstream(&upstream.config.name),
+        };
         let ready = fleet.readiness.borrow().check("").is_ok();
         Self {
-            version: env!("CARGO_PKG_VERSION"),
+            version: env!("CARGO_PKG_VERSION").to_owned(),
             ready,
             config_error: fleet.config_error.lock().clone(),
             gpus: fleet.gpus.inventory.usable().map(gpu).collect(),
-            upstreams: upstreams
-                .iter()
-                .map(|u| Upstream { name: u.config.name.clone(), queued: u.dispatcher.queued() })
-                .collect(),
-            workers: upstreams.into_iter().flat_map(workers_of).collect(),
+            upstreams: upstreams.iter().map(upstream).collect(),
+            workers,
         }
     }
 }
 
 fn workers_of(upstream: &fleet::Upstream) -> impl Iterator<Item = Worker> {
     upstream.workers.iter().map(|worker| {
-        let WorkerStatus { progress, pid, restarts, ports, last_failure, .. } = worker.status.lock().clone();
+        let WorkerStatus { progress, pid, restarts, failures, ports, last_failure, .. } = worker.status.lock().clone();
         Worker {
             upstream: upstream.config.name.clone(),
             worker: worker.plan.number,
@@ -94,6 +118,7 @@ fn workers_of(upstream: &fleet::Upstream) -> impl Iterator<Item = Worker> {
             state: progress.state,
             pid,
             restarts,
+            failures,
             ports,
             last_failure,
         }

@@ -1,20 +1,42 @@
 //! Talks to a running instance's admin port.
 
+use std::time::Duration;
+
 use anyhow::anyhow;
+use bytes::Bytes;
 use http::header::{AUTHORIZATION, HOST};
 use http::uri::Authority;
 use http::{HeaderValue, Request, Response, StatusCode};
-use http_body_util::Empty;
+use http_body_util::{BodyExt, Empty, Limited};
 use hyper::body::Incoming;
 use hyper::client::conn::http1;
 use hyper_util::rt::TokioIo;
+use serde::de::DeserializeOwned;
 
 use super::Error;
+use crate::admin::Line;
 use crate::config::listen_address;
+use crate::fleet::operation::Fault;
 use crate::listen::reachable;
 use crate::upstream::connect;
 
 const TOKEN_VARIABLE: &str = "GPULB_ADMIN_TOKEN";
+
+/// Under the 30 s that Docker gives a health check.
+const PATIENCE: Duration = Duration::from_secs(10);
+const LONGEST_ANSWER: usize = 256 << 20;
+
+pub(super) fn stranger(status: StatusCode) -> Error {
+    anyhow!("what answered ({status}) is not gpulb's admin port; name that with --admin or $GPULB_ADMIN").into()
+}
+
+pub(super) fn refusal(error: String, code: Fault) -> Error {
+    if code == Fault::BadRequest { Error::Usage(error) } else { anyhow!(error).into() }
+}
+
+pub(super) fn target(path: &str, query: &[(&str, &str)]) -> String {
+    format!("{path}?{}", form_urlencoded::Serializer::new(String::new()).extend_pairs(query).finish())
+}
 
 #[derive(clap::Args)]
 pub(super) struct Admin {
@@ -24,9 +46,32 @@ pub(super) struct Admin {
 }
 
 impl Admin {
+    pub async fn get(&self, target: &str) -> Result<(StatusCode, Bytes), Error> {
+        let exchange = async {
+            let (head, body) = self.send(Request::get(target)).await?.into_parts();
+            let body = Limited::new(body, LONGEST_ANSWER)
+                .collect()
+                .await
+                .map_err(|error| anyhow!("the answer broke off: {error}"))?;
+            Ok((head.status, body.to_bytes()))
+        };
+        let late = |_| anyhow!("{} has not answered within {}s", self.admin, PATIENCE.as_secs());
+        tokio::time::timeout(PATIENCE, exchange).await.map_err(late)?
+    }
+
+    /// The answer, and the JSON that it was read from.
+    pub async fn read<T: DeserializeOwned>(&self, target: &str) -> Result<(T, Bytes), Error> {
+        let (status, body) = self.get(target).await?;
+        match (serde_json::from_slice(&body), serde_json::from_slice(&body)) {
+            (Ok(answer), _) if status.is_success() => Ok((answer, body)),
+            (_, Ok(Line::Failed { error, code })) => Err(refusal(error, code)),
+            _ => Err(stranger(status)),
+        }
+    }
+
     pub async fn send(&self, request: http::request::Builder) -> Result<Response<Incoming>, Error> {
         let address = self.address()?;
-        let mut request: Request<Empty<bytes::Bytes>> = request.header(HOST, address.as_str()).body(Empty::new())?;
+        let mut request: Request<Empty<Bytes>> = request.header(HOST, address.as_str()).body(Empty::new())?;
         if let Some(token) = std::env::var(TOKEN_VARIABLE).ok().filter(|token| !token.trim().is_empty()) {
             let unfit =
                 |_| Error::Usage(format!("{TOKEN_VARIABLE} has a control character, which no header can carry"));

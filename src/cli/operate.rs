@@ -7,10 +7,9 @@ use http::Request;
 use http::header::ACCEPT;
 use http_body_util::BodyExt;
 
-use super::client::Admin;
+use super::client::{Admin, refusal, stranger, target};
 use super::{Error, block_on, print};
 use crate::admin::{LINES, Line};
-use crate::fleet::operation::Fault;
 
 /// A failure quotes a worker's last lines, which are bounded well below this.
 const LONGEST_LINE: usize = 4 << 20;
@@ -56,12 +55,9 @@ pub(super) fn on_gpus(operation: &str, OnGpus { gpus, admin }: &OnGpus) -> Resul
 }
 
 async fn perform(admin: &Admin, operation: &str, query: &[(&str, &str)]) -> Result<(), Error> {
-    let query = form_urlencoded::Serializer::new(String::new()).extend_pairs(query).finish();
     let began = Instant::now();
-    let response = admin.send(Request::post(format!("/api/{operation}?{query}")).header(ACCEPT, LINES)).await?;
+    let response = admin.send(Request::post(target(&format!("/api/{operation}"), query)).header(ACCEPT, LINES)).await?;
     let (status, mut body, mut unread) = (response.status(), response.into_body(), Vec::new());
-    let stranger =
-        || anyhow!("what answered ({status}) is not gpulb's admin port; name that with --admin or $GPULB_ADMIN");
     while let Some(Ok(frame)) = body.frame().await {
         unread.extend_from_slice(frame.data_ref().map_or(&[], |chunk| chunk));
         let mut lines = serde_json::Deserializer::from_slice(&unread).into_iter();
@@ -71,15 +67,17 @@ async fn perform(admin: &Admin, operation: &str, query: &[(&str, &str)]) -> Resu
                     print(&format!("{:6.1}s  {progress}\n", began.elapsed().as_secs_f64()))?
                 }
                 Ok(Line::Done { done }) => return print(&format!("{done}\n")),
-                Ok(Line::Failed { error, code: Fault::BadRequest }) => return Err(Error::Usage(error)),
-                Ok(Line::Failed { error, .. }) => return Err(anyhow!(error).into()),
+                Ok(Line::Failed { error, code }) => return Err(refusal(error, code)),
                 Err(incomplete) if incomplete.is_eof() && unread.len() < LONGEST_LINE => break,
-                Err(_) => return Err(stranger().into()),
+                Err(_) => return Err(stranger(status)),
             }
         }
         let read = lines.byte_offset();
         unread.drain(..read);
     }
-    Err(if status.is_success() { anyhow!("gpulb went away before the {operation} was done") } else { stranger() }
-        .into())
+    Err(if status.is_success() {
+        anyhow!("gpulb went away before the {operation} was done").into()
+    } else {
+        stranger(status)
+    })
 }

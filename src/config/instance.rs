@@ -10,12 +10,13 @@ use tracing::Level;
 
 use super::field::{Field, Section};
 use super::values::{
-    count, duration, duration_in, header_name, listen_address, one_of, path_from, positive_duration, size, word_or,
+    boolean, count, duration, duration_in, header_name, listen_address, one_of, path_from, positive_duration, size,
+    word_or,
 };
 use super::yaml::Node;
 use super::{
-    Admin, Affinity, AffinityMode, Config, ConfigError, Document, Environment, Limits, Nvml, Reload, Secrets, Shutdown,
-    Tls, Upstream, Workers, upstream,
+    Admin, Affinity, AffinityMode, Config, ConfigError, Document, Environment, Limits, Log, LogFormat, Nvml, Reload,
+    Secrets, Shutdown, Tls, Upstream, Workers, upstream,
 };
 
 pub const MAX_SIMULATED_GPUS: u32 = 64;
@@ -88,7 +89,7 @@ impl Config {
                 delay: shutdown.or("delay", Duration::ZERO, duration)?,
                 grace: shutdown.or("grace", Duration::from_secs(30), duration)?,
             },
-            log_level: top.section("log", &["level"])?.or("level", Level::INFO, one_of(&LOG_LEVELS))?,
+            log: read_log(top)?,
             threads: top.or("threads", None, word_or("auto", count(1..=256)))?,
             upstreams: read_upstreams(top, folder)?,
             secrets: Secrets::NONE,
@@ -133,6 +134,15 @@ fn read_nvml(top: &Section) -> Result<Nvml, ConfigError> {
             Some(list) => list.items().iter().map(xid).collect::<Result<_, _>>()?,
             None => FATAL_XIDS.to_vec(),
         },
+    })
+}
+
+fn read_log(top: &Section) -> Result<Log, ConfigError> {
+    let log = top.section("log", &["format", "level", "requests"])?;
+    Ok(Log {
+        format: log.or("format", LogFormat::Text, one_of(&[("text", LogFormat::Text), ("json", LogFormat::Json)]))?,
+        level: log.or("level", Level::INFO, one_of(&LOG_LEVELS))?,
+        requests: log.or("requests", false, boolean)?,
     })
 }
 

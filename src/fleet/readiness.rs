@@ -24,6 +24,10 @@ impl Readiness {
         self.shutting_down = true;
     }
 
+    pub fn is_shutting_down(&self) -> bool {
+        self.shutting_down
+    }
+
     pub fn upstreams(&self) -> impl Iterator<Item = (&str, bool)> {
         self.upstreams.iter().map(|(name, is_ready)| (name.as_str(), *is_ready))
     }

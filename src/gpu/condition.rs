@@ -11,6 +11,8 @@ pub struct Condition {
 }
 
 impl Condition {
+    pub const NAMES: [&str; 4] = ["ok", "lost", "faulted", "drained"];
+
     /// Its `state` in the status.
     pub fn name(self) -> &'static str {
         match self {

@@ -37,6 +37,14 @@ pub struct Relay {
     client_wait: ClientWait,
 }
 
+/// Why a response broke off. hyper finds the source, and resets an HTTP/2 stream for that reason.
+#[derive(Debug, thiserror::Error)]
+#[error("the response broke off")]
+pub(super) struct Cut {
+    pub code: Code,
+    source: h2::Error,
+}
+
 impl ProxyBody {
     pub(super) fn own(body: impl Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static) -> Self {
         Self::Own(body.map_err(Into::into).boxed_unsync())
@@ -116,7 +124,7 @@ impl Relay {
         if self.ends_with_status {
             return Ok(Frame::trailers(reply::grpc_status(&failure)));
         }
-        Err(h2::Error::from(Reason::INTERNAL_ERROR).into())
+        Err(Cut { code: failure.code, source: Reason::INTERNAL_ERROR.into() }.into())
     }
 }
 

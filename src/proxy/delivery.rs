@@ -11,13 +11,14 @@ use http::{HeaderMap, Request, Response, Version};
 
 use super::deadline::Deadline;
 use super::guard::Guard;
+use super::record::Record;
 use super::refusal;
 use super::{Client, Proxy};
 use crate::config::{HostHeader, Protocol};
 use crate::dispatch::{Alarm, Lease, Posting};
 use crate::failure::{Code, Failure};
 use crate::fleet::Upstream;
-use crate::schedule::{self, Demand, Outcome, Prefix, Tie};
+use crate::schedule::{self, Demand, Outcome, Prefix, Reason, Tie};
 use crate::upstream::{Channel, Obstacle, RequestBody, ResponseBody, SendError};
 
 /// Tries beyond one per worker, for a request that reached none. Bounded, since a port that the
@@ -45,6 +46,7 @@ pub(super) struct Delivery<'a> {
     pub guard: Option<Arc<Guard>>,
     /// For a prompt, so that the next like it can follow.
     pub prefix: Option<&'a Prefix>,
+    pub follows_a_region: bool,
 }
 
 impl<'a> Delivery<'a> {
@@ -70,6 +72,17 @@ impl<'a> Delivery<'a> {
             host,
             guard: None,
             prefix: None,
+            follows_a_region: false,
+        }
+    }
+
+    /// The scheduler knows nothing of regions, and takes a session that was also pinned for just a session.
+    pub fn reason_for(&self, lease: &Lease) -> Reason {
+        match (lease.reason(), self.wanted.demand) {
+            (Reason::Sequence, _) => Reason::Sequence,
+            _ if self.follows_a_region => Reason::Region,
+            (Reason::Session, Demand::Only(_) | Demand::Prefer(_)) => Reason::Affinity,
+            (reason, _) => reason,
         }
     }
 
@@ -77,6 +90,7 @@ impl<'a> Delivery<'a> {
     pub async fn send(
         &self,
         mut request: Request<RequestBody>,
+        record: &mut Record,
     ) -> Result<(Lease, Result<Response<ResponseBody>, Failure>), Failure> {
         let (mut wanted, mut tries_left) = (self.wanted, self.upstream.workers.len() + SPARE_TRIES);
         let is_http1 = request.version() < Version::HTTP_2;
@@ -89,7 +103,8 @@ impl<'a> Delivery<'a> {
             (spare_head, request) = (Some(Box::new(head.clone())), Request::from_parts(head, body));
         }
         loop {
-            let mut lease = self.wait_for_worker(wanted, request.body_mut(), is_http1).await?;
+            let mut lease = self.wait_for_worker(wanted, request.body_mut(), is_http1, record).await?;
+            record.placed_on(lease.posting(), self.reason_for(&lease));
             lease.set_outcome(Outcome::Abandoned);
             self.guard.iter().for_each(|guard| *guard.worker.lock() = Some(lease.posting().clone()));
             self.prefix.iter().for_each(|prefix| self.upstream.dispatcher.note_prefix(prefix, lease.posting().number));
@@ -171,19 +186,24 @@ impl<'a> Delivery<'a> {
         wanted: schedule::Request,
         body: &mut RequestBody,
         is_http1: bool,
+        record: &mut Record,
     ) -> Result<Lease, Failure> {
-        // That an HTTP/1 client has left shows only once its upload has been read.
-        let upload_fails = async {
+        // Polled only if no worker is free at once.
+        let waiting = async {
+            record.begins_to_wait();
+            // That an HTTP/1 client has left shows only once its upload has been read.
             if is_http1 && let Err(failure) = body.read_ahead().await {
                 return failure;
             }
             pending().await
         };
-        tokio::select! {
+        let answer = tokio::select! {
             biased;
             answer = self.acquire(wanted) => answer,
-            failure = upload_fails => Err(failure),
-        }
+            failure = waiting => Err(failure),
+        };
+        record.has_waited();
+        answer
     }
 
     pub async fn acquire(&self, wanted: schedule::Request) -> Result<Lease, Failure> {

@@ -105,16 +105,7 @@ pub(super) fn prepare_response<B>(response: &mut Response<B>, may_switch: bool) 
 
 /// Says where a request went, and why.
 pub(super) fn add_placement(headers: &mut HeaderMap, device: Option<HeaderValue>, reason: Reason) {
-    let reason = match reason {
-        Reason::Load => "load",
-        Reason::Affinity => "affinity",
-        Reason::Spill => "spill",
-        Reason::Session => "session",
-        Reason::Region => "region",
-        Reason::Sequence => "sequence",
-        Reason::Prefix => "prefix",
-    };
-    headers.insert(GPU_REASON, HeaderValue::from_static(reason));
+    headers.insert(GPU_REASON, HeaderValue::from_static(reason.name()));
     if let Some(device) = device {
         headers.insert(GPU_DEVICE, device);
     }

@@ -56,6 +56,12 @@ impl ForeignLoad {
         self.own.set_running(now, self.own.running.saturating_sub(1));
     }
 
+    /// The share of the last second in which gpulb had a request on the GPU.
+    pub fn own_share(&self, now: Instant) -> f64 {
+        let before = now.checked_sub(LONGEST_PERIOD).unwrap_or(now);
+        self.own.busy_until(now).saturating_sub(self.own.busy_until(before)).div_duration_f64(LONGEST_PERIOD)
+    }
+
     /// Takes a utilization reading in percent, and gives the share of time that others use the GPU.
     pub fn observe(&mut self, now: Instant, percent: u32) -> f64 {
         let previous = self.last_reading.replace((now, percent));

@@ -86,10 +86,12 @@ impl Foreman {
                 let cause = telemetry::without_secrets(&cause);
                 error!("the config is refused, and nothing has changed: {cause}");
                 self.refusal = Some(cause.clone());
+                self.context.fleet.reloads.lock().refused += 1;
                 return Err((Fault::BadConfig, cause));
             }
         };
         self.refusal = None;
+        self.context.fleet.reloads.lock().applied += 1;
         telemetry::configure(&config);
         self.context.fleet.gpus.settings.store(config.nvml.clone().into());
         let has_changed = self.plan.edit(self.roster.configure(Settings::new(&config, tls), plans));

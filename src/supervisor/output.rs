@@ -1,14 +1,12 @@
 //! Reads what a worker prints. It always reads, and holds a bounded amount, whatever the worker does.
 
-use std::collections::VecDeque;
 use std::io::{self, ErrorKind, Read};
 use std::sync::Arc;
 use std::time::Duration;
 
-use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
-use crate::telemetry::WORKER_OUTPUT;
+use crate::telemetry::{Transcript, WORKER_OUTPUT, printable, without_secrets};
 
 /// A longer line is logged in pieces.
 const MAX_LINE_BYTES: usize = 8 << 10;
@@ -17,28 +15,25 @@ const LAST_LINES: usize = 20;
 const LAST_WORDS_PATIENCE: Duration = Duration::from_millis(100);
 
 pub(super) struct Output {
-    last_lines: Arc<Mutex<VecDeque<String>>>,
+    transcript: Arc<Transcript>,
+    /// Lines up to this number are from the worker's earlier runs.
+    began_after: u64,
     closed: oneshot::Receiver<()>,
 }
 
 impl Output {
     /// A thread of its own, so that a flood takes no time from probes and the admin port.
-    pub fn follow(pipe: io::PipeReader) -> io::Result<Self> {
-        let last_lines = Arc::new(Mutex::new(VecDeque::new()));
-        let (open, closed) = oneshot::channel();
-        let (kept, worker) = (last_lines.clone(), tracing::Span::current());
+    pub fn follow(pipe: io::PipeReader, transcript: Arc<Transcript>) -> io::Result<Self> {
+        let ((open, closed), began_after) = (oneshot::channel(), Transcript::latest_number());
+        let (kept, worker) = (transcript.clone(), tracing::Span::current());
         std::thread::Builder::new().name("worker-output".to_owned()).spawn(move || {
             let (_open, _tagged) = (open, worker.enter());
             for_each_line(pipe, |line| {
-                tracing::info!(target: WORKER_OUTPUT, "| {line}");
-                let mut kept = kept.lock();
-                if kept.len() == LAST_LINES {
-                    kept.pop_front();
-                }
-                kept.push_back(line);
+                tracing::info!(target: WORKER_OUTPUT, "{line}");
+                kept.push(without_secrets(&line));
             });
         })?;
-        Ok(Self { last_lines, closed })
+        Ok(Self { transcript, began_after, closed })
     }
 
     pub async fn catch_up(&mut self) {
@@ -49,7 +44,8 @@ impl Output {
 
     /// The end of a report on the worker.
     pub fn last_lines(&self) -> String {
-        let lines: String = self.last_lines.lock().iter().map(|line| format!("\n    | {line}")).collect();
+        let (lines, _) = self.transcript.between(self.began_after, u64::MAX, LAST_LINES);
+        let lines: String = lines.iter().map(|line| format!("\n    | {}", line.text)).collect();
         if lines.is_empty() { "; it printed nothing".to_owned() } else { format!("; its last lines:{lines}") }
     }
 }
@@ -58,7 +54,7 @@ impl Output {
 fn for_each_line(mut source: impl Read, mut emit: impl FnMut(String)) {
     let (mut chunk, mut line) = (vec![0; 16 << 10], Vec::new());
     let mut finish = |line: &mut Vec<u8>| {
-        let text = printable(line);
+        let text = as_text(line);
         line.clear();
         if !text.trim().is_empty() {
             emit(text);
@@ -85,20 +81,18 @@ fn for_each_line(mut source: impl Read, mut emit: impl FnMut(String)) {
 }
 
 /// Drops colour and cursor sequences and escapes other control characters, so that text stays text.
-fn printable(line: &[u8]) -> String {
+fn as_text(line: &[u8]) -> String {
     let line = String::from_utf8_lossy(line);
     let (mut text, mut chars) = (String::with_capacity(line.len()), line.chars().peekable());
     while let Some(c) = chars.next() {
         if c == '\x1b' && chars.next_if_eq(&'[').is_some() {
             while chars.next_if(|c| (' '..='?').contains(c)).is_some() {}
             chars.next_if(|c| ('@'..='~').contains(c));
-        } else if c.is_control() && c != '\t' {
-            text.extend(c.escape_default());
         } else {
             text.push(c);
         }
     }
-    text
+    printable(&text)
 }
 
 #[cfg(test)]

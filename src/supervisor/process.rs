@@ -16,6 +16,7 @@ use super::orphans::Orphans;
 use super::output::Output;
 use crate::config::Launch;
 use crate::processes;
+use crate::telemetry::Transcript;
 
 pub(super) struct Process {
     pub keeper: Pid,
@@ -31,10 +32,15 @@ pub(super) struct Process {
 }
 
 impl Process {
-    pub fn spawn(launch: Launch, workdir: &Path, orphans: Arc<Orphans>) -> io::Result<Self> {
+    pub fn spawn(
+        launch: Launch,
+        workdir: &Path,
+        orphans: Arc<Orphans>,
+        transcript: Arc<Transcript>,
+    ) -> io::Result<Self> {
         let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
         let (printed, print) = io::pipe()?;
-        let output = Output::follow(printed)?;
+        let output = Output::follow(printed, transcript)?;
         // After an upgrade has replaced the file, only the link still leads to this version.
         let binary = std::env::current_exe().ok().filter(|path| path.exists());
         let keeper = Command::new(binary.unwrap_or_else(|| "/proc/self/exe".into()))

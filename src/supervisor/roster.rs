@@ -10,12 +10,14 @@ use super::blueprint::Blueprint;
 use super::worker::{self, Orders};
 use super::{Context, Phase};
 use crate::config::{self, UpstreamPlan, WorkerPlan};
+use crate::device::join_ids;
 use crate::dispatch::Dispatcher;
 use crate::fleet::{self, Routing, Settings, Worker};
 use crate::lifecycle::rollout::{Id, Place, Rollout};
 use crate::lifecycle::{State, Wish};
 use crate::replicas::Replicas;
 use crate::schedule::{Policy, Presence};
+use crate::telemetry::Meters;
 
 pub(super) type Plan = Rollout<Arc<Blueprint>>;
 
@@ -36,6 +38,7 @@ pub(super) struct Upstream {
     pub config: config::Upstream,
     pub dispatcher: Arc<Dispatcher>,
     replicas: Arc<Replicas>,
+    meters: Arc<Meters>,
     pub is_leaving: bool,
     is_untried: bool,
     _driver: AbortOnDropHandle<()>,
@@ -136,6 +139,7 @@ impl Roster {
             config,
             dispatcher,
             replicas: Arc::default(),
+            meters: Meters::new(self.context.traffic_threads).into(),
             is_leaving: false,
             is_untried,
             _driver,
@@ -171,7 +175,11 @@ impl Roster {
             match hand {
                 Some(_) if has_a_queue_to_finish => {}
                 Some(hand) => hand.tell(orders),
-                None => self.hire(id, upstream.dispatcher.clone(), upstream.replicas.clone(), orders),
+                None => {
+                    let hand = upstream.hire(&self.context, id, orders);
+                    self.hands.insert(id, hand);
+                    self.must_publish = true;
+                }
             }
         }
         self.upstreams.retain(|upstream| self.hands.keys().any(|id| id.upstream == upstream.id));
@@ -185,16 +193,6 @@ impl Roster {
         }
     }
 
-    fn hire(&mut self, id: Id, dispatcher: Arc<Dispatcher>, replicas: Arc<Replicas>, orders: Orders) {
-        let plan = WorkerPlan { number: id.number, ..orders.blueprint.plan.clone() };
-        dispatcher.seat(id.number, plan.slots());
-        dispatcher.withdraw(id.number, Presence::away(orders.is_expected));
-        let (worker, (orders, inbox)) = (Arc::new(Worker { plan, status: Default::default() }), watch::channel(orders));
-        self.context.tasks.spawn(worker::supervise(self.context.clone(), worker.clone(), dispatcher, replicas, inbox));
-        self.hands.insert(id, Hand { worker, orders });
-        self.must_publish = true;
-    }
-
     fn publish(&self) {
         let snapshot = |upstream: &Upstream| {
             let hands = self.hands.iter().filter(|(id, _)| id.upstream == upstream.id);
@@ -206,6 +204,7 @@ impl Roster {
                 devices,
                 dispatcher: upstream.dispatcher.clone(),
                 replicas: upstream.replicas.clone(),
+                meters: upstream.meters.clone(),
                 is_untried: upstream.is_untried,
             }
         };
@@ -213,6 +212,25 @@ impl Roster {
         let routing = Routing { upstreams: those(false), leaving: those(true), settings: self.settings.clone() };
         self.context.fleet.routing.store(Arc::new(routing));
         self.context.fleet.refresh_readiness();
+    }
+}
+
+impl Upstream {
+    fn hire(&self, context: &Arc<Context>, id: Id, orders: Orders) -> Hand {
+        let plan = WorkerPlan { number: id.number, ..orders.blueprint.plan.clone() };
+        let (dispatcher, meter) = (self.dispatcher.clone(), self.meters.of(join_ids(&plan.devices), plan.slots()));
+        dispatcher.seat(id.number, plan.slots());
+        dispatcher.withdraw(id.number, Presence::away(orders.is_expected));
+        let worker = Arc::new(Worker { plan, status: Default::default(), meter, transcript: Arc::default() });
+        let (orders, inbox) = watch::channel(orders);
+        context.tasks.spawn(worker::supervise(
+            context.clone(),
+            worker.clone(),
+            dispatcher,
+            self.replicas.clone(),
+            inbox,
+        ));
+        Hand { worker, orders }
     }
 }
 

@@ -16,6 +16,7 @@ use super::process::Process;
 use crate::config::{HTTP_PORT, Origin, Ready, WorkerPlan};
 use crate::device::join_ids;
 use crate::dispatch::{Alarm, Generation, Posting};
+use crate::fleet::Worker;
 use crate::processes;
 use crate::upstream::Endpoint;
 
@@ -31,15 +32,20 @@ pub(super) struct Run {
 }
 
 impl Run {
-    pub fn start(context: &Context, blueprint: &Blueprint, number: usize) -> anyhow::Result<Self> {
+    pub fn start(context: &Context, blueprint: &Blueprint, worker: &Worker) -> anyhow::Result<Self> {
         let (mut claims, mut process) = (BTreeMap::new(), None);
         if let Origin::Supervised(config) = &blueprint.plan.origin {
             for name in config.ports().into_iter().filter(|name| *name != HTTP_PORT).chain([HTTP_PORT]) {
                 claims.insert(name.to_owned(), context.ports.lock().claim()?);
             }
-            let plan = WorkerPlan { number, ..blueprint.plan.clone() };
+            let plan = WorkerPlan { number: worker.plan.number, ..blueprint.plan.clone() };
             let launch = plan.launch(config, &port_numbers(&claims), &context.own_path);
-            process = Some(Process::spawn(launch, &config.workdir.value, context.orphans.clone())?);
+            process = Some(Process::spawn(
+                launch,
+                &config.workdir.value,
+                context.orphans.clone(),
+                worker.transcript.clone(),
+            )?);
         }
         let Probe { http, grpc, .. } = blueprint.probe(&port_numbers(&claims)).context("it has no port")?;
         let (generation, alarms) = Generation::new(Endpoint::new(http, grpc, context.traffic_threads).into());
@@ -55,7 +61,7 @@ impl Run {
         port_numbers(&self.claims)
     }
 
-    pub fn posting(&self, plan: &WorkerPlan, blueprint: &Blueprint) -> Arc<Posting> {
+    pub fn posting(&self, Worker { plan, meter, .. }: &Worker, blueprint: &Blueprint) -> Arc<Posting> {
         Arc::new(Posting {
             number: plan.number,
             slots: plan.slots(),
@@ -64,6 +70,7 @@ impl Run {
             protocol: blueprint.protocol,
             host_header: blueprint.host_header,
             generation: self.generation.clone(),
+            meter: meter.clone(),
         })
     }
 

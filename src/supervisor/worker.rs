@@ -275,7 +275,7 @@ impl Task {
         self.blueprint = self.orders.blueprint.clone();
         self.life.timeouts = self.blueprint.timeouts(self.orders.drain_timeout);
         self.vigil = None;
-        match Run::start(&self.context, &self.blueprint, self.worker.plan.number) {
+        match Run::start(&self.context, &self.blueprint, &self.worker) {
             Ok(run) => self.run = Some(run),
             Err(cause) => {
                 self.commentary.failed(format!("could not be started: {cause:#}"));

@@ -16,6 +16,7 @@ const FIRST_REMINDER: Duration = Duration::from_secs(10);
 #[derive(Default)]
 pub(super) struct Commentary {
     pub last_failure: Option<String>,
+    pub failures: u64,
     pub requests_cut: usize,
     last_miss: Option<String>,
     reminders: u32,
@@ -39,6 +40,7 @@ impl Commentary {
     /// `what` completes a sentence about the worker.
     pub fn failed(&mut self, what: String) {
         error!("{what}");
+        self.failures += 1;
         self.last_failure = Some(without_secrets(&what));
     }
 

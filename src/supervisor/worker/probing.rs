@@ -41,7 +41,7 @@ impl Task {
             self.vigil.get_or_insert_with(|| Vigil::new(Instant::now() + pause));
         }
         let probe = run.probe(&self.blueprint, is_unproved);
-        let (replicas, posting) = (self.replicas.clone(), run.posting(&self.worker.plan, &self.blueprint));
+        let (replicas, posting) = (self.replicas.clone(), run.posting(&self.worker, &self.blueprint));
         let probing = async move {
             tokio::time::sleep(pause).await;
             probe.await?;

@@ -12,6 +12,7 @@ impl Task {
             progress: self.life.progress(),
             pid: self.run.as_ref().and_then(|run| run.process.as_ref()?.pid()),
             restarts: self.life.restarts(),
+            failures: self.commentary.failures,
             ports: self.run.as_ref().map(Run::ports).unwrap_or_default(),
             last_failure: self.commentary.last_failure.clone(),
             requests_cut: self.commentary.requests_cut,
@@ -37,7 +38,7 @@ impl Task {
             }
             (Presence::Ready | Presence::Draining { .. }, Some(_)) if self.paused_until.is_some() => {}
             (Presence::Ready | Presence::Draining { .. }, Some(run)) => {
-                self.dispatcher.serve(run.posting(&self.worker.plan, &self.blueprint), presence)
+                self.dispatcher.serve(run.posting(&self.worker, &self.blueprint), presence)
             }
             (Presence::Paused, _) => self.dispatcher.withdraw(number, presence),
             _ => self.dispatcher.withdraw(number, Presence::away(is_expected)),

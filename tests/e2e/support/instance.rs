@@ -93,7 +93,7 @@ impl Gpulb {
         .await;
         let log = host.read("log").replace("https://", "http://");
         let (address, admin) =
-            (addresses_after(&log, " listening on http://")[0], addresses_after(&log, " admin on http://")[0]);
+            (addresses_after(&log, "listening on http://")[0], addresses_after(&log, "admin on http://")[0]);
         Self { host, address, admin, process }
     }
 
@@ -159,6 +159,17 @@ impl Gpulb {
 
     pub async fn status(&self) -> Value {
         get(self.admin, "/api/status", &[]).await.json()
+    }
+
+    /// The sum of the samples whose name and labels start with `series`. `None` if there is none.
+    pub async fn metric(&self, series: &str) -> Option<f64> {
+        let page = String::from_utf8(get(self.admin, "/metrics", &[]).await.body.into()).unwrap();
+        let samples = page.lines().filter(|line| line.starts_with(series));
+        samples.map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap()).reduce(|a, b| a + b)
+    }
+
+    pub async fn until_metric(&self, series: &str, value: f64) {
+        until(&format!("{series} is {value}"), async || self.metric(series).await == Some(value)).await;
     }
 
     pub async fn workers(&self) -> Vec<Value> {

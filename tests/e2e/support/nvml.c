@@ -81,7 +81,7 @@ int nvmlDeviceGetUtilizationRates(struct device *d, unsigned out[2]) {
 
 struct memory { unsigned version; uint64_t total, reserved, free, used; };
 int nvmlDeviceGetMemoryInfo_v2(struct device *d, struct memory *out) {
-    *out = (struct memory){.total = d->slice < 0 ? 8000 : 1000, .used = 500};
+    *out = (struct memory){.total = fact(-1, "total", d->slice < 0 ? 8000 : 1000), .used = fact(d->card, "used", 500)};
     return -fact(d->card, "memory", 0);
 }
 

@@ -1,0 +1,28 @@
+//! The page at `/`. It holds no data, and gets all that it shows from `/api/*`.
+
+use axum::Router;
+use axum::routing::get;
+use http::header::{CACHE_CONTROL, CONTENT_SECURITY_POLICY, CONTENT_TYPE, X_CONTENT_TYPE_OPTIONS};
+
+/// Nothing from elsewhere, no text as markup, and no other site's frame around the buttons.
+const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src data:; \
+    base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'";
+const FILES: [(&str, &str, &str); 5] = [
+    ("/", "text/html; charset=utf-8", include_str!("dashboard/index.html")),
+    ("/style.css", "text/css; charset=utf-8", include_str!("dashboard/style.css")),
+    ("/main.js", "text/javascript; charset=utf-8", include_str!("dashboard/main.js")),
+    ("/api.js", "text/javascript; charset=utf-8", include_str!("dashboard/api.js")),
+    ("/parts.js", "text/javascript; charset=utf-8", include_str!("dashboard/parts.js")),
+];
+
+pub(super) fn routes<S: Clone + Send + Sync + 'static>() -> Router<S> {
+    FILES.into_iter().fold(Router::new(), |router, (path, kind, text)| {
+        let headers = [
+            (CONTENT_TYPE, kind),
+            (CONTENT_SECURITY_POLICY, POLICY),
+            (X_CONTENT_TYPE_OPTIONS, "nosniff"),
+            (CACHE_CONTROL, "no-cache"),
+        ];
+        router.route(path, get(async move || (headers, text)))
+    })
+}

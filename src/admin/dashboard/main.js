@@ -1,0 +1,175 @@
+import { hasToken, perform, read, Refusal, setToken } from "./api.js";
+import { bar, chart, element, rate, reasons, show, state, time } from "./parts.js";
+
+const REFRESH_MS = 1000;
+const MOST_LINES = 500;
+const GIB = 2 ** 30;
+
+/** @param {string} selector @returns {any} */
+const find = (selector) => document.querySelector(selector);
+/** @param {import("./parts.js").Content[]} content */
+const cell = (...content) => element("td", "", ...content);
+/** @param {unknown} value */
+const number = (value) => element("td", "number", String(value));
+/** @param {any[] | undefined} points @param {string} name */
+const course = (points, name) => (points ?? []).map((point) => point[name]);
+
+const logs = { gpu: "", after: 0 };
+
+/** @param {string} label @param {string} operation @param {Record<string, string>} query @param {string} question */
+function button(label, operation, query, question = "") {
+  const made = element("button", "", label);
+  Object.assign(made.dataset, { operation, query: JSON.stringify(query), question });
+  return made;
+}
+
+/** @param {any} gpu @param {any[]} workers @param {any[] | undefined} points */
+function gpuRow({ id, recent, memory_used_bytes: used, memory_total_bytes: total, ...gpu }, workers, points) {
+  const title = element("strong", "", `GPU ${id} `);
+  const condition = gpu.state === "ok" ? [] : [state(gpu.state), gpu.fatal_xid ? ` Xid ${gpu.fatal_xid}` : ""];
+  const load = { own: course(points, "own_utilization"), foreign: course(points, "foreign_utilization") };
+  const restart = button("Restart", "restart", { gpu: id }, `Restart the workers on GPU ${id}, one at a time?`);
+  restart.toggleAttribute("disabled", gpu.state !== "ok" || workers.length === 0);
+  const drain = ["drained", "faulted"].includes(gpu.state)
+    ? button("Undrain", "undrain", { gpu: id })
+    : button("Drain", "drain", { gpu: id }, `Let GPU ${id}'s requests finish, then stop its workers?`);
+  const row = element(
+    "tr",
+    "",
+    cell(title, ...condition, element("small", "", gpu.name)),
+    cell(...workers.map((worker) => element("div", "", `${worker.upstream} `, state(worker.state)))),
+    cell(bar(gpu.own_utilization, "own")),
+    cell(bar(gpu.foreign_utilization, "foreign")),
+    cell(chart(load, 100, (top) => `${top}%`)),
+    cell(bar(total ? Math.round((100 * used) / total) : null, "quiet", `${rate(used / GIB)} / ${rate(total / GIB)} GiB`)),
+    number(gpu.in_flight),
+    number(gpu.queued),
+    number(rate(recent.requests_per_second)),
+    number(`${time(recent.latency_p50_seconds)} / ${time(recent.latency_p95_seconds)}`),
+    cell(...reasons(recent.reasons)),
+    cell(drain, restart),
+  );
+  row.dataset.gpu = id;
+  return row;
+}
+
+/** @param {any} upstream @param {any[]} workers @param {any[] | undefined} points */
+function upstreamRow({ name, in_flight, queued, recent }, workers, points) {
+  const ready = workers.filter((worker) => worker.state === "ready").length;
+  const tone = ready === workers.length ? "good" : ready === 0 ? "bad" : "";
+  return element(
+    "tr",
+    "",
+    cell(element("strong", "", name)),
+    cell(element("span", `state ${tone}`, `${ready} of ${workers.length}`)),
+    number(in_flight),
+    cell(chart({ own: course(points, "queued") }), String(queued)),
+    cell(chart({ own: course(points, "requests_per_second") }, undefined, rate), rate(recent.requests_per_second)),
+    cell(chart({ own: course(points, "latency_p95_seconds") }, undefined, time), time(recent.latency_p95_seconds)),
+    number(time(recent.first_byte_p95_seconds)),
+    number(rate(recent.errors_per_second)),
+    cell(button("Restart", "restart", { upstream: name }, `Restart the workers of ${name}, one at a time?`)),
+  );
+}
+
+/** @param {any} worker */
+function failure({ upstream, worker, gpus, state, restarts, last_failure }) {
+  const place = gpus.length > 0 ? `on GPU ${gpus.join(",")}` : `server ${worker}`;
+  return element("pre", "", element("strong", "", `${upstream} ${place}`), ` (${state}, restarts: ${restarts}) ${last_failure}`);
+}
+
+/** @param {any} status @param {any} history */
+function draw({ version, ready, config_error, gpus, upstreams, workers }, history) {
+  /** @type {(test: (worker: any) => boolean) => any[]} */
+  const those = (test) => workers.filter(test);
+  const simulated = gpus.some((/** @type {any} */ gpu) => gpu.simulated) ? "simulated " : "";
+  showReadiness(ready ? "ready" : "not ready", ready ? "good" : "bad");
+  find("#summary").textContent = `version ${version} · ${gpus.length} ${simulated}GPUs · ${workers.length} workers`;
+  find("#config-error").hidden = !config_error;
+  show(find("#config-error pre"), [new Text(config_error ?? "")]);
+
+  const gpuRows = [], upstreamRows = [];
+  for (const gpu of gpus) {
+    gpuRows.push(gpuRow(gpu, those((worker) => worker.gpus.includes(gpu.id)), history.gpus[gpu.id]));
+    if (!find(`#log-gpu [value="${gpu.id}"]`)) find("#log-gpu").add(new Option(`GPU ${gpu.id}`, gpu.id));
+  }
+  const histories = new Map(Object.entries(history.upstreams));
+  for (const upstream of upstreams) {
+    upstreamRows.push(upstreamRow(upstream, those((worker) => worker.upstream === upstream.name), histories.get(upstream.name)));
+  }
+  const failures = those((worker) => worker.last_failure).map(failure);
+  show(find("#gpus tbody"), gpuRows);
+  show(find("#upstreams tbody"), upstreamRows);
+  show(find("#failures div"), failures);
+  find("#gpus").hidden = gpus.length === 0;
+  find("#failures").hidden = failures.length === 0;
+}
+
+/** @param {string} text @param {string} tone */
+function showReadiness(text, tone) {
+  show(find("#ready"), [new Text(text)]);
+  find("#ready").className = `state ${tone}`;
+}
+
+async function drawNewLines() {
+  const [asked, box] = [{ ...logs }, find("#lines")];
+  const { lines, next, truncated } = await read("logs", { gpu: asked.gpu, after: `${asked.after}`, lines: `${MOST_LINES}` });
+  if (asked.gpu !== logs.gpu || asked.after !== logs.after) return;
+  const isAtEnd = box.scrollHeight - box.scrollTop - box.clientHeight < 8;
+  if (truncated && logs.after > 0) box.append(element("div", "quiet", "… some lines are left out"));
+  for (const line of lines) {
+    const tag = `${new Date(line.time).toTimeString().slice(0, 8)} ${line.upstream} GPU ${line.gpu} | `;
+    box.append(element("div", "", element("span", "quiet", tag), element("bdi", "", line.text)));
+  }
+  while (box.childElementCount > MOST_LINES) box.firstChild.remove();
+  if (isAtEnd) box.scrollTop = box.scrollHeight;
+  logs.after = next;
+}
+
+async function refresh() {
+  let trouble = "", needsToken = false;
+  try {
+    const [status, history] = await Promise.all([read("status"), read("history")]);
+    draw(status, history);
+    find("main").hidden = find("#reload").hidden = false;
+    await drawNewLines();
+  } catch (error) {
+    needsToken = error instanceof Refusal && error.needsToken;
+    if (needsToken) trouble = hasToken() ? "That is not this instance's admin.token." : "";
+    else trouble = error instanceof Refusal ? error.message : "gpulb does not answer. What is shown is no longer current.";
+    showReadiness(needsToken ? "locked" : "unknown", "");
+  }
+  find("main").classList.toggle("stale", Boolean(trouble) || needsToken);
+  find("#login").hidden = !needsToken;
+  find("#trouble").hidden = !trouble;
+  show(find("#trouble"), [new Text(trouble)]);
+}
+
+/** @param {string} operation @param {Record<string, string>} query */
+async function operate(operation, query) {
+  /** @type {(text: string, tone?: string) => void} */
+  const tell = (text, tone = "") => Object.assign(find("#outcome"), { textContent: text, className: `notice ${tone}`, hidden: false });
+  tell(`${operation}…`);
+  await perform(operation, query, (step) => tell(`${operation}… ${step}`)).then(tell, (error) => tell(error.message, "bad"));
+}
+
+find("main").addEventListener("click", (/** @type {any} */ { target: { dataset } }) => {
+  if (dataset.operation && (!dataset.question || confirm(dataset.question))) operate(dataset.operation, JSON.parse(dataset.query));
+});
+find("#reload").addEventListener("click", () => operate("reload", {}));
+find("#log-gpu").addEventListener("change", () => {
+  Object.assign(logs, { gpu: find("#log-gpu").value, after: 0 });
+  find("#lines").replaceChildren();
+  refresh();
+});
+find("#login").addEventListener("submit", (/** @type {Event} */ event) => {
+  event.preventDefault();
+  setToken(find("#token").value);
+  find("#login").reset();
+  refresh();
+});
+
+for (;;) {
+  if (!document.hidden) await refresh();
+  await new Promise((resolve) => setTimeout(resolve, REFRESH_MS));
+}

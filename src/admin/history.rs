@@ -1,0 +1,172 @@
+//! Each GPU's and each upstream's traffic in the last seconds, and its course over the last minutes.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+use tokio::time::MissedTickBehavior;
+
+use crate::fleet::Fleet;
+use crate::telemetry::tally::Tally;
+
+const STEP: Duration = Duration::from_secs(1);
+/// Long enough for a percentile to be steady, and short enough to show a change.
+const RECENT_STEPS: usize = 10;
+const KEPT_STEPS: usize = 300;
+
+#[derive(Default)]
+pub(super) struct History {
+    gpus: BTreeMap<String, Series>,
+    upstreams: BTreeMap<String, Series>,
+}
+
+#[derive(Default)]
+struct Series {
+    steps: VecDeque<(Duration, Tally)>,
+    recent: Recent,
+    points: VecDeque<Point>,
+}
+
+/// Of the requests that ended in the last ten seconds.
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Recent {
+    pub requests_per_second: f64,
+    /// Those with a status of 500 or more.
+    pub errors_per_second: f64,
+    pub latency_p50_seconds: Option<f64>,
+    pub latency_p95_seconds: Option<f64>,
+    pub first_byte_p95_seconds: Option<f64>,
+    /// How many went there for each reason.
+    pub reasons: BTreeMap<String, u64>,
+}
+
+#[derive(Clone, Copy, Default, Serialize)]
+struct Point {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    own_utilization: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    foreign_utilization: Option<u32>,
+    queued: usize,
+    requests_per_second: f32,
+    latency_p95_seconds: Option<f32>,
+}
+
+/// The body of `/api/history`. The latest point is last.
+#[derive(Serialize)]
+pub(super) struct Points {
+    step_seconds: u64,
+    gpus: BTreeMap<String, VecDeque<Point>>,
+    upstreams: BTreeMap<String, VecDeque<Point>>,
+}
+
+pub(super) async fn keep(history: Arc<Mutex<History>>, fleet: Arc<Fleet>) {
+    let (mut last, mut steps) = (Instant::now(), tokio::time::interval_at((Instant::now() + STEP).into(), STEP));
+    steps.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    loop {
+        steps.tick().await;
+        let now = Instant::now();
+        history.lock().step(&fleet, now, now - std::mem::replace(&mut last, now));
+    }
+}
+
+impl History {
+    pub fn of_gpu(&self, id: &str) -> Recent {
+        self.gpus.get(id).map(|series| series.recent.clone()).unwrap_or_default()
+    }
+
+    pub fn of_upstream(&self, name: &str) -> Recent {
+        self.upstreams.get(name).map(|series| series.recent.clone()).unwrap_or_default()
+    }
+
+    pub fn points(&self) -> Points {
+        let points = |all: &BTreeMap<String, Series>| {
+            all.iter().map(|(name, series)| (name.clone(), series.points.clone())).collect()
+        };
+        Points { step_seconds: STEP.as_secs(), gpus: points(&self.gpus), upstreams: points(&self.upstreams) }
+    }
+
+    fn step(&mut self, fleet: &Fleet, now: Instant, lasted: Duration) {
+        let (routing, mut by_slot) = (fleet.routing.load(), BTreeMap::<usize, Tally>::new());
+        let upstreams = routing.all_upstreams();
+        self.upstreams.retain(|name, _| upstreams.iter().any(|upstream| upstream.config.name == *name));
+        for upstream in &upstreams {
+            let mut all = Tally::default();
+            for meter in upstream.meters.all() {
+                let news = meter.take_news();
+                meter.slots.iter().for_each(|slot| by_slot.entry(*slot).or_default().add(&news));
+                all.add(&news);
+            }
+            let point = Point { queued: upstream.dispatcher.queued(), ..Point::default() };
+            self.upstreams.entry(upstream.config.name.clone()).or_default().step(lasted, all, point);
+        }
+        for device in fleet.gpus.inventory.usable() {
+            let point = Point {
+                own_utilization: Some(fleet.gpus.own_utilization(device.slot, now)),
+                foreign_utilization: fleet.gpus.readings(device.slot, now).foreign_utilization,
+                queued: routing.queued_for(device.slot),
+                ..Point::default()
+            };
+            let news = by_slot.remove(&device.slot).unwrap_or_default();
+            self.gpus.entry(device.id.to_string()).or_default().step(lasted, news, point);
+        }
+    }
+}
+
+impl Series {
+    fn step(&mut self, lasted: Duration, news: Tally, point: Point) {
+        push_within(&mut self.steps, RECENT_STEPS, (lasted, news));
+        let (mut all, seconds) = (Tally::default(), self.steps.iter().map(|(time, _)| time.as_secs_f64()).sum::<f64>());
+        self.steps.iter().for_each(|(_, news)| all.add(news));
+        let rate = |count: u64| (count as f64 / seconds * 100.0).round() / 100.0;
+        let rounded = |seconds: f64| (seconds * 1e6).round() / 1e6;
+        let reasons = all.reasons().filter(|(_, count)| *count > 0);
+        self.recent = Recent {
+            requests_per_second: rate(all.duration.count()),
+            errors_per_second: rate(all.codes.iter().filter(|(code, _)| *code >= 500).map(|(_, count)| count).sum()),
+            latency_p50_seconds: all.duration.quantile(0.5).map(rounded),
+            latency_p95_seconds: all.duration.quantile(0.95).map(rounded),
+            first_byte_p95_seconds: all.first_byte.quantile(0.95).map(rounded),
+            reasons: reasons.map(|(reason, count)| (reason.name().to_owned(), count)).collect(),
+        };
+        let point = Point {
+            requests_per_second: self.recent.requests_per_second as f32,
+            latency_p95_seconds: self.recent.latency_p95_seconds.map(|seconds| seconds as f32),
+            ..point
+        };
+        push_within(&mut self.points, KEPT_STEPS, point);
+    }
+}
+
+fn push_within<T>(kept: &mut VecDeque<T>, most: usize, latest: T) {
+    if kept.len() == most {
+        kept.pop_front();
+    }
+    kept.push_back(latest);
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::schedule::Reason;
+    use crate::telemetry::tally::Ending;
+
+    #[test]
+    fn rates_cover_the_last_seconds_and_points_the_last_minutes() {
+        let (mut series, mut news, zero) = (Series::default(), Tally::default(), Duration::ZERO);
+        for code in [200, 200, 404, 503] {
+            let (duration, reason) = (Duration::from_millis(100), Some(Reason::Spill));
+            news.count(&Ending { code, error: None, reason, retries: 0, queue_wait: zero, first_byte: None, duration });
+        }
+        series.step(2 * STEP, news, Point::default());
+        let Recent { requests_per_second, errors_per_second, latency_p50_seconds, reasons, .. } = series.recent.clone();
+        assert_eq!((requests_per_second, errors_per_second, latency_p50_seconds), (2.0, 0.5, Some(0.09)));
+        assert_eq!(reasons, [("spill".to_owned(), 4)].into());
+
+        (0..KEPT_STEPS).for_each(|_| series.step(STEP, Tally::default(), Point::default()));
+        assert_eq!((series.recent.requests_per_second, series.recent.latency_p50_seconds), (0.0, None));
+        assert_eq!(series.points.len(), KEPT_STEPS);
+    }
+}

@@ -1,0 +1,179 @@
+//! `GET /metrics`. Every label's value comes from the config, the driver or a fixed list, never from a client.
+
+mod page;
+
+use std::collections::BTreeMap;
+
+use axum::extract::State;
+use axum::response::IntoResponse;
+use http::header::CONTENT_TYPE;
+
+use self::page::{Kind, Page};
+use super::Instance;
+use super::status::{Gpu, Status, Worker};
+use crate::gpu::Condition;
+use crate::lifecycle;
+use crate::telemetry::{self, tally::Histogram, tally::Tally};
+
+/// By upstream and GPU.
+type Places<T> = BTreeMap<(String, String), T>;
+
+pub(super) async fn answer(State(instance): State<Instance>) -> impl IntoResponse {
+    let (status, mut page) = (Status::of(&instance.fleet, &instance.history.lock()), Page::default());
+    itself(&mut page, &instance, &status);
+    requests(&mut page, &instance);
+    queues(&mut page, &instance);
+    workers(&mut page, &status.workers);
+    gpus(&mut page, &status.gpus);
+    ([(CONTENT_TYPE, page::CONTENT_TYPE)], page.text)
+}
+
+fn itself(page: &mut Page, instance: &Instance, status: &Status) {
+    page.begin(Kind::Gauge, "gpulb_build_info", "Always 1.").sample(&[("version", &status.version)], 1);
+    page.begin(Kind::Gauge, "gpulb_ready", "1 while readyz passes.").sample(&[], u8::from(status.ready));
+    page.begin(Kind::Gauge, "gpulb_config_error", "1 while what runs is not what the config file says.")
+        .sample(&[], u8::from(status.config_error.is_some()));
+    let reloads = *instance.fleet.reloads.lock();
+    page.begin(Kind::Counter, "gpulb_reloads_total", "Readings of the config file after the first.")
+        .sample(&[("result", "applied")], reloads.applied)
+        .sample(&[("result", "refused")], reloads.refused);
+    page.begin(Kind::Gauge, "gpulb_connections", "Open connections from clients.")
+        .sample(&[], instance.threads.open_connections());
+    page.begin(Kind::Counter, "gpulb_log_lines_dropped_total", "Lines that standard error did not take in time.")
+        .sample(&[], telemetry::dropped_lines());
+}
+
+fn requests(page: &mut Page, instance: &Instance) {
+    let (mut tallies, mut by_upstream) = (Places::new(), BTreeMap::<String, Tally>::new());
+    tallies.insert(Default::default(), instance.fleet.unrouted.total());
+    for upstream in instance.fleet.routing.load().all_upstreams() {
+        for meter in upstream.meters.all() {
+            tallies.entry((upstream.config.name.clone(), meter.gpu.clone())).or_default().add(&meter.total());
+        }
+    }
+    tallies.iter().for_each(|((upstream, _), tally)| by_upstream.entry(upstream.clone()).or_default().add(tally));
+
+    page.begin(
+        Kind::Counter,
+        "gpulb_requests_total",
+        "Requests that have ended, by HTTP status or its gRPC equivalent.",
+    );
+    for ((upstream, gpu), tally) in &tallies {
+        // A series that begins above 0 has a first increase that no query sees.
+        let mut codes = BTreeMap::from_iter((!gpu.is_empty()).then_some((200, 0)));
+        codes.extend(tally.codes.iter().copied());
+        for (code, count) in codes {
+            page.sample(&[("upstream", upstream), ("gpu", gpu), ("code", &code.to_string())], count);
+        }
+    }
+    page.begin(Kind::Counter, "gpulb_routed_total", "Requests by why they went to their worker.");
+    for ((upstream, gpu), tally) in &tallies {
+        for (reason, count) in tally.reasons().filter(|(_, count)| *count > 0 || !gpu.is_empty()) {
+            page.sample(&[("upstream", upstream), ("gpu", gpu), ("reason", reason.name())], count);
+        }
+    }
+    page.begin(Kind::Counter, "gpulb_errors_total", "Requests that gpulb itself failed, by x-gpulb-error.");
+    for (upstream, tally) in &by_upstream {
+        let mut errors = BTreeMap::<_, u64>::new();
+        tally.errors().for_each(|(error, count)| *errors.entry(error.name()).or_default() += count);
+        for (error, count) in errors {
+            page.sample(&[("upstream", upstream), ("error", error)], count);
+        }
+    }
+    page.begin(Kind::Counter, "gpulb_retries_total", "Further workers that requests were given after their first.");
+    for (upstream, tally) in by_upstream.iter().filter(|(upstream, _)| !upstream.is_empty()) {
+        page.sample(&[("upstream", upstream)], tally.retries);
+    }
+    let mut times = |name, help, of: fn(&Tally) -> &Histogram| {
+        page.begin(Kind::Histogram, name, help);
+        for ((upstream, gpu), tally) in &tallies {
+            page.histogram(&[("upstream", upstream), ("gpu", gpu)], of(tally));
+        }
+    };
+    times("gpulb_request_duration_seconds", "From a request's arrival to its response's end.", |it| &it.duration);
+    times("gpulb_time_to_first_byte_seconds", "From its arrival to the response body's start.", |it| &it.first_byte);
+    times("gpulb_queue_wait_seconds", "The time that a request waited for a worker.", |it| &it.queue_wait);
+}
+
+fn queues(page: &mut Page, instance: &Instance) {
+    let (routing, mut queues) = (instance.fleet.routing.load(), BTreeMap::<&str, [usize; 2]>::new());
+    for upstream in routing.all_upstreams() {
+        let [depth, limit] = queues.entry(&upstream.config.name).or_default();
+        (*depth, *limit) = (*depth + upstream.dispatcher.queued(), *limit + upstream.config.queue.size);
+    }
+    let metrics = [("gpulb_queue_depth", "Requests that wait for a worker."), ("gpulb_queue_limit", "queue.size.")];
+    for (position, (name, help)) in metrics.into_iter().enumerate() {
+        page.begin(Kind::Gauge, name, help);
+        for (upstream, values) in &queues {
+            page.sample(&[("upstream", upstream)], values[position]);
+        }
+    }
+}
+
+fn workers(page: &mut Page, workers: &[Worker]) {
+    let mut places = Places::<Vec<&Worker>>::new();
+    workers.iter().for_each(|it| places.entry((it.upstream.clone(), it.gpus.join(","))).or_default().push(it));
+
+    page.begin(Kind::Gauge, "gpulb_in_flight", "Requests that are at a worker.");
+    for ((upstream, gpu), workers) in &places {
+        page.sample(&[("upstream", upstream), ("gpu", gpu)], workers.iter().map(|it| it.in_flight).sum::<usize>());
+    }
+    page.begin(Kind::Gauge, "gpulb_workers", "Workers in each state.");
+    for ((upstream, gpu), workers) in &places {
+        for state in lifecycle::State::ALL {
+            let count = workers.iter().filter(|worker| worker.state == state).count();
+            page.sample(&[("upstream", upstream), ("gpu", gpu), ("state", &state.name())], count);
+        }
+    }
+    let mut each = |name, help, of: fn(&Worker) -> u64| {
+        page.begin(Kind::Counter, name, help);
+        for ((upstream, gpu), workers) in &places {
+            for worker in workers {
+                page.sample(
+                    &[("upstream", upstream), ("gpu", gpu), ("worker", &worker.worker.to_string())],
+                    of(worker),
+                );
+            }
+        }
+    };
+    each("gpulb_worker_restarts_total", "Starts of a worker after its first, planned ones too.", |it| it.restarts);
+    each("gpulb_worker_failures_total", "Times that a worker died, froze, sickened or did not start.", |it| {
+        it.failures
+    });
+}
+
+fn gpus(page: &mut Page, gpus: &[Gpu]) {
+    page.begin(Kind::Gauge, "gpulb_gpu_info", "Always 1.");
+    for Gpu { id, uuid, name, simulated, .. } in gpus {
+        page.sample(&[("gpu", id), ("uuid", uuid), ("name", name), ("simulated", &simulated.to_string())], 1);
+    }
+    page.begin(Kind::Gauge, "gpulb_gpu_state", "1 for the state that a GPU is in.");
+    for gpu in gpus {
+        for state in Condition::NAMES {
+            page.sample(&[("gpu", &gpu.id), ("state", state)], u8::from(gpu.state == state));
+        }
+    }
+    // A missing reading has no sample, since 0 would be a lie.
+    let mut reading = |name, help, of: fn(&Gpu) -> Option<f64>| {
+        page.begin(Kind::Gauge, name, help);
+        for (gpu, value) in gpus.iter().filter_map(|gpu| Some((gpu, of(gpu)?))) {
+            page.sample(&[("gpu", &gpu.id)], value);
+        }
+    };
+    fn ratio(percent: u32) -> f64 {
+        f64::from(percent) / 100.0
+    }
+    reading("gpulb_gpu_utilization_ratio", "The share of time in which any kernel ran, by NVML.", |gpu| {
+        gpu.readings.utilization.map(ratio)
+    });
+    reading("gpulb_gpu_foreign_utilization_ratio", "The share of time in which others use the GPU.", |gpu| {
+        gpu.readings.foreign_utilization.map(ratio)
+    });
+    reading("gpulb_gpu_own_utilization_ratio", "The share of the last second with a request of ours on it.", |gpu| {
+        Some(ratio(gpu.own_utilization))
+    });
+    reading("gpulb_gpu_memory_used_bytes", "By NVML.", |gpu| Some(gpu.readings.memory_used_bytes? as f64));
+    reading("gpulb_gpu_memory_total_bytes", "By NVML.", |gpu| Some(gpu.readings.memory_total_bytes? as f64));
+    reading("gpulb_gpu_temperature_celsius", "By NVML.", |gpu| gpu.readings.temperature_celsius.map(f64::from));
+    reading("gpulb_gpu_power_watts", "By NVML.", |gpu| gpu.readings.power_watts);
+}

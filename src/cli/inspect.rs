@@ -1,0 +1,77 @@
+//! `gpulb status`, `logs` and `health`
+
+use std::time::Duration;
+
+use anyhow::anyhow;
+use http::StatusCode;
+
+use super::client::{Admin, stranger, target};
+use super::{Error, overview, print, print_if_read, tell};
+use crate::admin::logs::{self, MOST_LINES, WorkerLine};
+use crate::admin::status;
+use crate::telemetry::{printable, takes_colour};
+
+const FOLLOW_EVERY: Duration = Duration::from_millis(200);
+
+#[derive(clap::Args)]
+pub(super) struct Status {
+    /// Print /api/status
+    #[arg(long)]
+    pub json: bool,
+    #[command(flatten)]
+    pub admin: Admin,
+}
+
+#[derive(clap::Args)]
+pub(super) struct Logs {
+    /// Only this upstream's workers
+    upstream: Option<String>,
+    /// Only the workers on these GPUs, such as 2 or 0-3
+    #[arg(long, value_name = "G", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    gpu: Vec<String>,
+    /// Go on printing new lines
+    #[arg(short, long)]
+    follow: bool,
+    /// Begin with the last N lines, up to 10000
+    #[arg(short = 'n', long, value_name = "N", default_value_t = 1000)]
+    lines: usize,
+    #[command(flatten)]
+    admin: Admin,
+}
+
+pub(super) async fn status(Status { json, admin }: &Status) -> Result<(), Error> {
+    let (status, text) = admin.read::<status::Status>("/api/status").await?;
+    if *json {
+        return print(&format!("{:#}\n", serde_json::from_slice::<serde_json::Value>(&text)?));
+    }
+    let is_coloured = takes_colour(&std::io::stdout());
+    print(&overview::of(&status).iter().map(|line| overview::to_text(line, is_coloured) + "\n").collect::<String>())
+}
+
+pub(super) async fn logs(Logs { upstream, gpu, follow, lines, admin }: &Logs) -> Result<(), Error> {
+    let (upstream, gpus, mut after) = (upstream.as_deref().unwrap_or_default(), gpu.join(","), None);
+    loop {
+        let numbers = after.map_or([0, *lines as u64], |after| [after, MOST_LINES as u64]).map(|n| n.to_string());
+        let query = [("upstream", upstream), ("gpu", &gpus), ("after", &numbers[0]), ("lines", &numbers[1])];
+        let (logs::Logs { lines, next, truncated }, _) = admin.read(&target("/api/logs", &query)).await?;
+        if after.replace(next).is_some() && truncated {
+            tell("warning", "some lines came too fast to follow; gpulb's own log has them");
+        }
+        let show = |WorkerLine { time, upstream, worker, gpu, text }: WorkerLine| {
+            printable(&format!("{time} {upstream} gpu={gpu} worker={worker} | {text}\n"))
+        };
+        if !print_if_read(&lines.into_iter().map(show).collect::<String>())? || !follow {
+            return Ok(());
+        }
+        tokio::time::sleep(FOLLOW_EVERY).await;
+    }
+}
+
+pub(super) async fn health(admin: &Admin) -> Result<(), Error> {
+    let (status, text) = admin.get("/readyz").await?;
+    match (status, String::from_utf8_lossy(&text).trim()) {
+        (StatusCode::OK, "ready") => print("ready\n"),
+        (StatusCode::SERVICE_UNAVAILABLE, cause) if cause.starts_with("not ready") => Err(anyhow!("{cause}").into()),
+        _ => Err(stranger(status)),
+    }
+}

@@ -1,0 +1,210 @@
+//! The status as lines for a terminal, which `status` prints once and `top` keeps current.
+
+use ratatui::style::{Color, Modifier, Style};
+use ratatui::text::{Line, Span};
+
+use crate::admin::status::{Gpu, Recent, Status, Upstream, Worker};
+use crate::lifecycle::State;
+use crate::telemetry::printable;
+
+const NONE: &str = "-";
+const BAR_WIDTH: u32 = 5;
+const GOOD: Style = Style::new().fg(Color::Green);
+const BUSY: Style = Style::new().fg(Color::Yellow);
+pub(super) const BAD: Style = Style::new().fg(Color::Red);
+const OWN: Style = Style::new().fg(Color::Cyan);
+const FOREIGN: Style = Style::new().fg(Color::Magenta);
+const HEADING: Style = Style::new().add_modifier(Modifier::BOLD);
+
+type Cell = Span<'static>;
+
+/// The columns that matter most come first, since `top` cuts a line at the window's edge.
+pub(super) fn of(status: &Status) -> Vec<Line<'static>> {
+    let readiness = if status.ready { cell("ready", GOOD) } else { cell("not ready", BAD) };
+    let simulated = if status.gpus.iter().any(|gpu| gpu.simulated) { ", on simulated GPUs" } else { "" };
+    let mut lines = vec![Line::from(vec![plain(format!("gpulb {}: ", status.version)), readiness, plain(simulated)])];
+    lines.extend(status.config_error.iter().flat_map(|error| paragraph(&format!("config error: {error}"), BAD)));
+
+    let headings = ["GPU", "WORKERS", "OURS", "FOREIGN", "MEM GiB", "RUN", "WAIT", "REQ/S", "P50", "P95", "WHY"];
+    lines.extend(table(headings, status.gpus.iter().map(|gpu| gpu_row(gpu, &status.workers))));
+    let headings = ["UPSTREAM", "READY", "RUN", "WAIT", "REQ/S", "5XX/S", "P50", "P95", "FIRST BYTE P95"];
+    lines.extend(table(headings, status.upstreams.iter().map(|upstream| upstream_row(upstream, &status.workers))));
+    let headings = ["UPSTREAM", "WORKER", "GPU", "STATE", "PID", "RUN", "RESTARTS", "LAST FAILURE"];
+    lines.extend(table(headings, status.workers.iter().map(worker_row)));
+    lines
+}
+
+pub(super) fn paragraph(text: &str, style: Style) -> Vec<Line<'static>> {
+    text.lines().map(|line| cell(line, style).into()).collect()
+}
+
+pub(super) fn to_text(line: &Line, is_coloured: bool) -> String {
+    let paint = |span: &Span| {
+        let code = match span.style {
+            _ if !is_coloured => return span.content.to_string(),
+            HEADING => 1,
+            BAD => 31,
+            GOOD => 32,
+            BUSY => 33,
+            FOREIGN => 35,
+            OWN => 36,
+            _ => return span.content.to_string(),
+        };
+        format!("\x1b[{code}m{}\x1b[0m", span.content)
+    };
+    line.spans.iter().map(paint).collect::<String>().trim_end().to_owned()
+}
+
+fn gpu_row(gpu: &Gpu, workers: &[Worker]) -> [Cell; 11] {
+    let states: Vec<_> = workers.iter().filter(|worker| worker.gpus.contains(&gpu.id)).map(|it| it.state).collect();
+    let troubled =
+        states.iter().copied().filter(|state| *state != State::Ready).max_by_key(|state| tone(*state) == BAD);
+    let summary = match (gpu.state.as_str(), states.len(), troubled.unwrap_or(State::Ready)) {
+        ("ok", 0, _) => plain("none"),
+        ("ok", 1, state) => cell(state.name(), tone(state)),
+        ("ok", _, state) => {
+            cell(format!("{} {}", states.iter().filter(|it| **it == state).count(), state.name()), tone(state))
+        }
+        (condition, ..) => cell(format!("GPU {condition}"), if condition == "drained" { BUSY } else { BAD }),
+    };
+    let gib = |bytes: u64| number(bytes as f64 / f64::from(1 << 30));
+    let memory = gpu.readings.memory_used_bytes.zip(gpu.readings.memory_total_bytes);
+    [
+        plain(&gpu.id),
+        summary,
+        bar(Some(gpu.own_utilization), OWN),
+        bar(gpu.readings.foreign_utilization, FOREIGN),
+        or_none(memory.map(|(used, total)| format!("{}/{}", gib(used), gib(total)))),
+        plain(gpu.in_flight),
+        plain(gpu.queued),
+        plain(number(gpu.recent.requests_per_second)),
+        time(gpu.recent.latency_p50_seconds),
+        time(gpu.recent.latency_p95_seconds),
+        reasons(&gpu.recent),
+    ]
+}
+
+fn upstream_row(Upstream { name, in_flight, queued, recent }: &Upstream, workers: &[Worker]) -> [Cell; 9] {
+    let own = || workers.iter().filter(|worker| worker.upstream == *name);
+    let (ready, all) = (own().filter(|worker| worker.state == State::Ready).count(), own().count());
+    let tone = match ready {
+        0 => BAD,
+        _ if ready < all => BUSY,
+        _ => GOOD,
+    };
+    [
+        plain(name),
+        cell(format!("{ready}/{all}"), tone),
+        plain(in_flight),
+        plain(queued),
+        plain(number(recent.requests_per_second)),
+        cell(number(recent.errors_per_second), if recent.errors_per_second > 0.0 { BAD } else { Style::new() }),
+        time(recent.latency_p50_seconds),
+        time(recent.latency_p95_seconds),
+        time(recent.first_byte_p95_seconds),
+    ]
+}
+
+fn worker_row(worker: &Worker) -> [Cell; 8] {
+    let cause = worker.last_failure.as_ref().and_then(|failure| failure.lines().next());
+    [
+        plain(&worker.upstream),
+        plain(worker.worker),
+        or_none(Some(worker.gpus.join(",")).filter(|gpus| !gpus.is_empty())),
+        cell(worker.state.name(), tone(worker.state)),
+        or_none(worker.pid),
+        plain(worker.in_flight),
+        plain(worker.restarts),
+        or_none(cause.map(|cause| cause.replace("its last lines:", "see `gpulb logs`"))),
+    ]
+}
+
+/// After an empty line. With no rows there is nothing.
+fn table<const N: usize>(headings: [&str; N], rows: impl Iterator<Item = [Cell; N]>) -> Vec<Line<'static>> {
+    let rows: Vec<_> = std::iter::once(headings.map(|heading| cell(heading, HEADING))).chain(rows).collect();
+    let widths: [usize; N] = std::array::from_fn(|at| rows.iter().map(|row| row[at].width()).max().unwrap_or(0));
+    let pad = |(cell, width): (Cell, usize)| {
+        let spaces = " ".repeat(width - cell.width() + 2);
+        [cell, spaces.into()]
+    };
+    let has_rows = rows.len() > 1;
+    let lines = rows.into_iter().map(|row| row.into_iter().zip(widths).flat_map(pad).collect());
+    std::iter::once(Line::default()).chain(lines).filter(|_| has_rows).collect()
+}
+
+fn cell(text: impl ToString, style: Style) -> Cell {
+    Span::styled(printable(&text.to_string()).replace(['\n', '\t'], " "), style)
+}
+
+fn plain(text: impl ToString) -> Cell {
+    cell(text, Style::new())
+}
+
+fn or_none(value: Option<impl ToString>) -> Cell {
+    value.map_or_else(|| plain(NONE), plain)
+}
+
+fn tone(state: State) -> Style {
+    match state {
+        State::Ready => GOOD,
+        State::Unhealthy | State::Backoff => BAD,
+        State::Starting | State::Draining | State::Stopping | State::Stopped => BUSY,
+    }
+}
+
+fn bar(percent: Option<u32>, style: Style) -> Cell {
+    let Some(percent) = percent.map(|percent| percent.min(100)) else { return plain(NONE) };
+    let filled = (percent * BAR_WIDTH + 50) / 100;
+    let bar: String = (0..BAR_WIDTH).map(|at| if at < filled { '█' } else { '·' }).collect();
+    cell(format!("{bar}{percent:>4}%"), style)
+}
+
+fn number(value: f64) -> String {
+    if value > 0.0 && value < 9.95 { format!("{value:.1}") } else { format!("{value:.0}") }
+}
+
+fn time(seconds: Option<f64>) -> Cell {
+    or_none(seconds.map(|seconds| if seconds < 1.0 { number(seconds * 1000.0) + "ms" } else { number(seconds) + "s" }))
+}
+
+fn reasons(Recent { reasons, .. }: &Recent) -> Cell {
+    let (total, mut reasons): (f64, Vec<_>) =
+        (reasons.values().map(|count| *count as f64).sum(), reasons.iter().collect());
+    reasons.sort_by_key(|(_, count)| std::cmp::Reverse(**count));
+    let shares: Vec<_> =
+        reasons.iter().map(|(name, count)| format!("{name} {:.0}%", **count as f64 * 100.0 / total)).collect();
+    or_none(Some(shares.join(", ")).filter(|shares| !shares.is_empty()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn it_shows_missing_readings_as_missing_and_text_as_text() {
+        let status = serde_json::json!({"version": "1", "ready": false, "config_error": "line 1\n\x1b[2J",
+            "gpus": [{"id": "0", "state": "ok", "own_utilization": 61, "foreign_utilization": 0, "in_flight": 2,
+                      "memory_used_bytes": 1 << 29, "memory_total_bytes": 80_u64 << 30,
+                      "recent": {"requests_per_second": 12.3, "latency_p50_seconds": 0.0412, "latency_p95_seconds": 1.5,
+                                 "reasons": {"affinity": 1, "load": 3}}},
+                     {"id": "1", "state": "lost"}],
+            "upstreams": [],
+            "workers": [{"upstream": "m", "gpus": ["0"], "state": "backoff", "last_failure": "died\x07; its last lines:\nx"}]});
+        let lines = of(&serde_json::from_value(status).unwrap());
+        assert_eq!(
+            lines.iter().map(|line| to_text(line, false)).collect::<Vec<_>>(),
+            [
+                "gpulb 1: not ready",
+                "config error: line 1",
+                "\\u{1b}[2J",
+                "",
+                "GPU  WORKERS   OURS        FOREIGN     MEM GiB  RUN  WAIT  REQ/S  P50   P95   WHY",
+                "0    backoff   ███··  61%  ·····   0%  0.5/80   2    0     12     41ms  1.5s  load 75%, affinity 25%",
+                "1    GPU lost  ·····   0%  -           -        0    0     0      -     -     -",
+                "",
+                "UPSTREAM  WORKER  GPU  STATE    PID  RUN  RESTARTS  LAST FAILURE",
+                "m         0       0    backoff  -    0    0         died\\u{7}; see `gpulb logs`",
+            ]
+        );
+    }
+}

@@ -1,0 +1,35 @@
+//! Tells systemd how gpulb stands, for a unit of `Type=notify`. With no `$NOTIFY_SOCKET` it does nothing.
+
+use std::sync::Arc;
+
+use sd_notify::NotifyState;
+
+use crate::fleet::Fleet;
+
+/// Keeps the line in `systemctl status` current, and ends the unit's start once every upstream has a worker.
+pub async fn follow(fleet: Arc<Fleet>) {
+    let (mut readiness, mut told) = (fleet.readiness.subscribe(), String::new());
+    while std::env::var_os("NOTIFY_SOCKET").is_some() {
+        let (is_ready, is_stopping, status) = {
+            let now = readiness.borrow_and_update();
+            let lacking: Vec<_> = now.upstreams().filter(|(_, is_ready)| !is_ready).map(|(name, _)| name).collect();
+            let status = match lacking.as_slice() {
+                _ if now.is_shutting_down() => "letting requests finish".to_owned(),
+                [] => "serving".to_owned(),
+                names => format!("no ready worker: {}", names.join(", ")),
+            };
+            (now.check("").is_ok(), now.is_shutting_down(), status)
+        };
+        if status != told {
+            let changes = [is_ready.then_some(NotifyState::Ready), is_stopping.then_some(NotifyState::Stopping)];
+            let states: Vec<_> = changes.into_iter().flatten().chain([NotifyState::Status(&status)]).collect();
+            if let Err(error) = sd_notify::notify(&states) {
+                tracing::warn!("cannot reach systemd at $NOTIFY_SOCKET: {error}");
+            }
+            told = status;
+        }
+        if readiness.changed().await.is_err() {
+            return;
+        }
+    }
+}

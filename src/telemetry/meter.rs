@@ -1,0 +1,80 @@
+//! Where finished requests are counted. A request finds its place without a lookup, and each traffic
+//! thread has counts of its own, which is why this is not a metrics crate's registry.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use super::tally::Tally;
+
+/// One thread's counts since they were last collected.
+pub type Shard = Arc<Mutex<Tally>>;
+
+/// The requests of one upstream on one GPU, or on one group of GPUs.
+pub struct Meter {
+    /// As in `x-gpu-device`. Empty for requests that reached no GPU.
+    pub gpu: String,
+    pub slots: Vec<usize>,
+    shards: Box<[Shard]>,
+    books: Mutex<Books>,
+}
+
+#[derive(Default)]
+struct Books {
+    total: Tally,
+    news: Tally,
+}
+
+/// An upstream's meters. They outlive its workers, so that no count ever falls.
+pub struct Meters {
+    pub off_gpu: Arc<Meter>,
+    on_gpus: Mutex<BTreeMap<Vec<usize>, Arc<Meter>>>,
+}
+
+impl Meter {
+    pub fn new(gpu: String, slots: Vec<usize>, threads: usize) -> Self {
+        Self { gpu, slots, shards: (0..threads).map(|_| Shard::default()).collect(), books: Mutex::default() }
+    }
+
+    pub fn shard(&self, thread: usize) -> &Shard {
+        &self.shards[thread]
+    }
+
+    pub fn total(&self) -> Tally {
+        self.collect().total.clone()
+    }
+
+    /// What has been counted since this was last asked.
+    pub fn take_news(&self) -> Tally {
+        std::mem::take(&mut self.collect().news)
+    }
+
+    fn collect(&self) -> parking_lot::MutexGuard<'_, Books> {
+        let mut books = self.books.lock();
+        for shard in &self.shards {
+            let fresh = std::mem::take(&mut *shard.lock());
+            books.total.add(&fresh);
+            books.news.add(&fresh);
+        }
+        books
+    }
+}
+
+impl Meters {
+    pub fn new(threads: usize) -> Self {
+        Self { off_gpu: Meter::new(String::new(), Vec::new(), threads).into(), on_gpus: Mutex::default() }
+    }
+
+    pub fn of(&self, gpu: String, slots: Vec<usize>) -> Arc<Meter> {
+        if slots.is_empty() {
+            return self.off_gpu.clone();
+        }
+        let threads = self.off_gpu.shards.len();
+        self.on_gpus.lock().entry(slots.clone()).or_insert_with(|| Meter::new(gpu, slots, threads).into()).clone()
+    }
+
+    pub fn all(&self) -> Vec<Arc<Meter>> {
+        self.on_gpus.lock().values().chain([&self.off_gpu]).cloned().collect()
+    }
+}

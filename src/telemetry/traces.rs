@@ -1,0 +1,149 @@
+//! A span per request, sent over OTLP if the standard `OTEL_*` variables ask for that.
+
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use anyhow::bail;
+use http::HeaderMap;
+use hyper_rustls::HttpsConnectorBuilder;
+use opentelemetry::propagation::TextMapPropagator;
+use opentelemetry::trace::{Span as _, SpanKind, TraceContextExt, Tracer, TracerProvider};
+use opentelemetry::{Context, KeyValue};
+use opentelemetry_http::hyper::HyperClient;
+use opentelemetry_http::{HeaderExtractor, HeaderInjector};
+use opentelemetry_otlp::tonic_types::transport::ClientTlsConfig;
+use opentelemetry_otlp::{Protocol, SpanExporter, WithExportConfig, WithHttpConfig, WithTonicConfig};
+use opentelemetry_sdk::Resource;
+use opentelemetry_sdk::error::OTelSdkResult;
+use opentelemetry_sdk::propagation::TraceContextPropagator;
+use opentelemetry_sdk::trace::{self, SdkTracer, SdkTracerProvider, SpanData};
+use rustls::crypto::aws_lc_rs::default_provider;
+use tokio::runtime::Handle;
+use tracing::{info, warn};
+
+pub use opentelemetry_sdk::trace::Span;
+
+use crate::runtime;
+
+const USUAL_TIMEOUT: Duration = Duration::from_secs(10);
+/// A collector that is down must not hold up the exit.
+const FLUSH_PATIENCE: Duration = Duration::from_secs(2);
+
+static TRACING: OnceLock<(SdkTracerProvider, SdkTracer)> = OnceLock::new();
+
+pub fn are_on() -> bool {
+    TRACING.get().is_some()
+}
+
+/// Continues the trace that `traceparent` names, and rewrites that to make the worker's spans children of this one.
+pub fn begin(name: String, headers: &mut HeaderMap) -> Option<Span> {
+    let ((_, tracer), propagator) = (TRACING.get()?, TraceContextPropagator::new());
+    let parent = propagator.extract_with_context(&Context::new(), &HeaderExtractor(headers));
+    let span = tracer.span_builder(name).with_kind(SpanKind::Server).start_with_context(tracer, &parent);
+    // `tracestate` stays as it came, unless there was no trace for it to belong to.
+    let mut rewritten = HeaderMap::new();
+    let own = Context::new().with_remote_span_context(span.span_context().clone());
+    propagator.inject_context(&own, &mut HeaderInjector(&mut rewritten));
+    rewritten.remove("tracestate");
+    if !parent.span().span_context().is_valid() {
+        headers.remove("tracestate");
+    }
+    headers.extend(rewritten);
+    Some(span)
+}
+
+/// The variables may be meant for the workers, so one that gpulb cannot use stops nothing.
+pub(super) fn start() {
+    let exporters = variable("OTEL_TRACES_EXPORTER").map(|names| names.to_lowercase());
+    let is_asked_for = match exporters {
+        Some(names) => names.split(',').any(|name| name.trim() == "otlp"),
+        None => otlp_setting("ENDPOINT").is_some(),
+    };
+    if !is_asked_for || variable("OTEL_SDK_DISABLED").is_some_and(|value| value.eq_ignore_ascii_case("true")) {
+        return;
+    }
+    match Exporter::new() {
+        Ok(exporter) => {
+            let provider = SdkTracerProvider::builder().with_resource(resource()).with_batch_exporter(exporter).build();
+            TRACING.get_or_init(|| (provider.clone(), provider.tracer("gpulb")));
+            info!("sending a span per request over OTLP");
+        }
+        Err(cause) => warn!("no spans will be sent: {cause:#}; see the OTEL_EXPORTER_OTLP_* variables"),
+    }
+}
+
+pub(super) fn flush() {
+    let _ = TRACING.get().map(|(provider, _)| provider.shutdown_with_timeout(FLUSH_PATIENCE));
+}
+
+fn variable(name: &str) -> Option<String> {
+    std::env::var(name).ok().filter(|value| !value.trim().is_empty())
+}
+
+fn otlp_setting(name: &str) -> Option<String> {
+    variable(&format!("OTEL_EXPORTER_OTLP_TRACES_{name}")).or_else(|| variable(&format!("OTEL_EXPORTER_OTLP_{name}")))
+}
+
+fn resource() -> Resource {
+    let resource = Resource::builder().with_attribute(KeyValue::new("service.version", env!("CARGO_PKG_VERSION")));
+    let is_named = variable("OTEL_SERVICE_NAME").is_some()
+        || variable("OTEL_RESOURCE_ATTRIBUTES").is_some_and(|attributes| attributes.contains("service.name"));
+    if is_named { resource } else { resource.with_service_name("gpulb") }.build()
+}
+
+/// The SDK exports from a plain thread, and both of its clients need a runtime.
+#[derive(Debug)]
+struct Exporter {
+    otlp: SpanExporter,
+    runtime: Handle,
+    is_failing: AtomicBool,
+}
+
+impl Exporter {
+    fn new() -> anyhow::Result<Self> {
+        let runtime = runtime::on_its_own_thread("traces".to_owned())?;
+        let _inside = runtime.enter();
+        let is_encrypted = otlp_setting("ENDPOINT").is_some_and(|url| !url.to_lowercase().starts_with("http://"))
+            && otlp_setting("INSECURE").is_none_or(|value| !value.eq_ignore_ascii_case("true"));
+        let over_http = |protocol| -> anyhow::Result<_> {
+            let timeout = otlp_setting("TIMEOUT").and_then(|millis| millis.parse().ok());
+            let timeout = timeout.map_or(USUAL_TIMEOUT, Duration::from_millis);
+            let builder = SpanExporter::builder().with_http().with_protocol(protocol);
+            // A host that sends in the clear need not have any root certificate.
+            if !is_encrypted {
+                return Ok(builder.build()?);
+            }
+            let tls = HttpsConnectorBuilder::new().with_provider_and_native_roots(default_provider())?;
+            let tls = tls.https_or_http().enable_http1();
+            Ok(builder.with_http_client(HyperClient::new(tls.build(), timeout, None)).build()?)
+        };
+        let otlp = match otlp_setting("PROTOCOL").map(|name| name.to_lowercase()).as_deref() {
+            None | Some("http/protobuf") => over_http(Protocol::HttpBinary)?,
+            Some("http/json") => over_http(Protocol::HttpJson)?,
+            Some("grpc") if is_encrypted => SpanExporter::builder()
+                .with_tonic()
+                .with_tls_config(ClientTlsConfig::new().with_native_roots())
+                .build()?,
+            Some("grpc") => SpanExporter::builder().with_tonic().build()?,
+            Some(other) => bail!("the protocol {other:?} is none of http/protobuf, http/json and grpc"),
+        };
+        Ok(Self { otlp, runtime: runtime.clone(), is_failing: AtomicBool::new(false) })
+    }
+}
+
+impl trace::SpanExporter for Exporter {
+    async fn export(&self, batch: Vec<SpanData>) -> OTelSdkResult {
+        let result = self.runtime.block_on(self.otlp.export(batch));
+        match (&result, self.is_failing.swap(result.is_err(), Ordering::Relaxed)) {
+            (Err(cause), false) => warn!("spans are dropped until the collector takes them: {cause}"),
+            (Ok(()), true) => info!("the collector takes spans again"),
+            _ => {}
+        }
+        result
+    }
+
+    fn set_resource(&mut self, resource: &Resource) {
+        self.otlp.set_resource(resource);
+    }
+}
