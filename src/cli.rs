@@ -127,6 +127,9 @@ fn completions(shell: clap_complete::Shell) -> String {
     let (all, mut script) = (Command::command(), Vec::new());
     let shown = all.get_subcommands().filter(|command| !command.is_hide_set()).cloned();
     let mut command = clap::Command::new("gpulb").version(env!("CARGO_PKG_VERSION")).subcommands(shown);
+    // Only here, since the config reader has a better answer to a misspelt preset.
+    command = command
+        .mut_subcommand("run", |run| run.mut_arg("preset", |preset| preset.value_parser(config::preset_names())));
     clap_complete::generate(shell, &mut command, "gpulb", &mut script);
     String::from_utf8_lossy(&script).into_owned()
 }

@@ -30,6 +30,7 @@ pub use error::{ConfigError, Place};
 pub use flags::Flags;
 pub use instance::MAX_SIMULATED_GPUS;
 pub use plan::{Launch, Origin, UpstreamPlan, WorkerPlan};
+pub use preset::preset_names;
 pub use route::Match;
 pub use schema::schema;
 pub use secrets::Secrets;

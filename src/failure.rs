@@ -5,6 +5,8 @@ use http::StatusCode;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Code {
     BadRequest,
+    /// The upload ended half way. A client that has only half closed may still read the answer.
+    ClientLeft,
     BadAffinity,
     Unauthorized,
     NoUpstream,
@@ -36,8 +38,9 @@ pub enum GrpcStatus {
 }
 
 impl Code {
-    pub const ALL: [Self; 13] = [
+    pub const ALL: [Self; 14] = [
         Self::BadRequest,
+        Self::ClientLeft,
         Self::BadAffinity,
         Self::Unauthorized,
         Self::NoUpstream,
@@ -59,7 +62,9 @@ impl Code {
     /// Its name in `x-gpulb-error`, its HTTP status and its gRPC status.
     pub fn on_the_wire(self) -> (&'static str, StatusCode, GrpcStatus) {
         match self {
-            Self::BadRequest => ("bad_request", StatusCode::BAD_REQUEST, GrpcStatus::InvalidArgument),
+            Self::BadRequest | Self::ClientLeft => {
+                ("bad_request", StatusCode::BAD_REQUEST, GrpcStatus::InvalidArgument)
+            }
             Self::BadAffinity => ("bad_affinity", StatusCode::BAD_REQUEST, GrpcStatus::InvalidArgument),
             Self::Unauthorized => ("unauthorized", StatusCode::UNAUTHORIZED, GrpcStatus::Unauthenticated),
             Self::StateLost => ("state_lost", StatusCode::CONFLICT, GrpcStatus::FailedPrecondition),

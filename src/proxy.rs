@@ -43,7 +43,7 @@ use self::report::Report;
 use self::route::Candidates;
 use crate::budget::Budget;
 use crate::config::Api;
-use crate::failure::Failure;
+use crate::failure::{Code, Failure};
 use crate::fleet::{Fleet, Routing};
 use crate::listen::{Drain, Peer, Service};
 use crate::protocol::grpc;
@@ -102,10 +102,15 @@ impl Client {
         };
         // Until the request has an upstream, the one with the fewest conditions is the best guess at its client.
         let mut api = routing.upstreams.last().map_or(Api::None, |upstream| upstream.config.api);
-        let report = Report::begin(&mut request, self.peer.address.ip(), routing.settings.logs_requests);
+        let report = Report::begin(&mut request, self.peer, routing.settings.logs_requests);
         let mut record = Record::begin(&self.proxy.fleet.unrouted, self.peer.thread, report);
-        let answered = self.serve(&routing, request, is_grpc, &mut api, &mut record).await;
-        record.follow(answered.unwrap_or_else(|failure| reply::failure(&failure, Shape::of(is_grpc, api))), is_grpc)
+        match self.serve(&routing, request, is_grpc, &mut api, &mut record).await {
+            Ok(response) => record.follow(response, is_grpc),
+            Err(failure) => match (reply::failure(&failure, Shape::of(is_grpc, api)), failure.code) {
+                (response, Code::ClientLeft) => response.map(Recorded::not),
+                (response, _) => record.follow(response, is_grpc),
+            },
+        }
     }
 
     async fn serve(

@@ -16,6 +16,13 @@ groups:
         annotations:
           summary: "{{ $labels.upstream }} on {{ $labels.instance }} has no ready worker. See gpulb status."
 
+      - alert: GpulbWorkerDown
+        expr: gpulb_workers{state="unhealthy"} > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.upstream }} on {{ $labels.instance }} has a worker that fails its probe."
+
       - alert: GpulbRequestsFailing
         expr: |
           sum without (gpu, code) (rate(gpulb_requests_total{code=~"5.."}[5m]))

@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator
 from pathlib import Path
 
 from proxies import ROOT
-from scenarios import TENANT_SLOWDOWN, TENANT_STAY_SECONDS, Scenario, batch_factor
+from scenarios import TENANT_SLOWDOWN, Scenario, batch_factor
 
 SAMPLE_PERIOD = 1 / 6
 # A request's pace is worked out again this often, as batches and tenants change.
@@ -73,14 +73,14 @@ async def publish_readings(gpus: list[Gpu], folder: Path) -> None:
             gpu.busy_seconds = 0.0
 
 
-async def move_tenants(gpus: list[Gpu], count: int, seed: int) -> None:
+async def move_tenants(gpus: list[Gpu], scenario: Scenario, seed: int) -> None:
     draw = random.Random(seed)
     while True:
-        chosen = draw.sample(gpus, count)
+        chosen = draw.sample(gpus, scenario.tenants)
         for gpu in gpus:
             gpu.count_busy_time()
             gpu.has_tenant = gpu in chosen
-        await asyncio.sleep(TENANT_STAY_SECONDS)
+        await asyncio.sleep(scenario.tenant_stay_seconds)
 
 
 @contextlib.asynccontextmanager
@@ -89,7 +89,7 @@ async def running(scenario: Scenario, folder: Path, seed: int) -> AsyncIterator[
     gpus = [Gpu(speed, scenario.slots) for speed in scenario.speeds]
     tasks = [
         asyncio.create_task(publish_readings(gpus, folder)),
-        asyncio.create_task(move_tenants(gpus, scenario.tenants, seed)),
+        asyncio.create_task(move_tenants(gpus, scenario, seed)),
     ]
     servers = [await asyncio.start_server(gpu.serve, "127.0.0.1", 0) for gpu in gpus]
     try:

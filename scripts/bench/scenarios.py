@@ -7,7 +7,6 @@ from dataclasses import dataclass
 
 EQUAL_CARDS = (1.0,) * 8
 TENANT_SLOWDOWN = 3.0
-TENANT_STAY_SECONDS = 10.0
 BATCH_COST = 0.05
 
 
@@ -17,6 +16,7 @@ class Scenario:
     load: float  # offered work as a share of what the host can do
     speeds: tuple[float, ...] = EQUAL_CARDS
     tenants: int = 0
+    tenant_stay_seconds: float = 10.0
     slots: int = 1  # requests that a worker runs together
     seconds: float = 0.04  # a mean request, alone on a card of speed 1
     sigma: float = 0.25  # of the log-normal request size

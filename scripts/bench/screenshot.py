@@ -7,6 +7,7 @@ import asyncio
 import json
 import os
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import host
@@ -15,12 +16,22 @@ from proxies import ROOT, find, free_port
 from scenarios import SCENARIOS
 
 SECONDS, GIB = 300, 1 << 30
-BROWSER = ["chromium", "--headless", "--hide-scrollbars", "--window-size=1440,960", "--virtual-time-budget=3000"]
+# Its start must not take the simulated GPUs' time.
+BROWSER = [
+    "nice",
+    "-n",
+    "19",
+    "chromium",
+    "--headless",
+    "--hide-scrollbars",
+    "--window-size=1440,830",
+    "--virtual-time-budget=3000",
+]
 BROWSER += ["--disable-background-networking", "--disable-component-update", "--disable-quic", "--no-first-run"]
 
 
 async def main(folder: Path) -> None:
-    scenario, port, admin = SCENARIOS["neighbour"], free_port(), free_port()
+    scenario, port, admin = replace(SCENARIOS["neighbour"], tenant_stay_seconds=85), free_port(), free_port()
     env = host.stand_in_nvml(folder)
     (folder / "total").write_text(str(80 * GIB))
     for gpu in range(len(scenario.speeds)):
@@ -36,8 +47,7 @@ async def main(folder: Path) -> None:
         try:
             await load.until_serving(port)
             traffic = asyncio.create_task(load.latencies(port, scenario.arrivals(SECONDS + 20, seed=1)))
-            # Late in a tenant's stay, so that the last ten seconds are all of that stay.
-            await asyncio.sleep(SECONDS + 6)
+            await asyncio.sleep(SECONDS)
             flags = [f"--user-data-dir={folder}/browser", f"--screenshot={ROOT}/docs/dashboard.png"]
             flags += ["--no-sandbox"] * (os.geteuid() == 0)
             await (await asyncio.create_subprocess_exec(*BROWSER, *flags, f"http://127.0.0.1:{admin}/")).wait()

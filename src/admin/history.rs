@@ -34,7 +34,7 @@ struct Series {
 #[serde(default)]
 pub struct Recent {
     pub requests_per_second: f64,
-    /// Those with a status of 500 or more.
+    /// Those with the status 429, or 500 and up.
     pub errors_per_second: f64,
     pub latency_p50_seconds: Option<f64>,
     pub latency_p95_seconds: Option<f64>,
@@ -93,8 +93,10 @@ impl History {
         let upstreams = routing.all_upstreams();
         self.upstreams.retain(|name, _| upstreams.iter().any(|upstream| upstream.config.name == *name));
         for upstream in &upstreams {
-            let mut all = Tally::default();
-            for meter in upstream.meters.all() {
+            // A refusal is quick, and must not make an overloaded upstream look fast.
+            let mut all = upstream.meters.unplaced.take_news();
+            (all.duration, all.first_byte) = Default::default();
+            for meter in upstream.meters.placed() {
                 let news = meter.take_news();
                 meter.slots.iter().for_each(|slot| by_slot.entry(*slot).or_default().add(&news));
                 all.add(&news);
@@ -120,12 +122,15 @@ impl Series {
         push_within(&mut self.steps, RECENT_STEPS, (lasted, news));
         let (mut all, seconds) = (Tally::default(), self.steps.iter().map(|(time, _)| time.as_secs_f64()).sum::<f64>());
         self.steps.iter().for_each(|(_, news)| all.add(news));
-        let rate = |count: u64| (count as f64 / seconds * 100.0).round() / 100.0;
+        let rate = |counts: &dyn Fn(u16) -> bool| {
+            let count: u64 = all.codes.iter().filter(|(code, _)| counts(*code)).map(|(_, count)| count).sum();
+            (count as f64 / seconds * 100.0).round() / 100.0
+        };
         let rounded = |seconds: f64| (seconds * 1e6).round() / 1e6;
         let reasons = all.reasons().filter(|(_, count)| *count > 0);
         self.recent = Recent {
-            requests_per_second: rate(all.duration.count()),
-            errors_per_second: rate(all.codes.iter().filter(|(code, _)| *code >= 500).map(|(_, count)| count).sum()),
+            requests_per_second: rate(&|_| true),
+            errors_per_second: rate(&|code| code == 429 || code >= 500),
             latency_p50_seconds: all.duration.quantile(0.5).map(rounded),
             latency_p95_seconds: all.duration.quantile(0.95).map(rounded),
             first_byte_p95_seconds: all.first_byte.quantile(0.95).map(rounded),
@@ -156,13 +161,13 @@ mod tests {
     #[test]
     fn rates_cover_the_last_seconds_and_points_the_last_minutes() {
         let (mut series, mut news, zero) = (Series::default(), Tally::default(), Duration::ZERO);
-        for code in [200, 200, 404, 503] {
+        for code in [200, 429, 404, 503] {
             let (duration, reason) = (Duration::from_millis(100), Some(Reason::Spill));
             news.count(&Ending { code, error: None, reason, retries: 0, queue_wait: zero, first_byte: None, duration });
         }
         series.step(2 * STEP, news, Point::default());
         let Recent { requests_per_second, errors_per_second, latency_p50_seconds, reasons, .. } = series.recent.clone();
-        assert_eq!((requests_per_second, errors_per_second, latency_p50_seconds), (2.0, 0.5, Some(0.09)));
+        assert_eq!((requests_per_second, errors_per_second, latency_p50_seconds), (2.0, 1.0, Some(0.09)));
         assert_eq!(reasons, [("spill".to_owned(), 4)].into());
 
         (0..KEPT_STEPS).for_each(|_| series.step(STEP, Tally::default(), Point::default()));

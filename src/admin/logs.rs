@@ -56,15 +56,18 @@ fn gather(instance: &Instance, query: Option<String>) -> Result<Logs, String> {
     let named: Vec<_> = all.iter().filter(|it| name.as_ref().is_none_or(|name| it.config.name == *name)).collect();
     if named.is_empty() {
         let known: Vec<_> = all.iter().map(|upstream| upstream.config.name.as_str()).collect();
-        return Err(format!("there is no such upstream; there are: {}", known.join(", ")));
+        return Err(format!(
+            "there is no upstream {:.200?}; there are: {}",
+            name.unwrap_or_default(),
+            known.join(", ")
+        ));
     }
-    for upstream in named {
-        for worker in &upstream.workers {
-            if gpus.is_none_or(|gpus| worker.plan.devices.iter().any(|device| gpus.contains(device.slot))) {
-                let (lines, has_more) = worker.transcript.between(after, next, most);
-                printed.extend(lines.into_iter().map(|line| (line, upstream, worker)));
-                truncated |= has_more;
-            }
+    let workers = named.into_iter().flat_map(|upstream| upstream.workers.iter().map(move |worker| (upstream, worker)));
+    for (upstream, worker) in workers {
+        if gpus.is_none_or(|gpus| worker.plan.devices.iter().any(|device| gpus.contains(device.slot))) {
+            let (lines, has_more) = worker.transcript.between(after, next, most);
+            printed.extend(lines.into_iter().map(|line| (line, upstream, worker)));
+            truncated |= has_more;
         }
     }
     printed.sort_unstable_by_key(|(line, ..)| line.number);

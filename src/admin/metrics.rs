@@ -11,6 +11,7 @@ use http::header::CONTENT_TYPE;
 use self::page::{Kind, Page};
 use super::Instance;
 use super::status::{Gpu, Status, Worker};
+use crate::fleet::Upstream;
 use crate::gpu::Condition;
 use crate::lifecycle;
 use crate::telemetry::{self, tally::Histogram, tally::Tally};
@@ -47,7 +48,7 @@ fn requests(page: &mut Page, instance: &Instance) {
     let (mut tallies, mut by_upstream) = (Places::new(), BTreeMap::<String, Tally>::new());
     tallies.insert(Default::default(), instance.fleet.unrouted.total());
     for upstream in instance.fleet.routing.load().all_upstreams() {
-        for meter in upstream.meters.all() {
+        for meter in upstream.meters.placed().iter().map(|meter| &**meter).chain([&upstream.meters.unplaced]) {
             tallies.entry((upstream.config.name.clone(), meter.gpu.clone())).or_default().add(&meter.total());
         }
     }
@@ -96,18 +97,15 @@ fn requests(page: &mut Page, instance: &Instance) {
 }
 
 fn queues(page: &mut Page, instance: &Instance) {
-    let (routing, mut queues) = (instance.fleet.routing.load(), BTreeMap::<&str, [usize; 2]>::new());
-    for upstream in routing.all_upstreams() {
-        let [depth, limit] = queues.entry(&upstream.config.name).or_default();
-        (*depth, *limit) = (*depth + upstream.dispatcher.queued(), *limit + upstream.config.queue.size);
-    }
-    let metrics = [("gpulb_queue_depth", "Requests that wait for a worker."), ("gpulb_queue_limit", "queue.size.")];
-    for (position, (name, help)) in metrics.into_iter().enumerate() {
+    let routing = instance.fleet.routing.load();
+    let mut each = |name, help, of: fn(&Upstream) -> usize| {
         page.begin(Kind::Gauge, name, help);
-        for (upstream, values) in &queues {
-            page.sample(&[("upstream", upstream)], values[position]);
+        for upstream in routing.all_upstreams() {
+            page.sample(&[("upstream", &upstream.config.name)], of(upstream));
         }
-    }
+    };
+    each("gpulb_queue_depth", "Requests that wait for a worker.", |it| it.dispatcher.queued());
+    each("gpulb_queue_limit", "How many may wait.", |it| it.config.queue.size);
 }
 
 fn workers(page: &mut Page, workers: &[Worker]) {

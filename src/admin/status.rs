@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 pub use super::history::Recent;
 
 use super::history::History;
+use crate::config::Origin;
 use crate::device::Device;
 use crate::fleet::{self, Fleet, WorkerStatus};
 use crate::gpu::Readings;
@@ -56,6 +57,8 @@ pub struct Worker {
     pub upstream: String,
     pub worker: usize,
     pub gpus: Vec<String>,
+    /// False for an entry of `servers`.
+    pub supervised: bool,
     pub in_flight: usize,
     pub state: State,
     pub pid: Option<u32>,
@@ -114,6 +117,7 @@ fn workers_of(upstream: &fleet::Upstream) -> impl Iterator<Item = Worker> {
             upstream: upstream.config.name.clone(),
             worker: worker.plan.number,
             gpus: worker.plan.devices.iter().map(|device| device.id.to_string()).collect(),
+            supervised: matches!(worker.plan.origin, Origin::Supervised(_)),
             in_flight: upstream.dispatcher.in_flight(worker.plan.number),
             state: progress.state,
             pid,

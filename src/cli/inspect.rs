@@ -50,12 +50,17 @@ pub(super) async fn status(Status { json, admin }: &Status) -> Result<(), Error>
 
 pub(super) async fn logs(Logs { upstream, gpu, follow, lines, admin }: &Logs) -> Result<(), Error> {
     let (upstream, gpus, mut after) = (upstream.as_deref().unwrap_or_default(), gpu.join(","), None);
+    let mut had_gap = false;
     loop {
         let numbers = after.map_or([0, *lines as u64], |after| [after, MOST_LINES as u64]).map(|n| n.to_string());
         let query = [("upstream", upstream), ("gpu", &gpus), ("after", &numbers[0]), ("lines", &numbers[1])];
         let (logs::Logs { lines, next, truncated }, _) = admin.read(&target("/api/logs", &query)).await?;
-        if after.replace(next).is_some() && truncated {
-            tell("warning", "some lines came too fast to follow; gpulb's own log has them");
+        let has_gap = after.replace(next).is_some() && truncated;
+        if !std::mem::replace(&mut had_gap, has_gap) && has_gap {
+            tell("warning", "lines come too fast to follow, so some are left out");
+        }
+        if lines.is_empty() && !follow {
+            tell("note", "no worker that gpulb runs there has printed anything");
         }
         let show = |WorkerLine { time, upstream, worker, gpu, text }: WorkerLine| {
             printable(&format!("{time} {upstream} gpu={gpu} worker={worker} | {text}\n"))

@@ -23,11 +23,14 @@ pub(super) fn of(status: &Status) -> Vec<Line<'static>> {
     let readiness = if status.ready { cell("ready", GOOD) } else { cell("not ready", BAD) };
     let simulated = if status.gpus.iter().any(|gpu| gpu.simulated) { ", on simulated GPUs" } else { "" };
     let mut lines = vec![Line::from(vec![plain(format!("gpulb {}: ", status.version)), readiness, plain(simulated)])];
+    let is_served = |name: &&str| status.workers.iter().any(|it| it.upstream == *name && it.state == State::Ready);
+    let lacking = status.upstreams.iter().map(|upstream| upstream.name.as_str()).filter(|name| !is_served(name));
+    lines.extend(lacking.map(|name| cell(format!("no ready worker: {name}"), BAD).into()));
     lines.extend(status.config_error.iter().flat_map(|error| paragraph(&format!("config error: {error}"), BAD)));
 
     let headings = ["GPU", "WORKERS", "OURS", "FOREIGN", "MEM GiB", "RUN", "WAIT", "REQ/S", "P50", "P95", "WHY"];
     lines.extend(table(headings, status.gpus.iter().map(|gpu| gpu_row(gpu, &status.workers))));
-    let headings = ["UPSTREAM", "READY", "RUN", "WAIT", "REQ/S", "5XX/S", "P50", "P95", "FIRST BYTE P95"];
+    let headings = ["UPSTREAM", "READY", "RUN", "WAIT", "REQ/S", "ERR/S", "P50", "P95", "FIRST BYTE P95"];
     lines.extend(table(headings, status.upstreams.iter().map(|upstream| upstream_row(upstream, &status.workers))));
     let headings = ["UPSTREAM", "WORKER", "GPU", "STATE", "PID", "RUN", "RESTARTS", "LAST FAILURE"];
     lines.extend(table(headings, status.workers.iter().map(worker_row)));
@@ -57,15 +60,15 @@ pub(super) fn to_text(line: &Line, is_coloured: bool) -> String {
 
 fn gpu_row(gpu: &Gpu, workers: &[Worker]) -> [Cell; 11] {
     let states: Vec<_> = workers.iter().filter(|worker| worker.gpus.contains(&gpu.id)).map(|it| it.state).collect();
-    let troubled =
-        states.iter().copied().filter(|state| *state != State::Ready).max_by_key(|state| tone(*state) == BAD);
-    let summary = match (gpu.state.as_str(), states.len(), troubled.unwrap_or(State::Ready)) {
-        ("ok", 0, _) => plain("none"),
-        ("ok", 1, state) => cell(state.name(), tone(state)),
-        ("ok", _, state) => {
-            cell(format!("{} {}", states.iter().filter(|it| **it == state).count(), state.name()), tone(state))
-        }
-        (condition, ..) => cell(format!("GPU {condition}"), if condition == "drained" { BUSY } else { BAD }),
+    let counted = State::ALL.into_iter().map(|state| (states.iter().filter(|it| **it == state).count(), state));
+    let counted: Vec<_> =
+        counted.filter(|(count, _)| *count > 0).map(|(count, state)| format!("{count} {}", state.name())).collect();
+    let worst = states.iter().map(|state| tone(*state)).max_by_key(|tone| (*tone == BAD, *tone == BUSY));
+    let summary = match (gpu.state.as_str(), states.as_slice()) {
+        ("ok", []) => plain("none"),
+        ("ok", [state]) => cell(state.name(), tone(*state)),
+        ("ok", _) => cell(counted.join(", "), worst.unwrap_or_default()),
+        (condition, _) => cell(format!("GPU {condition}"), if condition == "drained" { BUSY } else { BAD }),
     };
     let gib = |bytes: u64| number(bytes as f64 / f64::from(1 << 30));
     let memory = gpu.readings.memory_used_bytes.zip(gpu.readings.memory_total_bytes);

@@ -3,14 +3,18 @@
 use std::io::{self, IsTerminal};
 use std::time::Duration;
 
+use anyhow::anyhow;
+use futures_util::future::select_all;
 use ratatui::crossterm::event::{self, Event, KeyCode, KeyEvent, KeyModifiers};
 use ratatui::layout::{Constraint, Layout};
 use ratatui::style::{Style, Stylize};
 use ratatui::text::Line;
 use ratatui::widgets::Paragraph;
 use ratatui::{DefaultTerminal, Frame};
+use rustix::process::{Signal, getpid, kill_process};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{mpsc, watch};
+use tokio::time::timeout;
 
 use super::client::Admin;
 use super::{Error, block_on, inspect, overview};
@@ -18,6 +22,8 @@ use crate::admin::status::Status;
 use crate::telemetry::takes_colour;
 
 const REFRESH_EVERY: Duration = Duration::from_secs(1);
+/// What is older than this must not pass for live.
+const PATIENCE: Duration = Duration::from_secs(2);
 const SIDEWAYS_STEP: u16 = 8;
 const HELP: &str = "q quits, arrows scroll. RUN: in flight. WAIT: queued. Rates: last 10 s.";
 
@@ -46,7 +52,8 @@ pub(super) fn run(admin: Admin) -> Result<(), Error> {
 async fn follow(admin: &Admin, latest: watch::Sender<Lines>) {
     loop {
         tokio::time::sleep(REFRESH_EVERY).await;
-        latest.send_replace(match admin.read::<Status>("/api/status").await {
+        let late = |_| Err(anyhow!("gpulb does not answer").into());
+        latest.send_replace(match timeout(PATIENCE, admin.read::<Status>("/api/status")).await.unwrap_or_else(late) {
             Ok((status, _)) => overview::of(&status),
             Err(error) => overview::paragraph(&error.into_message().replace("; ", "\n"), overview::BAD),
         });
@@ -55,20 +62,28 @@ async fn follow(admin: &Admin, latest: watch::Sender<Lines>) {
 
 async fn show(terminal: &mut DefaultTerminal, mut lines: watch::Receiver<Lines>) -> io::Result<()> {
     let (mut events, mut scroll) = (read_events()?, (0, 0));
-    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let endings = [SignalKind::terminate(), SignalKind::interrupt(), SignalKind::quit()].map(signal);
+    let mut endings = endings.into_iter().collect::<io::Result<Vec<_>>>()?;
     loop {
         let page = terminal.draw(|frame| draw(frame, lines.borrow_and_update().clone(), &mut scroll))?.area.height;
         let event = tokio::select! {
             event = events.recv() => event,
             _ = lines.changed() => continue,
-            _ = terminate.recv() => None,
-            _ = interrupt.recv() => None,
+            _ = select_all(endings.iter_mut().map(|ending| Box::pin(ending.recv()))) => None,
         };
         let Some(event) = event else { return Ok(()) };
         let (Event::Key(KeyEvent { code, modifiers, .. }), (down, right)) = (event, &mut scroll) else { continue };
         match code {
             KeyCode::Char('q' | 'Q') | KeyCode::Esc => return Ok(()),
             KeyCode::Char('c') if modifiers == KeyModifiers::CONTROL => return Ok(()),
+            KeyCode::Char('z') if modifiers == KeyModifiers::CONTROL => {
+                ratatui::try_restore()?;
+                terminal.show_cursor()?;
+                kill_process(getpid(), Signal::TSTP)?;
+                *terminal = ratatui::try_init()?;
+            }
+            KeyCode::Home => scroll = (0, 0),
+            KeyCode::End => *down = u16::MAX,
             KeyCode::Down | KeyCode::Char('j') => *down = down.saturating_add(1),
             KeyCode::Up | KeyCode::Char('k') => *down = down.saturating_sub(1),
             KeyCode::PageDown => *down = down.saturating_add(page),

@@ -38,10 +38,8 @@ impl<'a> Field<'a> {
             Value::Scalar { text, .. } => Ok(text.clone()),
             Value::List(_) => Err(self.error("expected one value, not a list; if it is text, put quotes around it")),
             Value::Map(entries) => match entries.as_slice() {
-                // YAML reads a bare {port} as a map with one key and no value.
-                [(key, value)] if value.text() == Some("") && value.is_null() => {
-                    Ok(format!("{{{}}}", key.text().unwrap_or_default()))
-                }
+                // YAML reads a bare {port} as a map with one key and no value, which tools write back as `port: null`.
+                [(key, value)] if value.is_null() => Ok(format!("{{{}}}", key.text().unwrap_or_default())),
                 _ => Err(self.error("expected one value, not a map; if it is text, put quotes around it")),
             },
         }

@@ -15,6 +15,10 @@ pub(super) const PRESETS: [(&str, &str); 8] =
 const SETTINGS: [&str; 3] = ["api", "ready", "host_header"];
 const SHELLS: [&str; 5] = ["sh", "bash", "dash", "zsh", "ash"];
 
+pub fn preset_names() -> [&'static str; PRESETS.len()] {
+    PRESETS.map(|(name, _)| name)
+}
+
 pub(super) struct Preset(Node);
 
 impl Preset {

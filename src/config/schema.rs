@@ -2,7 +2,7 @@
 
 use serde_json::{Map, Value, json};
 
-use super::preset::PRESETS;
+use super::preset_names;
 
 pub fn schema() -> Value {
     let mut schema = section(top_level());
@@ -106,7 +106,7 @@ fn upstream() -> Value {
         ("drain_timeout", duration(), "10m", "For running requests, before a planned stop."),
         ("api", choice(&["none", "kserve", "openai", "tfserving"]), "none", "What gpulb reads in requests to place them."),
         ("session_header", text(), "x-session-id", "The header that keeps a session on one worker, or none."),
-        ("preset", choice(&PRESETS.map(|(name, _)| name)), "", "Defaults for a known server."),
+        ("preset", choice(&preset_names()), "", "Defaults for a known server."),
         ("env", map_of(named("word")), "", "Variables to add to gpulb's own."),
         ("workdir", text(), ".", "A relative path starts at this file's folder."),
         ("gpus", gpus(), "all", "Such as 0-3, [0, 2] or a UUID."),

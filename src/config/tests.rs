@@ -45,9 +45,10 @@ fn only_upstreams_is_required() {
 
 #[test]
 fn bare_values_reach_the_worker_as_written() {
-    let launch =
-        first_launch(upstream("command: [a, 1.10, 007, 0x1F, 1e3, no, null, {port}]\nenv: {V: 3.10, B: True, E: }"));
-    assert_eq!(launch.words, ["a", "1.10", "007", "0x1F", "1e3", "no", "null", "1"]);
+    let launch = first_launch(upstream(
+        "command: [a, 1.10, 007, 0x1F, 1e3, no, null, {port}, {port: null}]\nenv: {V: 3.10, B: True, E: }",
+    ));
+    assert_eq!(launch.words, ["a", "1.10", "007", "0x1F", "1e3", "no", "null", "1", "1"]);
     let env: Vec<_> = launch.env.iter().map(|(name, value)| format!("{name}={value}")).collect();
     assert_eq!(env, ["CUDA_VISIBLE_DEVICES=0", "CUDA_DEVICE_ORDER=PCI_BUS_ID", "PORT=1", "V=3.10", "B=True", "E="]);
 }

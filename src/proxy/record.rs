@@ -22,6 +22,7 @@ use crate::upstream::BoxError;
 
 /// As in nginx's logs.
 const CLIENT_LEFT: u16 = 499;
+const NO_STATUS: u16 = 502;
 
 pub(super) struct Record {
     pub arrived: Instant,
@@ -57,7 +58,7 @@ impl Record {
     }
 
     pub fn routed_to(&mut self, upstream: &Upstream) {
-        self.shard = upstream.meters.off_gpu.shard(self.thread).clone();
+        self.shard = upstream.meters.unplaced.shard(self.thread).clone();
         if let Some(report) = &mut self.report {
             report.upstream = Some(upstream.config.name.clone());
         }
@@ -81,9 +82,9 @@ impl Record {
 
     /// The record ends with the response's body.
     pub fn follow(mut self, response: Response<ProxyBody>, is_grpc: bool) -> Response<Recorded> {
-        let ends_with_status = is_grpc && response.status().is_success() && grpc::has_content_type(response.headers());
-        if ends_with_status {
-            self.read_grpc_status(response.headers());
+        let mut awaits_status = is_grpc && response.status().is_success();
+        if awaits_status {
+            awaits_status = !self.read_grpc_status(response.headers(), response.body().is_end_stream());
         } else {
             self.ending.code = response.status().as_u16();
             self.read_error(response.headers());
@@ -91,14 +92,13 @@ impl Record {
         if response.body().is_end_stream() {
             self.ending.first_byte = Some(self.arrived.elapsed());
         }
-        response.map(|body| Recorded { body, record: Some(self), ends_with_status })
+        response.map(|body| Recorded { body, record: Some(self), awaits_status })
     }
 
-    fn read_grpc_status(&mut self, headers: &HeaderMap) {
-        if let Some(status) = grpc::status_of(headers) {
-            self.ending.code = grpc::http_status_for(status);
-            self.read_error(headers);
-        }
+    /// False if the status is yet to come. A call that ends without one has failed.
+    fn read_grpc_status(&mut self, headers: &HeaderMap, is_the_end: bool) -> bool {
+        let code = grpc::status_of(headers).map(grpc::http_status_for).or(is_the_end.then_some(NO_STATUS));
+        code.inspect(|code| self.ending.code = *code).inspect(|_| self.read_error(headers)).is_some()
     }
 
     fn read_error(&mut self, headers: &HeaderMap) {
@@ -123,14 +123,23 @@ impl Drop for Record {
 
 pub struct Recorded {
     body: ProxyBody,
-    /// `None` for a health check.
+    /// `None` for a health check, and for an answer that nobody is there to read.
     record: Option<Record>,
-    ends_with_status: bool,
+    awaits_status: bool,
 }
 
 impl Recorded {
     pub(super) fn not(body: ProxyBody) -> Self {
-        Self { body, record: None, ends_with_status: false }
+        Self { body, record: None, awaits_status: false }
+    }
+}
+
+impl Drop for Recorded {
+    fn drop(&mut self) {
+        // The client left, or stopped reading, before the worker was done.
+        if let (Some(record), ProxyBody::Worker(_)) = (&mut self.record, &self.body) {
+            record.ending.code = CLIENT_LEFT;
+        }
     }
 }
 
@@ -139,17 +148,18 @@ impl Body for Recorded {
     type Error = BoxError;
 
     fn poll_frame(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
-        let Self { body, record, ends_with_status } = self.get_mut();
-        let polled = ready!(Pin::new(body).poll_frame(cx));
+        let Self { body, record, awaits_status } = self.get_mut();
+        let polled = ready!(Pin::new(&mut *body).poll_frame(cx));
         let Some(record) = record else { return Poll::Ready(polled) };
         record.ending.first_byte.get_or_insert_with(|| record.arrived.elapsed());
         match polled.as_ref().map(|polled| polled.as_ref().map(Frame::trailers_ref)) {
-            Some(Ok(Some(trailers))) if *ends_with_status => record.read_grpc_status(trailers),
+            Some(Ok(Some(trailers))) if *awaits_status => *awaits_status = !record.read_grpc_status(trailers, true),
             // The status that was sent no longer says how it went.
             Some(Err(error)) => {
                 let code = error.downcast_ref::<Cut>().map_or(Code::WorkerFailed, |cut| cut.code);
                 (record.ending.code, record.ending.error) = (code.on_the_wire().1.as_u16(), Some(code));
             }
+            _ if *awaits_status && (polled.is_none() || body.is_end_stream()) => record.ending.code = NO_STATUS,
             _ => {}
         }
         Poll::Ready(polled)

@@ -9,6 +9,7 @@ use opentelemetry::trace::{Span as _, Status};
 
 use super::headers::REQUEST_ID;
 use crate::failure::Code;
+use crate::listen::Peer;
 use crate::schedule::Reason;
 use crate::telemetry::tally::Ending;
 use crate::telemetry::traces::{self, Span};
@@ -25,6 +26,7 @@ pub(super) struct Report {
     /// Without the query, where clients put keys.
     path: String,
     client: IpAddr,
+    is_encrypted: bool,
     pub upstream: Option<String>,
     /// Its number and its GPUs.
     pub worker: Option<(usize, String)>,
@@ -43,7 +45,7 @@ fn millis(time: Duration) -> f64 {
 
 impl Report {
     /// `None` if nobody wants one.
-    pub fn begin<B>(request: &mut Request<B>, client: IpAddr, is_logged: bool) -> Option<Box<Self>> {
+    pub fn begin<B>(request: &mut Request<B>, peer: Peer, is_logged: bool) -> Option<Box<Self>> {
         if !is_logged && !traces::are_on() {
             return None;
         }
@@ -55,7 +57,8 @@ impl Report {
             id: id.unwrap_or_default(),
             method: quote(request.method().as_str()),
             path: quote(request.uri().path()),
-            client: client.to_canonical(),
+            client: peer.address.ip().to_canonical(),
+            is_encrypted: peer.is_encrypted,
             upstream: None,
             worker: None,
             is_logged,
@@ -102,6 +105,7 @@ impl Report {
         let text = |name: &'static str, text: Option<&str>| text.map(|text| KeyValue::new(name, text.to_owned()));
         let attributes = [
             text("http.request.method", Some(&self.method)),
+            text("url.scheme", Some(if self.is_encrypted { "https" } else { "http" })),
             text("url.path", Some(&self.path)),
             text("client.address", Some(&self.client.to_string())),
             Some(KeyValue::new("http.response.status_code", i64::from(ending.code))),

@@ -95,6 +95,8 @@ impl Line {
             Value::from(self.fields.message.as_str())
         );
         for (name, value) in self.span.iter().flat_map(|(_, tags)| &tags.others).chain(&self.fields.others) {
+            // Text has `worker{number=2}`, where the span's name says what is numbered.
+            let name = self.span.as_ref().filter(|_| *name == "number").map_or(*name, |(span, _)| span);
             let _ = write!(line, r#","{name}":{value}"#);
         }
         line + "}\n"
@@ -153,7 +155,7 @@ mod tests {
         assert_eq!(
             serde_json::from_str::<Value>(&line.json()).unwrap(),
             serde_json::json!({"time": "1970-01-01T00:00:00.000000Z", "level": "info", "source": "worker",
-                "message": "\x1b[2J\"", "gpu": "2,3", "number": 1, "id": "a gpu=9\u{202e}"})
+                "message": "\x1b[2J\"", "gpu": "2,3", "worker": 1, "id": "a gpu=9\u{202e}"})
         );
     }
 }

@@ -28,8 +28,9 @@ struct Books {
 
 /// An upstream's meters. They outlive its workers, so that no count ever falls.
 pub struct Meters {
-    pub off_gpu: Arc<Meter>,
-    on_gpus: Mutex<BTreeMap<Vec<usize>, Arc<Meter>>>,
+    /// For requests that no worker was chosen for.
+    pub unplaced: Meter,
+    placed: Mutex<BTreeMap<Vec<usize>, Arc<Meter>>>,
 }
 
 impl Meter {
@@ -63,18 +64,15 @@ impl Meter {
 
 impl Meters {
     pub fn new(threads: usize) -> Self {
-        Self { off_gpu: Meter::new(String::new(), Vec::new(), threads).into(), on_gpus: Mutex::default() }
+        Self { unplaced: Meter::new(String::new(), Vec::new(), threads), placed: Mutex::default() }
     }
 
     pub fn of(&self, gpu: String, slots: Vec<usize>) -> Arc<Meter> {
-        if slots.is_empty() {
-            return self.off_gpu.clone();
-        }
-        let threads = self.off_gpu.shards.len();
-        self.on_gpus.lock().entry(slots.clone()).or_insert_with(|| Meter::new(gpu, slots, threads).into()).clone()
+        let threads = self.unplaced.shards.len();
+        self.placed.lock().entry(slots.clone()).or_insert_with(|| Meter::new(gpu, slots, threads).into()).clone()
     }
 
-    pub fn all(&self) -> Vec<Arc<Meter>> {
-        self.on_gpus.lock().values().chain([&self.off_gpu]).cloned().collect()
+    pub fn placed(&self) -> Vec<Arc<Meter>> {
+        self.placed.lock().values().cloned().collect()
     }
 }

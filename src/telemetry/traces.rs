@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use anyhow::bail;
-use http::HeaderMap;
+use http::{HeaderMap, Uri};
 use hyper_rustls::HttpsConnectorBuilder;
 use opentelemetry::propagation::TextMapPropagator;
 use opentelemetry::trace::{Span as _, SpanKind, TraceContextExt, Tracer, TracerProvider};
@@ -67,7 +67,7 @@ pub(super) fn start() {
         Ok(exporter) => {
             let provider = SdkTracerProvider::builder().with_resource(resource()).with_batch_exporter(exporter).build();
             TRACING.get_or_init(|| (provider.clone(), provider.tracer("gpulb")));
-            info!("sending a span per request over OTLP");
+            info!("sending a span per request to {}", destination());
         }
         Err(cause) => warn!("no spans will be sent: {cause:#}; see the OTEL_EXPORTER_OTLP_* variables"),
     }
@@ -83,6 +83,14 @@ fn variable(name: &str) -> Option<String> {
 
 fn otlp_setting(name: &str) -> Option<String> {
     variable(&format!("OTEL_EXPORTER_OTLP_TRACES_{name}")).or_else(|| variable(&format!("OTEL_EXPORTER_OTLP_{name}")))
+}
+
+/// Only the host, since the URL may hold a password.
+fn destination() -> String {
+    let url = otlp_setting("ENDPOINT").and_then(|url| url.parse::<Uri>().ok());
+    let host = url.as_ref().and_then(|url| url.authority()?.as_str().rsplit('@').next());
+    let protocol = otlp_setting("PROTOCOL").unwrap_or_else(|| "http/protobuf".to_owned());
+    format!("the OTLP collector at {} ({protocol})", host.unwrap_or("localhost"))
 }
 
 fn resource() -> Resource {
@@ -136,7 +144,10 @@ impl trace::SpanExporter for Exporter {
     async fn export(&self, batch: Vec<SpanData>) -> OTelSdkResult {
         let result = self.runtime.block_on(self.otlp.export(batch));
         match (&result, self.is_failing.swap(result.is_err(), Ordering::Relaxed)) {
-            (Err(cause), false) => warn!("spans are dropped until the collector takes them: {cause}"),
+            (Err(cause), false) => warn!(
+                "spans are dropped until {} takes them: {cause}; check its port, its protocol and, for https, SSL_CERT_FILE",
+                destination()
+            ),
             (Ok(()), true) => info!("the collector takes spans again"),
             _ => {}
         }

@@ -1,5 +1,7 @@
 //! A client's body as it comes in, held to `limits`.
 
+use std::error::Error;
+use std::io::{self, ErrorKind};
 use std::pin::Pin;
 use std::task::{Context, Poll};
 use std::time::Duration;
@@ -38,6 +40,13 @@ pub fn too_large(what: &str, limit: u64) -> Failure {
     Code::TooLarge.because(format!("{what} is over {} (limits.body); send less, or raise the limit", ByteSize(limit)))
 }
 
+fn broke(error: hyper::Error) -> Failure {
+    let is_malformed = |cause: &io::Error| matches!(cause.kind(), ErrorKind::InvalidData | ErrorKind::InvalidInput);
+    let is_malformed = error.source().and_then(|cause| cause.downcast_ref()).is_some_and(is_malformed);
+    let code = if is_malformed { Code::BadRequest } else { Code::ClientLeft };
+    code.because(format!("the request's body broke: {}", describe(&error)))
+}
+
 impl Intake {
     pub fn new(body: Incoming, limits: &Limits, is_http2: bool, is_grpc: bool) -> Self {
         let meter = if is_grpc { Meter::PerMessage(Framing::default()) } else { Meter::Total(0) };
@@ -73,7 +82,6 @@ impl Intake {
             return Poll::Ready(Err(Code::BadRequest.because(message)));
         };
         self.stall.iter_mut().for_each(Stall::note_progress);
-        let broke = |error| Code::BadRequest.because(format!("the request's body broke: {}", describe(&error)));
         let frame = polled.transpose().map_err(broke)?;
         if let Some(chunk) = frame.as_ref().and_then(Frame::data_ref) {
             let (size, what) = match &mut self.meter {

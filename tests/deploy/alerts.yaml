@@ -4,6 +4,8 @@ rule_files: [../../deploy/monitoring/alerts.yaml]
 tests:
   - interval: 1m
     input_series:
+      - series: gpulb_workers{instance="a", upstream="bad", gpu="1", state="unhealthy"}
+        values: 1x20
       - {series: 'up{job="gpulb", instance="a"}', values: 0x20}
       - {series: 'up{job="gpulb", instance="b"}', values: 0 0 1x18}
       - {series: 'up{job="other", instance="c"}', values: 0x20}
@@ -51,6 +53,11 @@ tests:
         exp_alerts:
           - exp_labels: {severity: critical, instance: a, upstream: down}
             exp_annotations: {summary: down on a has no ready worker. See gpulb status.}
+      - alertname: GpulbWorkerDown
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a, upstream: bad, gpu: "1", state: unhealthy}
+            exp_annotations: {summary: bad on a has a worker that fails its probe.}
       - alertname: GpulbRequestsFailing
         eval_time: 10m
         exp_alerts:

@@ -9,7 +9,7 @@ use tonic::transport::Server;
 use crate::support::client::{Reply, get, open_raw, post, send};
 use crate::support::host::{Host, signal};
 use crate::support::instance::Gpulb;
-use crate::support::server::{Puppet, feed};
+use crate::support::server::{Puppet, feed, mirror};
 use crate::support::{ECHO, rpc, until};
 
 fn requests(gpu: &str, code: u16) -> String {
@@ -61,6 +61,21 @@ async fn a_grpc_call_counts_by_its_status() {
     for code in [200, 400, 501] {
         gpulb.until_metric(&requests("0", code), 1.0).await;
     }
+
+    let gpulb = Gpulb::before(mirror().await, "").await;
+    let call = Request::post("/").header("content-type", "application/grpc").version(Version::HTTP_2);
+    Reply::read(send(gpulb.address, call.body(Body::empty()).unwrap()).await).await;
+    gpulb.until_metric(&requests("0", 502), 1.0).await;
+}
+
+#[tokio::test]
+async fn refusals_are_errors_in_the_status_and_no_part_of_its_latency() {
+    let mut worker = Puppet::start().await;
+    let gpulb = Gpulb::before(worker.address, "concurrency: 1\n    queue: {size: 0}").await;
+    let (_running, _held) = (tokio::spawn(post(gpulb.address, Version::HTTP_11, Body::empty())), worker.next().await);
+    gpulb.get("/", &[]).await.error(429, "queue_full");
+    until("it shows", async || gpulb.status().await["upstreams"][0]["recent"]["errors_per_second"] != 0.0).await;
+    assert!(gpulb.status().await["upstreams"][0]["recent"]["latency_p50_seconds"].is_null());
 }
 
 #[tokio::test]
@@ -83,6 +98,18 @@ async fn waiting_leaving_breaking_and_retrying_all_show() {
     body.send(Err(std::io::ErrorKind::Other.into())).await.unwrap();
     assert!(response.into_body().collect().await.is_err());
     gpulb.until_metric(&requests("0", 502), 1.0).await;
+    gpulb.until_all_ready().await;
+
+    let uploader = open_raw(gpulb.address, b"POST / HTTP/1.1\r\nhost: a\r\ncontent-length: 9\r\n\r\nabc").await;
+    let _unanswered = worker.next().await;
+    drop(uploader);
+    gpulb.until_metric("gpulb_requests_total", 3.0).await;
+    let reader = tokio::spawn(post(gpulb.address, Version::HTTP_11, Body::empty()));
+    let (_, _unfinished) = worker.next().await.stream();
+    drop(reader.await.unwrap());
+    gpulb.until_metric("gpulb_requests_total", 4.0).await;
+    assert_eq!(gpulb.metric("gpulb_errors_total").await, Some(1.0));
+    assert_eq!(gpulb.metric(&requests("0", 499)).await, Some(2.0));
 
     let gpulb = Gpulb::before(worker.address, "idempotent: true").await;
     let retried = tokio::spawn(post(gpulb.address, Version::HTTP_11, Body::empty()));

@@ -1,7 +1,7 @@
 // Talks to the admin port. The token lasts as long as the tab.
 
 const TOKEN = "gpulb-token";
-const PATIENCE_MS = 10000;
+const PATIENCE_MS = 3000;
 
 export class Refusal extends Error {
   /** @param {Response} response @param {string} message */

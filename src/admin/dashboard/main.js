@@ -1,7 +1,8 @@
 import { hasToken, perform, read, Refusal, setToken } from "./api.js";
-import { bar, chart, element, rate, reasons, show, state, time } from "./parts.js";
+import { bar, chart, element, rate, reasons, show, smooth, state, time } from "./parts.js";
 
 const REFRESH_MS = 1000;
+const HISTORY_MS = 4000;
 const MOST_LINES = 500;
 const GIB = 2 ** 30;
 
@@ -15,6 +16,8 @@ const number = (value) => element("td", "number", String(value));
 const course = (points, name) => (points ?? []).map((point) => point[name]);
 
 const logs = { gpu: "", after: 0 };
+/** @type {any} */
+let history = { taken: 0 };
 
 /** @param {string} label @param {string} operation @param {Record<string, string>} query @param {string} question */
 function button(label, operation, query, question = "") {
@@ -27,17 +30,19 @@ function button(label, operation, query, question = "") {
 function gpuRow({ id, recent, memory_used_bytes: used, memory_total_bytes: total, ...gpu }, workers, points) {
   const title = element("strong", "", `GPU ${id} `);
   const condition = gpu.state === "ok" ? [] : [state(gpu.state), gpu.fatal_xid ? ` Xid ${gpu.fatal_xid}` : ""];
-  const load = { own: course(points, "own_utilization"), foreign: course(points, "foreign_utilization") };
+  const load = { own: smooth(course(points, "own_utilization")), foreign: course(points, "foreign_utilization") };
   const restart = button("Restart", "restart", { gpu: id }, `Restart the workers on GPU ${id}, one at a time?`);
-  restart.toggleAttribute("disabled", gpu.state !== "ok" || workers.length === 0);
+  restart.toggleAttribute("disabled", gpu.state !== "ok" || !workers.some((worker) => worker.supervised));
+  const others = [...new Set(workers.flatMap((worker) => worker.gpus))].filter((other) => other !== id);
+  const warning = others.length > 0 ? ` They also run on ${others.join(", ")}, and stop there too.` : "";
   const drain = ["drained", "faulted"].includes(gpu.state)
     ? button("Undrain", "undrain", { gpu: id })
-    : button("Drain", "drain", { gpu: id }, `Let GPU ${id}'s requests finish, then stop its workers?`);
+    : button("Drain", "drain", { gpu: id }, `Let GPU ${id}'s requests finish, then stop its workers?${warning}`);
   const row = element(
     "tr",
     "",
     cell(title, ...condition, element("small", "", gpu.name)),
-    cell(...workers.map((worker) => element("div", "", `${worker.upstream} `, state(worker.state)))),
+    cell(...workers.map((worker) => element("div", "", element("span", "name", worker.upstream), state(worker.state)))),
     cell(bar(gpu.own_utilization, "own")),
     cell(bar(gpu.foreign_utilization, "foreign")),
     cell(chart(load, 100, (top) => `${top}%`)),
@@ -56,11 +61,13 @@ function gpuRow({ id, recent, memory_used_bytes: used, memory_total_bytes: total
 /** @param {any} upstream @param {any[]} workers @param {any[] | undefined} points */
 function upstreamRow({ name, in_flight, queued, recent }, workers, points) {
   const ready = workers.filter((worker) => worker.state === "ready").length;
+  const restart = button("Restart", "restart", { upstream: name }, `Restart the workers of ${name}, one at a time?`);
+  restart.toggleAttribute("disabled", !workers.some((worker) => worker.supervised));
   const tone = ready === workers.length ? "good" : ready === 0 ? "bad" : "";
   return element(
     "tr",
     "",
-    cell(element("strong", "", name)),
+    cell(element("strong", "name", name)),
     cell(element("span", `state ${tone}`, `${ready} of ${workers.length}`)),
     number(in_flight),
     cell(chart({ own: course(points, "queued") }), String(queued)),
@@ -68,7 +75,7 @@ function upstreamRow({ name, in_flight, queued, recent }, workers, points) {
     cell(chart({ own: course(points, "latency_p95_seconds") }, undefined, time), time(recent.latency_p95_seconds)),
     number(time(recent.first_byte_p95_seconds)),
     number(rate(recent.errors_per_second)),
-    cell(button("Restart", "restart", { upstream: name }, `Restart the workers of ${name}, one at a time?`)),
+    cell(restart),
   );
 }
 
@@ -78,12 +85,15 @@ function failure({ upstream, worker, gpus, state, restarts, last_failure }) {
   return element("pre", "", element("strong", "", `${upstream} ${place}`), ` (${state}, restarts: ${restarts}) ${last_failure}`);
 }
 
-/** @param {any} status @param {any} history */
-function draw({ version, ready, config_error, gpus, upstreams, workers }, history) {
+/** @param {any} status */
+function draw({ version, ready, config_error, gpus, upstreams, workers }) {
   /** @type {(test: (worker: any) => boolean) => any[]} */
   const those = (test) => workers.filter(test);
   const simulated = gpus.some((/** @type {any} */ gpu) => gpu.simulated) ? "simulated " : "";
-  showReadiness(ready ? "ready" : "not ready", ready ? "good" : "bad");
+  const served = new Set(those((worker) => worker.state === "ready").map((worker) => worker.upstream));
+  const lacking = upstreams.map((/** @type {any} */ { name }) => name).filter((/** @type {string} */ name) => !served.has(name));
+  const cause = lacking.length > 0 ? `; no ready worker: ${lacking.join(", ")}` : "";
+  showReadiness((ready ? "ready" : "not ready") + cause, ready && !cause ? "good" : "bad");
   find("#summary").textContent = `version ${version} · ${gpus.length} ${simulated}GPUs · ${workers.length} workers`;
   find("#config-error").hidden = !config_error;
   show(find("#config-error pre"), [new Text(config_error ?? "")]);
@@ -129,8 +139,8 @@ async function drawNewLines() {
 async function refresh() {
   let trouble = "", needsToken = false;
   try {
-    const [status, history] = await Promise.all([read("status"), read("history")]);
-    draw(status, history);
+    if (Date.now() - history.taken > HISTORY_MS) history = { taken: Date.now(), ...(await read("history")) };
+    draw(await read("status"));
     find("main").hidden = find("#reload").hidden = false;
     await drawNewLines();
   } catch (error) {
@@ -156,6 +166,7 @@ async function operate(operation, query) {
 find("main").addEventListener("click", (/** @type {any} */ { target: { dataset } }) => {
   if (dataset.operation && (!dataset.question || confirm(dataset.question))) operate(dataset.operation, JSON.parse(dataset.query));
 });
+find("#outcome").addEventListener("click", () => (find("#outcome").hidden = getSelection()?.isCollapsed));
 find("#reload").addEventListener("click", () => operate("reload", {}));
 find("#log-gpu").addEventListener("change", () => {
   Object.assign(logs, { gpu: find("#log-gpu").value, after: 0 });

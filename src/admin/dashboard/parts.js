@@ -52,6 +52,12 @@ export function chart(lines, top, describe = String) {
   return svg;
 }
 
+/** A second holds few requests, so our load is drawn as a running mean. @param {number[]} values */
+export function smooth(values) {
+  const windows = values.map((_, at) => values.slice(Math.max(0, at - 4), at + 1));
+  return windows.map((last) => last.reduce((sum, value) => sum + value) / last.length);
+}
+
 /** @param {number} value */
 export const rate = (value) => value.toFixed(value > 0 && value < 10 ? 1 : 0);
 
