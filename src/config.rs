@@ -1,5 +1,6 @@
 //! The configuration as a checked value, and the workers that it calls for.
 
+mod address;
 mod command;
 mod error;
 mod field;
@@ -24,17 +25,18 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use http::HeaderName;
-use http::uri::{Authority, PathAndQuery};
+use http::uri::PathAndQuery;
 
+pub use address::{Address, LONGEST_SOCKET_PATH};
 pub use error::{ConfigError, Place};
 pub use flags::Flags;
 pub use instance::MAX_SIMULATED_GPUS;
-pub use plan::{Launch, Origin, UpstreamPlan, WorkerPlan};
+pub use plan::{Launch, Listeners, Origin, UpstreamPlan, WorkerPlan};
 pub use preset::preset_names;
 pub use route::Match;
 pub use schema::schema;
 pub use secrets::Secrets;
-pub use template::{GRPC_PORT, HTTP_PORT, Template};
+pub use template::{GRPC_PORT, HTTP_PORT, SOCKET, Template};
 pub use values::listen_address;
 pub use yaml::{Document, MAX_FILE_BYTES};
 
@@ -116,6 +118,13 @@ pub struct Limits {
     pub stall_timeout: Duration,
     /// How much of a body an `api` may hold to route it.
     pub inspect: usize,
+}
+
+impl Limits {
+    /// With room to spare, so that a head that is somewhat too big gets gpulb's error and not a bare one.
+    pub fn longest_head_to_read(&self) -> u64 {
+        self.headers * 2
+    }
 }
 
 impl Default for Limits {
@@ -232,8 +241,8 @@ pub struct Supervised {
 #[derive(Clone)]
 pub struct Server {
     pub gpus: Option<Placed<Vec<GpuName>>>,
-    pub http: Authority,
-    pub grpc: Authority,
+    pub http: Address,
+    pub grpc: Address,
 }
 
 /// A value that can be judged only against the host, with where to point if it does not fit.

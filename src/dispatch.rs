@@ -2,40 +2,23 @@
 
 mod generation;
 mod lease;
+mod posting;
 
-use std::ops::ControlFlow::{Break, Continue};
+use std::ops::ControlFlow::{self, Break, Continue};
 use std::sync::Arc;
 use std::time::Instant;
 
-use http::HeaderValue;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, oneshot};
 
 pub use generation::{Alarm, Generation};
 pub use lease::Lease;
+pub use posting::{Kind, Posting};
 
-use crate::config::{HostHeader, Protocol};
 use crate::gpu::Gpus;
 use crate::schedule::{
     Admission, Demand, Grant, Outcome, Policy, Prefix, Presence, Refusal, Request, Scheduler, TICK, Ticket, Tie,
 };
-
-use crate::telemetry::Meter;
-
-/// All that a request needs to know of the worker that it was given.
-pub struct Posting {
-    pub number: usize,
-    pub slots: Vec<usize>,
-    /// `GPU 2`, for messages.
-    pub location: String,
-    /// The value of `x-gpu-device`.
-    pub device_header: Option<HeaderValue>,
-    /// Per worker, since during a rollout the old command may speak otherwise than the new.
-    pub protocol: Protocol,
-    pub host_header: HostHeader,
-    pub generation: Arc<Generation>,
-    pub meter: Arc<Meter>,
-}
 
 type Waiter = oneshot::Sender<Result<Lease, Refusal>>;
 
@@ -74,37 +57,26 @@ impl Dispatcher {
         });
     }
 
-    /// Waits for a worker. Dropping the future leaves the queue.
-    pub async fn acquire(self: &Arc<Self>, request: Request) -> Result<Lease, Refusal> {
-        loop {
-            match self.submit(request).await {
-                Err(Refusal::Rehome) => {}
-                decision => return decision,
-            }
-        }
-    }
-
-    async fn submit(self: &Arc<Self>, request: Request) -> Result<Lease, Refusal> {
+    /// Most requests are decided at once, and so need no future.
+    pub fn submit(self: &Arc<Self>, request: &Request) -> ControlFlow<Result<Lease, Refusal>, PlaceInQueue<'_>> {
         let mut answer = None;
-        let admitted = self.update(|state, now| {
+        let ticket = self.update(|state, now| {
             let waiter = || {
                 let (sender, receiver) = oneshot::channel();
                 answer = Some(receiver);
                 sender
             };
-            match state.scheduler.submit(now, request, waiter) {
+            match state.scheduler.submit(now, *request, waiter) {
                 Admission::Granted(grant) => Break(Ok(self.lease(state, grant, now))),
                 Admission::Refused(refusal) => Break(Err(refusal)),
                 Admission::Queued(ticket) => Continue(ticket),
             }
-        });
-        let mut place = match admitted {
-            Break(decided) => return decided,
-            Continue(ticket) => PlaceInQueue { dispatcher: self, ticket: Some(ticket) },
-        };
-        let decision = answer.expect("a queued request has a waiter").await;
-        place.ticket = None;
-        decision.expect("only this future takes its waiter out unanswered")
+        })?;
+        Continue(PlaceInQueue {
+            dispatcher: self,
+            ticket: Some(ticket),
+            answer: answer.expect("a queued request has a waiter"),
+        })
     }
 
     /// `presence` is `Ready` or `Draining`.
@@ -215,9 +187,28 @@ impl Dispatcher {
     }
 }
 
-struct PlaceInQueue<'a> {
+/// Dropping it leaves the queue.
+pub struct PlaceInQueue<'a> {
     dispatcher: &'a Arc<Dispatcher>,
     ticket: Option<Ticket>,
+    answer: oneshot::Receiver<Result<Lease, Refusal>>,
+}
+
+impl PlaceInQueue<'_> {
+    /// `request` is the one that was submitted.
+    pub async fn wait(&mut self, request: &Request) -> Result<Lease, Refusal> {
+        loop {
+            let decision = (&mut self.answer).await.expect("only this place takes its waiter out unanswered");
+            self.ticket = None;
+            if !matches!(decision, Err(Refusal::Rehome)) {
+                return decision;
+            }
+            match self.dispatcher.submit(request) {
+                Break(decision) => return decision,
+                Continue(place) => *self = place,
+            }
+        }
+    }
 }
 
 impl Drop for PlaceInQueue<'_> {

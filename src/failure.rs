@@ -2,6 +2,8 @@
 
 use http::StatusCode;
 
+pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Code {
     BadRequest,

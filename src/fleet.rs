@@ -3,7 +3,7 @@
 pub mod operation;
 mod readiness;
 
-use std::collections::BTreeMap;
+use std::fmt;
 use std::sync::Arc;
 
 use arc_swap::ArcSwap;
@@ -13,7 +13,7 @@ use tokio_rustls::TlsAcceptor;
 
 pub use readiness::Readiness;
 
-use crate::config::{self, Affinity, Config, Shutdown, WorkerPlan};
+use crate::config::{self, Affinity, Config, Listeners, Shutdown, WorkerPlan};
 use crate::credentials::Credentials;
 use crate::device::DeviceSet;
 use crate::dispatch::Dispatcher;
@@ -86,11 +86,36 @@ pub struct WorkerStatus {
     pub pid: Option<u32>,
     pub restarts: u64,
     pub failures: u64,
-    pub ports: BTreeMap<String, u16>,
-    /// Completes a sentence about the worker, and may end in its last lines of output.
-    pub last_failure: Option<String>,
+    pub listeners: Listeners,
+    pub last_failure: Option<Mishap>,
     /// By the stop that ended its last drain.
     pub requests_cut: usize,
+}
+
+/// Why a worker failed.
+#[derive(Clone, Debug, Default)]
+pub struct Mishap {
+    /// Completes a sentence about the worker.
+    pub cause: String,
+    /// Of its output, where that could help.
+    pub last_lines: Option<Vec<String>>,
+}
+
+impl Mishap {
+    /// Empty if there are none, and otherwise to follow a colon.
+    pub fn quoted_lines(&self) -> String {
+        self.last_lines.iter().flatten().map(|line| format!("\n    | {line}")).collect()
+    }
+}
+
+impl fmt::Display for Mishap {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.last_lines.as_deref() {
+            None => write!(f, "{}", self.cause),
+            Some([]) => write!(f, "{}; it printed nothing", self.cause),
+            Some(_) => write!(f, "{}; its last lines:{}", self.cause, self.quoted_lines()),
+        }
+    }
 }
 
 impl Routing {

@@ -17,6 +17,7 @@ mod dispatch;
 mod failure;
 mod fleet;
 mod gpu;
+mod http2;
 mod lifecycle;
 mod listen;
 mod processes;

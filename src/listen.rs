@@ -3,9 +3,13 @@
 mod activity;
 mod connection;
 mod door;
+mod http1;
+mod http2;
+mod incoming;
+mod preface;
 mod socket;
-mod streams;
 pub mod tls;
+mod watchdog;
 
 use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
@@ -23,6 +27,7 @@ use tokio_util::task::TaskTracker;
 
 pub use connection::{Service, serve};
 pub use door::Door;
+pub use incoming::Incoming;
 
 use crate::runtime;
 
@@ -180,8 +185,11 @@ mod tests {
     #[tokio::test]
     async fn both_sides_of_the_proxy_send_small_writes_at_once() {
         let listener = TcpListener::from_std(bind(([127, 0, 0, 1], 0).into(), &[]).unwrap()).unwrap();
-        let dialled =
-            crate::upstream::connect(&listener.local_addr().unwrap().to_string().parse().unwrap()).await.unwrap();
+        let dialled = crate::upstream::connect(&crate::config::Address::Tcp(
+            listener.local_addr().unwrap().to_string().parse().unwrap(),
+        ))
+        .await
+        .unwrap();
         assert!(dialled.nodelay().unwrap() && next_connection(&listener).await.0.nodelay().unwrap());
     }
 }

@@ -4,8 +4,11 @@ use std::io;
 
 use tokio::runtime::{Builder, Handle, Runtime};
 
+/// tokio's 61 would break into the middle of one HTTP/2 connection's batch of requests.
+const TASKS_BETWEEN_EVENTS: u32 = 255;
+
 pub fn new() -> io::Result<Runtime> {
-    Builder::new_current_thread().enable_all().build()
+    Builder::new_current_thread().event_interval(TASKS_BETWEEN_EVENTS).enable_all().build()
 }
 
 /// The thread runs until the process ends.

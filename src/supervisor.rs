@@ -25,7 +25,7 @@ use self::operations::Pending;
 use self::orphans::Orphans;
 use self::ports::Ports;
 use self::roster::{Plan, Roster};
-use crate::config::{Origin, UpstreamPlan};
+use crate::config::UpstreamPlan;
 use crate::fleet::Fleet;
 use crate::fleet::operation::Request;
 use crate::lifecycle::rollout::{Id, Setback};
@@ -47,6 +47,7 @@ struct Context {
     tasks: TaskTracker,
     /// A worker has published its status.
     changed: Notify,
+    /// Of any config so far, since a worker of an earlier one may still run.
     longest_stop: Mutex<Duration>,
 }
 
@@ -173,10 +174,6 @@ impl Foreman {
         let ids: Vec<_> = self.plan.members().map(|(id, _)| id).collect();
         for id in ids {
             let Some(member) = self.plan.get(id) else { continue };
-            if let Some(Origin::Supervised(config)) = member.wanted().map(|blueprint| &blueprint.plan.origin) {
-                let mut longest = self.context.longest_stop.lock();
-                *longest = config.stop_timeout.max(*longest);
-            }
             let progress =
                 self.roster.hands.get(&id).map(|hand| hand.worker.status.lock().progress).unwrap_or_default();
             let outages =
@@ -199,15 +196,15 @@ impl Foreman {
         }
     }
 
-    fn why_it_did_not_start(&self, id: Id, consequence: &str) -> String {
-        let cause = self.roster.hands.get(&id).and_then(|hand| hand.worker.status.lock().last_failure.clone());
-        let cause = cause.unwrap_or_default();
-        let (cause, last_lines) = cause.split_at(cause.find("; its last lines").unwrap_or(cause.len()));
-        format!(
-            "{} did not start: it {cause}{consequence}{}",
-            self.roster.describe(id),
-            last_lines.replacen("; its", ". Its", 1)
-        )
+    /// A sentence, and the worker's last lines to follow it.
+    fn why_it_did_not_start(&self, id: Id, consequence: &str) -> [String; 2] {
+        let mishap = self.roster.hands.get(&id).and_then(|hand| hand.worker.status.lock().last_failure.clone());
+        let mishap = mishap.unwrap_or_default();
+        let lines = Some(mishap.quoted_lines()).filter(|lines| !lines.is_empty());
+        [
+            format!("{} did not start: it {}{consequence}", self.roster.describe(id), mishap.cause),
+            lines.map(|lines| format!(". Its last lines:{lines}")).unwrap_or_default(),
+        ]
     }
 
     fn note(&mut self, Setback { id, was_edit, halts }: Setback) {
@@ -221,8 +218,10 @@ impl Foreman {
             (false, true) => ". The restart is halted, and the other workers are left running",
             (_, false) => ". It was failing before, so the other workers are not held up",
         };
-        let message = self.why_it_did_not_start(id, consequence);
-        error!("{}", message.split(". Its last lines").next().unwrap_or_default());
+        // The log has the worker's lines already.
+        let [sentence, last_lines] = self.why_it_did_not_start(id, consequence);
+        error!("{sentence}");
+        let message = sentence + &last_lines;
         self.pending.iter_mut().for_each(|pending| pending.note_setback(&message));
         if was_edit {
             self.setback = Some((id, message));

@@ -4,24 +4,24 @@ mod dial;
 mod http1;
 mod http2;
 mod intake;
-mod reply_first;
 mod request;
 mod response;
 
 use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
-use http::uri::{Authority, PathAndQuery, Scheme};
-use http::{HeaderValue, Request, Response, Uri, Version, header};
+use futures_util::future::Either;
+use http::Response;
+use http::uri::Authority;
 
 pub use dial::{Obstacle, connect};
 pub use intake::too_large;
 pub use request::RequestBody;
-pub use response::{BoxError, ResponseBody};
+pub use response::ResponseBody;
 
 use self::dial::Dialer;
-use crate::config::Protocol;
-use crate::failure::{Failure, describe};
+use crate::config::{Address, Protocol};
+use crate::failure::Failure;
 
 /// Below the 2 s after which gunicorn closes, and uvicorn's 5 s, so that a request does not race that close.
 const IDLE_LIMIT: Duration = Duration::from_millis(1500);
@@ -33,20 +33,29 @@ pub enum Channel {
     Grpc,
 }
 
+/// Lent to each try, so that nothing is copied or given back.
+pub struct Outgoing<'a> {
+    /// Of its URI only the path and the query count.
+    pub head: &'a mut http::request::Parts,
+    pub body: &'a mut RequestBody,
+    /// What the worker is told that it is called, if not its own address.
+    pub host: Option<&'a Authority>,
+}
+
 pub enum SendError {
-    /// The request comes back whole, and may go to any worker.
-    Unsent(Box<Request<RequestBody>>, Obstacle),
-    /// The worker may have seen the request. The body comes back if all of it was kept.
-    Failed(String, Option<Box<RequestBody>>),
+    /// The request is as it was, and may go to any worker.
+    Unsent(Obstacle),
+    /// The worker may have seen the request. [`RequestBody::rewind`] says whether it can be sent again.
+    Failed(String),
     /// The client's own body broke, or went over a limit.
     Upload(Failure),
 }
 
 /// A restarted worker gets a new endpoint, so no connection outlives the process that it led to.
 pub struct Endpoint {
-    http: Authority,
-    grpc: Authority,
-    /// One set per traffic thread: a connection's task runs where it was dialled, and its requests should too.
+    http: Address,
+    grpc: Address,
+    /// One set per traffic thread: a connection's events arrive where it was dialled, and its requests should too.
     pools: Box<[Pools]>,
     dialer: Dialer,
     why_severed: OnceLock<&'static str>,
@@ -60,7 +69,7 @@ struct Pools {
 }
 
 impl Endpoint {
-    pub fn new(http: Authority, grpc: Authority, threads: usize) -> Self {
+    pub fn new(http: Address, grpc: Address, threads: usize) -> Self {
         Self {
             http,
             grpc,
@@ -70,35 +79,19 @@ impl Endpoint {
         }
     }
 
-    pub fn address(&self, channel: Channel) -> &Authority {
-        if channel == Channel::Grpc { &self.grpc } else { &self.http }
-    }
-
-    /// Sends a request whose URI is only a path. `host` is what the worker is told that it is called.
-    pub async fn send(
-        &self,
+    /// After a success, neither the head's headers nor the body is of any more use.
+    pub fn send<'a>(
+        &'a self,
         thread: usize,
         channel: Channel,
-        host: &Authority,
-        mut request: Request<RequestBody>,
-    ) -> Result<Response<ResponseBody>, SendError> {
-        let (pools, address) = (&self.pools[thread], self.address(channel));
-        let path = request.uri().path_and_query().cloned().unwrap_or_else(|| PathAndQuery::from_static("/"));
-        let malformed = |error: http::Error| SendError::Failed(describe(&error), None);
-        if channel == Channel::Http(Protocol::Http1) {
-            let host = HeaderValue::from_str(host.as_str()).map_err(|error| malformed(error.into()))?;
-            request.headers_mut().insert(header::HOST, host);
-            (*request.uri_mut(), *request.version_mut()) = (path.into(), Version::HTTP_11);
-            let others = self.pools.iter().map(|pools| &pools.http1);
-            return pools.http1.send(others, &self.dialer, address, request).await;
+        request: Outgoing<'a>,
+    ) -> impl Future<Output = Result<Response<ResponseBody>, SendError>> {
+        let pools = &self.pools[thread];
+        match channel {
+            Channel::Http(Protocol::Http1) => Either::Left(pools.http1.send(self, request)),
+            Channel::Http(Protocol::Http2) => Either::Right(pools.http2.send(&self.dialer, &self.http, request)),
+            Channel::Grpc => Either::Right(pools.grpc.send(&self.dialer, &self.grpc, request)),
         }
-        let uri = Uri::builder().scheme(Scheme::HTTP).authority(host.clone()).path_and_query(path).build();
-        // An earlier try may have gone over HTTP/1.1.
-        for name in [header::HOST, header::CONNECTION, header::TRANSFER_ENCODING] {
-            request.headers_mut().remove(name);
-        }
-        (*request.uri_mut(), *request.version_mut()) = (uri.map_err(malformed)?, Version::HTTP_2);
-        if channel == Channel::Grpc { &pools.grpc } else { &pools.http2 }.send(&self.dialer, address, request).await
     }
 
     pub fn close_expired_connections(&self, now: Instant) {

@@ -65,6 +65,7 @@ pub struct Worker {
     pub restarts: u64,
     pub failures: u64,
     pub ports: BTreeMap<String, u16>,
+    pub socket: Option<String>,
     pub last_failure: Option<String>,
 }
 
@@ -112,7 +113,8 @@ impl Status {
 
 fn workers_of(upstream: &fleet::Upstream) -> impl Iterator<Item = Worker> {
     upstream.workers.iter().map(|worker| {
-        let WorkerStatus { progress, pid, restarts, failures, ports, last_failure, .. } = worker.status.lock().clone();
+        let WorkerStatus { progress, pid, restarts, failures, listeners, last_failure, .. } =
+            worker.status.lock().clone();
         Worker {
             upstream: upstream.config.name.clone(),
             worker: worker.plan.number,
@@ -123,8 +125,9 @@ fn workers_of(upstream: &fleet::Upstream) -> impl Iterator<Item = Worker> {
             pid,
             restarts,
             failures,
-            ports,
-            last_failure,
+            ports: listeners.ports,
+            socket: listeners.socket.map(|path| path.display().to_string()),
+            last_failure: last_failure.map(|mishap| mishap.to_string()),
         }
     })
 }

@@ -15,7 +15,7 @@ use serde::de::DeserializeOwned;
 
 use super::Error;
 use crate::admin::Line;
-use crate::config::listen_address;
+use crate::config::{Address, listen_address};
 use crate::fleet::operation::Fault;
 use crate::listen::reachable;
 use crate::upstream::connect;
@@ -80,7 +80,8 @@ impl Admin {
                 .insert(AUTHORIZATION, HeaderValue::try_from(format!("Bearer {}", token.trim())).map_err(unfit)?);
         }
         let advice = "is gpulb running, and is that its admin port? Name another with --admin or $GPULB_ADMIN";
-        let stream = connect(&address).await.map_err(|obstacle| anyhow!("{obstacle}; {advice}"))?;
+        let stream =
+            connect(&Address::Tcp(address.clone())).await.map_err(|obstacle| anyhow!("{obstacle}; {advice}"))?;
         let (mut sender, connection) = http1::handshake(TokioIo::new(stream)).await?;
         tokio::spawn(connection);
         let response = sender.send_request(request).await.map_err(|error| anyhow!("{address}: {error}; {advice}"))?;

@@ -10,11 +10,11 @@ use axum::response::{IntoResponse, Response};
 use http::header::CONTENT_TYPE;
 use http::{HeaderName, Request};
 use http_body_util::{BodyExt, Full};
-use hyper::body::Incoming;
+
 use serde_json::json;
 
 use crate::failure::GrpcStatus;
-use crate::listen;
+use crate::listen::{self, Incoming};
 use crate::protocol::grpc;
 use crate::protocol::health::{CHECK_PATH, HealthResponse};
 

@@ -1,11 +1,10 @@
 //! Lays a config over the host's devices: which worker runs where, with what command line.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
 use std::sync::Arc;
 
-use http::uri::Authority;
-
-use super::{Config, ConfigError, HTTP_PORT, PinBy, Server, Supervised, Template, Upstream, Workers};
+use super::{Address, Config, ConfigError, HTTP_PORT, PinBy, SOCKET, Server, Supervised, Template, Upstream, Workers};
 use crate::device::{Device, Inventory, join_ids};
 
 pub struct UpstreamPlan {
@@ -25,7 +24,15 @@ pub struct WorkerPlan {
 #[derive(Clone)]
 pub enum Origin {
     Supervised(Arc<Supervised>),
-    External { http: Authority, grpc: Authority },
+    External { http: Address, grpc: Address },
+}
+
+/// Where one run of a worker is to listen.
+#[derive(Clone, Debug, Default)]
+pub struct Listeners {
+    /// By placeholder.
+    pub ports: BTreeMap<String, u16>,
+    pub socket: Option<PathBuf>,
 }
 
 /// A command line and the variables to add to gpulb's own environment.
@@ -83,14 +90,25 @@ fn place_server(server: &Server, inventory: &Inventory) -> Result<(Vec<Device>, 
 impl Supervised {
     /// The port placeholders that the command or its environment mentions.
     pub fn ports(&self) -> BTreeSet<&str> {
-        self.command.iter().chain(self.env.iter().map(|(_, value)| value)).flat_map(Template::ports).collect()
+        self.templates().flat_map(Template::ports).collect()
+    }
+
+    pub fn names_a_socket(&self) -> bool {
+        self.templates().flat_map(Template::placeholders).any(|name| name == SOCKET)
+    }
+
+    fn templates(&self) -> impl Iterator<Item = &Template> {
+        self.command.iter().chain(self.env.iter().map(|(_, value)| value))
     }
 }
 
 impl WorkerPlan {
-    /// What to run, given the worker's ports and the path of this binary.
-    pub fn launch(&self, config: &Supervised, ports: &BTreeMap<String, u16>, own_path: &str) -> Launch {
-        let fill = |name: &str| self.fill(name, own_path).or_else(|| ports.get(name).map(u16::to_string));
+    /// What to run, given where the worker listens and the path of this binary.
+    pub fn launch(&self, config: &Supervised, Listeners { ports, socket }: &Listeners, own_path: &str) -> Launch {
+        let fill = |name: &str| match name {
+            SOCKET => socket.as_ref().map(|path| path.display().to_string()),
+            _ => self.fill(name, own_path).or_else(|| ports.get(name).map(u16::to_string)),
+        };
         let mut env = self.pin(config.pin_by);
         env.extend(fill(HTTP_PORT).map(|port| ("PORT".to_owned(), port)));
         env.extend(config.env.iter().map(|(name, value)| (name.clone(), value.render(&fill))));
@@ -100,7 +118,7 @@ impl WorkerPlan {
     /// Whether a process that was started for `other` is just what this plan would start.
     pub fn starts_like(&self, other: &Self) -> bool {
         let launch = |config: &Supervised| {
-            let mut launch = self.launch(config, &BTreeMap::new(), "{self}");
+            let mut launch = self.launch(config, &Listeners::default(), "{self}");
             launch.env.sort();
             (launch, config.workdir.value.clone())
         };
@@ -121,8 +139,8 @@ impl WorkerPlan {
     /// One line for people. Ports and `${VAR}` stay as written, and `env` is left out: it holds secrets.
     pub fn describe(&self, own_path: &str) -> String {
         match &self.origin {
-            Origin::External { http, grpc } if http == grpc => format!("http://{http}"),
-            Origin::External { http, grpc } => format!("http://{http}, gRPC at http://{grpc}"),
+            Origin::External { http, grpc } if http == grpc => http.url(),
+            Origin::External { http, grpc } => format!("{}, gRPC at {}", http.url(), grpc.url()),
             Origin::Supervised(config) => {
                 let pin = self.pin(config.pin_by).into_iter().take(1).map(|(name, value)| format!("{name}={value}"));
                 let words = config.command.iter().map(|word| quoted(word.show(&|name| self.fill(name, own_path))));

@@ -71,6 +71,7 @@ impl Preset {
         }
         worker.command.extend(missing);
         if !worker.ports().contains(HTTP_PORT)
+            && !worker.names_a_socket()
             && !own.iter().any(|word| word.contains("$port") || word.contains("${port}"))
         {
             return Err(command.error(

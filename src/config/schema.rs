@@ -79,7 +79,7 @@ fn top_level() -> Vec<Key> {
 fn upstream() -> Value {
     let (text, duration, gpus) = (|| named("text"), || named("duration"), || one_or_list(named("text")));
     let server = requiring(&["url"], section(vec![
-        ("url", text(), "", "Such as http://127.0.0.1:9001."),
+        ("url", text(), "", "Such as http://127.0.0.1:9001 or unix:/run/model.sock."),
         ("grpc_url", text(), "", "Where gRPC goes, if not to `url`."),
         ("gpu", gpus(), "", "The GPU of this host that it runs on."),
     ]));

@@ -5,7 +5,8 @@ use super::error::suggest;
 
 pub const HTTP_PORT: &str = "port";
 pub const GRPC_PORT: &str = "grpc_port";
-const PLACEHOLDERS: [&str; 7] = [HTTP_PORT, GRPC_PORT, "NAME_port", "gpu", "gpu_uuid", "worker", "self"];
+pub const SOCKET: &str = "socket";
+const PLACEHOLDERS: [&str; 8] = [HTTP_PORT, GRPC_PORT, "NAME_port", SOCKET, "gpu", "gpu_uuid", "worker", "self"];
 
 /// A variable's value is never read again for placeholders or quotes: it stays text.
 #[derive(Clone, PartialEq, Eq)]
@@ -65,12 +66,15 @@ impl Template {
         }
     }
 
-    /// The names of the port placeholders in it.
-    pub fn ports(&self) -> impl Iterator<Item = &str> {
+    pub fn placeholders(&self) -> impl Iterator<Item = &str> {
         self.0.iter().filter_map(|part| match part {
-            Part::Placeholder(name) if is_port(name) => Some(name.as_str()),
+            Part::Placeholder(name) => Some(name.as_str()),
             _ => None,
         })
+    }
+
+    pub fn ports(&self) -> impl Iterator<Item = &str> {
+        self.placeholders().filter(|name| is_port(name))
     }
 
     /// The text for a worker. A placeholder that `fill` does not know stays as written.

@@ -26,7 +26,8 @@ fn upstream(lines: &str) -> String {
 
 fn launch(worker: &WorkerPlan) -> Launch {
     let Origin::Supervised(config) = &worker.origin else { panic!("not supervised") };
-    worker.launch(config, &BTreeMap::from([("port".into(), 1), ("grpc_port".into(), 2)]), "/bin/gpulb")
+    let ports = BTreeMap::from([("port".into(), 1), ("grpc_port".into(), 2)]);
+    worker.launch(config, &Listeners { ports, socket: None }, "/bin/gpulb")
 }
 
 fn first_launch(text: impl AsRef<[u8]>) -> Launch {

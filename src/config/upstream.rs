@@ -7,12 +7,10 @@ use http::HeaderName;
 
 use super::field::{Field, Section};
 use super::preset::Preset;
-use super::values::{
-    boolean, count, duration, header_name, one_of, path_from, positive_duration, ready, server_url, word_or,
-};
+use super::values::{boolean, count, duration, header_name, one_of, path_from, positive_duration, ready, word_or};
 use super::{
-    Api, Balance, ConfigError, HostHeader, Match, PinBy, Placed, Protocol, Queue, Ready, Server, Supervised, Template,
-    Upstream, Workers, command,
+    Address, Api, Balance, ConfigError, HostHeader, Match, PinBy, Placed, Protocol, Queue, Ready, Server, Supervised,
+    Template, Upstream, Workers, command,
 };
 use crate::device::{GpuName, MAX_DEVICES};
 
@@ -53,7 +51,7 @@ pub(super) fn read(name: &str, field: &Field, folder: &Path) -> Result<Upstream,
     };
     let mut workers = match (section.get("command"), section.get("servers")) {
         (Some(command), None) => Workers::Supervised(Box::new(read_supervised(&section, command, folder)?)),
-        (None, Some(servers)) => Workers::External(read_servers(&section, servers)?),
+        (None, Some(servers)) => Workers::External(read_servers(&section, servers, folder)?),
         (Some(_), Some(servers)) => return Err(servers.error("give either `command` or `servers`, not both")),
         (None, None) => {
             return Err(
@@ -171,11 +169,12 @@ fn read_gpus(field: &Field) -> Result<Placed<Vec<GpuName>>, ConfigError> {
     Ok(field.placed(names))
 }
 
-fn read_servers(section: &Section, list: &Field) -> Result<Vec<Server>, ConfigError> {
+fn read_servers(section: &Section, list: &Field, folder: &Path) -> Result<Vec<Server>, ConfigError> {
     if let Some(field) = COMMAND_KEYS.iter().find_map(|key| section.get(key)) {
         return Err(field.error("this applies to workers that gpulb starts, not to `servers`; remove it"));
     }
     let mut servers: Vec<Server> = Vec::new();
+    let server_url = |text: &str| Address::read(text, folder);
     for item in list.items() {
         let entry = item.section(&["url", "grpc_url", "gpu"])?;
         let http = entry.optional("url", server_url)?;

@@ -6,8 +6,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use bytesize::ByteSize;
-use http::uri::Authority;
-use http::{HeaderName, Uri};
+use http::HeaderName;
 
 use super::Ready;
 use super::error::suggest;
@@ -110,23 +109,6 @@ pub fn listen_address(text: &str) -> Result<SocketAddr, String> {
         Some(_) => text.parse().ok(),
     };
     address.ok_or_else(|| format!("{text:?} is not an address; write 127.0.0.1:8000, 0.0.0.0:8000 or \"[::]:8000\""))
-}
-
-/// The message leaves the URL out, since it may hold a password.
-pub(super) fn server_url(text: &str) -> Result<Authority, String> {
-    let refuse = |cause: &str| format!("{cause}; write it as http://127.0.0.1:9001");
-    let uri: Uri = text.parse().map_err(|_| refuse("this is not a URL"))?;
-    let authority = uri.authority().filter(|a| !a.host().is_empty()).ok_or_else(|| refuse("the URL has no host"))?;
-    if uri.scheme_str().is_some_and(|scheme| scheme != "http") {
-        return Err(refuse("gpulb speaks plain http to its servers"));
-    }
-    if authority.as_str().contains('@') || !matches!(uri.path(), "" | "/") || uri.query().is_some() {
-        return Err(refuse("the URL may hold only a host and a port"));
-    }
-    if authority.as_str() != authority.host() && authority.port_u16().is_none_or(|port| port == 0) {
-        return Err(refuse("the port must be from 1 to 65535"));
-    }
-    Ok(authority.clone())
 }
 
 pub(super) fn header_name(text: &str) -> Result<HeaderName, String> {

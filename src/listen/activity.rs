@@ -1,62 +1,67 @@
 //! What a connection is doing, which decides how long it may go on doing nothing.
 //!
-//! hyper has one timer for both an unfinished head and an idle connection, and none for HTTP/2.
+//! hyper has one timer for both an unfinished head and an idle connection, and h2 has none.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
+use bytes::{Buf, Bytes};
 use parking_lot::Mutex;
 
 use crate::config::Limits;
-
-const HTTP2_PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n";
 
 /// Shared by a connection and its requests, response bodies and unsent chunks.
 pub(super) struct Activity {
     /// Set when an orderly close would make a broken response look complete.
     pub must_reset: AtomicBool,
+    /// HTTP/2's pings are not the start of a request.
+    is_http2: AtomicBool,
+    /// From the connection's start, or from a request's first byte, until the request's head is complete.
+    is_in_a_head: AtomicBool,
     state: Mutex<State>,
 }
 
 struct State {
     open_requests: usize,
     idle_since: Instant,
-    /// From the connection's start, or from a request's first byte, until the request's head is complete.
+    /// Set only for a head that did not come all at once, which spares the others a look at the clock.
     head_since: Option<Instant>,
-    /// What has yet to come for this to be HTTP/2, whose pings are not the start of a request. `None` if it is not.
-    preface_left: Option<&'static [u8]>,
 }
 
 /// Held by a request until its response has ended.
 pub(super) struct OpenRequest(pub Arc<Activity>);
 
+/// Part of a response. It keeps its connection from closing until it has been written.
+pub(super) struct Chunk {
+    bytes: Bytes,
+    _activity: Option<Arc<Activity>>,
+}
+
 impl Activity {
     pub fn new() -> Arc<Self> {
         let now = Instant::now();
-        let state =
-            State { open_requests: 0, idle_since: now, head_since: Some(now), preface_left: Some(HTTP2_PREFACE) };
-        Arc::new(Self { must_reset: AtomicBool::new(false), state: Mutex::new(state) })
+        let state = Mutex::new(State { open_requests: 0, idle_since: now, head_since: Some(now) });
+        Arc::new(Self { must_reset: false.into(), is_http2: false.into(), is_in_a_head: true.into(), state })
     }
 
-    pub fn received(&self, bytes: &[u8]) {
-        let state = &mut *self.state.lock();
-        state.preface_left =
-            state.preface_left.and_then(|left| left.strip_prefix(&bytes[..bytes.len().min(left.len())]));
-        if state.preface_left.is_some_and(<[u8]>::is_empty) {
-            state.head_since = None;
-        } else if state.open_requests == 0 && !bytes.is_empty() {
-            state.head_since.get_or_insert_with(Instant::now);
+    pub fn received_bytes(&self) {
+        if !self.is_http2.load(Ordering::Relaxed) && self.state.lock().open_requests == 0 {
+            self.is_in_a_head.store(true, Ordering::Relaxed);
         }
     }
 
-    /// For when TLS hides the preface.
+    pub fn is_in_a_head(&self) -> bool {
+        self.is_in_a_head.load(Ordering::Relaxed)
+    }
+
     pub fn speaks_http2(&self) {
-        let state = &mut *self.state.lock();
-        (state.preface_left, state.head_since) = (Some(&HTTP2_PREFACE[..0]), None);
+        self.is_http2.store(true, Ordering::Relaxed);
+        self.is_in_a_head.store(false, Ordering::Relaxed);
     }
 
     pub fn open_request(self: &Arc<Self>) -> OpenRequest {
+        self.is_in_a_head.store(false, Ordering::Relaxed);
         let state = &mut *self.state.lock();
         (state.open_requests, state.head_since) = (state.open_requests + 1, None);
         OpenRequest(self.clone())
@@ -64,20 +69,51 @@ impl Activity {
 
     pub fn is_http2_and_idle_for(&self, span: Duration) -> bool {
         let state = self.state.lock();
-        state.preface_left.is_some() && state.open_requests == 0 && state.idle_since.elapsed() >= span
+        self.is_http2.load(Ordering::Relaxed) && state.open_requests == 0 && state.idle_since.elapsed() >= span
     }
 
     /// When the connection is to be closed if nothing more happens. `None` while a request is open.
     pub fn deadline(&self, limits: &Limits) -> Option<Instant> {
-        let state = self.state.lock();
-        let for_head = state.head_since.map(|since| since + limits.header_timeout);
-        (state.open_requests == 0).then(|| for_head.unwrap_or(state.idle_since + limits.idle_timeout))
+        let state = &mut *self.state.lock();
+        if self.is_in_a_head() {
+            return Some(*state.head_since.get_or_insert_with(Instant::now) + limits.header_timeout);
+        }
+        (state.open_requests == 0).then(|| state.idle_since + limits.idle_timeout)
+    }
+}
+
+impl OpenRequest {
+    pub fn chunk(&self, bytes: Bytes) -> Chunk {
+        Chunk { bytes, _activity: Some(self.0.clone()) }
     }
 }
 
 impl Drop for OpenRequest {
     fn drop(&mut self) {
         let state = &mut *self.0.state.lock();
-        (state.open_requests, state.idle_since) = (state.open_requests - 1, Instant::now());
+        state.open_requests -= 1;
+        if state.open_requests == 0 {
+            state.idle_since = Instant::now();
+        }
+    }
+}
+
+impl From<Bytes> for Chunk {
+    fn from(bytes: Bytes) -> Self {
+        Self { bytes, _activity: None }
+    }
+}
+
+impl Buf for Chunk {
+    fn remaining(&self) -> usize {
+        self.bytes.len()
+    }
+
+    fn chunk(&self) -> &[u8] {
+        &self.bytes
+    }
+
+    fn advance(&mut self, count: usize) {
+        self.bytes.advance(count);
     }
 }

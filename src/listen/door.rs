@@ -8,6 +8,8 @@ use tokio_rustls::TlsAcceptor;
 use crate::config::Limits;
 
 const MOST_SURPLUS: u64 = 256;
+/// Only a running request needs a connection to its worker, and no host's GPUs run this many.
+const MOST_SET_ASIDE: u64 = 8192;
 
 #[derive(Clone, Default)]
 pub struct Door {
@@ -19,7 +21,7 @@ pub struct Door {
 }
 
 impl Door {
-    /// Raises the limit on descriptors, and leaves over half of them for connections to workers.
+    /// Raises the limit on descriptors, and leaves a good part of them for connections to workers.
     pub fn new(mut limits: Limits, tls: Option<TlsAcceptor>) -> Self {
         let mut limit = getrlimit(Resource::Nofile);
         // No further than needed: workers inherit it, and some close every possible descriptor one by one.
@@ -30,7 +32,9 @@ impl Door {
             let _ = setrlimit(Resource::Nofile, limit);
         }
         let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
-        let room = usize::try_from(descriptors / 5 * 2).unwrap_or(usize::MAX).max(1);
+        let room = usize::try_from(descriptors - (descriptors - descriptors / 5 * 2).min(MOST_SET_ASIDE))
+            .unwrap_or(usize::MAX)
+            .max(1);
         if room < limits.connections {
             static WARNED: Once = Once::new();
             WARNED

@@ -23,6 +23,7 @@ use crate::stall::Stall;
 /// A client that has everything and sends nothing for this long is done.
 const QUIET: Duration = Duration::from_millis(500);
 const LONGEST_LINGER: Duration = Duration::from_secs(30);
+const LONGEST_JOINED: usize = 2 << 10;
 /// `SIOCOUTQ` on every architecture that CUDA runs on.
 const UNACKNOWLEDGED_BYTES: Opcode = 0x5411;
 
@@ -125,10 +126,13 @@ impl AsyncRead for Socket {
     fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
         let before = buffer.filled().len();
         ready!(self.stream().poll_read(cx, buffer))?;
-        self.activity.received(&buffer.filled()[before..]);
+        if buffer.filled().len() > before {
+            self.activity.received_bytes();
+            return Poll::Ready(Ok(()));
+        }
         // hyper takes the end of input for a client that left. Hearing of it one turn late, it
         // first writes an answer that is ready, as `printf … | nc` expects of a health check.
-        if buffer.filled().len() == before && !std::mem::replace(&mut self.has_seen_end, true) {
+        if !std::mem::replace(&mut self.has_seen_end, true) {
             cx.waker().wake_by_ref();
             return Poll::Pending;
         }
@@ -147,7 +151,19 @@ impl AsyncWrite for Socket {
         cx: &mut Context<'_>,
         slices: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        let written = self.stream().poll_write_vectored(cx, slices);
+        // Copying a short response costs less than `writev`'s way through the kernel's file layer.
+        let written = match slices {
+            [only] => self.stream().poll_write(cx, only),
+            _ if slices.iter().map(|slice| slice.len()).sum::<usize>() <= LONGEST_JOINED => {
+                let (mut joined, mut length) = ([0; LONGEST_JOINED], 0);
+                for slice in slices {
+                    joined[length..][..slice.len()].copy_from_slice(slice);
+                    length += slice.len();
+                }
+                self.stream().poll_write(cx, &joined[..length])
+            }
+            _ => self.stream().poll_write_vectored(cx, slices),
+        };
         self.unless_stalled(cx, written)
     }
 

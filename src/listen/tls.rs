@@ -13,7 +13,6 @@ use tokio_rustls::server::TlsStream;
 use super::socket::Socket;
 use crate::config::{ConfigError, Place};
 
-pub(super) const HTTP2: &[u8] = b"h2";
 const HANDSHAKE_RECORD: u8 = 22;
 const NOT_TLS: &[u8] = b"HTTP/1.1 400 Bad Request\r\nconnection: close\r\ncontent-type: application/json\r\n\
     x-gpulb-error: bad_request\r\n\r\n{\"code\":\"bad_request\",\"error\":\"this port speaks TLS; use https://\"}\n";
@@ -50,7 +49,7 @@ pub fn acceptor(cert: &Pem, key: &Pem, client_ca: Option<&Pem>) -> Result<TlsAcc
         Error::InvalidCertificate(cause) => cert.place.error(format!("{cause}; give an X.509 version 3 certificate")),
         _ => key.place.error(format!("{error}; use RSA of 2048 to 4096 bits, ECDSA P-256 or P-384, or Ed25519")),
     })?;
-    config.alpn_protocols = vec![HTTP2.to_vec(), b"http/1.1".to_vec(), b"http/1.0".to_vec()];
+    config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec(), b"http/1.0".to_vec()];
     Ok(Arc::new(config).into())
 }
 

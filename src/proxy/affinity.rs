@@ -1,6 +1,6 @@
 //! Reads the headers that name the GPU holding a request's data, and say how much that matters.
 
-use http::HeaderMap;
+use http::{HeaderMap, HeaderName};
 
 use crate::config::{Affinity, AffinityMode};
 use crate::device::{DeviceSet, GpuName, Inventory, MAX_DEVICES, join_ids};
@@ -8,7 +8,7 @@ use crate::failure::{Code, Failure};
 use crate::fleet::Upstream;
 use crate::schedule::Demand;
 
-const MODE: &str = "x-gpu-affinity-mode";
+static MODE: HeaderName = HeaderName::from_static("x-gpu-affinity-mode");
 
 /// Of several GPUs that would do, those without a worker of these upstreams are passed over.
 pub(super) fn demand(
@@ -52,10 +52,10 @@ pub(super) fn demand(
 
 /// A misspelt `strict` must not spill, so nothing is guessed.
 fn mode(headers: &HeaderMap) -> Result<Option<AffinityMode>, Failure> {
-    if !headers.contains_key(MODE) {
+    if !headers.contains_key(&MODE) {
         return Ok(None);
     }
-    let values: Vec<_> = headers.get_all(MODE).iter().map(|value| String::from_utf8_lossy(value.as_bytes())).collect();
+    let values: Vec<_> = headers.get_all(&MODE).iter().map(|value| String::from_utf8_lossy(value.as_bytes())).collect();
     let text: String = values.join(", ").trim().chars().take(80).collect();
     let mode = (!text.is_empty()).then(|| text.parse());
     mode.transpose().map_err(|cause| Code::BadAffinity.because(format!("{MODE}: {cause}")))

@@ -12,17 +12,17 @@ use http_body_util::{BodyExt, Full};
 
 use super::reply;
 use crate::dispatch::{Alarm, Lease};
-use crate::failure::{Code, Failure, GrpcStatus, describe};
+use crate::failure::{BoxError, Code, Failure, GrpcStatus, describe};
 use crate::protocol::grpc;
 use crate::schedule::Outcome;
 use crate::stall::ClientWait;
-use crate::upstream::{BoxError, ResponseBody};
+use crate::upstream::ResponseBody;
 
 pub enum ProxyBody {
     /// Also what a worker's body becomes at its end, which gives up the lease before the last bytes leave.
     Ended,
     Own(UnsyncBoxBody<Bytes, BoxError>),
-    Worker(Relay),
+    Worker(Box<Relay>),
 }
 
 pub struct Relay {
@@ -37,14 +37,6 @@ pub struct Relay {
     client_wait: ClientWait,
 }
 
-/// Why a response broke off. hyper finds the source, and resets an HTTP/2 stream for that reason.
-#[derive(Debug, thiserror::Error)]
-#[error("the response broke off")]
-pub(super) struct Cut {
-    pub code: Code,
-    source: h2::Error,
-}
-
 impl ProxyBody {
     pub(super) fn own(body: impl Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static) -> Self {
         Self::Own(body.map_err(Into::into).boxed_unsync())
@@ -54,12 +46,7 @@ impl ProxyBody {
         Self::own(Full::new(text.into()))
     }
 
-    pub(super) fn relay(
-        response: Response<ResponseBody>,
-        mut lease: Lease,
-        is_grpc: bool,
-        is_still_uploading: bool,
-    ) -> Response<Self> {
+    pub(super) fn relay(response: Response<ResponseBody>, mut lease: Lease, is_grpc: bool) -> Response<Self> {
         let ends_with_status = is_grpc && grpc::has_content_type(response.headers());
         let outcome = match outcome_of_http(response.status()) {
             // A gRPC call succeeds only by its status.
@@ -71,9 +58,10 @@ impl ProxyBody {
         }
         lease.generation().note_heard();
         response.map(|body| {
-            let (may_blame_later, client_wait) = (!is_still_uploading, lease.generation().client_waits.join());
-            let relay = Relay { body, lease, ends_with_status, outcome, may_blame_later, client_wait };
-            if relay.body.is_end_stream() { relay.end() } else { Self::Worker(relay) }
+            let (may_blame_later, client_wait) =
+                (!body.came_before_the_uploads_end(), lease.generation().client_waits.join());
+            let mut relay = Relay { body, lease, ends_with_status, outcome, may_blame_later, client_wait };
+            if relay.body.is_end_stream() { relay.end() } else { Self::Worker(Box::new(relay)) }
         })
     }
 }
@@ -97,7 +85,7 @@ fn outcome_of_grpc(headers: &HeaderMap) -> Outcome {
 }
 
 impl Relay {
-    fn end(mut self) -> ProxyBody {
+    fn end(&mut self) -> ProxyBody {
         if self.outcome != Outcome::Failed || self.may_blame_later {
             self.lease.set_outcome(self.outcome);
         }
@@ -109,7 +97,7 @@ impl Relay {
         self.outcome = Outcome::Other;
         let reset = error.downcast_ref::<h2::Error>().filter(|error| error.is_reset() && error.is_remote());
         let failure = match (reset.and_then(h2::Error::reason), error.downcast_ref::<Failure>()) {
-            // hyper finds the h2 error, and resets the client's stream for the same reason.
+            // The client's stream is reset for the same reason.
             (Some(reason), _) if reason != Reason::NO_ERROR && reason != Reason::REFUSED_STREAM => return Err(error),
             (_, Some(upload)) => upload.clone(),
             _ if let Some(cause) = self.lease.generation().endpoint.why_severed() => {
@@ -124,7 +112,7 @@ impl Relay {
         if self.ends_with_status {
             return Ok(Frame::trailers(reply::grpc_status(&failure)));
         }
-        Err(Cut { code: failure.code, source: Reason::INTERNAL_ERROR.into() }.into())
+        Err(failure.into())
     }
 }
 
@@ -139,7 +127,7 @@ impl Body for ProxyBody {
             Self::Worker(relay) => relay,
         };
         let polled = Pin::new(&mut relay.body).poll_frame(cx);
-        relay.client_wait.set(polled.is_ready());
+        relay.client_wait.set(polled.is_ready() && !relay.body.is_end_stream());
         let last = match ready!(polled) {
             Some(Ok(frame)) => {
                 relay.lease.generation().note_heard();
@@ -153,9 +141,7 @@ impl Body for ProxyBody {
             Some(Err(error)) => Some(relay.cut_short(error)),
             None => None,
         };
-        if let Self::Worker(relay) = std::mem::replace(&mut *self, Self::Ended) {
-            relay.end();
-        }
+        *self = relay.end();
         Poll::Ready(last)
     }
 

@@ -1,9 +1,13 @@
 //! A request's time limit: the upstream's `timeout`, or the client's `grpc-timeout` if that is sooner.
 
+use std::future::poll_fn;
+use std::pin::Pin;
+use std::task::Poll;
 use std::time::{Duration, Instant};
 
 use http::HeaderMap;
 use humantime::format_duration;
+use tokio::time::sleep_until;
 
 use crate::failure::{Code, Failure};
 use crate::protocol::grpc;
@@ -21,11 +25,21 @@ impl Deadline {
     }
 
     pub fn at(&self) -> Option<Instant> {
-        self.arrived.checked_add(self.limit()?)
+        self.arrived.checked_add(self.span()?)
     }
 
-    pub fn has_passed(&self) -> bool {
-        self.at().is_some_and(|at| Instant::now() >= at)
+    /// `None` if it ran out. The clock is read before each step, so expired work is not sent even if a timer
+    /// is late. Nor is a worker blamed for giving up at the deadline that it was told.
+    pub fn limit<F: Future>(&self, mut work: Pin<&mut F>) -> impl Future<Output = Option<F::Output>> {
+        let mut timer = self.at().map(|at| Box::pin(sleep_until(at.into())));
+        poll_fn(move |cx| match &mut timer {
+            None => work.as_mut().poll(cx).map(Some),
+            Some(timer) if Instant::now() >= timer.deadline().into_std() => Poll::Ready(None),
+            Some(timer) => match work.as_mut().poll(cx) {
+                Poll::Pending => timer.as_mut().poll(cx).map(|()| None),
+                done => done.map(Some),
+            },
+        })
     }
 
     /// Tells the worker what is left. `timeout` is not passed on, since it ends at the response's headers.
@@ -37,15 +51,15 @@ impl Deadline {
 
     /// `when` says what became of the request.
     pub fn failure(&self, when: &str) -> Failure {
-        let source = if self.limit() == self.asked { "grpc-timeout" } else { "the upstream's `timeout`" };
-        let limit = Duration::from_millis(self.limit().unwrap_or_default().as_millis() as u64);
+        let source = if self.span() == self.asked { "grpc-timeout" } else { "the upstream's `timeout`" };
+        let limit = Duration::from_millis(self.span().unwrap_or_default().as_millis() as u64);
         Code::Timeout.because(format!(
             "{source} of {} ran out {when}; allow more time, or try again later",
             format_duration(limit)
         ))
     }
 
-    fn limit(&self) -> Option<Duration> {
+    fn span(&self) -> Option<Duration> {
         self.configured.into_iter().chain(self.asked).min()
     }
 }

@@ -1,5 +1,6 @@
 //! Requests that are answered from several workers, or sent to several.
 
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -24,8 +25,8 @@ use crate::schedule::{Demand, Reason};
 const LISTING_PATIENCE: Duration = Duration::from_secs(3);
 
 /// `delivery` is for the upstream that the request was routed to, and `family` is all that it concerns.
-pub(super) struct FanOut<'a> {
-    pub delivery: Delivery<'a>,
+pub(super) struct FanOut<'a, 'b> {
+    pub delivery: &'b mut Delivery<'a>,
     pub family: Vec<&'a Upstream>,
 }
 
@@ -40,7 +41,7 @@ fn respond(Answer { head, body, trailers }: Answer) -> Result<Response<ProxyBody
     Ok(response)
 }
 
-impl<'a> FanOut<'a> {
+impl FanOut<'_, '_> {
     /// `named` is what the affinity header asks for.
     pub async fn perform(
         self,
@@ -62,7 +63,7 @@ impl<'a> FanOut<'a> {
     async fn change(
         mut self,
         change: Change,
-        mut call: Call,
+        call: Call,
         named: Option<DeviceSet>,
     ) -> Result<Response<ProxyBody>, Failure> {
         let device = match &change {
@@ -76,7 +77,7 @@ impl<'a> FanOut<'a> {
             return Err(already_registered(name));
         }
         self.family.retain(|upstream| device.is_none_or(|slot| upstream.devices.contains(slot)));
-        call.host = self.delivery.host.clone();
+
         let entry = Entry::new(change, call, device);
         self.family.sort_by_key(|upstream| !upstream.replicas.has_a_worker_for(&entry));
         if self.family.first().is_some_and(|upstream| !upstream.replicas.has_a_worker_for(&entry)) {
@@ -89,7 +90,7 @@ impl<'a> FanOut<'a> {
             // Once begun it has a task of its own, since a client that leaves must not leave the workers unlike each other.
             tokio::spawn(apply_to_all(all, turn, entry, thread)).await.ok()
         };
-        let applied = self.delivery.in_time(applying).await;
+        let applied = self.delivery.deadline.limit(pin!(applying)).await;
         let applied = applied.ok_or_else(|| {
             self.delivery.deadline.failure("before the workers were done; if they had begun, they go on")
         })?;
@@ -128,7 +129,7 @@ impl<'a> FanOut<'a> {
     async fn wait_for_a_worker(&mut self, device: Option<usize>) -> Result<(), Failure> {
         self.delivery.upstream = self.family.first().copied().unwrap_or(self.delivery.upstream);
         self.delivery.wanted.demand = device.map_or(Demand::Any, |slot| Demand::Only([slot].into_iter().collect()));
-        self.delivery.acquire(self.delivery.wanted).await.map(drop)
+        self.delivery.until_a_worker_is_free().await
     }
 
     async fn cuda_status(mut self, name: Option<String>, call: Call) -> Result<Response<ProxyBody>, Failure> {

@@ -1,16 +1,18 @@
 //! The health checks that every traffic port answers itself.
 
 use std::convert::Infallible;
-use std::ops::ControlFlow::{self, Break, Continue};
+
 use std::time::Duration;
 
 use futures_util::{Stream, StreamExt, stream};
-use http::{HeaderValue, Request, Response, StatusCode};
+use http::{HeaderValue, Response, StatusCode, request};
 use http_body::Frame;
 use http_body_util::{BodyExt, StreamBody};
 
 use super::body::ProxyBody;
+use super::exchange::Exchange;
 use super::{Proxy, reply};
+use crate::dispatch::Kind;
 use crate::failure::GrpcStatus;
 use crate::fleet::Readiness;
 
@@ -22,34 +24,38 @@ use crate::upstream::RequestBody;
 const MAX_REQUEST_BYTES: usize = 4096;
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// Answers a health check, or gives the request back whole.
-pub(super) async fn intercept(
+const OWN_PATHS: &str = "/_gpulb/";
+
+pub(super) fn may_be_a_check(head: &request::Parts) -> bool {
+    let path = head.uri.path();
+    path.starts_with(OWN_PATHS) || path == CHECK_PATH || path == WATCH_PATH
+}
+
+/// `None` if it is for a worker after all. The request is then as it was.
+pub(super) async fn answer(
     proxy: &Proxy,
-    request: Request<RequestBody>,
-    is_grpc: bool,
-) -> ControlFlow<Response<ProxyBody>, Request<RequestBody>> {
+    Exchange { head, body, kind, .. }: &mut Exchange,
+) -> Option<Response<ProxyBody>> {
     let plain =
-        |(status, text)| Break(reply::typed(status, HeaderValue::from_static("text/plain"), ProxyBody::text(text)));
-    let watches = match request.uri().path() {
+        |(status, text)| Some(reply::typed(status, HeaderValue::from_static("text/plain"), ProxyBody::text(text)));
+    let watches = match head.uri.path() {
         "/_gpulb/livez" => return plain((StatusCode::OK, "live\n".to_owned())),
-        "/_gpulb/readyz" => return plain(proxy.fleet.readyz(request.uri().query())),
-        CHECK_PATH if is_grpc => false,
-        WATCH_PATH if is_grpc => true,
-        _ => return Continue(request),
+        "/_gpulb/readyz" => return plain(proxy.fleet.readyz(head.uri.query())),
+        CHECK_PATH if *kind == Kind::Grpc => false,
+        WATCH_PATH if *kind == Kind::Grpc => true,
+        _ => return None,
     };
-    let (head, mut body) = request.into_parts();
     let mut seen = Vec::new();
-    let service = tokio::time::timeout(REQUEST_TIMEOUT, read_service(&mut body, &mut seen)).await.ok().flatten();
-    let Some(subject) = service.filter(|name| proxy.fleet.readiness.borrow().knows(name)) else {
-        return Continue(Request::from_parts(head, body.preceded_by(seen.into())));
-    };
+    let service = tokio::time::timeout(REQUEST_TIMEOUT, read_service(body, &mut seen)).await.ok().flatten();
+    *body = std::mem::take(body).preceded_by(seen.into());
+    let subject = service.filter(|name| proxy.fleet.readiness.borrow().knows(name))?;
     let (limit, status, message) =
         if watches { (usize::MAX, GrpcStatus::Unavailable, "gpulb is shutting down") } else { (1, GrpcStatus::Ok, "") };
     let messages =
         changes(proxy, subject).take(limit).map(|serving| Frame::data(grpc::encode(&HealthResponse::new(serving))));
     let frames = messages.chain(stream::iter([Frame::trailers(grpc::status_headers(status, message))]));
     let body = ProxyBody::own(StreamBody::new(frames.map(Ok::<_, Infallible>)));
-    Break(reply::typed(StatusCode::OK, grpc::CONTENT_TYPE_VALUE, body))
+    Some(reply::typed(StatusCode::OK, grpc::CONTENT_TYPE_VALUE, body))
 }
 
 async fn read_service(body: &mut RequestBody, seen: &mut Vec<u8>) -> Option<String> {

@@ -3,13 +3,14 @@
 use std::hash::{BuildHasher, RandomState};
 use std::sync::LazyLock;
 
-use http::HeaderMap;
+use http::{HeaderMap, Response};
 
 use super::reading::Intent;
 use crate::device::Inventory;
 use crate::dispatch::Dispatcher;
 use crate::failure::{Code, Failure};
 use crate::fleet::Upstream;
+use crate::protocol::grpc;
 use crate::protocol::scan::Facts;
 use crate::replicas::Replicas;
 use crate::schedule::{Demand, Tie};
@@ -89,8 +90,10 @@ impl<'a> SequenceStart<'a> {
         Self(if let Some(Tie::Sequence { key, starts: true, .. }) = tie { Some((key, dispatcher)) } else { None })
     }
 
-    pub fn succeeded(&mut self) {
-        self.0 = None;
+    pub fn settle<B>(mut self, response: &Response<B>) {
+        self.0.take_if(|_| {
+            response.status().is_success() && grpc::status_of(response.headers()).is_none_or(|status| status == 0)
+        });
     }
 }
 

@@ -21,13 +21,18 @@ use crate::upstream::RequestBody;
 pub(super) const FREE_BYTES: usize = 256 << 10;
 /// Of compressed input, between two chances for other requests to run. It inflates to 4 MiB at the most.
 pub(super) const INFLATING_STEP: usize = 4 << 10;
+/// Smaller pieces are joined, since each keeps a whole read buffer alive.
+const LEAST_PIECE: usize = 8 << 10;
 const ASK_FOR_ROOM_EVERY: Duration = Duration::from_millis(10);
 
 pub(super) struct Peek {
     body: RequestBody,
+    /// Big pieces that a scan has passed, which come before the rest and are not copied.
+    passed: Vec<Bytes>,
+    passed_bytes: usize,
     /// Most bodies need no more than their first chunk, which then is never copied.
     first: Bytes,
-    /// All that is held, once there is a second chunk.
+    /// In place of `first`, once there is a second chunk.
     joined: Vec<u8>,
     copied_bytes: usize,
     has_ended: bool,
@@ -38,7 +43,7 @@ pub(super) struct Peek {
 
 /// Keeps its part of the budget until a worker has been sent it.
 struct Held {
-    bytes: Vec<u8>,
+    bytes: Bytes,
     _share: Share,
 }
 
@@ -74,25 +79,27 @@ pub(super) fn too_much_to_inspect(limit: usize) -> Failure {
 impl Peek {
     pub fn new(body: RequestBody, share: Share, limits: &Limits) -> Self {
         let (has_ended, limit, patience) = (body.is_end_stream(), limits.inspect, limits.stall_timeout);
-        Self { body, first: Bytes::new(), joined: Vec::new(), copied_bytes: 0, has_ended, share, limit, patience }
+        let (passed, passed_bytes, first, joined, copied_bytes) = Default::default();
+        Self { body, passed, passed_bytes, first, joined, copied_bytes, has_ended, share, limit, patience }
     }
 
-    pub fn into_body(self) -> RequestBody {
-        let is_joined = !self.joined.is_empty();
-        self.body.preceded_by(if is_joined {
-            Bytes::from_owner(Held { bytes: self.joined, _share: self.share })
-        } else {
-            self.first
-        })
+    pub fn into_body(mut self) -> RequestBody {
+        if self.passed.is_empty() && self.joined.is_empty() {
+            return self.body.preceded_by(self.first);
+        }
+        self.pass_what_is_held();
+        let last = self.passed.pop().map(|bytes| Bytes::from_owner(Held { bytes, _share: self.share }));
+        self.passed.into_iter().chain(last).rev().fold(self.body, RequestBody::preceded_by)
     }
 
     /// The least that the whole body can be.
     pub fn least_length(&self) -> u64 {
-        self.held().len() as u64 + self.body.size_hint().lower()
+        (self.passed_bytes + self.held().len()) as u64 + self.body.size_hint().lower()
     }
 
     /// Up to `most` bytes of the body as it was before compression. A corrupt one just ends.
     pub async fn text(&mut self, encoding: Option<Encoding>, most: usize) -> Result<Text<'_>, Failure> {
+        self.go_back_to_the_start();
         if let Some(encoding) = encoding {
             return self.inflate(encoding, 0, most).await;
         }
@@ -131,18 +138,24 @@ impl Peek {
 
     /// The facts in the first gRPC message, and whether there can be no more.
     pub async fn scan(&mut self, schema: Schema, encoding: Option<Encoding>) -> Result<(Facts, bool), Failure> {
+        self.go_back_to_the_start();
         let (mut scanner, mut fed) = (Scanner::new(schema, encoding, self.limit), 0);
         loop {
             // No further than the limit, so that the answer does not depend on how the body was cut.
             let step_end = if encoding.is_some() { self.limit.min(fed + INFLATING_STEP) } else { self.limit };
-            fed += scanner.feed(&self.held()[fed..self.held().len().min(step_end)]);
+            let (unfed, most) = (&self.held()[fed - self.passed_bytes..], step_end - fed);
+            fed += scanner.feed(&unfed[..unfed.len().min(most)]);
+            let has_fed_it_all = fed == self.passed_bytes + self.held().len();
+            if has_fed_it_all && self.held().len() >= LEAST_PIECE {
+                self.pass_what_is_held();
+            }
             match (scanner.knowledge(), fed >= self.limit) {
                 (Knowledge::Complete, _) => return Ok((scanner.facts().clone(), true)),
                 (Knowledge::Probable, true) => return Ok((scanner.facts().clone(), false)),
                 (Knowledge::Unobtainable, _) | (Knowledge::Lacking, true) => {
                     return Err(too_much_to_inspect(self.limit));
                 }
-                _ if fed < self.held().len() => tokio::task::yield_now().await,
+                _ if !has_fed_it_all => tokio::task::yield_now().await,
                 _ if !self.read_more().await? => return Ok((scanner.facts().clone(), true)),
                 _ => {}
             }
@@ -183,6 +196,20 @@ impl Peek {
         if self.joined.is_empty() { &self.first } else { &self.joined }
     }
 
+    fn pass_what_is_held(&mut self) {
+        let (first, joined) = (std::mem::take(&mut self.first), std::mem::take(&mut self.joined));
+        self.passed_bytes += first.len() + joined.len();
+        self.passed.extend([first, joined.into()].into_iter().filter(|piece| !piece.is_empty()));
+    }
+
+    /// For a body that a second `api` reads.
+    fn go_back_to_the_start(&mut self) {
+        if !self.passed.is_empty() {
+            self.pass_what_is_held();
+            (self.joined, self.passed_bytes) = (std::mem::take(&mut self.passed).concat(), 0);
+        }
+    }
+
     /// False at the body's end.
     async fn read_more(&mut self) -> Result<bool, Failure> {
         if self.has_ended {
@@ -190,7 +217,7 @@ impl Peek {
         }
         self.make_room().await?;
         // A stream may take its time over its first message, but must not sit on the budget.
-        let frame = if self.held().len() <= FREE_BYTES {
+        let frame = if self.passed_bytes + self.held().len() <= FREE_BYTES {
             self.body.frame().await
         } else {
             let stalled = |_| {
@@ -216,7 +243,8 @@ impl Peek {
     }
 
     async fn make_room(&mut self) -> Result<(), Failure> {
-        let (needed, mut asked) = ((self.held().len() + self.copied_bytes).saturating_sub(FREE_BYTES), None);
+        let (needed, mut asked) =
+            ((self.passed_bytes + self.held().len() + self.copied_bytes).saturating_sub(FREE_BYTES), None);
         while needed > 0 && !self.share.cover_or_overdraw(needed) {
             if asked.get_or_insert_with(Instant::now).elapsed() >= self.patience {
                 return Err(Code::QueueTimeout

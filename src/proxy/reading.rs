@@ -42,6 +42,12 @@ pub(super) enum Intent {
     CudaStatus(Option<String>, Box<Call>),
 }
 
+impl Intent {
+    pub fn concerns_several_workers(&self) -> bool {
+        matches!(self, Self::Change(..) | Self::Configure(..) | Self::CudaStatus(..) | Self::ListModels)
+    }
+}
+
 impl Reading {
     fn about(model: Option<String>) -> Self {
         Self { model, intent: Intent::Plain }

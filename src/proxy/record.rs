@@ -8,17 +8,16 @@ use bytes::Bytes;
 use http::{HeaderMap, Response};
 use http_body::{Body, Frame, SizeHint};
 
-use super::body::{Cut, ProxyBody};
+use super::body::ProxyBody;
 use super::headers::ERROR_CODE;
 use super::report::Report;
 use crate::dispatch::Posting;
-use crate::failure::Code;
+use crate::failure::{BoxError, Code, Failure};
 use crate::fleet::Upstream;
 use crate::protocol::grpc;
 use crate::schedule::Reason;
 use crate::telemetry::tally::Ending;
 use crate::telemetry::{Meter, Shard};
-use crate::upstream::BoxError;
 
 /// As in nginx's logs.
 const CLIENT_LEFT: u16 = 499;
@@ -27,7 +26,8 @@ const NO_STATUS: u16 = 502;
 pub(super) struct Record {
     pub arrived: Instant,
     thread: usize,
-    shard: Shard,
+    /// `None` for a request that is not to be counted.
+    shard: Option<Shard>,
     ending: Ending,
     waiting_since: Option<Instant>,
     has_had_a_worker: bool,
@@ -36,12 +36,12 @@ pub(super) struct Record {
 }
 
 impl Record {
-    pub fn begin(meter: &Meter, thread: usize, report: Option<Box<Report>>) -> Self {
+    pub fn new(thread: usize) -> Self {
         let (queue_wait, duration) = (Duration::ZERO, Duration::ZERO);
         Self {
             arrived: Instant::now(),
             thread,
-            shard: meter.shard(thread).clone(),
+            shard: None,
             ending: Ending {
                 code: CLIENT_LEFT,
                 error: None,
@@ -53,12 +53,16 @@ impl Record {
             },
             waiting_since: None,
             has_had_a_worker: false,
-            report,
+            report: None,
         }
     }
 
+    pub fn begin(&mut self, meter: &Meter, report: Option<Box<Report>>) {
+        (self.shard, self.report) = (Some(meter.shard(self.thread).clone()), report);
+    }
+
     pub fn routed_to(&mut self, upstream: &Upstream) {
-        self.shard = upstream.meters.unplaced.shard(self.thread).clone();
+        self.shard = Some(upstream.meters.unplaced.shard(self.thread).clone());
         if let Some(report) = &mut self.report {
             report.upstream = Some(upstream.config.name.clone());
         }
@@ -74,14 +78,14 @@ impl Record {
 
     pub fn placed_on(&mut self, worker: &Posting, reason: Reason) {
         self.ending.retries += u32::from(std::mem::replace(&mut self.has_had_a_worker, true));
-        (self.shard, self.ending.reason) = (worker.meter.shard(self.thread).clone(), Some(reason));
+        (self.shard, self.ending.reason) = (Some(worker.meter.shard(self.thread).clone()), Some(reason));
         if let Some(report) = &mut self.report {
             report.worker = Some((worker.number, worker.meter.gpu.clone()));
         }
     }
 
     /// The record ends with the response's body.
-    pub fn follow(mut self, response: Response<ProxyBody>, is_grpc: bool) -> Response<Recorded> {
+    pub fn follow(mut self: Box<Self>, response: Response<ProxyBody>, is_grpc: bool) -> Response<Recorded> {
         let mut awaits_status = is_grpc && response.status().is_success();
         if awaits_status {
             awaits_status = !self.read_grpc_status(response.headers(), response.body().is_end_stream());
@@ -114,7 +118,7 @@ impl Drop for Record {
     fn drop(&mut self) {
         self.has_waited();
         self.ending.duration = self.arrived.elapsed();
-        self.shard.lock().count(&self.ending);
+        self.shard.iter().for_each(|shard| shard.lock().count(&self.ending));
         if let Some(report) = self.report.take() {
             report.make(&self.ending);
         }
@@ -124,7 +128,7 @@ impl Drop for Record {
 pub struct Recorded {
     body: ProxyBody,
     /// `None` for a health check, and for an answer that nobody is there to read.
-    record: Option<Record>,
+    record: Option<Box<Record>>,
     awaits_status: bool,
 }
 
@@ -156,7 +160,7 @@ impl Body for Recorded {
             Some(Ok(Some(trailers))) if *awaits_status => *awaits_status = !record.read_grpc_status(trailers, true),
             // The status that was sent no longer says how it went.
             Some(Err(error)) => {
-                let code = error.downcast_ref::<Cut>().map_or(Code::WorkerFailed, |cut| cut.code);
+                let code = error.downcast_ref::<Failure>().map_or(Code::WorkerFailed, |failure| failure.code);
                 (record.ending.code, record.ending.error) = (code.on_the_wire().1.as_u16(), Some(code));
             }
             _ if *awaits_status && (polled.is_none() || body.is_end_stream()) => record.ending.code = NO_STATUS,

@@ -56,7 +56,7 @@ pub(super) fn failure(failure: &Failure, shape: Shape) -> Response<ProxyBody> {
     }
     match failure.code {
         Code::Unauthorized => response.headers_mut().insert(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer")),
-        // hyper leaves this out over HTTP/2.
+        // It is left out over HTTP/2.
         Code::TooManyConnections => response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close")),
         _ => None,
     };

@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 use std::time::Duration;
 
-use http::{Method, Request};
+use http::{Method, request};
 use opentelemetry::KeyValue;
 use opentelemetry::trace::{Span as _, Status};
 
@@ -45,18 +45,18 @@ fn millis(time: Duration) -> f64 {
 
 impl Report {
     /// `None` if nobody wants one.
-    pub fn begin<B>(request: &mut Request<B>, peer: Peer, is_logged: bool) -> Option<Box<Self>> {
+    pub fn begin(head: &mut request::Parts, peer: Peer, is_logged: bool) -> Option<Box<Self>> {
         if !is_logged && !traces::are_on() {
             return None;
         }
         // Backends index spans by name, so that takes no text from a client.
-        let name = if USUAL_METHODS.contains(request.method()) { request.method().as_str() } else { "HTTP" };
-        let span = traces::begin(name.to_owned(), request.headers_mut());
-        let id = request.headers().get(REQUEST_ID).map(|id| quote(&String::from_utf8_lossy(id.as_bytes())));
+        let name = if USUAL_METHODS.contains(&head.method) { head.method.as_str() } else { "HTTP" };
+        let span = traces::begin(name.to_owned(), &mut head.headers);
+        let id = head.headers.get(REQUEST_ID).map(|id| quote(&String::from_utf8_lossy(id.as_bytes())));
         Some(Box::new(Self {
             id: id.unwrap_or_default(),
-            method: quote(request.method().as_str()),
-            path: quote(request.uri().path()),
+            method: quote(head.method.as_str()),
+            path: quote(head.uri.path()),
             client: peer.address.ip().to_canonical(),
             is_encrypted: peer.is_encrypted,
             upstream: None,

@@ -8,6 +8,8 @@ use tower::Service;
 
 use super::headers::REQUEST_ID;
 
+const ADDED_HEADERS: usize = 4;
+
 #[derive(Clone)]
 pub(super) struct RequestId<S>(pub S);
 
@@ -21,13 +23,26 @@ impl<S: Service<Request<In>, Response = Response<Out>>, In, Out> Service<Request
     }
 
     fn call(&mut self, mut request: Request<In>) -> Self::Future {
-        let id = request.headers().get(REQUEST_ID).filter(|given| !given.is_empty()).cloned().or_else(|| {
-            let made = HeaderValue::try_from(format!("{:032x}", fastrand::u128(..))).ok()?;
-            request.headers_mut().insert(REQUEST_ID, made.clone());
-            Some(made)
+        let headers = request.headers_mut();
+        // One growth now, for this header and those that the proxy adds.
+        let _ = headers.try_reserve(ADDED_HEADERS);
+        let id = headers.try_entry(REQUEST_ID).ok().and_then(|entry| {
+            let id = entry.or_try_insert_with(|| HeaderValue::from_static("")).ok()?;
+            if id.is_empty() {
+                *id = random_id()?;
+            }
+            // This keeps it out of HTTP/2's table of headers, where each new id would push out one that does repeat.
+            id.set_sensitive(true);
+            Some(id.clone())
         });
         Stamp { inner: self.0.call(request), id }
     }
+}
+
+fn random_id() -> Option<HeaderValue> {
+    let random = fastrand::u128(..).to_le_bytes();
+    let digit = |at: usize| b"0123456789abcdef"[usize::from(random[at / 2] >> (at % 2 * 4) & 15)];
+    HeaderValue::from_bytes(&std::array::from_fn::<_, 32, _>(digit)).ok()
 }
 
 pin_project_lite::pin_project! {

@@ -11,21 +11,25 @@ use crate::fleet::{Routing, Upstream};
 const MOST_LISTED: usize = 50;
 
 /// The upstreams whose `match` holds as far as the request's head tells, best first.
+pub(super) fn matching<'a>(
+    routing: &'a Routing,
+    host: Option<&Authority>,
+    is_encrypted: bool,
+    head: &request::Parts,
+) -> impl Iterator<Item = &'a Upstream> + Clone {
+    let port = if is_encrypted { 443 } else { 80 };
+    let holds = move |upstream: &&Upstream| upstream.config.matches.holds(host, port, head.uri.path(), &head.headers);
+    // One that an edit has added takes no request from another until it can serve.
+    let those = |is_untried| routing.upstreams.iter().filter(move |upstream| upstream.is_untried == is_untried);
+    those(false).chain(those(true)).filter(holds)
+}
+
+/// Those among which a request's body decides.
 pub(super) struct Candidates<'a>(Vec<&'a Upstream>);
 
 impl<'a> Candidates<'a> {
-    pub fn new(routing: &'a Routing, host: Option<&Authority>, is_encrypted: bool, head: &request::Parts) -> Self {
-        let port = if is_encrypted { 443 } else { 80 };
-        let holds = |upstream: &&Upstream| upstream.config.matches.holds(host, port, head.uri.path(), &head.headers);
-        let mut candidates: Vec<_> = routing.upstreams.iter().filter(holds).collect();
-        // One that an edit has added takes no request from another until it can serve.
-        candidates.sort_by_key(|upstream| upstream.is_untried);
-        Self(candidates)
-    }
-
-    /// `None` if no `match` holds.
-    pub fn first(&self) -> Option<&'a Upstream> {
-        self.0.first().copied()
+    pub fn new(matching: impl Iterator<Item = &'a Upstream>) -> Self {
+        Self(matching.collect())
     }
 
     /// A request that names no model, such as a health check, goes to one with no `models`, or else to the first.

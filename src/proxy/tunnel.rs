@@ -1,31 +1,35 @@
 //! WebSockets. Any other upgrade, `h2c` above all, is stripped and served as plain HTTP.
 
 use http::header::{CONNECTION, UPGRADE};
-use http::{Request, Response, Version};
+use http::{Response, Version, request};
 use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
-use tokio::io::{copy, split};
+use tokio::io::{AsyncReadExt, copy, split};
 
 use super::body::ProxyBody;
 use super::headers::has_token;
+use super::survey::Survey;
 use crate::dispatch::Lease;
 use crate::upstream::ResponseBody;
 
 /// The client's half, if it asks for a WebSocket.
-pub(super) fn requested<B>(request: &mut Request<B>) -> Option<OnUpgrade> {
-    let asks = request.version() == Version::HTTP_11
-        && has_token(request.headers(), &UPGRADE, "websocket")
-        && has_token(request.headers(), &CONNECTION, "upgrade");
-    asks.then(|| hyper::upgrade::on(request))
+pub(super) fn requested(head: &mut request::Parts, survey: &Survey) -> Option<OnUpgrade> {
+    let asks = survey.has_hop_by_hop
+        && head.version == Version::HTTP_11
+        && has_token(&head.headers, &UPGRADE, "websocket")
+        && has_token(&head.headers, &CONNECTION, "upgrade");
+    asks.then(|| head.extensions.remove())?
 }
 
 /// Joins both halves after the worker's 101. The tunnel holds the lease.
-pub(super) fn open(client: OnUpgrade, mut response: Response<ResponseBody>, lease: Lease) -> Response<ProxyBody> {
-    let worker = hyper::upgrade::on(&mut response);
+pub(super) fn open(client: OnUpgrade, response: Response<ResponseBody>, lease: Lease) -> Response<ProxyBody> {
+    let (head, body) = response.into_parts();
     tokio::spawn(async move {
-        let Ok((client, worker)) = tokio::try_join!(client, worker) else { return };
-        let (mut from_client, mut to_client) = split(TokioIo::new(client));
-        let (mut from_worker, mut to_worker) = split(TokioIo::new(worker));
+        let (Ok(client), ResponseBody::Http1(download)) = (client.await, body) else { return };
+        let Some((first_bytes, mut worker)) = download.into_tunnel() else { return };
+        let ((mut from_client, mut to_client), (from_worker, mut to_worker)) =
+            (split(TokioIo::new(client)), worker.split());
+        let mut from_worker = first_bytes.chain(from_worker);
         // A WebSocket has no half-closed state: when either side is done, both are.
         tokio::select! {
             _ = copy(&mut from_client, &mut to_worker) => {}
@@ -33,5 +37,5 @@ pub(super) fn open(client: OnUpgrade, mut response: Response<ResponseBody>, leas
             () = lease.generation().endpoint.severed() => {}
         }
     });
-    response.map(|_| ProxyBody::Ended)
+    Response::from_parts(head, ProxyBody::Ended)
 }

@@ -3,18 +3,17 @@
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::header::{ACCEPT_ENCODING, CONTENT_ENCODING, CONTENT_LENGTH, TRAILER};
+use http::header::{ACCEPT_ENCODING, CONTENT_ENCODING, CONTENT_LENGTH, HOST, TRAILER};
 use http::uri::Authority;
 use http::{HeaderMap, Method, Request, StatusCode, Uri, request, response};
 use http_body_util::{BodyExt, Limited};
 
-use crate::config::HostHeader;
-use crate::dispatch::Posting;
+use crate::dispatch::{Kind, Posting};
 use crate::failure::GrpcStatus;
 use crate::protocol::grpc::{self, PREFIX_BYTES};
 use crate::protocol::kserve;
 use crate::protocol::shared::Memory;
-use crate::upstream::{Channel, RequestBody, SendError};
+use crate::upstream::{Outgoing, RequestBody, SendError};
 
 const LONGEST_ANSWER: usize = 16 << 20;
 const LONGEST_QUOTE: usize = 500;
@@ -26,7 +25,7 @@ pub struct Call {
     headers: HeaderMap,
     pub is_grpc: bool,
     /// As the client named it.
-    pub host: Option<Authority>,
+    host: Option<Authority>,
     /// As the client sent it.
     body: Bytes,
 }
@@ -50,8 +49,14 @@ impl Call {
         let kept = head.headers.iter().filter(|(name, _)| !dropped.contains(name) && *name != "grpc-accept-encoding");
         let headers =
             kept.filter_map(|(name, value)| Some((name.clone(), value.as_bytes().try_into().ok()?))).collect();
+        let host = head
+            .uri
+            .authority()
+            .map(|host| host.as_str().as_bytes())
+            .or(head.headers.get(HOST).map(|it| it.as_bytes()));
+        let host = host.and_then(|host| host.try_into().ok());
         let uri = head.uri.path_and_query().and_then(|target| target.as_str().parse().ok()).unwrap_or_default();
-        Self { method: head.method.clone(), uri, headers, is_grpc, host: None, body: Bytes::copy_from_slice(body) }
+        Self { method: head.method.clone(), uri, headers, is_grpc, host, body: Bytes::copy_from_slice(body) }
     }
 
     /// The same request with another body, uncompressed. Over gRPC it is given its framing.
@@ -84,21 +89,19 @@ impl Call {
     }
 
     pub async fn send(&self, worker: &Posting, thread: usize, patience: Duration) -> Result<Answer, NoAnswer> {
-        let mut request = Request::new(RequestBody::default().preceded_by(self.body.clone()));
-        (*request.method_mut(), *request.uri_mut(), *request.headers_mut()) =
-            (self.method.clone(), self.uri.clone(), self.headers.clone());
+        let (mut head, mut body) =
+            (Request::new(()).into_parts().0, RequestBody::default().preceded_by(self.body.clone()));
+        (head.method, head.uri, head.headers) = (self.method.clone(), self.uri.clone(), self.headers.clone());
         if !self.is_grpc && self.method == Method::POST {
-            request.headers_mut().insert(CONTENT_LENGTH, self.body.len().into());
+            head.headers.insert(CONTENT_LENGTH, self.body.len().into());
         }
-        let (endpoint, channel) =
-            (&worker.generation.endpoint, if self.is_grpc { Channel::Grpc } else { Channel::Http(worker.protocol) });
-        let host =
-            self.host.as_ref().filter(|_| worker.host_header == HostHeader::Keep).unwrap_or(endpoint.address(channel));
+        let request = Outgoing { head: &mut head, body: &mut body, host: self.host.as_ref() };
+        let kind = if self.is_grpc { Kind::Grpc } else { Kind::Http };
         let lost = |cause: String| NoAnswer { cause, may_have_run: true };
         let exchange = async {
-            let response = endpoint.send(thread, channel, host, request).await.map_err(|error| match error {
-                SendError::Unsent(_, obstacle) => NoAnswer { cause: obstacle.to_string(), may_have_run: false },
-                SendError::Failed(cause, _) => lost(cause),
+            let response = worker.send(thread, kind, request).await.map_err(|error| match error {
+                SendError::Unsent(obstacle) => NoAnswer { cause: obstacle.to_string(), may_have_run: false },
+                SendError::Failed(cause) => lost(cause),
                 SendError::Upload(failure) => lost(failure.message),
             })?;
             let (head, body) = response.into_parts();

@@ -11,6 +11,7 @@ use crate::config::Balance;
 /// The arrival rate is averaged over about this many requests' durations.
 const ARRIVAL_MEMORY: f64 = 100.0;
 
+const SAMPLES_PER_TICK: usize = 128;
 /// In requests per worker.
 const PRESSURE_MEMORY: f64 = 100.0;
 /// The requests in flight per worker at which a serial worker is busy half of the time.
@@ -52,7 +53,9 @@ pub(super) struct Pool {
     trust: f64,
     arrivals_per_second: f64,
     arrivals_since_observed: u32,
+    samples_since_observed: usize,
     observed: Instant,
+    draw: fastrand::Rng,
 }
 
 impl Pool {
@@ -70,7 +73,9 @@ impl Pool {
             trust: 1.0,
             arrivals_per_second: 0.0,
             arrivals_since_observed: 0,
+            samples_since_observed: 0,
             observed: now,
+            draw: fastrand::Rng::with_seed(!seed),
         };
         pool.observe(now, |_| 0.0);
         pool
@@ -136,6 +141,7 @@ impl Pool {
 
     pub fn observe(&mut self, now: Instant, foreign: impl Fn(usize) -> f64) {
         let seconds = now.saturating_duration_since(std::mem::replace(&mut self.observed, now)).as_secs_f64();
+        self.samples_since_observed = 0;
         if seconds > 0.0 {
             let rate = f64::from(std::mem::take(&mut self.arrivals_since_observed)) / seconds;
             let step = 1.0 - (-seconds / (ARRIVAL_MEMORY * self.pace.typical_seconds())).exp();
@@ -194,7 +200,7 @@ impl Pool {
             self.convicts.push(worker);
         }
         // Requests pinned to one GPU may be of another size than the rest, which says nothing of the GPU.
-        if is_telling && !start.is_pinned {
+        if is_telling && !start.is_pinned && self.wants_a_sample() {
             self.pace.learn(worker, start.at, seconds, start.crowd);
             if self.pace.has_much_news() {
                 self.refresh(now);
@@ -203,11 +209,22 @@ impl Pool {
         self.reprice(worker);
     }
 
+    /// Learning costs more than choosing, and at thousands of requests a second a few say as much as all.
+    fn wants_a_sample(&mut self) -> bool {
+        self.samples_since_observed += 1;
+        self.samples_since_observed <= SAMPLES_PER_TICK
+            || self.draw.usize(..self.samples_since_observed) < SAMPLES_PER_TICK / 4
+    }
+
     /// `None` if no worker that the demand allows has room.
     pub fn choose(&self, now: Instant, demand: &Demand) -> Option<Choice> {
         let is_free = |number: &usize| self.workers[*number].is_ready() && !self.is_full(&self.workers[*number]);
         if let Some(suspect) = self.suspicion.drawn().filter(|_| demand.is_free()).filter(is_free) {
             return Some(Choice::at_once(suspect, false));
+        }
+        if *demand == Demand::Any && self.policy.concurrency.is_none() && !self.suspicion.has_suspects() {
+            return cheapest(self.workers.iter().filter(|worker| worker.is_ready()))
+                .map(|worker| Choice::at_once(worker, false));
         }
         let suited = self.best_free(demand, |worker| worker.suits(demand));
         let other = demand
@@ -235,11 +252,10 @@ impl Pool {
         })
     }
 
-    /// Among equals it is the one chosen longest ago, so ties rotate.
     fn best_free(&self, demand: &Demand, allowed: impl Fn(&Worker) -> bool) -> Option<usize> {
-        let free = self.candidates(demand).filter(|(_, worker)| !self.is_full(worker) && allowed(worker));
-        let best = free.min_by(|(_, a), (_, b)| a.cost.total_cmp(&b.cost).then(a.last_grant.cmp(&b.last_grant)));
-        best.map(|(number, _)| number)
+        cheapest(
+            self.candidates(demand).map(|(_, worker)| worker).filter(|worker| !self.is_full(worker) && allowed(worker)),
+        )
     }
 
     /// Late binding: compares the free worker, which would take `seconds_now`, with the full ones that are faster.
@@ -305,6 +321,14 @@ impl Pool {
             Balance::RoundRobin => 0.0,
         };
     }
+}
+
+/// Among equals it is the one chosen longest ago, so ties rotate.
+fn cheapest<'a>(workers: impl Iterator<Item = &'a Worker>) -> Option<usize> {
+    // No cost is negative, so their bits sort as they do, and one integer comparison needs no branch.
+    workers
+        .min_by_key(|worker| u128::from(worker.cost.to_bits()) << 64 | u128::from(worker.last_grant))
+        .map(|worker| worker.number)
 }
 
 /// No estimate may overflow the clock.

@@ -66,6 +66,10 @@ impl Suspicion {
         self.acquit_all_if_none_succeeds();
     }
 
+    pub fn has_suspects(&self) -> bool {
+        !self.suspects.is_empty()
+    }
+
     pub fn sits_out(&self, worker: usize) -> bool {
         self.suspects.iter().any(|suspect| suspect.worker == worker && !suspect.is_needed)
     }

@@ -1,12 +1,9 @@
 //! What one worker runs, and how it is spoken to.
 
-use std::collections::BTreeMap;
 use std::time::Duration;
 
-use http::uri::Authority;
-
 use super::probe::Probe;
-use crate::config::{self, GRPC_PORT, HTTP_PORT, HostHeader, Origin, Protocol, Ready, WorkerPlan};
+use crate::config::{self, Address, GRPC_PORT, HTTP_PORT, HostHeader, Listeners, Origin, Protocol, Ready, WorkerPlan};
 use crate::lifecycle::Timeouts;
 use crate::lifecycle::rollout::Place;
 
@@ -55,15 +52,16 @@ impl Blueprint {
     }
 
     /// `None` if the worker has no ports at present.
-    pub fn probe(&self, ports: &BTreeMap<String, u16>) -> Option<Probe> {
+    pub fn probe(&self, Listeners { ports, socket }: &Listeners) -> Option<Probe> {
         let (http, grpc, has_http) = match &self.plan.origin {
             Origin::External { http, grpc } => (http.clone(), grpc.clone(), true),
             Origin::Supervised(config) => {
-                let address =
-                    |name| Authority::try_from(format!("127.0.0.1:{}", ports.get(name).or(ports.get(HTTP_PORT))?)).ok();
+                let port = |name| format!("127.0.0.1:{}", ports.get(name)?).parse().ok().map(Address::Tcp);
+                let http = socket.clone().map(Address::Unix).or_else(|| port(HTTP_PORT))?;
                 // A command that names only {grpc_port} has no HTTP port to wait for.
                 let named = config.ports();
-                (address(HTTP_PORT)?, address(GRPC_PORT)?, named.contains(HTTP_PORT) || !named.contains(GRPC_PORT))
+                let has_http = socket.is_some() || named.contains(HTTP_PORT) || !named.contains(GRPC_PORT);
+                (http.clone(), port(GRPC_PORT).unwrap_or(http), has_http)
             }
         };
         Some(Probe { kind: self.ready.clone(), protocol: self.protocol, http, grpc, has_http })

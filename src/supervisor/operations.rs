@@ -122,8 +122,8 @@ impl Foreman {
                     .spec()
                     .filter(|old| (&old.ready, old.protocol) != (&plan.config.ready, plan.config.protocol))?;
                 let kept = plan.workers.iter().find(|worker| worker.starts_like(&old.plan))?;
-                let ports = self.roster.hands.get(&id)?.worker.status.lock().ports.clone();
-                Some((id, Blueprint::new(&plan.config, kept.clone()).probe(&ports)?))
+                let listeners = self.roster.hands.get(&id)?.worker.status.lock().listeners.clone();
+                Some((id, Blueprint::new(&plan.config, kept.clone()).probe(&listeners)?))
             })?;
             let (name, worker) = (plan.config.name.clone(), self.roster.describe(id));
             Some(async move {
@@ -253,7 +253,7 @@ impl Foreman {
                         out.id,
                         gpus.condition(out.slot).name()
                     )),
-                    (None, Some((id, _))) => fail(self.why_it_did_not_start(id, "")),
+                    (None, Some((id, _))) => fail(self.why_it_did_not_start(id, "").concat()),
                     (None, None) if let Some(setback) = &pending.setback => fail(format!("it is back, but {setback}")),
                     (None, None) => Some(Ok(format!("undrained {}", self.name(&devices)))),
                 }

@@ -42,11 +42,8 @@ impl Output {
         }
     }
 
-    /// The end of a report on the worker.
-    pub fn last_lines(&self) -> String {
-        let (lines, _) = self.transcript.between(self.began_after, u64::MAX, LAST_LINES);
-        let lines: String = lines.iter().map(|line| format!("\n    | {}", line.text)).collect();
-        if lines.is_empty() { "; it printed nothing".to_owned() } else { format!("; its last lines:{lines}") }
+    pub fn last_lines(&self) -> Vec<String> {
+        self.transcript.between(self.began_after, u64::MAX, LAST_LINES).0.into_iter().map(|line| line.text).collect()
     }
 }
 

@@ -1,14 +1,19 @@
-//! Hands out ports for workers.
+//! Hands out ports and socket paths for workers.
 
+use std::fs::Permissions;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::ops::Range;
 use std::os::linux::net::SocketAddrExt;
+use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::{self, UnixDatagram};
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail};
 use rustix::process::Pid;
 use socket2::{Domain, Socket, Type};
+use tempfile::TempDir;
 
+use crate::config::LONGEST_SOCKET_PATH;
 use crate::processes;
 
 /// Below Kubernetes' node ports and the kernel's ephemeral ones. A worker may load for minutes
@@ -52,6 +57,26 @@ impl Ports {
             }
         }
         bail!("every port from {} to {} is in use", PORTS.start, PORTS.end - 1)
+    }
+}
+
+/// New for each run, so that no stale socket is in the way, and closed to other users. Dropping it removes it.
+pub(super) struct SocketFolder(TempDir);
+
+impl SocketFolder {
+    pub fn new() -> anyhow::Result<Self> {
+        let make = |parent: &Path| {
+            let made =
+                tempfile::Builder::new().prefix("gpulb-").permissions(Permissions::from_mode(0o700)).tempdir_in(parent);
+            made.map(Self)
+                .with_context(|| format!("cannot make a folder for {{socket}} in {}; set TMPDIR", parent.display()))
+        };
+        let folder = make(&std::env::temp_dir())?;
+        if folder.socket().as_os_str().len() <= LONGEST_SOCKET_PATH { Ok(folder) } else { make(Path::new("/tmp")) }
+    }
+
+    pub fn socket(&self) -> PathBuf {
+        self.0.path().join("worker.sock")
     }
 }
 

@@ -3,15 +3,15 @@
 use std::time::Duration;
 
 use http::header::{CONTENT_TYPE, TE, USER_AGENT};
-use http::uri::{Authority, PathAndQuery};
+use http::uri::PathAndQuery;
 use http::{HeaderValue, Method, Request, Response};
 use http_body_util::{BodyExt, Limited};
 
-use crate::config::{Protocol, Ready};
+use crate::config::{Address, Protocol, Ready};
 use crate::failure::{Failure, GrpcStatus};
 use crate::protocol::grpc::{self, Decoded};
 use crate::protocol::health::{CHECK_PATH, HealthRequest, HealthResponse};
-use crate::upstream::{Channel, Endpoint, Obstacle, RequestBody, ResponseBody, SendError, connect};
+use crate::upstream::{Channel, Endpoint, Obstacle, Outgoing, RequestBody, ResponseBody, SendError, connect};
 
 /// SGLang's `/health` generates a token, which may take 20 s.
 const TIMEOUT: Duration = Duration::from_secs(30);
@@ -45,8 +45,8 @@ impl From<Obstacle> for Miss {
 pub(super) struct Probe {
     pub kind: Ready,
     pub protocol: Protocol,
-    pub http: Authority,
-    pub grpc: Authority,
+    pub http: Address,
+    pub grpc: Address,
     pub has_http: bool,
 }
 
@@ -66,7 +66,7 @@ impl Probe {
     }
 
     /// Gives the address that it has proved to listen.
-    async fn check(&self) -> Result<&Authority, Miss> {
+    async fn check(&self) -> Result<&Address, Miss> {
         match &self.kind {
             Ready::Tcp => listens(&self.grpc).await.map(|()| &self.grpc),
             Ready::Path(path) => self.get(path.clone(), |status| status < 400).await.map(|()| &self.http),
@@ -101,12 +101,12 @@ impl Probe {
     }
 }
 
-async fn listens(address: &Authority) -> Result<(), Miss> {
+async fn listens(address: &Address) -> Result<(), Miss> {
     Ok(connect(address).await.map(drop)?)
 }
 
 /// With `is_optional`, a server that has no health service, or does not know the name, passes.
-async fn check_grpc(address: &Authority, service: &str, is_optional: bool) -> Result<(), Miss> {
+async fn check_grpc(address: &Address, service: &str, is_optional: bool) -> Result<(), Miss> {
     let message = grpc::encode(&HealthRequest { service: service.to_owned() });
     let mut request = Request::new(RequestBody::default().preceded_by(message));
     (*request.method_mut(), *request.uri_mut()) = (Method::POST, PathAndQuery::from_static(CHECK_PATH).into());
@@ -135,15 +135,16 @@ async fn check_grpc(address: &Authority, service: &str, is_optional: bool) -> Re
 }
 
 async fn send(
-    address: &Authority,
+    address: &Address,
     channel: Channel,
     mut request: Request<RequestBody>,
 ) -> Result<Response<ResponseBody>, Miss> {
     request.headers_mut().insert(USER_AGENT, HeaderValue::from_static("gpulb-probe"));
     let endpoint = Endpoint::new(address.clone(), address.clone(), 1);
-    endpoint.send(0, channel, address, request).await.map_err(|error| match error {
-        SendError::Unsent(_, obstacle) => obstacle.into(),
-        SendError::Failed(cause, _) | SendError::Upload(Failure { message: cause, .. }) => {
+    let (head, body) = &mut request.into_parts();
+    endpoint.send(0, channel, Outgoing { head, body, host: None }).await.map_err(|error| match error {
+        SendError::Unsent(obstacle) => obstacle.into(),
+        SendError::Failed(cause) | SendError::Upload(Failure { message: cause, .. }) => {
             Miss::NotUnderstood(format!("the probe of {address} failed: {cause}"))
         }
     })

@@ -91,11 +91,11 @@ impl Process {
         report
     }
 
-    pub fn last_lines(&self) -> String {
+    pub fn last_lines(&self) -> Vec<String> {
         self.output.last_lines()
     }
 
-    pub async fn last_lines_after_exit(&mut self) -> String {
+    pub async fn last_lines_after_exit(&mut self) -> Vec<String> {
         self.output.catch_up().await;
         self.last_lines()
     }

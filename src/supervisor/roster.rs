@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
@@ -122,10 +123,13 @@ impl Roster {
         (self.settings, self.must_publish) = (settings, true);
 
         let addresses = wanted.iter().flat_map(|(_, blueprint)| match &blueprint.plan.origin {
-            config::Origin::External { http, grpc } => [http.port_u16(), grpc.port_u16()],
+            config::Origin::External { http, grpc } => [http.port(), grpc.port()],
             config::Origin::Supervised(_) => [None, None],
         });
         self.context.ports.lock().spoken_for = addresses.flatten().collect();
+        let stops = wanted.iter().map(|(_, blueprint)| blueprint.timeouts(Duration::ZERO).stop);
+        let mut longest_stop = self.context.longest_stop.lock();
+        *longest_stop = stops.fold(*longest_stop, Duration::max);
         wanted
     }
 

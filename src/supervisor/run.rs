@@ -1,6 +1,5 @@
 //! What belongs to one generation of a worker: its process, its ports and its connections.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -10,10 +9,10 @@ use tokio::sync::mpsc;
 
 use super::Context;
 use super::blueprint::Blueprint;
-use super::ports::{self, Claim};
+use super::ports::{self, Claim, SocketFolder};
 use super::probe::{Miss, Probe};
 use super::process::Process;
-use crate::config::{HTTP_PORT, Origin, Ready, WorkerPlan};
+use crate::config::{HTTP_PORT, Listeners, Origin, Ready, WorkerPlan};
 use crate::device::join_ids;
 use crate::dispatch::{Alarm, Generation, Posting};
 use crate::fleet::Worker;
@@ -28,37 +27,35 @@ pub(super) struct Run {
     pub alarms: mpsc::Receiver<Alarm>,
     /// `None` for a server that something else runs.
     pub process: Option<Process>,
-    claims: BTreeMap<String, Claim>,
+    pub listeners: Listeners,
+    _claims: Vec<Claim>,
+    _socket_folder: Option<SocketFolder>,
 }
 
 impl Run {
     pub fn start(context: &Context, blueprint: &Blueprint, worker: &Worker) -> anyhow::Result<Self> {
-        let (mut claims, mut process) = (BTreeMap::new(), None);
+        let (mut listeners, mut claims, mut socket_folder, mut process) =
+            (Listeners::default(), Vec::new(), None, None);
         if let Origin::Supervised(config) = &blueprint.plan.origin {
             for name in config.ports().into_iter().filter(|name| *name != HTTP_PORT).chain([HTTP_PORT]) {
-                claims.insert(name.to_owned(), context.ports.lock().claim()?);
+                let claim = context.ports.lock().claim()?;
+                listeners.ports.insert(name.to_owned(), claim.port);
+                claims.push(claim);
             }
+            socket_folder = config.names_a_socket().then(SocketFolder::new).transpose()?;
+            listeners.socket = socket_folder.as_ref().map(SocketFolder::socket);
             let plan = WorkerPlan { number: worker.plan.number, ..blueprint.plan.clone() };
-            let launch = plan.launch(config, &port_numbers(&claims), &context.own_path);
-            process = Some(Process::spawn(
-                launch,
-                &config.workdir.value,
-                context.orphans.clone(),
-                worker.transcript.clone(),
-            )?);
+            let (launch, orphans) = (plan.launch(config, &listeners, &context.own_path), context.orphans.clone());
+            process = Some(Process::spawn(launch, &config.workdir.value, orphans, worker.transcript.clone())?);
         }
-        let Probe { http, grpc, .. } = blueprint.probe(&port_numbers(&claims)).context("it has no port")?;
+        let Probe { http, grpc, .. } = blueprint.probe(&listeners).context("it has no port")?;
         let (generation, alarms) = Generation::new(Endpoint::new(http, grpc, context.traffic_threads).into());
-        Ok(Self { generation, alarms, process, claims })
+        Ok(Self { generation, alarms, process, listeners, _claims: claims, _socket_folder: socket_folder })
     }
 
     /// For a server that something else has restarted. Requests that still run there can still be cut.
     pub fn renew(&mut self) {
         (self.generation, self.alarms) = Generation::new(self.generation.endpoint.clone());
-    }
-
-    pub fn ports(&self) -> BTreeMap<String, u16> {
-        port_numbers(&self.claims)
     }
 
     pub fn posting(&self, Worker { plan, meter, .. }: &Worker, blueprint: &Blueprint) -> Arc<Posting> {
@@ -80,7 +77,7 @@ impl Run {
 
     /// With `checks_owner`, an answer counts only if the worker itself listens at its ports.
     pub fn probe(&self, blueprint: &Blueprint, checks_owner: bool) -> impl Future<Output = Result<(), Miss>> + use<> {
-        let (probe, keeper) = (blueprint.probe(&self.ports()), self.keeper());
+        let (probe, keeper) = (blueprint.probe(&self.listeners), self.keeper());
         let pid = self.process.as_ref().and_then(|process| Pid::from_raw(process.pid()?.try_into().ok()?));
         async move {
             let probe = probe.ok_or(Miss::NoAnswer)?;
@@ -90,8 +87,7 @@ impl Run {
             }
             probe.run().await?;
             let Some(keeper) = keeper.filter(|_| checks_owner) else { return Ok(()) };
-            let ports =
-                [probe.grpc.port_u16(), probe.http.port_u16().filter(|_| probe.has_http && probe.http != probe.grpc)];
+            let ports = [probe.grpc.port(), probe.http.port().filter(|_| probe.has_http && probe.http != probe.grpc)];
             let taken = tokio::task::spawn_blocking(move || {
                 let is_taken = |port: &u16| ports::has_a_stranger(*port, keeper);
                 ports
@@ -104,8 +100,4 @@ impl Run {
             taken.await.ok().flatten().map_or(Ok(()), |port| Err(Miss::PortTaken(port)))
         }
     }
-}
-
-fn port_numbers(claims: &BTreeMap<String, Claim>) -> BTreeMap<String, u16> {
-    claims.iter().map(|(name, claim)| (name.clone(), claim.port)).collect()
 }

@@ -191,14 +191,14 @@ impl Task {
 
     async fn on_report(&mut self, report: Report) {
         match report {
-            Report::Started { pid } => self.commentary.started(pid, &self.status().ports),
+            Report::Started { pid } => self.commentary.started(pid, &self.status().listeners),
             Report::Ended { how } if self.life.state() == State::Stopping => info!("{how}"),
             Report::Ended { how } => {
                 // No request may be sent while its last words are awaited.
                 self.dispatcher.withdraw(self.worker.plan.number, Presence::away(self.orders.is_expected));
                 let Some(process) = self.process() else { return };
                 let last_lines = process.last_lines_after_exit().await;
-                self.commentary.failed(format!("{how}{last_lines}"));
+                self.commentary.failed(&how, Some(last_lines));
                 self.apply(Event::Exited);
             }
             Report::Clean => {
@@ -278,7 +278,7 @@ impl Task {
         match Run::start(&self.context, &self.blueprint, &self.worker) {
             Ok(run) => self.run = Some(run),
             Err(cause) => {
-                self.commentary.failed(format!("could not be started: {cause:#}"));
+                self.commentary.failed(&format!("could not be started: {cause:#}"), None);
                 self.apply(Event::Exited);
                 self.apply(Event::Gone);
             }

@@ -2,19 +2,25 @@
 
 use std::io::ErrorKind;
 use std::net::IpAddr;
+use std::os::fd::OwnedFd;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use http::uri::Authority;
 use parking_lot::Mutex;
 use rustix::io::Errno;
-use tokio::net::TcpStream;
+use tokio::net::{TcpStream, UnixStream};
 use tokio::task::AbortHandle;
 use tokio_util::sync::CancellationToken;
 
+use super::http1::Socket;
+use crate::config::Address;
+
 /// Long enough for two dropped SYNs.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
-/// What this process or host can run out of, through no fault of the worker.
-const SHORTAGES: [Errno; 5] = [Errno::MFILE, Errno::NFILE, Errno::ADDRNOTAVAIL, Errno::NOBUFS, Errno::NOMEM];
+/// What this process or host can run out of, through no fault of the worker. EAGAIN is a Unix socket's full backlog.
+const SHORTAGES: [Errno; 6] =
+    [Errno::AGAIN, Errno::MFILE, Errno::NFILE, Errno::ADDRNOTAVAIL, Errno::NOBUFS, Errno::NOMEM];
 const PAUSE_IN_A_SHORTAGE: Duration = Duration::from_millis(100);
 
 /// What kept a request from a worker, which provably did not process it.
@@ -31,41 +37,81 @@ pub enum Obstacle {
     Declined(String),
 }
 
-/// Owns the tasks that drive one endpoint's connections.
+/// Knows one endpoint's connections, so that it can break them all.
 #[derive(Default)]
 pub(super) struct Dialer {
-    tasks: Mutex<Vec<AbortHandle>>,
+    open: Mutex<Vec<Open>>,
     pub severed: CancellationToken,
+}
+
+enum Open {
+    Task(AbortHandle),
+    Socket(Weak<Socket>),
 }
 
 impl Dialer {
     /// A connection's errors reach the requests that they concern, so its own result is dropped.
     pub fn drive(&self, connection: impl Future<Output: Send> + Send + 'static) -> AbortHandle {
         let task = tokio::spawn(connection).abort_handle();
-        let mut tasks = self.tasks.lock();
-        if self.severed.is_cancelled() {
-            task.abort();
-        }
-        if tasks.len() == tasks.capacity() {
-            tasks.retain(|task| !task.is_finished());
-        }
-        tasks.push(task.clone());
+        self.note(Open::Task(task.clone()));
         task
+    }
+
+    pub fn watch(&self, socket: &Arc<Socket>) {
+        self.note(Open::Socket(Arc::downgrade(socket)));
     }
 
     pub fn sever(&self) {
         self.severed.cancel();
-        self.tasks.lock().drain(..).for_each(|task| task.abort());
+        self.open.lock().drain(..).for_each(Open::sever);
+    }
+
+    fn note(&self, connection: Open) {
+        let mut open = self.open.lock();
+        if self.severed.is_cancelled() {
+            return connection.sever();
+        }
+        if open.len() == open.capacity() {
+            open.retain(Open::is_open);
+        }
+        open.push(connection);
     }
 }
 
-pub async fn connect(address: &Authority) -> Result<TcpStream, Obstacle> {
-    let host = address.host().trim_matches(['[', ']']);
-    let connecting = TcpStream::connect((host, address.port_u16().unwrap_or(80)));
-    let connected = tokio::time::timeout(CONNECT_TIMEOUT, connecting).await.unwrap_or(Err(ErrorKind::TimedOut.into()));
-    let error = match connected.and_then(|stream| stream.set_nodelay(true).map(|()| stream)) {
-        Ok(stream) => return Ok(stream),
-        Err(error) => error,
+impl Open {
+    fn is_open(&self) -> bool {
+        match self {
+            Self::Task(task) => !task.is_finished(),
+            Self::Socket(socket) => socket.strong_count() > 0,
+        }
+    }
+
+    fn sever(self) {
+        match self {
+            Self::Task(task) => task.abort(),
+            Self::Socket(socket) => socket.upgrade().iter().for_each(|socket| socket.sever()),
+        }
+    }
+}
+
+/// A Unix socket comes as a `TcpStream` too. Reading, writing and closing are the same system calls,
+/// and so nothing above needs a second type.
+pub async fn connect(address: &Address) -> Result<TcpStream, Obstacle> {
+    let connecting = async {
+        match address {
+            Address::Tcp(authority) => {
+                let stream = TcpStream::connect((bare_host(authority), authority.port_u16().unwrap_or(80))).await?;
+                stream.set_nodelay(true).map(|()| stream)
+            }
+            Address::Unix(path) => {
+                TcpStream::from_std(OwnedFd::from(UnixStream::connect(path).await?.into_std()?).into())
+            }
+        }
+    };
+    let error = match tokio::time::timeout(CONNECT_TIMEOUT, connecting).await {
+        Ok(Ok(stream)) => return Ok(stream),
+        Ok(Err(error)) => error,
+        Err(_) => ErrorKind::TimedOut.into(),
     };
     let cause = format!("cannot connect to {address}: {error}");
     if Errno::from_io_error(&error).is_some_and(|errno| SHORTAGES.contains(&errno)) {
@@ -73,10 +119,14 @@ pub async fn connect(address: &Authority) -> Result<TcpStream, Obstacle> {
         return Err(Obstacle::Busy(cause));
     }
     // On this host only a full listen backlog makes a connection time out.
-    let is_local = host == "localhost" || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback());
-    Err(if is_local && error.kind() == ErrorKind::TimedOut {
+    let is_local = |host: &str| host == "localhost" || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback());
+    Err(if error.kind() == ErrorKind::TimedOut && is_local(bare_host(address.host())) {
         Obstacle::Busy(cause)
     } else {
         Obstacle::Unreachable(cause)
     })
+}
+
+fn bare_host(authority: &Authority) -> &str {
+    authority.host().trim_matches(['[', ']'])
 }

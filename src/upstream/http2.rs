@@ -1,5 +1,4 @@
-//! A pool of HTTP/2 connections, on the h2 crate itself: hyper's client hides the worker's stream
-//! limit from the sender, and cannot cancel an upload once the response has begun.
+//! A pool of HTTP/2 connections.
 
 use std::future::poll_fn;
 use std::pin::Pin;
@@ -8,20 +7,21 @@ use std::task::{Context, Poll, ready};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use futures_util::FutureExt;
-use h2::client::SendRequest;
-use h2::{Reason, RecvStream, SendStream};
-use http::uri::Authority;
-use http::{Request, Response};
-use http_body::{Body, Frame};
+use h2::Reason;
+use h2::client::{ResponseFuture, SendRequest};
+use http::header::HOST;
+use http::uri::{Authority, PathAndQuery, Scheme};
+use http::{Request, Response, Uri, Version, request};
+use http_body::Body;
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
-use tokio::task::JoinHandle;
 
 use super::dial::Dialer;
-use super::response::Polled;
-use super::{BoxError, Obstacle, RequestBody, ResponseBody, SendError, connect};
+use super::response::{BackgroundUpload, Polled};
+use super::{Obstacle, Outgoing, RequestBody, ResponseBody, SendError, connect};
+use crate::config::Address;
 use crate::failure::{Failure, describe};
+use crate::http2::{Gather, Inflow, MAX_FRAME_BYTES, Outflow, Stop};
 
 /// Fewer if the worker says so. Beyond it another connection is dialled.
 const STREAMS_PER_CONNECTION: usize = 100;
@@ -32,7 +32,7 @@ const CONNECTION_WINDOW: u32 = STREAM_WINDOW * STREAMS_PER_CONNECTION as u32 * 2
 /// h2 closes the whole connection when too many small frames lie unread, and tokens for a stalled
 /// reader are just that. The stream windows already bound them.
 const SMALL_FRAME_BUDGET: usize = usize::MAX / 2;
-const MAX_FRAME_BYTES: u32 = 256 << 10;
+
 const MAX_HEADER_BYTES: u32 = 64 << 10;
 const SETTINGS_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -73,43 +73,39 @@ impl Pool {
     pub async fn send(
         &self,
         dialer: &Dialer,
-        address: &Authority,
-        request: Request<RequestBody>,
+        address: &Address,
+        request: Outgoing<'_>,
     ) -> Result<Response<ResponseBody>, SendError> {
-        let (mut sender, token) = match self.reserve() {
+        let (sender, token) = match self.reserve() {
             Some(reserved) => reserved,
-            None => match self.dial(dialer, address).await {
-                Ok(reserved) => reserved,
-                Err(obstacle) => return Err(SendError::Unsent(request.into(), obstacle)),
-            },
+            None => Box::pin(self.dial(dialer, address)).await.map_err(SendError::Unsent)?,
         };
-        let declined = |head, body, error: &h2::Error| {
-            SendError::Unsent(Request::from_parts(head, body).into(), Obstacle::Declined(describe(error)))
-        };
-        let (head, mut body) = request.into_parts();
-        let is_empty = body.is_end_stream();
-        let (mut reply, stream) = match sender.send_request(Request::from_parts(head.clone(), ()), is_empty) {
-            Ok(opened) => opened,
-            Err(error) => return Err(declined(head, body, &error)),
-        };
+        let Outgoing { head, body, host } = request;
+        let (mut reply, mut outflow) = open_stream(sender, head, host.unwrap_or(address.host()), body.is_end_stream())?;
         body.start_recording();
-        let mut upload = Upload { body, stream, waiting: None, done: is_empty };
         let answer = poll_fn(|cx| {
-            if let Poll::Ready(Err(error)) = upload.poll(cx) {
-                return Poll::Ready(Err(SendError::Upload(error)));
+            if let Poll::Ready(Err(failure)) = poll_upload(cx, &mut outflow, body) {
+                return Poll::Ready(Err(SendError::Upload(failure)));
             }
             Pin::new(&mut reply).poll(cx).map(Ok)
         });
-        match answer.await? {
-            Ok(response) => {
-                let upload = upload.continue_in_background(token.clone());
-                Ok(response.map(|stream| ResponseBody::Http2(Download { stream, upload, ended: false, _token: token })))
-            }
-            Err(error) => Err(match upload.body.rewound() {
-                Some(body) if was_never_processed(&error) => declined(head, body, &error),
-                body => SendError::Failed(describe(&error), body.map(Box::new)),
-            }),
-        }
+        let response = match answer.await? {
+            Ok(response) => response,
+            Err(error) if was_never_processed(&error) && body.rewind() => return Err(declined(error)),
+            Err(error) => return Err(SendError::Failed(describe(&error))),
+        };
+        // For two-way streams: the upload must go on even while the client reads nothing.
+        let upload = if outflow.is_done() {
+            BackgroundUpload::default()
+        } else {
+            let (token, mut body) = (token.clone(), body.take_unrecorded());
+            BackgroundUpload::spawn(poll_fn(move |cx| {
+                let _counted = &token;
+                poll_upload(cx, &mut outflow, &mut body)
+            }))
+        };
+        Ok(response
+            .map(|stream| ResponseBody::Http2(Download { inflow: Inflow::new(stream, None), upload, _token: token })))
     }
 
     pub fn retain(&self, keep: impl Fn(Instant) -> bool) {
@@ -123,7 +119,7 @@ impl Pool {
         self.connections.lock().iter_mut().find_map(|c| (has_room(c) && c.is_open()).then(|| c.reserve()))
     }
 
-    async fn dial(&self, dialer: &Dialer, address: &Authority) -> Result<(SendRequest<Bytes>, StreamToken), Obstacle> {
+    async fn dial(&self, dialer: &Dialer, address: &Address) -> Result<(SendRequest<Bytes>, StreamToken), Obstacle> {
         let asked = Instant::now();
         let mut last_failure = self.dialling.lock().await;
         if let Some(reserved) = self.reserve() {
@@ -143,7 +139,7 @@ impl Pool {
 }
 
 /// Waits for the worker's SETTINGS, which prove that it speaks HTTP/2 and tell its stream limit.
-async fn handshake(dialer: &Dialer, address: &Authority) -> Result<SendRequest<Bytes>, Obstacle> {
+async fn handshake(dialer: &Dialer, address: &Address) -> Result<SendRequest<Bytes>, Obstacle> {
     let stream = connect(address).await?;
     let not_http2 = || {
         Obstacle::Declined(format!(
@@ -160,7 +156,7 @@ async fn handshake(dialer: &Dialer, address: &Authority) -> Result<SendRequest<B
         .max_frame_size(MAX_FRAME_BYTES)
         .max_header_list_size(MAX_HEADER_BYTES)
         .enable_push(false);
-    let (sender, mut connection) = builder.handshake(stream).await.map_err(|_| not_http2())?;
+    let (sender, mut connection) = builder.handshake(Gather::new(stream)).await.map_err(|_| not_http2())?;
     let (settled, settings) = oneshot::channel();
     let mut settled = Some(settled);
     let task = dialer.drive(poll_fn(move |cx| {
@@ -186,98 +182,60 @@ fn was_never_processed(error: &h2::Error) -> bool {
     error.is_remote() && error.reason() == Some(safe)
 }
 
-/// Moves a body into a stream no faster than the worker takes it.
-struct Upload {
-    body: RequestBody,
-    stream: SendStream<Bytes>,
-    /// A chunk for which the stream has no room yet. Room is claimed only with a chunk in hand,
-    /// or an idle stream would sit on its connection's window.
-    waiting: Option<Bytes>,
-    done: bool,
+fn declined(error: h2::Error) -> SendError {
+    SendError::Unsent(Obstacle::Declined(describe(&error)))
 }
 
-impl Upload {
-    /// Fails only if the client's body does. Whatever the worker does shows in the response.
-    fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Failure>> {
-        while !self.done {
-            if self.stream.poll_reset(cx).is_ready() {
-                break;
-            }
-            if self.waiting.is_some() && self.stream.capacity() == 0 {
-                self.done = !matches!(ready!(self.stream.poll_capacity(cx)), Some(Ok(_)));
-            } else if let Some(chunk) = self.waiting.take() {
-                let is_last = self.body.is_end_stream();
-                self.done = self.stream.send_data(chunk, is_last).is_err() || is_last;
-            } else {
-                let frame = ready!(Pin::new(&mut self.body).poll_frame(cx)).transpose();
-                let frame = frame.inspect_err(|_| self.stream.send_reset(Reason::CANCEL))?;
-                self.accept(frame);
-            }
+/// h2 takes a head for good, and the worker may yet decline the stream, so it gets a copy.
+fn open_stream(
+    mut sender: SendRequest<Bytes>,
+    head: &request::Parts,
+    host: &Authority,
+    is_empty: bool,
+) -> Result<(ResponseFuture, Outflow<Bytes>), SendError> {
+    let path = head.uri.path_and_query().cloned().unwrap_or_else(|| PathAndQuery::from_static("/"));
+    let uri = Uri::builder().scheme(Scheme::HTTP).authority(host.clone()).path_and_query(path).build();
+    let mut request = Request::new(());
+    (*request.method_mut(), *request.version_mut()) = (head.method.clone(), Version::HTTP_2);
+    *request.uri_mut() = uri.map_err(|error| SendError::Failed(describe(&error)))?;
+    *request.headers_mut() = head.headers.clone();
+    request.headers_mut().remove(HOST);
+    let (reply, stream) = sender.send_request(request, is_empty).map_err(declined)?;
+    Ok((reply, Outflow::new(stream, is_empty)))
+}
+
+/// Fails only if the client's body does. Whatever the worker does shows in the response.
+fn poll_upload(
+    cx: &mut Context<'_>,
+    outflow: &mut Outflow<Bytes>,
+    body: &mut RequestBody,
+) -> Poll<Result<(), Failure>> {
+    while !outflow.is_done() {
+        if let Err(Stop::Broken(failure)) = ready!(outflow.poll_step(cx, body)) {
+            outflow.reset(Reason::CANCEL);
+            return Poll::Ready(Err(failure));
         }
-        self.done = true;
-        Poll::Ready(Ok(()))
     }
-
-    fn accept(&mut self, frame: Option<Frame<Bytes>>) {
-        // A failure to send means that the stream was reset.
-        let _ = match frame.map(Frame::into_data) {
-            Some(Ok(chunk)) if chunk.is_empty() => return,
-            Some(Ok(chunk)) => {
-                self.stream.reserve_capacity(1);
-                self.waiting = Some(chunk);
-                return;
-            }
-            Some(Err(trailers)) => self.stream.send_trailers(trailers.into_trailers().unwrap_or_default()),
-            None => self.stream.send_data(Bytes::new(), true),
-        };
-        self.done = true;
-    }
-
-    /// For two-way streams: the upload must go on even while the client reads nothing.
-    fn continue_in_background(mut self, token: StreamToken) -> Option<JoinHandle<Result<(), Failure>>> {
-        self.body.stop_recording();
-        (!self.done).then(|| {
-            tokio::spawn(async move {
-                let _token = token;
-                poll_fn(|cx| self.poll(cx)).await
-            })
-        })
-    }
+    Poll::Ready(Ok(()))
 }
 
 pub struct Download {
-    pub(super) stream: RecvStream,
-    upload: Option<JoinHandle<Result<(), Failure>>>,
-    ended: bool,
+    pub(super) inflow: Inflow,
+    pub(super) upload: BackgroundUpload,
     _token: StreamToken,
 }
 
 impl Download {
     pub(super) fn poll_frame(&mut self, cx: &mut Context<'_>) -> Polled {
-        if let Some(chunk) = ready!(self.stream.poll_data(cx)).transpose().map_err(|error| self.blame(error))? {
-            // It fails only for a stream that has closed, which needs no more room.
-            let _ = self.stream.flow_control().release_capacity(chunk.len());
-            return Poll::Ready(Some(Ok(Frame::data(chunk))));
-        }
-        let trailers = ready!(self.stream.poll_trailers(cx))?;
-        self.ended = true;
-        Poll::Ready(trailers.map(|trailers| Ok(Frame::trailers(trailers))))
-    }
-
-    /// An upload that failed has reset the stream, and knows why.
-    fn blame(&mut self, error: h2::Error) -> BoxError {
-        match self.upload.take_if(|upload| upload.is_finished()).and_then(FutureExt::now_or_never) {
-            Some(Ok(Err(failure))) => failure.into(),
-            _ => error.into(),
-        }
+        Pin::new(&mut self.inflow).poll_frame(cx).map_err(|error| self.upload.blame(error.into()))
     }
 }
 
 impl Drop for Download {
     /// A worker that answered early may still want the rest of the upload; it resets the stream if not.
     fn drop(&mut self) {
-        if let Some(upload) = self.upload.as_ref().filter(|_| !self.ended && !self.stream.is_end_stream()) {
-            upload.abort();
+        if self.inflow.is_end_stream() {
+            self.upload.let_it_finish();
         }
     }
 }

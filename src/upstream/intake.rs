@@ -1,6 +1,5 @@
 //! A client's body as it comes in, held to `limits`.
 
-use std::error::Error;
 use std::io::{self, ErrorKind};
 use std::pin::Pin;
 use std::task::{Context, Poll};
@@ -11,10 +10,10 @@ use bytesize::ByteSize;
 use http_body::{Body, Frame};
 use http_body_util::BodyExt;
 use humantime::format_duration;
-use hyper::body::Incoming;
 
 use crate::config::Limits;
-use crate::failure::{Code, Failure, describe};
+use crate::failure::{BoxError, Code, Failure, describe};
+use crate::listen::Incoming;
 use crate::protocol::grpc::Framing;
 use crate::stall::Stall;
 
@@ -23,12 +22,12 @@ const MOST_DISCARDED_BYTES: usize = 64 << 20;
 const LONGEST_DISCARDING: Duration = Duration::from_secs(10);
 
 pub(super) struct Intake {
-    pub body: Incoming,
+    /// `None` only while being dropped.
+    body: Option<Incoming>,
     limit: u64,
     meter: Meter,
     /// Only for a body of known length. A stream may rightly be quiet for hours.
     stall: Option<Stall>,
-    is_http2: bool,
 }
 
 enum Meter {
@@ -40,39 +39,31 @@ pub fn too_large(what: &str, limit: u64) -> Failure {
     Code::TooLarge.because(format!("{what} is over {} (limits.body); send less, or raise the limit", ByteSize(limit)))
 }
 
-fn broke(error: hyper::Error) -> Failure {
+fn broke(error: BoxError) -> Failure {
     let is_malformed = |cause: &io::Error| matches!(cause.kind(), ErrorKind::InvalidData | ErrorKind::InvalidInput);
     let is_malformed = error.source().and_then(|cause| cause.downcast_ref()).is_some_and(is_malformed);
     let code = if is_malformed { Code::BadRequest } else { Code::ClientLeft };
-    code.because(format!("the request's body broke: {}", describe(&error)))
+    code.because(format!("the request's body broke: {}", describe(&*error)))
 }
 
 impl Intake {
-    pub fn new(body: Incoming, limits: &Limits, is_http2: bool, is_grpc: bool) -> Self {
+    pub fn new(body: Incoming, limits: &Limits, is_grpc: bool) -> Self {
         let meter = if is_grpc { Meter::PerMessage(Framing::default()) } else { Meter::Total(0) };
         let stall = body.size_hint().exact().map(|_| Stall::new(limits.stall_timeout));
-        Self { body, limit: limits.body, meter, stall, is_http2 }
+        Self { body: Some(body), limit: limits.body, meter, stall }
     }
 
-    /// Dropping an HTTP/2 upload resets its stream, and some clients, httpx among them, then wait for ever
-    /// to send the rest and never read their answer. gRPC's clients know better.
-    pub fn discard(self) {
-        let Self { mut body, is_http2: true, meter: Meter::Total(_), .. } = self else { return };
-        let Some(runtime) = tokio::runtime::Handle::try_current().ok().filter(|_| !body.is_end_stream()) else {
-            return;
-        };
-        runtime.spawn(tokio::time::timeout(LONGEST_DISCARDING, async move {
-            let mut discarded = 0;
-            while discarded < MOST_DISCARDED_BYTES
-                && let Some(Ok(frame)) = body.frame().await
-            {
-                discarded += frame.data_ref().map_or(0, Bytes::len);
-            }
-        }));
+    pub fn is_end_stream(&self) -> bool {
+        self.body.as_ref().is_none_or(Body::is_end_stream)
+    }
+
+    pub fn length_left(&self) -> Option<u64> {
+        self.body.as_ref()?.size_hint().exact()
     }
 
     pub fn poll_frame(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<Frame<Bytes>>, Failure>> {
-        let Poll::Ready(polled) = Pin::new(&mut self.body).poll_frame(cx) else {
+        let Some(body) = &mut self.body else { return Poll::Ready(Ok(None)) };
+        let Poll::Ready(polled) = Pin::new(body).poll_frame(cx) else {
             let Some(stall) = &mut self.stall else { return Poll::Pending };
             if !stall.has_lasted_too_long(cx) {
                 return Poll::Pending;
@@ -96,5 +87,22 @@ impl Intake {
             }
         }
         Poll::Ready(Ok(frame))
+    }
+}
+
+impl Drop for Intake {
+    /// Dropping an HTTP/2 upload resets its stream, and some clients, httpx among them, then wait for ever
+    /// to send the rest and never read their answer. gRPC's clients know better.
+    fn drop(&mut self) {
+        let (Some(Incoming::Http2(mut body)), Meter::Total(_)) = (self.body.take(), &self.meter) else { return };
+        let Some(Ok(runtime)) = (!body.is_end_stream()).then(tokio::runtime::Handle::try_current) else { return };
+        runtime.spawn(tokio::time::timeout(LONGEST_DISCARDING, async move {
+            let mut discarded = 0;
+            while discarded < MOST_DISCARDED_BYTES
+                && let Some(Ok(frame)) = body.frame().await
+            {
+                discarded += frame.data_ref().map_or(0, Bytes::len);
+            }
+        }));
     }
 }

@@ -3,19 +3,18 @@
 use std::collections::VecDeque;
 use std::future::poll_fn;
 use std::pin::Pin;
-use std::sync::{Arc, Weak};
+
 use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
 use http_body::{Body, Frame, SizeHint};
 use http_body_util::combinators::UnsyncBoxBody;
-use hyper::body::Incoming;
-use tokio::sync::oneshot;
 
 use super::intake::Intake;
 use crate::budget::Share;
 use crate::config::Limits;
 use crate::failure::Failure;
+use crate::listen::Incoming;
 use crate::stall::ClientWait;
 
 /// An HTTP/2 worker may refuse a stream after part of the body has left. This much is always kept
@@ -37,11 +36,7 @@ pub struct RequestBody {
     sent: Option<Sent>,
     /// Present if the request may be sent again after a worker has seen it.
     resend: Option<Share>,
-    /// Where the body goes when hyper drops it.
-    home: Option<oneshot::Sender<Self>>,
     pub client_wait: ClientWait,
-    /// Lives as long as the body, which is dropped once it has been sent.
-    unsent: Option<Arc<()>>,
 }
 
 #[derive(Default)]
@@ -56,16 +51,12 @@ fn length(frame: &Frame<Bytes>) -> usize {
 }
 
 impl RequestBody {
-    pub fn streaming(body: Incoming, limits: &Limits, is_http2: bool, is_grpc: bool) -> Self {
-        let mut streaming = Self::default();
-        streaming.rest = Some(Intake::new(body, limits, is_http2, is_grpc));
-        streaming
+    pub fn streaming(body: Incoming, limits: &Limits, is_grpc: bool) -> Self {
+        Self { rest: Some(Intake::new(body, limits, is_grpc)), ..Self::default() }
     }
 
     pub fn checked(body: UnsyncBoxBody<Bytes, Failure>) -> Self {
-        let mut checked = Self::default();
-        checked.checked = Some(body);
-        checked
+        Self { checked: Some(body), ..Self::default() }
     }
 
     pub fn put_back(&mut self, frame: Frame<Bytes>) {
@@ -94,12 +85,7 @@ impl RequestBody {
         Ok(())
     }
 
-    /// It can be upgraded until the body has been sent.
-    pub fn witness(&mut self) -> Weak<()> {
-        if self.is_end_stream() { Weak::new() } else { Arc::downgrade(self.unsent.get_or_insert_default()) }
-    }
-
-    /// Makes a failed send give the body back, unless it is too big to keep.
+    /// Lets a body that a worker has seen be rewound, unless it is too big to keep.
     pub fn keep_for_resending(&mut self, share: Share) {
         self.resend = (self.size_hint().lower() <= RESEND_BYTES as u64).then_some(share);
     }
@@ -108,27 +94,24 @@ impl RequestBody {
         self.sent = Some(Sent::default());
     }
 
-    pub(super) fn stop_recording(&mut self) {
-        (self.sent, self.resend, self.home) = (None, None, None);
+    pub(super) fn record_if_it_may_be_resent(&mut self) {
+        self.sent = self.resend.as_ref().map(|_| Sent::default());
     }
 
-    /// For hyper, which does not give a body back. Dropping the receiver ends the recording.
-    pub(super) fn record_and_return_on_drop(&mut self) -> Option<oneshot::Receiver<Self>> {
-        self.resend.as_ref()?;
-        let (home, returned) = oneshot::channel();
-        (self.sent, self.home) = (Some(Sent::default()), Some(home));
-        Some(returned)
+    fn stop_recording(&mut self) {
+        (self.sent, self.resend) = (None, None);
     }
 
-    /// For a body that hyper did not read after all.
-    pub(super) fn stay(&mut self) {
-        self.home = None;
+    /// For the rest of an upload whose response has begun.
+    pub(super) fn take_unrecorded(&mut self) -> Self {
+        self.stop_recording();
+        std::mem::take(self)
     }
 
-    /// The body as it was when recording started, unless too much has been read since.
-    pub(super) fn rewound(mut self) -> Option<Self> {
-        self.sent.take()?.frames.into_iter().rev().for_each(|frame| self.ahead.push_front(frame));
-        Some(self)
+    /// Makes the body as it was when recording started. False if too much has been read since.
+    pub fn rewind(&mut self) -> bool {
+        let sent = self.sent.take();
+        sent.map(|sent| sent.frames.into_iter().rev().for_each(|frame| self.ahead.push_front(frame))).is_some()
     }
 
     fn record(&mut self, frame: &Frame<Bytes>) {
@@ -137,21 +120,11 @@ impl RequestBody {
         sent.cost += length(frame).max(LEAST_CHUNK_COST);
         let covers = |share: &mut Share| sent.bytes <= RESEND_BYTES && share.cover(sent.cost - REWIND_BYTES);
         let fits = sent.cost <= REWIND_BYTES || self.resend.as_mut().is_some_and(covers);
-        if !fits || self.home.as_ref().is_some_and(oneshot::Sender::is_closed) {
+        if !fits {
             return self.stop_recording();
         }
         let trailers = || frame.trailers_ref().cloned().map(Frame::trailers);
         sent.frames.extend(frame.data_ref().cloned().map(Frame::data).or_else(trailers));
-    }
-}
-
-impl Drop for RequestBody {
-    fn drop(&mut self) {
-        if let Some(home) = self.home.take() {
-            let _ = home.send(std::mem::take(self));
-        } else if let Some(rest) = self.rest.take() {
-            rest.discard();
-        }
     }
 }
 
@@ -180,15 +153,13 @@ impl Body for RequestBody {
     }
 
     fn is_end_stream(&self) -> bool {
-        self.ahead.is_empty()
-            && self.checked.is_none()
-            && self.rest.as_ref().is_none_or(|rest| rest.body.is_end_stream())
+        self.ahead.is_empty() && self.checked.is_none() && self.rest.as_ref().is_none_or(|rest| rest.is_end_stream())
     }
 
     fn size_hint(&self) -> SizeHint {
         // Trailers need a body of unknown length.
         let ahead: Option<u64> = self.ahead.iter().map(|frame| Some(frame.data_ref()?.len() as u64)).sum();
-        let rest = self.rest.as_ref().map_or(self.checked.is_none().then_some(0), |rest| rest.body.size_hint().exact());
+        let rest = self.rest.as_ref().map_or(self.checked.is_none().then_some(0), |rest| rest.length_left());
         ahead
             .zip(rest)
             .and_then(|(ahead, rest)| ahead.checked_add(rest))

@@ -1,11 +1,12 @@
 //! Says in the log what happens to a worker, and why.
 
-use std::collections::BTreeMap;
 use std::time::Duration;
 
 use humantime::format_duration;
 use tracing::{debug, error, info, warn};
 
+use crate::config::Listeners;
+use crate::fleet::Mishap;
 use crate::lifecycle::{Event, Lifecycle, State};
 use crate::supervisor::probe::Miss;
 use crate::telemetry::without_secrets;
@@ -15,7 +16,7 @@ const FIRST_REMINDER: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
 pub(super) struct Commentary {
-    pub last_failure: Option<String>,
+    pub last_failure: Option<Mishap>,
     pub failures: u64,
     pub requests_cut: usize,
     last_miss: Option<String>,
@@ -28,27 +29,31 @@ pub(super) struct Change {
     pub lasted: Duration,
     pub event: Event,
     pub requests: usize,
-    pub last_lines: Option<String>,
+    pub last_lines: Option<Vec<String>>,
 }
 
 impl Commentary {
-    pub fn started(&mut self, pid: u32, ports: &BTreeMap<String, u16>) {
+    pub fn started(&mut self, pid: u32, Listeners { ports, socket }: &Listeners) {
         self.last_miss = None;
-        info!("started: pid {pid}{}", ports.iter().map(|(name, port)| format!(", {name} {port}")).collect::<String>());
+        let socket = socket.iter().map(|path| format!(", socket {}", path.display()));
+        let ports = ports.iter().map(|(name, port)| format!(", {name} {port}"));
+        info!("started: pid {pid}{}", socket.chain(ports).collect::<String>());
     }
 
-    /// `what` completes a sentence about the worker.
-    pub fn failed(&mut self, what: String) {
-        error!("{what}");
+    /// `cause` completes a sentence about the worker.
+    pub fn failed(&mut self, cause: &str, last_lines: Option<Vec<String>>) {
+        let mishap = self.last_failure.insert(Mishap { cause: without_secrets(cause), last_lines });
+        error!("{mishap}");
         self.failures += 1;
-        self.last_failure = Some(without_secrets(&what));
     }
 
     pub fn missed(&mut self, miss: &Miss, life: &Lifecycle, is_supervised: bool) {
         debug!("probe failed: {miss}");
         let why = self.last_miss.insert(match miss {
             Miss::NotListening(_) if is_supervised => {
-                format!("{miss}; it must listen on 127.0.0.1 at {{port}} or $PORT")
+                format!(
+                    "{miss}; it must listen on 127.0.0.1 at {{port}} or $PORT, or at {{socket}} if it is given that"
+                )
             }
             _ => miss.to_string(),
         });
@@ -78,7 +83,7 @@ impl Commentary {
             }
             (_, State::Unhealthy, _) => warn!("gets no traffic until its probe passes: {why}"),
             (_, State::Draining, Event::Failing) => {
-                self.failed(format!("fails its requests while its peers succeed{}", last_lines.unwrap_or_default()));
+                self.failed("fails its requests while its peers succeed", last_lines);
             }
             (_, State::Draining, _) => info!("draining, {requests} still running"),
             (State::Draining, _, Event::Deadline) => {
@@ -88,13 +93,10 @@ impl Commentary {
                 warn!("it or a child of it outlived stop_timeout; sending SIGKILL");
             }
             (State::Starting, State::Starting, Event::Deadline) => {
-                self.failed(format!("is not ready after {seconds:.0}s: {why}"))
+                self.failed(&format!("is not ready after {seconds:.0}s: {why}"), None)
             }
             (_, State::Stopping, Event::Deadline) => {
-                self.failed(format!(
-                    "is not ready after {seconds:.1}s (start_timeout): {why}{}",
-                    last_lines.unwrap_or_default()
-                ));
+                self.failed(&format!("is not ready after {seconds:.1}s (start_timeout): {why}"), last_lines);
             }
             (_, State::Backoff, _) => {
                 let pause = life.deadline().map_or(0.0, |restart| (restart - life.entered()).as_secs_f64());

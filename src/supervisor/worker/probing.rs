@@ -60,7 +60,7 @@ impl Task {
             // It may be busy with a long request. The vigil decides.
             Err(Miss::NoAnswer) => return,
             Err(miss @ Miss::PortTaken(_)) => {
-                self.commentary.failed(format!("is given new ports, since {miss}"));
+                self.commentary.failed(&format!("is given new ports, since {miss}"), None);
                 Event::Unusable
             }
             Err(Miss::NotListening(_)) if self.paused_until.is_some() || !self.blueprint.is_supervised() => {
@@ -99,7 +99,7 @@ impl Task {
         match vigil.look(now, run, load) {
             Verdict::Alive => {}
             Verdict::Frozen if self.blueprint.is_supervised() => {
-                self.commentary.failed("is frozen: it answers neither its probe nor a request".to_owned());
+                self.commentary.failed("is frozen: it answers neither its probe nor a request", None);
                 self.apply(Event::Unusable);
             }
             Verdict::Quiet | Verdict::Frozen => self.apply(Event::Quiet),

@@ -4,7 +4,6 @@ use super::Task;
 use crate::fleet::WorkerStatus;
 use crate::lifecycle::State;
 use crate::schedule::Presence;
-use crate::supervisor::run::Run;
 
 impl Task {
     pub(super) fn status(&self) -> WorkerStatus {
@@ -13,7 +12,7 @@ impl Task {
             pid: self.run.as_ref().and_then(|run| run.process.as_ref()?.pid()),
             restarts: self.life.restarts(),
             failures: self.commentary.failures,
-            ports: self.run.as_ref().map(Run::ports).unwrap_or_default(),
+            listeners: self.run.as_ref().map(|run| run.listeners.clone()).unwrap_or_default(),
             last_failure: self.commentary.last_failure.clone(),
             requests_cut: self.commentary.requests_cut,
         }

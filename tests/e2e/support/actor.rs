@@ -4,6 +4,7 @@
 //!
 //! | | |
 //! |---|---|
+//! | variable `SOCKET` | it listens there, and not at `PORT` |
 //! | file `loading-TAG` | `/health` answers 503 |
 //! | file `sick-PID` | every request gets 500, or INTERNAL |
 //! | `x-mark: M` | the line `M` is added to the file `ledger` |
@@ -45,7 +46,10 @@ async fn act() {
         eprintln!("no such model");
         std::process::exit(3);
     }
-    server::http_on(TcpListener::bind(format!("127.0.0.1:{port}")).await.unwrap(), answer);
+    match std::env::var("SOCKET") {
+        Ok(path) => server::relay_from(Path::new(&path), server::http(answer).await),
+        Err(_) => drop(server::http_on(TcpListener::bind(format!("127.0.0.1:{port}")).await.unwrap(), answer)),
+    }
     std::future::pending().await
 }
 

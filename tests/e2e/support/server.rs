@@ -44,6 +44,18 @@ fn tcp_on<F: Future<Output: Send> + Send + 'static>(
     address
 }
 
+/// Makes a server reachable at a Unix socket.
+pub fn relay_from(socket: &std::path::Path, server: SocketAddr) {
+    let listener = tokio::net::UnixListener::bind(socket).unwrap();
+    tokio::spawn(async move {
+        while let Ok((mut near, _)) = listener.accept().await {
+            let mut far = TcpStream::connect(server).await.unwrap();
+            far.set_nodelay(true).unwrap();
+            tokio::spawn(async move { tokio::io::copy_bidirectional(&mut near, &mut far).await });
+        }
+    });
+}
+
 /// HTTP/1.1 and HTTP/2. A request's extensions hold the peer's address.
 pub async fn http<F>(answer: impl Fn(Request<Incoming>) -> F + Clone + Send + Sync + 'static) -> SocketAddr
 where

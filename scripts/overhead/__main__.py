@@ -1,0 +1,48 @@
+"""Measures gpulb's own CPU time and memory, on loopback. Exits 1 if a figure misses its goal.
+
+Needs Python 3.11, a C compiler, nginx, HAProxy, nghttp2's tools, two idle cores, and `cargo build --release`.
+"""
+
+import argparse
+import sys
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import features
+import footprint
+import peers
+from lab import Figure, Lab, missing_programs
+
+CASES: dict[str, Callable[[Lab], Iterator[Figure]]] = {
+    **{name: partial(peers.compare, name) for name in peers.WORKLOADS},
+    "kserve": features.kserve,
+    "openai": features.openai,
+    "workers": features.many_workers,
+    "queue": features.long_queue,
+    "threads": features.two_threads,
+    "socket": features.unix_socket,
+    "request-log": features.request_log,
+    "idle": footprint.idle,
+    "streams": footprint.open_streams,
+    "connections": footprint.idle_connections,
+}
+
+parser = argparse.ArgumentParser(prog="python3 scripts/overhead", description=__doc__)
+parser.add_argument("case", nargs="*", help=f"any of {', '.join(CASES)} (default: all)")
+parser.add_argument("--rounds", type=int, default=21, choices=range(1, 201), metavar="N", help="(default: 21)")
+args = parser.parse_args()
+if unknown := [name for name in args.case if name not in CASES]:
+    parser.error(f"no case {unknown[0]}; there are: {', '.join(CASES)}")
+if missing := missing_programs():
+    parser.error(f"cannot find {', '.join(missing)}; on Debian, install nginx, haproxy and nghttp2")
+
+print("| Case | Measured | Result | Goal |\n|---|---|---|---|")
+misses = 0
+for name in args.case or CASES:
+    with Lab(args.rounds) as lab:
+        for figure in CASES[name](lab):
+            is_missed = figure.goal is not None and figure.value > figure.goal
+            goal = "" if figure.goal is None else f"≤ {figure.goal:.3g}{figure.unit}{', **missed**' * is_missed}"
+            print(f"| `{name}` | {figure.what} | {figure.value:.2f}{figure.unit} | {goal} |", flush=True)
+            misses += is_missed
+sys.exit(misses > 0)

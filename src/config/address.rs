@@ -1,0 +1,98 @@
+//! Where a worker listens.
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+
+use http::Uri;
+use http::uri::Authority;
+
+/// The kernel's limit, without the NUL.
+pub const LONGEST_SOCKET_PATH: usize = 107;
+
+static LOCALHOST: Authority = Authority::from_static("localhost");
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Address {
+    Tcp(Authority),
+    Unix(PathBuf),
+}
+
+impl Address {
+    /// A server's URL. No message quotes it, since it may hold a password.
+    pub(super) fn read(text: &str, folder: &Path) -> Result<Self, String> {
+        let refuse = |cause: &str| format!("{cause}; write it as http://127.0.0.1:9001 or unix:/run/model.sock");
+        if let Some((_, path)) = text.split_once(':').filter(|(scheme, rest)| is_unix(scheme, rest)) {
+            return match folder.join(path).components().collect::<PathBuf>() {
+                _ if path.trim_matches('/').is_empty() => Err(refuse("the socket's path is missing")),
+                _ if path.starts_with('@') => Err(refuse("a socket must have a path, not an abstract name")),
+                path if path.as_os_str().len() > LONGEST_SOCKET_PATH => Err(format!(
+                    "a socket's whole path may have {LONGEST_SOCKET_PATH} bytes at most; use a shorter one"
+                )),
+                path => Ok(Self::Unix(path)),
+            };
+        }
+        let uri: Uri = text.parse().map_err(|_| refuse("this is not a URL"))?;
+        let authority =
+            uri.authority().filter(|a| !a.host().is_empty()).ok_or_else(|| refuse("the URL has no host"))?;
+        if uri.scheme_str().is_some_and(|scheme| scheme != "http") {
+            return Err(refuse("gpulb speaks plain http to its servers"));
+        }
+        if authority.as_str().contains('@') || !matches!(uri.path(), "" | "/") || uri.query().is_some() {
+            return Err(refuse("the URL may hold only a host and a port"));
+        }
+        if authority.as_str() != authority.host() && authority.port_u16().is_none_or(|port| port == 0) {
+            return Err(refuse("the port must be from 1 to 65535"));
+        }
+        Ok(Self::Tcp(authority.clone()))
+    }
+
+    /// What a request to it has as `Host`.
+    pub fn host(&self) -> &Authority {
+        match self {
+            Self::Tcp(authority) => authority,
+            Self::Unix(_) => &LOCALHOST,
+        }
+    }
+
+    pub fn port(&self) -> Option<u16> {
+        self.host().port_u16()
+    }
+
+    pub fn url(&self) -> String {
+        match self {
+            Self::Tcp(_) => format!("http://{self}"),
+            Self::Unix(_) => self.to_string(),
+        }
+    }
+}
+
+/// `unix:9001` is a host of that name.
+fn is_unix(scheme: &str, rest: &str) -> bool {
+    scheme.eq_ignore_ascii_case("unix") && rest.parse::<u16>().is_err()
+}
+
+impl fmt::Display for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Tcp(authority) => write!(f, "{authority}"),
+            Self::Unix(path) => write!(f, "unix:{}", path.display()),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_unix_url_is_read_in_each_usual_spelling() {
+        let read = |text: &str| Address::read(text, Path::new("/etc/gpulb")).map(|address| address.url());
+        for text in ["unix:/etc/gpulb/a b.sock", "UNIX:///etc/gpulb/a b.sock", "unix:a b.sock", "unix:./a b.sock"] {
+            assert_eq!(read(text).unwrap(), "unix:/etc/gpulb/a b.sock");
+        }
+        assert_eq!(read("unix:9001").unwrap(), "http://unix:9001");
+        for (text, cause) in [("unix:", "missing"), ("unix:@a", "abstract"), (&format!("unix:/{:0107}", 0), "107")] {
+            assert!(read(text).unwrap_err().contains(cause), "{text}");
+        }
+    }
+}

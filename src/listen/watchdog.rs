@@ -1,0 +1,63 @@
+//! Says when a connection should close: at a timeout, or because gpulb is closing.
+//!
+//! A connection is polled several times for each request. Its timer and the signal to close are looked
+//! at only when one of them has rung, or the deadline may have come closer.
+
+use std::future::poll_fn;
+use std::pin::{Pin, pin};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::task::{Context, Poll, Wake, Waker};
+
+use tokio::time::{Instant, Sleep, sleep};
+
+use super::activity::Activity;
+use crate::config::Limits;
+
+struct Bell {
+    has_rung: AtomicBool,
+    task: Waker,
+}
+
+impl Wake for Bell {
+    fn wake(self: Arc<Self>) {
+        self.has_rung.store(true, Ordering::Release);
+        self.task.wake_by_ref();
+    }
+}
+
+/// To be polled after the connection, whose reading moves the deadline, and always by one task.
+pub(super) async fn until_due(activity: &Activity, limits: &Limits, mut closing: Pin<&mut impl Future<Output = ()>>) {
+    let task = poll_fn(|cx| Poll::Ready(cx.waker().clone())).await;
+    let bell = Arc::new(Bell { has_rung: true.into(), task });
+    let (ringer, mut timer) = (Waker::from(bell.clone()), pin!(sleep(limits.idle_timeout)));
+    poll_fn(|_| {
+        let has_rung = bell.has_rung.load(Ordering::Relaxed) && bell.has_rung.swap(false, Ordering::Acquire);
+        if !has_rung && !activity.is_in_a_head() {
+            return Poll::Pending;
+        }
+        let cx = &mut Context::from_waker(&ringer);
+        if closing.as_mut().poll(cx).is_ready() {
+            Poll::Ready(())
+        } else {
+            poll_timer(cx, timer.as_mut(), activity, limits)
+        }
+    })
+    .await;
+}
+
+/// The timer is never set beyond `idle_timeout` from now, so a request that ends cannot bring the deadline before it.
+fn poll_timer(cx: &mut Context<'_>, mut timer: Pin<&mut Sleep>, activity: &Activity, limits: &Limits) -> Poll<()> {
+    let deadline = activity.deadline(limits).map(Instant::from);
+    if let Some(deadline) = deadline.filter(|deadline| *deadline < timer.deadline()) {
+        timer.as_mut().reset(deadline);
+    }
+    while timer.as_mut().poll(cx).is_ready() {
+        let now = Instant::now();
+        if deadline.is_some_and(|deadline| deadline <= now) {
+            return Poll::Ready(());
+        }
+        timer.as_mut().reset(deadline.into_iter().fold(now + limits.idle_timeout, Instant::min));
+    }
+    Poll::Pending
+}

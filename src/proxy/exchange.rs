@@ -1,0 +1,74 @@
+//! One request, from its arrival to its response's head.
+
+use http::uri::Authority;
+use http::{HeaderValue, Request, Response, request};
+use hyper::upgrade::OnUpgrade;
+
+use super::body::ProxyBody;
+use super::record::{Record, Recorded};
+use super::reply::{self, Shape};
+use super::report::Report;
+use super::{Client, headers};
+use crate::config::Api;
+use crate::dispatch::Kind;
+use crate::failure::{Code, Failure};
+use crate::fleet::{Routing, Upstream};
+use crate::listen::Incoming;
+use crate::protocol::grpc;
+use crate::schedule::Reason;
+use crate::upstream::RequestBody;
+
+/// Each step borrows it. Passing a request by value would copy it into the future of every step.
+pub(super) struct Exchange {
+    pub head: request::Parts,
+    pub body: RequestBody,
+    pub kind: Kind,
+    /// As the client named it.
+    pub host: Option<Authority>,
+    /// The client's half of a WebSocket.
+    pub upgrade: Option<OnUpgrade>,
+    /// The GPUs of the worker that it is with, and why.
+    pub placement: Option<(Option<HeaderValue>, Reason)>,
+    pub record: Box<Record>,
+    /// Decides the shape of an error.
+    api: Api,
+}
+
+impl Exchange {
+    pub fn begin(request: Request<Incoming>, client: &Client, routing: &Routing) -> Box<Self> {
+        let is_grpc = grpc::is_call(&request);
+        let (head, body) = request.into_parts();
+        Box::new(Self {
+            head,
+            body: RequestBody::streaming(body, &routing.settings.door.limits, is_grpc),
+            kind: if is_grpc { Kind::Grpc } else { Kind::Http },
+            host: None,
+            upgrade: None,
+            placement: None,
+            record: Box::new(Record::new(client.peer.thread)),
+            // Until the request has an upstream, the one with the fewest conditions is the best guess at its client.
+            api: routing.upstreams.last().map_or(Api::None, |upstream| upstream.config.api),
+        })
+    }
+
+    /// For any request but a health check.
+    pub fn begin_to_count(&mut self, client: &Client, routing: &Routing) {
+        let report = Report::begin(&mut self.head, client.peer, routing.settings.logs_requests);
+        self.record.begin(&client.proxy.fleet.unrouted, report);
+    }
+
+    pub fn routed_to(&mut self, upstream: &Upstream) {
+        self.api = upstream.config.api;
+        self.record.routed_to(upstream);
+    }
+
+    pub fn end(self: Box<Self>, answer: Result<Response<ProxyBody>, Failure>) -> Response<Recorded> {
+        let is_grpc = self.kind == Kind::Grpc;
+        let has_client = !answer.as_ref().is_err_and(|failure| failure.code == Code::ClientLeft);
+        let mut response = answer.unwrap_or_else(|failure| reply::failure(&failure, Shape::of(is_grpc, self.api)));
+        if let Some((device, reason)) = self.placement {
+            headers::add_placement(response.headers_mut(), device, reason);
+        }
+        if has_client { self.record.follow(response, is_grpc) } else { response.map(Recorded::not) }
+    }
+}

@@ -1,0 +1,61 @@
+//! One pass over a head's headers, in place of a dozen lookups for ones that are seldom there.
+
+use http::HeaderMap;
+
+/// A colon, a space and the line's end.
+const BYTES_AROUND_A_HEADER: usize = 4;
+
+#[derive(Debug, Default, PartialEq, Eq)]
+pub(super) struct Survey {
+    pub bytes: usize,
+    /// Any that must stop at gpulb. `te: trailers` is always passed on.
+    pub has_hop_by_hop: bool,
+    pub has_te: bool,
+    pub has_expect: bool,
+    pub has_cookie: bool,
+    /// It has come through another proxy.
+    pub has_route: bool,
+    /// Any that only gpulb may put in a response.
+    pub has_own_header: bool,
+    pub has_trailer: bool,
+}
+
+impl Survey {
+    pub fn of(headers: &HeaderMap) -> Self {
+        let mut survey = Self::default();
+        for (name, value) in headers {
+            let name = name.as_str();
+            survey.bytes += name.len() + value.len() + BYTES_AROUND_A_HEADER;
+            match name {
+                "te" if value == "trailers" && !survey.has_te => survey.has_te = true,
+                "expect" => survey.has_expect = true,
+                "cookie" => survey.has_cookie = true,
+                "trailer" => survey.has_trailer = true,
+                "via" | "x-forwarded-for" => survey.has_route = true,
+                "x-gpu-device" | "x-gpulb-error" => survey.has_own_header = true,
+                _ => survey.has_hop_by_hop |= is_hop_by_hop(name),
+            }
+        }
+        survey
+    }
+}
+
+pub(super) fn is_hop_by_hop(name: &str) -> bool {
+    matches!(
+        name,
+        "connection" | "te" | "transfer-encoding" | "upgrade" | "keep-alive" | "proxy-connection" | "http2-settings"
+    )
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_one_plain_te_may_stay() {
+        let survey =
+            |values: &[&str]| Survey::of(&values.iter().map(|it| (http::header::TE, it.parse().unwrap())).collect());
+        assert_eq!(survey(&["trailers"]), Survey { bytes: 14, has_te: true, ..Survey::default() });
+        assert!(survey(&["trailers, gzip"]).has_hop_by_hop && survey(&["trailers", "trailers"]).has_hop_by_hop);
+    }
+}

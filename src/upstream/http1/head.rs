@@ -1,0 +1,202 @@
+//! Writes a request's head and reads a response's (RFC 9112).
+
+use std::mem::MaybeUninit;
+
+use bytes::{Buf, Bytes};
+use http::header::{CONNECTION, CONTENT_LENGTH, HOST, TE, TRANSFER_ENCODING};
+use http::uri::Authority;
+use http::{HeaderMap, HeaderName, HeaderValue, Method, Response, StatusCode, Version, request};
+use hyper::ext::ReasonPhrase;
+
+use super::decode::Decoder;
+
+pub(super) const MOST_HEADERS: usize = 100;
+/// The proxy adds these to a response.
+const ROOM_FOR_OWN_HEADERS: usize = 3;
+
+/// How a request's body is delimited.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Length {
+    Absent,
+    Exactly(u64),
+    Chunked,
+}
+
+/// How a response's body is delimited, and whether the connection outlives it.
+pub(super) struct Framing {
+    pub decoder: Decoder,
+    pub keeps_alive: bool,
+}
+
+/// `length` alone decides the framing, so no header of the client's can make the worker read it otherwise.
+pub(super) fn write_request(out: &mut Vec<u8>, head: &request::Parts, host: &Authority, length: Length) {
+    let target = head.uri.path_and_query().map_or("/", |target| target.as_str());
+    let slash = if target.starts_with('?') { "/" } else { "" };
+    for part in [head.method.as_str(), " ", slash, target, " HTTP/1.1\r\nhost: ", host.as_str(), "\r\n"] {
+        out.extend_from_slice(part.as_bytes());
+    }
+    for (name, value) in &head.headers {
+        if name != HOST && name != CONTENT_LENGTH && name != TRANSFER_ENCODING {
+            write_field(out, name, value.as_bytes());
+        }
+        // TE is hop-by-hop, and HTTP/1.1 wants it named as such.
+        if name == TE {
+            write_field(out, &CONNECTION, b"te");
+        }
+    }
+    match length {
+        Length::Absent => {}
+        Length::Exactly(bytes) => write_field(out, &CONTENT_LENGTH, itoa::Buffer::new().format(bytes).as_bytes()),
+        Length::Chunked => write_field(out, &TRANSFER_ENCODING, b"chunked"),
+    }
+    out.extend_from_slice(b"\r\n");
+}
+
+pub(super) fn write_field(out: &mut Vec<u8>, name: &HeaderName, value: &[u8]) {
+    for part in [name.as_str().as_bytes(), b": ", value, b"\r\n"] {
+        out.extend_from_slice(part);
+    }
+}
+
+/// Takes a final response's head off the front of `unread`, if it is all there. The request's
+/// headers are then done with, and their room is used for the response's.
+pub(super) fn read_response(
+    unread: &mut Bytes,
+    request: &mut request::Parts,
+) -> Result<Option<(Response<()>, Framing)>, String> {
+    loop {
+        let (mut fields, mut parsed) =
+            ([const { MaybeUninit::uninit() }; MOST_HEADERS], httparse::Response::new(&mut []));
+        let outcome =
+            httparse::ParserConfig::default().parse_response_with_uninit_headers(&mut parsed, unread, &mut fields);
+        let httparse::Status::Complete(length) = outcome.map_err(not_http)? else { return Ok(None) };
+        let status = StatusCode::from_u16(parsed.code.unwrap_or_default()).map_err(not_http)?;
+        if status.is_informational() && status != StatusCode::SWITCHING_PROTOCOLS {
+            unread.advance(length);
+            continue;
+        }
+        let version = if parsed.version == Some(1) { Version::HTTP_11 } else { Version::HTTP_10 };
+        let framing = framing(status, version, &request.method, parsed.headers)?;
+        let mut headers = std::mem::take(&mut request.headers);
+        headers.clear();
+        headers.reserve(parsed.headers.len() + ROOM_FOR_OWN_HEADERS);
+        // The usual value names no other header, and would only be stripped again.
+        let is_routine =
+            |field: &httparse::Header| is(field, "connection") && field.value.eq_ignore_ascii_case(b"keep-alive");
+        append_fields(&mut headers, parsed.headers.iter().filter(|field| !is_routine(field)), unread)?;
+
+        let mut response = Response::new(());
+        (*response.status_mut(), *response.headers_mut()) = (status, headers);
+        let own_reason = parsed.reason.filter(|reason| Some(*reason) != status.canonical_reason());
+        if let Some(reason) = own_reason.and_then(|reason| ReasonPhrase::try_from(reason.as_bytes()).ok()) {
+            response.extensions_mut().insert(reason);
+        }
+        unread.advance(length);
+        return Ok(Some((response, framing)));
+    }
+}
+
+/// The fields are slices of `source`.
+pub(super) fn append_fields<'a>(
+    headers: &mut HeaderMap,
+    fields: impl Iterator<Item = &'a httparse::Header<'a>>,
+    source: &Bytes,
+) -> Result<(), String> {
+    for field in fields {
+        let value = HeaderValue::from_maybe_shared(source.slice_ref(field.value)).map_err(not_http)?;
+        headers.append(HeaderName::from_bytes(field.name.as_bytes()).map_err(not_http)?, value);
+    }
+    Ok(())
+}
+
+fn not_http(cause: impl std::fmt::Display) -> String {
+    format!(
+        "its answer is not HTTP/1.1 ({cause}); if it speaks only gRPC or HTTP/2, call it with gRPC or set `protocol: http2`"
+    )
+}
+
+fn is(field: &httparse::Header, name: &str) -> bool {
+    field.name.eq_ignore_ascii_case(name)
+}
+
+fn framing(
+    status: StatusCode,
+    version: Version,
+    method: &Method,
+    fields: &[httparse::Header],
+) -> Result<Framing, String> {
+    let tokens = |name| {
+        let values = fields.iter().filter(move |field| is(field, name));
+        values.flat_map(|field| field.value.split(|byte| *byte == b',')).map(<[u8]>::trim_ascii)
+    };
+    let says = |option: &[u8]| tokens("connection").any(|token| token.eq_ignore_ascii_case(option));
+    let keeps_alive = !says(b"close") && (version == Version::HTTP_11 || says(b"keep-alive"));
+    let number = |digits: &[u8]| str::from_utf8(digits).ok().filter(|text| !text.starts_with('+'))?.parse().ok();
+    let mut lengths = tokens("content-length").map(number);
+    let (decoder, may_go_on) = match (tokens("transfer-encoding").next_back(), lengths.next()) {
+        _ if status == StatusCode::SWITCHING_PROTOCOLS => (Decoder::Done, false),
+        _ if method == Method::HEAD || matches!(status.as_u16(), 204 | 304) => (Decoder::Done, true),
+        (Some(_), _) if version == Version::HTTP_10 => return Err("it sent Transfer-Encoding in HTTP/1.0".to_owned()),
+        // A worker that sends both may not mean what is read here.
+        (Some(coding), length) if coding.eq_ignore_ascii_case(b"chunked") => (Decoder::ChunkSize, length.is_none()),
+        (Some(_), _) | (None, None) => (Decoder::UntilClosed, false),
+        (None, Some(Some(length))) if lengths.all(|other| other == Some(length)) => (Decoder::of_length(length), true),
+        (None, Some(_)) => return Err("its Content-Length is not one number".to_owned()),
+    };
+    Ok(Framing { decoder, keeps_alive: keeps_alive && may_go_on })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn read(method: Method, text: &str) -> Result<Option<(u16, Decoder, bool, Bytes)>, String> {
+        let (mut request, mut unread) =
+            (http::Request::new(()).into_parts().0, Bytes::from(text.replace('\n', "\r\n")));
+        request.method = method;
+        let read = read_response(&mut unread, &mut request)?;
+        Ok(read.map(|(response, framing)| (response.status().as_u16(), framing.decoder, framing.keeps_alive, unread)))
+    }
+
+    #[test]
+    fn a_response_is_framed_as_the_rfc_says() {
+        for (method, head, decoder, keeps_alive) in [
+            (Method::GET, "HTTP/1.1 100 Continue\n\nHTTP/1.1 200 OK\nContent-Length: 5, 5", Decoder::Length(5), true),
+            (Method::GET, "HTTP/1.1 200\ncontent-length: 0\nConnection: a, Close", Decoder::Done, false),
+            (Method::HEAD, "HTTP/1.1 200 OK\ncontent-length: 5", Decoder::Done, true),
+            (Method::GET, "HTTP/1.1 304 Not Modified\ntransfer-encoding: chunked", Decoder::Done, true),
+            (Method::GET, "HTTP/1.1 200 OK\ntransfer-encoding: Chunked", Decoder::ChunkSize, true),
+            (Method::GET, "HTTP/1.1 200 OK\ncontent-length: 5\ntransfer-encoding: chunked", Decoder::ChunkSize, false),
+            (Method::GET, "HTTP/1.1 200 OK", Decoder::UntilClosed, false),
+            (Method::GET, "HTTP/1.0 200 OK\ncontent-length: 5", Decoder::Length(5), false),
+            (Method::GET, "HTTP/1.0 200 OK\ncontent-length: 5\nconnection: Keep-Alive", Decoder::Length(5), true),
+        ] {
+            let (_, found, goes_on, rest) = read(method.clone(), &format!("{head}\n\nrest")).unwrap().unwrap();
+            assert_eq!((found, goes_on, &rest[..]), (decoder, keeps_alive, &b"rest"[..]), "{head}");
+            assert_eq!(read(method, &format!("{head}\n")), Ok(None));
+        }
+    }
+
+    #[test]
+    fn a_response_that_could_be_read_in_two_ways_is_refused() {
+        let lengths = ["5\ncontent-length: 6", "+5", "-1", "", "0x5", "99999999999999999999"];
+        for length in lengths {
+            assert!(read(Method::GET, &format!("HTTP/1.1 200 OK\ncontent-length: {length}\n\n")).is_err(), "{length}");
+        }
+        for head in
+            ["HTTP/1.0 200 OK\ntransfer-encoding: chunked", "HTTP/1.1 200 OK\na : b", "HTTP/1.1 099 x", "\0\0\x06"]
+        {
+            assert!(read(Method::GET, &format!("{head}\n\n")).is_err(), "{head}");
+        }
+    }
+
+    #[test]
+    fn a_requests_own_framing_headers_count_for_nothing() {
+        let request =
+            http::Request::post("http://a?b").header(HOST, "a").header(CONTENT_LENGTH, "1").header(TE, "trailers");
+        let (head, mut out) = (request.body(()).unwrap().into_parts().0, Vec::new());
+        write_request(&mut out, &head, &Authority::from_static("w:1"), Length::Chunked);
+        let expected = "POST /?b HTTP/1.1\nhost: w:1\nte: trailers\nconnection: te\ntransfer-encoding: chunked\n\n";
+        assert_eq!(String::from_utf8(out).unwrap(), expected.replace('\n', "\r\n"));
+    }
+}

@@ -1,0 +1,95 @@
+//! A connection to a worker. It has no buffer, so an idle one costs nothing and a busy one stays in the cache.
+
+use std::io::{self, ErrorKind, IoSlice};
+use std::mem::MaybeUninit;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::task::{Context, Poll, ready};
+
+use bytes::Bytes;
+use rustix::buffer::spare_capacity;
+use rustix::net::{RecvFlags, Shutdown, recv, shutdown};
+use tokio::io::Interest;
+use tokio::net::TcpStream;
+
+/// Up to this is read onto the stack and copied, so that a token holds only its own bytes.
+pub(super) const SMALL_READ: usize = 16 << 10;
+const BIG_READ: usize = 256 << 10;
+
+pub struct Socket {
+    stream: TcpStream,
+    is_severed: AtomicBool,
+}
+
+impl Socket {
+    pub(super) fn new(stream: TcpStream) -> Self {
+        Self { stream, is_severed: false.into() }
+    }
+
+    /// `None` while something else uses it.
+    pub(super) fn into_stream(socket: Arc<Self>) -> Option<TcpStream> {
+        Arc::into_inner(socket).map(|socket| socket.stream)
+    }
+
+    pub fn sever(&self) {
+        self.is_severed.store(true, Ordering::SeqCst);
+        let _ = shutdown(&self.stream, Shutdown::Both);
+    }
+
+    /// False once the worker has closed it or sent something unasked. It makes a system call only after an event.
+    pub(super) fn is_quiet(&self) -> bool {
+        self.stream.try_read(&mut [0]).is_err_and(|error| error.kind() == ErrorKind::WouldBlock)
+            && !self.is_severed.load(Ordering::Relaxed)
+    }
+
+    /// Empty when the worker has closed it.
+    pub(super) fn poll_receive(&self, cx: &mut Context<'_>, expects_much: bool) -> Poll<io::Result<Bytes>> {
+        loop {
+            ready!(self.stream.poll_read_ready(cx))?;
+            let mut received = None;
+            let outcome = self.stream.try_io(Interest::READABLE, || {
+                let (bytes, room) =
+                    if expects_much { (self.receive_much()?, BIG_READ) } else { (self.receive_little()?, SMALL_READ) };
+                // A short read has emptied the socket. Telling tokio so saves the system call that would find it out.
+                if (1..room).contains(&received.insert(bytes).len()) {
+                    Err(ErrorKind::WouldBlock.into())
+                } else {
+                    Ok(())
+                }
+            });
+            match (received, outcome) {
+                (Some(bytes), _) if bytes.is_empty() && self.is_severed.load(Ordering::SeqCst) => {
+                    return Poll::Ready(Err(ErrorKind::ConnectionAborted.into()));
+                }
+                (Some(bytes), _) => return Poll::Ready(Ok(bytes)),
+                (None, Err(error)) if error.kind() != ErrorKind::WouldBlock => return Poll::Ready(Err(error)),
+                (None, _) => {}
+            }
+        }
+    }
+
+    pub(super) fn poll_send(&self, cx: &mut Context<'_>, slices: &[IoSlice<'_>]) -> Poll<io::Result<usize>> {
+        loop {
+            let sent = match slices {
+                [only] => self.stream.try_write(only),
+                _ => self.stream.try_write_vectored(slices),
+            };
+            if !sent.as_ref().is_err_and(|error| error.kind() == ErrorKind::WouldBlock) {
+                return Poll::Ready(sent);
+            }
+            ready!(self.stream.poll_write_ready(cx))?;
+        }
+    }
+
+    fn receive_little(&self) -> io::Result<Bytes> {
+        let mut room = [MaybeUninit::uninit(); SMALL_READ];
+        let ((filled, _), _) = recv(&self.stream, &mut room, RecvFlags::empty())?;
+        Ok(Bytes::copy_from_slice(filled))
+    }
+
+    fn receive_much(&self) -> io::Result<Bytes> {
+        let mut bytes = Vec::with_capacity(BIG_READ);
+        recv(&self.stream, spare_capacity(&mut bytes), RecvFlags::empty())?;
+        Ok(if bytes.len() < BIG_READ / 4 { Bytes::copy_from_slice(&bytes) } else { bytes.into() })
+    }
+}

@@ -1,0 +1,123 @@
+//! What gpulb itself writes and reads of HTTP/1.1 and HTTP/2, against peers that cut and time it awkwardly.
+
+use std::net::SocketAddr;
+
+use axum::body::Body;
+use http::{Request, Response, Version};
+use http_body_util::BodyExt;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
+use tokio::sync::mpsc;
+
+use crate::support::client::{Reply, get, open_raw, post, read_through, send};
+use crate::support::host::Host;
+use crate::support::instance::Gpulb;
+use crate::support::server::{self, fed_body, feed};
+use crate::support::{noise, soon};
+
+/// Gives the test each connection that brings a request, which a probe's does not.
+async fn bare_worker() -> (SocketAddr, mpsc::Receiver<TcpStream>) {
+    let (sender, connections) = mpsc::channel(8);
+    let address = server::tcp(move |stream| {
+        let sender = sender.clone();
+        async move {
+            if stream.peek(&mut [0]).await.is_ok_and(|read| read > 0) {
+                sender.send(stream).await.unwrap();
+            }
+        }
+    });
+    (address.await, connections)
+}
+
+async fn next_request(connections: &mut mpsc::Receiver<TcpStream>) -> TcpStream {
+    let mut stream = soon("a connection", connections.recv()).await.unwrap();
+    read_through(&mut stream, "\r\n\r\n").await.unwrap();
+    stream
+}
+
+#[tokio::test]
+async fn a_response_that_trickles_in_arrives_whole_and_one_with_a_tail_ends_its_connection() {
+    let (address, mut connections) = bare_worker().await;
+    let gpulb = Gpulb::before(address, "").await;
+    let reply = tokio::spawn(post(gpulb.address, Version::HTTP_2, Body::empty()));
+    let mut worker = next_request(&mut connections).await;
+    let text = "HTTP/1.1 103 Hints\r\n\r\nHTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n2;x\r\nab\r\n1\r\nc\r\n0\r\nsum: 3\r\n\r\n";
+    for byte in text.bytes() {
+        worker.write_u8(byte).await.unwrap();
+        tokio::task::yield_now().await;
+    }
+    let reply = Reply::read(reply.await.unwrap()).await;
+    assert_eq!((&reply.body[..], reply.trailers["sum"].as_bytes()), (&b"abc"[..], &b"3"[..]));
+
+    // The tail must not become the next client's answer.
+    let mut client = open_raw(gpulb.address, b"GET / HTTP/1.1\r\nhost: a\r\n\r\n").await;
+    read_through(&mut worker, "\r\n\r\n").await.unwrap();
+    worker.write_all(b"HTTP/1.1 200 Fine\r\ncontent-length: 1\r\n\r\n!HTTP/1.1 418 Tail\r\n\r\n").await.unwrap();
+    assert!(read_through(&mut client, "!").await.unwrap().starts_with("HTTP/1.1 200 Fine\r\n"));
+    assert_eq!(soon("it closes", worker.read(&mut [0])).await.unwrap(), 0);
+}
+
+#[tokio::test]
+async fn a_body_that_ends_by_closing_does_not_look_complete_when_a_drain_cuts_it() {
+    let (address, mut connections) = bare_worker().await;
+    let gpulb = Gpulb::before(address, "drain_timeout: 0s").await;
+    let reply = tokio::spawn(post(gpulb.address, Version::HTTP_11, Body::empty()));
+    let mut worker = next_request(&mut connections).await;
+    worker.write_all(b"HTTP/1.1 200 OK\r\n\r\nhalf").await.unwrap();
+    let reply = reply.await.unwrap();
+    gpulb.cli(&["drain", "0"]).await.expect(0, &[]);
+    assert!(soon("it ends", reply.into_body().collect()).await.is_err());
+}
+
+#[tokio::test]
+async fn an_upload_that_outlasts_its_response_is_finished_and_shares_its_connection_with_no_other() {
+    let (address, mut connections) = bare_worker().await;
+    let (gpulb, (source, body)) = (Gpulb::before(address, "").await, fed_body());
+    let reply = tokio::spawn(post(gpulb.address, Version::HTTP_2, body));
+    let mut worker = next_request(&mut connections).await;
+    worker.write_all(b"HTTP/1.1 202 Accepted\r\ncontent-length: 0\r\n\r\n").await.unwrap();
+    let _reply = reply.await.unwrap();
+
+    let _other = open_raw(gpulb.address, b"GET / HTTP/1.1\r\nhost: a\r\n\r\n").await;
+    next_request(&mut connections).await;
+    feed(&source, "late").await;
+    drop(source);
+    assert_eq!(read_through(&mut worker, "0\r\n\r\n").await.unwrap(), "4\r\nlate\r\n0\r\n\r\n");
+}
+
+#[tokio::test]
+async fn threads_hand_an_idle_connection_to_each_other() {
+    let config = format!("threads: 3\nupstreams: {{m: {{servers: [{{url: 'http://{}'}}]}}}}", server::mirror().await);
+    let (gpulb, mut peers) = (Gpulb::start(Host::with_gpus(1), &config).await, Vec::new());
+    for _ in 0..30 {
+        peers.push(get(gpulb.address, "/", &[]).await.json()["peer"].clone());
+    }
+    // Consecutive requests are on different threads. A pause may let a connection expire.
+    assert!(peers.windows(2).any(|pair| pair[0] == pair[1]), "{peers:?}");
+}
+
+#[tokio::test]
+async fn chunks_of_every_size_keep_their_order_both_ways() {
+    let echo = server::http(async |request| Response::new(Body::new(request.into_body()))).await;
+    let (bytes, mut draw) = (noise(2 << 20), fastrand::Rng::with_seed(1));
+    for protocol in ["protocol: http1", "protocol: http2"] {
+        let (gpulb, mut rest, mut chunks) = (Gpulb::before(echo, protocol).await, &bytes[..], Vec::new());
+        while !rest.is_empty() {
+            let most = 1 << draw.usize(..17);
+            chunks
+                .push(Ok::<_, std::io::Error>(rest.split_off(..draw.usize(..=most).min(rest.len())).unwrap().to_vec()));
+        }
+        let response =
+            post(gpulb.address, Version::HTTP_2, Body::from_stream(futures_util::stream::iter(chunks))).await;
+        assert!(Reply::read(response).await.body == bytes, "{protocol}");
+    }
+}
+
+#[tokio::test]
+async fn gpulbs_own_answers_over_http2_have_a_length_and_a_date_and_no_body_for_head() {
+    let gpulb = Gpulb::before(server::mirror().await, "").await;
+    let request = Request::head("/_gpulb/livez").version(Version::HTTP_2).body(Body::empty()).unwrap();
+    let reply = Reply::read(send(gpulb.address, request).await).await;
+    assert_eq!((reply.header("content-length"), reply.body.len()), ("5", 0));
+    assert!(reply.header("date").ends_with(" GMT"));
+}
