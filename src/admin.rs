@@ -10,7 +10,6 @@ mod query;
 pub mod status;
 
 use std::collections::VecDeque;
-use std::net::SocketAddr;
 use std::sync::Arc;
 
 use axum::extract::{RawQuery, State};
@@ -82,7 +81,7 @@ pub async fn serve(listener: TcpListener, instance: Instance) {
 
     let mut connections: VecDeque<AbortHandle> = VecDeque::new();
     loop {
-        let (stream, peer): (_, SocketAddr) = listen::next_connection(&listener).await;
+        let (stream, peer) = listen::next_connection(&listener).await;
         connections.retain(|connection| !connection.is_finished());
         // The oldest makes way, so that idle connections cannot shut a health check out.
         if connections.len() >= MAX_CONNECTIONS

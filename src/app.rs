@@ -15,7 +15,7 @@ use crate::fleet::{Fleet, Readiness, Settings, operation};
 use crate::gpu::Host;
 use crate::listen::{self, Drain, Threads, reachable};
 use crate::proxy::Proxy;
-use crate::reload::{Origin, Reloader};
+use crate::reload::{ConfigFile, Reloader};
 use crate::source::Edit;
 use crate::supervisor::Supervisor;
 use crate::{admin, systemd};
@@ -27,7 +27,7 @@ const MOST_AUTO_THREADS: usize = 4;
 const LAST_REPLIES_PATIENCE: Duration = Duration::from_millis(250);
 
 /// Serves until SIGTERM or SIGINT. The caller's runtime runs the supervisor and the admin port.
-pub async fn run(edit: Edit, origin: Option<Origin>, host: Host, own_path: String) -> anyhow::Result<()> {
+pub async fn run(edit: Edit, file: Option<ConfigFile>, host: Host, own_path: String) -> anyhow::Result<()> {
     let Edit { config, plans, tls } = edit;
     let (mut signals, hangups) = (Signals::new()?, signal(SignalKind::hangup())?);
     // Every port is bound before any worker starts, so that a taken one costs no model load.
@@ -48,7 +48,7 @@ pub async fn run(edit: Edit, origin: Option<Origin>, host: Host, own_path: Strin
 
     let (operations, requests) = tokio::sync::mpsc::channel(WAITING_OPERATIONS);
     let supervisor = Supervisor::start(fleet.clone(), plans, requests, own_path, thread_count)?;
-    let reloader = Reloader::start(origin, &config, fleet.gpus.clone(), operations.clone())?;
+    let reloader = Reloader::start(file, &config, fleet.gpus.clone(), operations.clone())?;
     tokio::spawn(reload_on(hangups, reloader.clone()));
     tokio::spawn(announce_readiness(fleet.clone()));
     tokio::spawn(systemd::follow(fleet.clone()));
@@ -144,7 +144,7 @@ fn introduce(plans: &[UpstreamPlan], traffic: &[SocketAddr], admin: SocketAddr, 
 
 async fn announce_readiness(fleet: Arc<Fleet>) {
     let mut readiness = fleet.readiness.subscribe();
-    if readiness.wait_for(|now| now.check("").is_ok()).await.is_ok() {
+    if readiness.wait_for(|now| now.is_ready()).await.is_ok() {
         info!("ready: every upstream has a worker");
     }
 }

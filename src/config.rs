@@ -35,7 +35,7 @@ pub use plan::{Launch, Listeners, Origin, UpstreamPlan, WorkerPlan};
 pub use preset::preset_names;
 pub use route::Match;
 pub use schema::schema;
-pub use secrets::Secrets;
+pub use secrets::{SecretHistory, Secrets};
 pub use template::{GRPC_PORT, HTTP_PORT, SOCKET, Template};
 pub use values::listen_address;
 pub use yaml::{Document, MAX_FILE_BYTES};

@@ -6,7 +6,7 @@ mod posting;
 
 use std::ops::ControlFlow::{self, Break, Continue};
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use tokio::sync::{Notify, oneshot};
@@ -19,6 +19,9 @@ use crate::gpu::Gpus;
 use crate::schedule::{
     Admission, Demand, Grant, Outcome, Policy, Prefix, Presence, Refusal, Request, Scheduler, TICK, Ticket, Tie,
 };
+
+/// With no request for this long, every pooled connection has expired, and a tick is needed only as often.
+const DOZE_AFTER: Duration = Duration::from_secs(2);
 
 type Waiter = oneshot::Sender<Result<Lease, Refusal>>;
 
@@ -34,14 +37,21 @@ struct State {
     scheduler: Scheduler<Waiter>,
     /// `Some` exactly for the workers that the scheduler may grant.
     serving: Vec<Option<Arc<Posting>>>,
+    next_tick: Instant,
     next_wake: Instant,
+    last_busy: Instant,
 }
 
 impl Dispatcher {
     pub fn new(policy: Policy, gpus: Arc<Gpus>) -> Arc<Self> {
         let now = Instant::now();
-        let state =
-            State { scheduler: Scheduler::new(now, policy, fastrand::u64(..)), serving: Vec::new(), next_wake: now };
+        let state = State {
+            scheduler: Scheduler::new(now, policy, fastrand::u64(..)),
+            serving: Vec::new(),
+            next_tick: now,
+            next_wake: now,
+            last_busy: now,
+        };
         Arc::new(Self { state: Mutex::new(state), gpus, reschedule: Notify::new() })
     }
 
@@ -61,6 +71,7 @@ impl Dispatcher {
     pub fn submit(self: &Arc<Self>, request: &Request) -> ControlFlow<Result<Lease, Refusal>, PlaceInQueue<'_>> {
         let mut answer = None;
         let ticket = self.update(|state, now| {
+            self.end_a_doze(state, now);
             let waiter = || {
                 let (sender, receiver) = oneshot::channel();
                 answer = Some(receiver);
@@ -121,8 +132,11 @@ impl Dispatcher {
     }
 
     /// For gpulb's own small requests, which take no place in the queue.
-    pub fn any_worker(&self) -> Option<Arc<Posting>> {
-        fastrand::choice(self.state.lock().serving.iter().flatten().collect::<Vec<_>>()).cloned()
+    pub fn any_worker(self: &Arc<Self>) -> Option<Arc<Posting>> {
+        self.update(|state, now| {
+            self.end_a_doze(state, now);
+            fastrand::choice(state.serving.iter().flatten().collect::<Vec<_>>()).cloned()
+        })
     }
 
     pub fn in_flight(&self, worker: usize) -> usize {
@@ -139,24 +153,44 @@ impl Dispatcher {
 
     /// Gives the scheduler its readings and its deadlines, for as long as it is polled.
     pub async fn drive(self: Arc<Self>) {
-        let mut next_tick = Instant::now();
         loop {
+            let mut serving = Vec::new();
             let wake = self.update(|state, now| {
-                if now >= next_tick {
-                    next_tick = now + TICK;
-                    let foreign = |slot| self.gpus.readings(slot, now).foreign_utilization.unwrap_or(0);
-                    state.scheduler.observe(now, |slot| f64::from(foreign(slot)) / 100.0);
-                    for serving in state.serving.iter().flatten() {
-                        serving.generation.endpoint.close_expired_connections(now);
-                    }
+                if now >= state.next_tick {
+                    self.tick(state, now);
+                    serving.extend(state.serving.iter().flatten().cloned());
                 } else {
                     state.scheduler.advance(now);
                 }
-                state.next_wake = state.scheduler.next_deadline().map_or(next_tick, |due| due.min(next_tick));
+                let is_dozing = state.scheduler.is_idle() && now >= state.last_busy + DOZE_AFTER;
+                let tick = if is_dozing { now + DOZE_AFTER } else { state.next_tick };
+                state.next_wake = state.scheduler.next_deadline().map_or(tick, |due| due.min(tick));
                 state.next_wake
             });
+            // Outside the lock, since a burst's connections all expire together.
+            for posting in serving {
+                posting.generation.endpoint.close_expired_connections(Instant::now());
+            }
             let _ = tokio::time::timeout_at(wake.into(), self.reschedule.notified()).await;
         }
+    }
+
+    fn tick(&self, state: &mut State, now: Instant) {
+        state.next_tick = now + TICK;
+        if !state.scheduler.is_idle() {
+            state.last_busy = now;
+        }
+        let foreign = |slot| self.gpus.readings(slot, now).foreign_utilization.unwrap_or(0);
+        state.scheduler.observe(now, |slot| f64::from(foreign(slot)) / 100.0);
+    }
+
+    /// So that the first request after one is placed by fresh readings too.
+    fn end_a_doze(&self, state: &mut State, now: Instant) {
+        if now >= state.last_busy + DOZE_AFTER {
+            self.tick(state, now);
+            self.reschedule.notify_one();
+        }
+        state.last_busy = now;
     }
 
     /// Changes the state under the lock, then delivers what the scheduler decided.

@@ -7,7 +7,7 @@ mod sampler;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, anyhow, bail};
+use anyhow::Context;
 use arc_swap::ArcSwap;
 use parking_lot::Mutex;
 use tokio::sync::watch;
@@ -50,16 +50,16 @@ impl Host {
     }
 
     /// Keeps to an inherited `CUDA_VISIBLE_DEVICES`, and insists that some GPU is left.
-    pub fn keep_to_visible_devices(&mut self) -> anyhow::Result<()> {
+    pub fn keep_to_visible_devices(&mut self) -> Result<(), String> {
         if self.inventory.devices().is_empty() {
             let causes: String = self.warnings.iter().map(|warning| format!(" ({warning})")).collect();
-            bail!(
+            return Err(format!(
                 "NVML lists no usable GPU{causes}; compare `nvidia-smi -L`, and give a container its GPUs with --gpus"
-            );
+            ));
         }
         let Some(visible) = std::env::var_os("CUDA_VISIBLE_DEVICES") else { return Ok(()) };
         let visible = visible.to_string_lossy();
-        self.inventory.restrict(&visible).map_err(|cause| anyhow!(cause))?;
+        self.inventory.restrict(&visible)?;
 
         let cards_differ = self.inventory.devices().windows(2).any(|pair| pair[0].name != pair[1].name);
         let has_numbers = visible.split(',').any(|word| word.trim().parse::<u32>().is_ok());

@@ -136,13 +136,13 @@ impl Threads {
                     return;
                 };
                 let (door, counted) = (door(), threads.connections.clone());
-                let open = Arc::strong_count(&counted) - 1;
-                // Registered anew on its own thread, whose reactor then serves it.
-                let Some(stream) = stream.into_std().ok().filter(|_| open <= door.limits.connections + door.surplus)
-                else {
+                let count = threads.open_connections();
+                if count > door.limits.connections + door.surplus {
                     continue;
-                };
-                let is_surplus = open > door.limits.connections;
+                }
+                // Registered anew on its own thread, whose reactor then serves it.
+                let Ok(stream) = stream.into_std() else { continue };
+                let is_surplus = count > door.limits.connections;
                 let service = service_for(Peer { thread, address, is_encrypted: door.tls.is_some(), is_surplus });
                 let closing = drain.closing.clone();
                 let serving = async move {

@@ -1,5 +1,6 @@
 //! Wire formats. Nothing here does I/O.
 
+pub mod change;
 pub mod grpc;
 pub mod health;
 pub mod inflate;
@@ -8,7 +9,6 @@ pub mod kserve;
 pub mod openai;
 pub mod protobuf;
 pub mod scan;
-pub mod shared;
 pub mod tfserving;
 
 #[cfg(test)]

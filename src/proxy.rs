@@ -135,12 +135,16 @@ impl Client {
         exchange: &mut Exchange,
     ) -> Result<(&'a Upstream, Option<Candidates<'a>>), Failure> {
         let survey = Survey::of(&exchange.head.headers);
-        let host = headers::validate(&exchange.head, &survey).map(|host| exchange.host = host);
+        // A bad head is refused only below, so that it is counted under its upstream.
+        let validity = headers::validate(&exchange.head, &survey).map(|host| exchange.host = host);
         let matching = route::matching(routing, exchange.host.as_ref(), self.peer.is_encrypted, &exchange.head);
         let first = matching.clone().next();
         let candidates = first.filter(|first| first.config.api != Api::None).map(|_| Candidates::new(matching));
-        first.inspect(|upstream| exchange.routed_to(upstream));
-        admission::check(&routing.settings, &self.peer, exchange, &survey).and(host)?;
+        if let Some(upstream) = first {
+            exchange.routed_to(upstream);
+        }
+        admission::check(&routing.settings, &self.peer, exchange, &survey)?;
+        validity?;
         let first = first.ok_or_else(|| route::no_upstream(routing))?;
 
         exchange.upgrade = tunnel::requested(&mut exchange.head, &survey);
@@ -196,21 +200,6 @@ impl Client {
     }
 }
 
-impl Delivery<'_> {
-    /// Works out which workers may take the request.
-    fn place(&mut self, intent: Intent, routing: &Routing, exchange: &Exchange) -> Result<(), Failure> {
-        let (headers, inventory) = (&exchange.head.headers, &self.proxy.fleet.gpus.inventory);
-        let named = affinity::demand(headers, &routing.settings.affinity, inventory, &[self.upstream])?;
-        let locality = locality::of(&intent, named, headers, self.upstream, inventory)?;
-        (self.wanted.demand, self.wanted.tie) = (locality.demand, locality.tie);
-        self.follows_a_region = locality.follows_a_region;
-        if let Intent::Prompt(prefix) = intent {
-            self.prefix = Some(prefix);
-        }
-        Ok(())
-    }
-}
-
 fn relay(
     mut response: Response<ResponseBody>,
     lease: Lease,
@@ -221,6 +210,6 @@ fn relay(
         .map_err(|cause| delivery.worker_failed(&lease, cause, true))?;
     Ok(match exchange.upgrade.take() {
         Some(client) if response.status() == StatusCode::SWITCHING_PROTOCOLS => tunnel::open(client, response, lease),
-        _ => ProxyBody::relay(response, lease, exchange.kind == Kind::Grpc),
+        _ => ProxyBody::relay(response, lease, exchange),
     })
 }

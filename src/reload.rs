@@ -23,7 +23,7 @@ const LONGEST_PAUSE_OF_A_WRITER: Duration = Duration::from_secs(30);
 const MOST_WAITING: usize = 16;
 
 /// The file that an instance was started from.
-pub struct Origin {
+pub struct ConfigFile {
     pub path: PathBuf,
     pub files: Files,
 }
@@ -32,7 +32,7 @@ pub struct Origin {
 pub struct Reloader(Option<SyncSender<Reporter>>);
 
 struct Watcher {
-    origin: Origin,
+    config_file: ConfigFile,
     /// As at the start, for the keys that only a restart applies.
     first: Config,
     mode: Reload,
@@ -43,15 +43,17 @@ struct Watcher {
 impl Reloader {
     /// On a thread of its own, since a file system can hang.
     pub fn start(
-        origin: Option<Origin>,
+        config_file: Option<ConfigFile>,
         config: &Config,
         gpus: Arc<Gpus>,
         supervisor: mpsc::Sender<Request>,
     ) -> std::io::Result<Self> {
         // A pipe, as in `-c <(…)`, can be read only once.
-        let Some(origin) = origin.filter(|origin| origin.path.is_file()) else { return Ok(Self(None)) };
+        let Some(config_file) = config_file.filter(|config_file| config_file.path.is_file()) else {
+            return Ok(Self(None));
+        };
         let (asking, asked) = sync_channel(MOST_WAITING);
-        let watcher = Watcher { origin, first: config.clone(), mode: config.reload, gpus, supervisor };
+        let watcher = Watcher { config_file, first: config.clone(), mode: config.reload, gpus, supervisor };
         std::thread::Builder::new().name("reload".to_owned()).spawn(move || watcher.watch(&asked))?;
         Ok(Self(Some(asking)))
     }
@@ -73,7 +75,7 @@ impl Reloader {
 
 impl Watcher {
     fn watch(mut self, requests: &Receiver<Reporter>) {
-        let (mut seen, mut seen_since) = (self.origin.files.stamps.clone(), Instant::now());
+        let (mut seen, mut seen_since) = (self.config_file.files.stamps.clone(), Instant::now());
         let mut asker: Option<Reporter> = None;
         loop {
             if asker.is_some() {
@@ -84,17 +86,17 @@ impl Watcher {
                     asked => asked.ok(),
                 };
             }
-            let now = self.origin.files.stamps_now();
+            let now = self.config_file.files.stamps_now();
             if now != seen {
                 (seen, seen_since) = (now, Instant::now());
             }
-            let (rested, has_changed) = (seen_since.elapsed(), seen != self.origin.files.stamps);
+            let (rested, has_changed) = (seen_since.elapsed(), seen != self.config_file.files.stamps);
             let is_due = match asker {
                 Some(_) => rested >= REST_WHEN_ASKED,
                 None => self.mode == Reload::Watch && has_changed && rested >= REST,
             };
             let may_be_unfinished = has_changed && rested < LONGEST_PAUSE_OF_A_WRITER;
-            if !is_due || (may_be_unfinished && processes::any_is_being_written(&self.origin.files.paths)) {
+            if !is_due || (may_be_unfinished && processes::any_is_being_written(&self.config_file.files.paths)) {
                 continue;
             }
             let mut files = Files::default();
@@ -103,7 +105,7 @@ impl Watcher {
                 continue;
             }
             self.mode = edit.as_ref().map_or(self.mode, |edit| edit.config.reload);
-            (seen, self.origin.files) = (files.stamps.clone(), files);
+            (seen, self.config_file.files) = (files.stamps.clone(), files);
             let operation = Operation::Reload { edit, was_asked_for: asker.is_some() };
             let reporter = asker.take().unwrap_or_else(|| operation::reporter().0);
             if self.supervisor.blocking_send(Request { operation, reporter }).is_err() {
@@ -113,8 +115,8 @@ impl Watcher {
     }
 
     fn read(&self, files: &mut Files) -> Result<Box<Edit>, String> {
-        let name = self.origin.path.display();
-        let source = Source::from_file(&self.origin.path, files)?;
+        let name = self.config_file.path.display();
+        let source = Source::from_file(&self.config_file.path, files)?;
         // Not applied in part: an edit that drops `api_keys` may count on its new `listen`.
         let keys = source.config.keys_that_need_a_restart(&self.first);
         if !keys.is_empty() {

@@ -1,6 +1,7 @@
 //! Keeps the workers of one upstream alike: tells them all of a change, and tells a new one of every change so far.
 
 mod call;
+mod family;
 mod journal;
 mod ledger;
 mod replay;
@@ -14,13 +15,14 @@ use parking_lot::Mutex;
 use tokio::sync::OwnedMutexGuard;
 
 pub use call::{Answer, Call, NoAnswer};
+pub use family::apply_to_all;
 pub use journal::{Entry, already_registered};
 
 use self::ledger::{CudaRegion, Ledger};
 use crate::device::DeviceSet;
 use crate::dispatch::{Alarm, Generation, Posting};
 use crate::failure::{Code, Failure};
-use crate::protocol::shared::Change;
+use crate::protocol::change::Change;
 use crate::protocol::{kserve, tfserving};
 
 pub const QUICK_CALL: Duration = Duration::from_secs(30);
@@ -81,13 +83,13 @@ impl Replicas {
         Ok(())
     }
 
-    pub async fn turn(&self, change: &Change) -> OwnedMutexGuard<()> {
+    async fn turn(&self, change: &Change) -> OwnedMutexGuard<()> {
         self.topic(change).turn.clone().lock_owned().await
     }
 
     /// Gives the first worker's answer, which is also what a client gets if that worker refuses. With
     /// `may_defer`, a change that finds no worker is only noted. This must run to its end.
-    pub async fn apply(
+    async fn apply(
         &self,
         _turn: OwnedMutexGuard<()>,
         entry: &Arc<Entry>,
@@ -128,7 +130,9 @@ impl Replicas {
                     Err(NoAnswer { cause, may_have_run }) => {
                         topic.falls_behind(&worker);
                         if may_have_run && first_answer.is_none() {
-                            entry.undoing().iter().for_each(|undoing| topic.ledger.lock().owe(undoing));
+                            if let Some(undoing) = entry.undoing() {
+                                topic.ledger.lock().owe(&undoing);
+                            }
                             let message = format!(
                                 "the worker on {} failed while {what}: {cause}; no other was asked",
                                 worker.location

@@ -152,7 +152,6 @@ pub type Decision<W> = (W, Result<Grant, Refusal>);
 
 /// The scheduler of one upstream. `W` is whatever the caller needs to find a waiting request again.
 pub struct Scheduler<W> {
-    policy: Policy,
     pool: Pool,
     ties: Ties,
     prefixes: Index,
@@ -174,10 +173,8 @@ struct Turn {
 impl<W> Scheduler<W> {
     /// Clients must not be able to guess `seed`.
     pub fn new(now: Instant, policy: Policy, seed: u64) -> Self {
-        let pool = Pool::new(now, policy, seed);
         Self {
-            policy,
-            pool,
+            pool: Pool::new(now, policy, seed),
             ties: Ties::new(),
             prefixes: Index::new(),
             waiting: Lanes::default(),
@@ -193,7 +190,6 @@ impl<W> Scheduler<W> {
 
     /// Requests that already wait keep their place and their time limit.
     pub fn set_policy(&mut self, now: Instant, policy: Policy) {
-        self.policy = policy;
         self.pool.set_policy(now, policy);
         self.advance(now);
     }
@@ -222,10 +218,10 @@ impl<W> Scheduler<W> {
         if !self.pool.expects_a_worker_for(&request.demand) {
             return Admission::Refused(Refusal::Unavailable);
         }
-        let limit = request.requeued.unwrap_or(request.arrived) + self.policy.queue.timeout;
+        let limit = request.requeued.unwrap_or(request.arrived) + self.pool.policy.queue.timeout;
         let ticket = self.waiting.push(request, limit, waiter());
         self.advance(now);
-        if self.waiting.len() > self.policy.queue.size
+        if self.waiting.len() > self.pool.policy.queue.size
             && let Some(surplus) = self.waiting.surplus(ticket)
         {
             self.stop_waiting(now, surplus, Refusal::QueueFull);
@@ -238,9 +234,11 @@ impl<W> Scheduler<W> {
         self.waiting.remove(ticket);
     }
 
-    pub fn release(&mut self, now: Instant, grant: Grant, outcome: Outcome) {
-        self.pool.release(now, grant, outcome);
+    /// True if the worker is now found to fail its requests while its peers succeed. It has been made to wait.
+    pub fn release(&mut self, now: Instant, grant: Grant, outcome: Outcome) -> bool {
+        let is_convicted = self.pool.release(now, grant, outcome);
         self.advance(now);
+        is_convicted
     }
 
     pub fn set_presence(&mut self, now: Instant, worker: usize, presence: Presence) {
@@ -268,7 +266,7 @@ impl<W> Scheduler<W> {
 
     /// The demand for a prompt that may go anywhere. [`Self::note_prefix`] is to be told where it went.
     pub fn steer(&self, prefix: &Prefix) -> Demand {
-        if self.policy.balance == Balance::Gpu { self.prefixes.steer(&self.pool, prefix) } else { Demand::Any }
+        if self.pool.policy.balance == Balance::Gpu { self.prefixes.steer(&self.pool, prefix) } else { Demand::Any }
     }
 
     pub fn note_prefix(&mut self, prefix: &Prefix, worker: usize) {
@@ -327,13 +325,12 @@ impl<W> Scheduler<W> {
         std::mem::take(&mut self.decisions)
     }
 
-    /// A worker that was found to fail its requests while its peers succeed. It has been made to wait.
-    pub fn take_convict(&mut self) -> Option<usize> {
-        self.pool.convicts.pop()
+    pub fn in_flight(&self, worker: usize) -> usize {
+        self.pool.workers[worker].in_flight
     }
 
-    pub fn in_flight(&self, worker: usize) -> usize {
-        self.pool.in_flight(worker)
+    pub fn is_idle(&self) -> bool {
+        self.pool.in_flight == 0 && self.waiting.len() == 0
     }
 
     pub fn queued(&self) -> usize {
@@ -353,7 +350,7 @@ impl<W> Scheduler<W> {
     /// A claim on another GPU ranks `spill_after` later than one on its own. Otherwise, with every
     /// GPU busy, lanes would swap requests for no gain.
     fn turn(&self, demand: Demand, may_spill: bool) -> Option<Reverse<Turn>> {
-        let handicap = if may_spill { demand.spill_cost(self.policy.spill_after)? } else { Duration::ZERO };
+        let handicap = if may_spill { demand.spill_cost(self.pool.policy.spill_after)? } else { Duration::ZERO };
         let head = self.waiting.nth(&demand, 0)?;
         let since = head.arrived() + handicap;
         Some(Reverse(Turn { since, may_spill, head, demand }))

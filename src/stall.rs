@@ -1,40 +1,10 @@
 //! Clients that have stopped reading or sending.
 
 use std::pin::Pin;
-use std::sync::{Arc, Weak};
 use std::task::Context;
 use std::time::Duration;
 
 use tokio::time::{Sleep, sleep};
-
-/// Counts a worker's requests that wait for their clients, or that the scheduler does not see. One with a single thread is silent meanwhile.
-#[derive(Default)]
-pub struct ClientWaits(Arc<()>);
-
-/// One request's part in that count.
-#[derive(Default)]
-pub struct ClientWait {
-    count: Weak<()>,
-    counted: Option<Arc<()>>,
-}
-
-impl ClientWaits {
-    pub fn any(&self) -> bool {
-        Arc::strong_count(&self.0) > 1
-    }
-
-    pub fn join(&self) -> ClientWait {
-        ClientWait { count: Arc::downgrade(&self.0), counted: None }
-    }
-}
-
-impl ClientWait {
-    pub fn set(&mut self, is_waiting: bool) {
-        if is_waiting != self.counted.is_some() {
-            self.counted = is_waiting.then(|| self.count.upgrade()).flatten();
-        }
-    }
-}
 
 /// A timer that costs nothing while data flows.
 pub struct Stall {

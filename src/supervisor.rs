@@ -21,14 +21,15 @@ use tokio::sync::{Notify, mpsc, watch};
 use tokio_util::task::TaskTracker;
 use tracing::error;
 
+use self::blueprint::Blueprint;
 use self::operations::Pending;
 use self::orphans::Orphans;
 use self::ports::Ports;
-use self::roster::{Plan, Roster};
+use self::roster::Roster;
 use crate::config::UpstreamPlan;
 use crate::fleet::Fleet;
 use crate::fleet::operation::Request;
-use crate::lifecycle::rollout::{Id, Setback};
+use crate::lifecycle::rollout::{Id, Rollout, Setback};
 use crate::lifecycle::{State, Wish};
 
 /// A process stuck in the driver survives SIGKILL. Its keeper stays with it; gpulb need not.
@@ -68,7 +69,7 @@ pub struct Supervisor {
 struct Foreman {
     context: Arc<Context>,
     roster: Roster,
-    plan: Plan,
+    rollout: Rollout<Arc<Blueprint>>,
     phase: Phase,
     pending: Vec<Pending>,
     /// Why the file was last refused.
@@ -97,12 +98,12 @@ impl Supervisor {
             longest_stop: Mutex::new(Duration::ZERO),
         });
         let mut roster = Roster::new(context.clone());
-        let plan = Plan::new(roster.configure(settings, plans));
+        let rollout = Rollout::new(roster.configure(settings, plans));
         let phase = Phase::Serving;
         let mut foreman = Foreman {
             context: context.clone(),
             roster,
-            plan,
+            rollout,
             phase,
             pending: Vec::new(),
             refusal: None,
@@ -159,11 +160,11 @@ impl Foreman {
     fn reconcile(&mut self) {
         self.observe();
         if self.phase == Phase::Serving {
-            self.plan.advance().into_iter().for_each(|setback| self.note(setback));
+            self.rollout.advance().into_iter().for_each(|setback| self.note(setback));
         }
-        self.roster.follow(&self.plan, self.phase);
+        self.roster.follow(&self.rollout, self.phase);
 
-        let is_mended = |id: Id| self.plan.get(id).is_some_and(|member| member.is_up_to_date_and_ready());
+        let is_mended = |id: Id| self.rollout.get(id).is_some_and(|member| member.is_up_to_date_and_ready());
         self.setback.take_if(|(id, _)| is_mended(*id));
         let setback = self.setback.as_ref().map(|(_, message)| message);
         *self.context.fleet.config_error.lock() = self.refusal.as_ref().or(setback).cloned();
@@ -171,9 +172,9 @@ impl Foreman {
     }
 
     fn observe(&mut self) {
-        let ids: Vec<_> = self.plan.members().map(|(id, _)| id).collect();
+        let ids: Vec<_> = self.rollout.members().map(|(id, _)| id).collect();
         for id in ids {
-            let Some(member) = self.plan.get(id) else { continue };
+            let Some(member) = self.rollout.get(id) else { continue };
             let progress =
                 self.roster.hands.get(&id).map(|hand| hand.worker.status.lock().progress).unwrap_or_default();
             let outages =
@@ -182,7 +183,7 @@ impl Foreman {
                 let news = format!("{}: {}", self.roster.describe(id), self.describe_state(id, progress.state));
                 self.pending.iter().for_each(|pending| pending.tell(&member.place, &news));
             }
-            self.plan.observe(id, progress, outages.max());
+            self.rollout.observe(id, progress, outages.max());
         }
     }
 
@@ -208,7 +209,7 @@ impl Foreman {
     }
 
     fn note(&mut self, Setback { id, was_edit, halts }: Setback) {
-        let is_a_server = self.plan.get(id).is_some_and(|member| member.place.server.is_some());
+        let is_a_server = self.rollout.get(id).is_some_and(|member| member.place.server.is_some());
         let consequence = match (was_edit, halts) {
             _ if is_a_server => ". It gets traffic once its probe passes",
             (true, true) => {

@@ -8,8 +8,11 @@ use crate::fleet::Fleet;
 
 /// Keeps the line in `systemctl status` current, and ends the unit's start once every upstream has a worker.
 pub async fn follow(fleet: Arc<Fleet>) {
+    if std::env::var_os("NOTIFY_SOCKET").is_none() {
+        return;
+    }
     let (mut readiness, mut told) = (fleet.readiness.subscribe(), String::new());
-    while std::env::var_os("NOTIFY_SOCKET").is_some() {
+    loop {
         let (is_ready, is_stopping, status) = {
             let now = readiness.borrow_and_update();
             let lacking: Vec<_> = now.upstreams().filter(|(_, is_ready)| !is_ready).map(|(name, _)| name).collect();
@@ -18,7 +21,7 @@ pub async fn follow(fleet: Arc<Fleet>) {
                 [] => "serving".to_owned(),
                 names => format!("no ready worker: {}", names.join(", ")),
             };
-            (now.check("").is_ok(), now.is_shutting_down(), status)
+            (now.is_ready(), now.is_shutting_down(), status)
         };
         if status != told {
             let changes = [is_ready.then_some(NotifyState::Ready), is_stopping.then_some(NotifyState::Stopping)];

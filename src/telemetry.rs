@@ -10,7 +10,7 @@ mod transcript;
 use std::io::{self, IsTerminal};
 use std::sync::OnceLock;
 
-use parking_lot::RwLock;
+use parking_lot::{Mutex, RwLock};
 use tracing::Level;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
@@ -21,17 +21,16 @@ pub use queue::dropped_lines;
 pub use transcript::{Printed, Transcript};
 
 use self::format::Style;
-use crate::config::{Config, LogFormat, Secrets};
+use crate::config::{Config, LogFormat, SecretHistory, Secrets};
 
 /// The `tracing` target of the lines that workers print.
 pub const WORKER_OUTPUT: &str = "gpulb::worker_output";
 /// The `tracing` target of the line per request.
 pub const REQUESTS: &str = "gpulb::requests";
-const MOST_OLD_SECRETS: usize = 64;
 
 static FILTER: OnceLock<reload::Handle<Targets, Registry>> = OnceLock::new();
 static STYLE: RwLock<Style> = RwLock::new(Style::Plain);
-/// Of this config, and of earlier ones, which a worker that has not restarted may still print.
+static SECRET_HISTORY: Mutex<SecretHistory> = Mutex::new(SecretHistory::EMPTY);
 static SECRETS: RwLock<Secrets> = RwLock::new(Secrets::NONE);
 
 pub fn start(config: &Config) -> io::Result<()> {
@@ -54,9 +53,7 @@ pub fn configure(config: &Config) {
         LogFormat::Text if takes_colour(&io::stderr()) => Style::Coloured,
         LogFormat::Text => Style::Plain,
     };
-    let mut secrets = SECRETS.write();
-    let old = secrets.iter().filter(|old| config.secrets.iter().all(|new| new != *old)).take(MOST_OLD_SECRETS);
-    *secrets = config.secrets.iter().chain(old).cloned().collect();
+    *SECRETS.write() = SECRET_HISTORY.lock().add(&config.secrets);
 }
 
 /// Gives the last spans and lines a moment to get out before the process ends.

@@ -6,6 +6,7 @@ mod http2;
 mod intake;
 mod request;
 mod response;
+mod waits;
 
 use std::sync::OnceLock;
 use std::time::{Duration, Instant};
@@ -18,6 +19,7 @@ pub use dial::{Obstacle, connect};
 pub use intake::too_large;
 pub use request::RequestBody;
 pub use response::ResponseBody;
+pub use waits::{ClientWait, ClientWaits};
 
 use self::dial::Dialer;
 use crate::config::{Address, Protocol};
@@ -79,7 +81,7 @@ impl Endpoint {
         }
     }
 
-    /// After a success, neither the head's headers nor the body is of any more use.
+    /// A success uses up the head's headers and the body. After `Unsent` or `Failed` the head is as it was.
     pub fn send<'a>(
         &'a self,
         thread: usize,

@@ -52,8 +52,8 @@ class Running:
     admin: int = 0
 
     def cpu_seconds(self) -> float:
-        """Of all its threads, in the kernel too."""
-        return sum(int(it.read_text().split()[0]) for it in Path(f"/proc/{self.pid}/task").glob("*/schedstat")) / 1e9
+        """Of all its threads, in the kernel too. The id is the one that clock_getcpuclockid(3) gives."""
+        return time.clock_gettime(~self.pid << 3 | 2)
 
     def resident_kib(self) -> int:
         return int(Path(f"/proc/{self.pid}/statm").read_text().split()[1]) * resource.getpagesize() // 1024

@@ -68,7 +68,8 @@ pub(super) async fn keep(history: Arc<Mutex<History>>, fleet: Arc<Fleet>) {
     loop {
         steps.tick().await;
         let now = Instant::now();
-        history.lock().step(&fleet, now, now - std::mem::replace(&mut last, now));
+        history.lock().step(&fleet, now, now - last);
+        last = now;
     }
 }
 

@@ -56,11 +56,8 @@ fn gather(instance: &Instance, query: Option<String>) -> Result<Logs, String> {
     let named: Vec<_> = all.iter().filter(|it| name.as_ref().is_none_or(|name| it.config.name == *name)).collect();
     if named.is_empty() {
         let known: Vec<_> = all.iter().map(|upstream| upstream.config.name.as_str()).collect();
-        return Err(format!(
-            "there is no upstream {:.200?}; there are: {}",
-            name.unwrap_or_default(),
-            known.join(", ")
-        ));
+        let name: String = name.unwrap_or_default().chars().take(200).collect();
+        return Err(format!("there is no upstream {name:?}; there are: {}", known.join(", ")));
     }
     let workers = named.into_iter().flat_map(|upstream| upstream.workers.iter().map(move |worker| (upstream, worker)));
     for (upstream, worker) in workers {

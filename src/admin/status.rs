@@ -99,7 +99,7 @@ impl Status {
             queued: upstream.dispatcher.queued(),
             recent: history.of_upstream(&upstream.config.name),
         };
-        let ready = fleet.readiness.borrow().check("").is_ok();
+        let ready = fleet.readiness.borrow().is_ready();
         Self {
             version: env!("CARGO_PKG_VERSION").to_owned(),
             ready,

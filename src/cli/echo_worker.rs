@@ -59,8 +59,8 @@ fn echo_messages(request: Request<Incoming>) -> Response {
     };
     let mut response =
         ([(CONTENT_TYPE, grpc::CONTENT_TYPE_VALUE)], Body::new(messages.with_trailers(status))).into_response();
-    if let Some(encoding) = head.headers.get("grpc-encoding") {
-        response.headers_mut().insert("grpc-encoding", encoding.clone());
+    if let Some(encoding) = head.headers.get(grpc::ENCODING) {
+        response.headers_mut().insert(grpc::ENCODING, encoding.clone());
     }
     response
 }

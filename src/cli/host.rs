@@ -19,7 +19,7 @@ pub(super) fn host_for(config: &Config, flag: &Simulate) -> Result<Option<Host>,
 
 /// The host as far as an inherited `CUDA_VISIBLE_DEVICES` allows.
 pub(super) fn visible(mut host: Host) -> Result<Host, Error> {
-    host.keep_to_visible_devices().map_err(|error| Error::Usage(error.to_string()))?;
+    host.keep_to_visible_devices().map_err(Error::Usage)?;
     Ok(host)
 }
 

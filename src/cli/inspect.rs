@@ -49,16 +49,18 @@ pub(super) async fn status(Status { json, admin }: &Status) -> Result<(), Error>
 }
 
 pub(super) async fn logs(Logs { upstream, gpu, follow, lines, admin }: &Logs) -> Result<(), Error> {
-    let (upstream, gpus, mut after) = (upstream.as_deref().unwrap_or_default(), gpu.join(","), None);
-    let mut had_gap = false;
+    let (upstream, gpus) = (upstream.as_deref().unwrap_or_default(), gpu.join(","));
+    let (mut after, mut most, mut is_first, mut had_gap) = (0, *lines, true, false);
     loop {
-        let numbers = after.map_or([0, *lines as u64], |after| [after, MOST_LINES as u64]).map(|n| n.to_string());
-        let query = [("upstream", upstream), ("gpu", &gpus), ("after", &numbers[0]), ("lines", &numbers[1])];
+        let (from, count) = (after.to_string(), most.to_string());
+        let query = [("upstream", upstream), ("gpu", &gpus), ("after", &from), ("lines", &count)];
         let (logs::Logs { lines, next, truncated }, _) = admin.read(&target("/api/logs", &query)).await?;
-        let has_gap = after.replace(next).is_some() && truncated;
-        if !std::mem::replace(&mut had_gap, has_gap) && has_gap {
+        // The first answer leaves out older lines on purpose.
+        let has_gap = truncated && !is_first;
+        if has_gap && !had_gap {
             tell("warning", "lines come too fast to follow, so some are left out");
         }
+        (after, most, is_first, had_gap) = (next, MOST_LINES, false, has_gap);
         if lines.is_empty() && !follow {
             tell("note", "no worker that gpulb runs there has printed anything");
         }

@@ -8,7 +8,7 @@ use http::header::ACCEPT;
 use http_body_util::BodyExt;
 
 use super::client::{Admin, refusal, stranger, target};
-use super::{Error, block_on, print};
+use super::{Error, print};
 use crate::admin::{LINES, Line};
 
 /// A failure quotes a worker's last lines, which are bounded well below this.
@@ -34,24 +34,20 @@ pub(super) struct OnGpus {
     admin: Admin,
 }
 
-pub(super) fn reload(admin: &Admin) -> Result<(), Error> {
-    block_on(perform(admin, "reload", &[]))
+pub(super) async fn reload(admin: &Admin) -> Result<(), Error> {
+    perform(admin, "reload", &[]).await
 }
 
-pub(super) fn restart(Restart { upstream, gpu, admin }: &Restart) -> Result<(), Error> {
+pub(super) async fn restart(Restart { upstream, gpu, admin }: &Restart) -> Result<(), Error> {
     // An unset shell variable must not restart everything.
     if upstream.as_ref().is_some_and(|name| name.trim().is_empty()) {
         return Err(Error::Usage("the upstream's name is empty; leave it out to restart every upstream".to_owned()));
     }
-    block_on(perform(
-        admin,
-        "restart",
-        &[("upstream", upstream.as_deref().unwrap_or_default()), ("gpu", &gpu.join(","))],
-    ))
+    perform(admin, "restart", &[("upstream", upstream.as_deref().unwrap_or_default()), ("gpu", &gpu.join(","))]).await
 }
 
-pub(super) fn on_gpus(operation: &str, OnGpus { gpus, admin }: &OnGpus) -> Result<(), Error> {
-    block_on(perform(admin, operation, &[("gpu", &gpus.join(","))]))
+pub(super) async fn on_gpus(operation: &str, OnGpus { gpus, admin }: &OnGpus) -> Result<(), Error> {
+    perform(admin, operation, &[("gpu", &gpus.join(","))]).await
 }
 
 async fn perform(admin: &Admin, operation: &str, query: &[(&str, &str)]) -> Result<(), Error> {

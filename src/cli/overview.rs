@@ -130,9 +130,11 @@ fn table<const N: usize>(headings: [&str; N], rows: impl Iterator<Item = [Cell; 
         let spaces = " ".repeat(width - cell.width() + 2);
         [cell, spaces.into()]
     };
-    let has_rows = rows.len() > 1;
+    if rows.len() == 1 {
+        return Vec::new();
+    }
     let lines = rows.into_iter().map(|row| row.into_iter().zip(widths).flat_map(pad).collect());
-    std::iter::once(Line::default()).chain(lines).filter(|_| has_rows).collect()
+    std::iter::once(Line::default()).chain(lines).collect()
 }
 
 fn cell(text: impl ToString, style: Style) -> Cell {

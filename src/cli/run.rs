@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use super::host::{config_path, host_for, no_library};
 use super::{Error, Simulate, block_on, own_path};
 use crate::config::Flags;
-use crate::reload::Origin;
+use crate::reload::ConfigFile;
 use crate::source::{Files, Source};
 use crate::{app, telemetry};
 
@@ -44,20 +44,20 @@ pub(super) struct Arguments {
 pub(super) fn run(arguments: Arguments) -> Result<(), Error> {
     let Arguments { config, simulate, gpus, listen, admin, ready, concurrency, preset, command } = arguments;
     let flags = Flags { listen, admin, gpus, ready, concurrency, preset, command };
-    let (source, origin) = if !flags.command.is_empty() {
+    let (source, file) = if !flags.command.is_empty() {
         (Source::from_flags(&flags, &std::env::current_dir()?), None)
     } else if let Some((flag, key)) = flags.first_given() {
         return Err(Error::Usage(format!("{flag} goes with a command after `--`; in a config file, set `{key}`")));
     } else {
         let (path, mut files) = (config_path(config), Files::default());
-        (Source::from_file(&path, &mut files), Some(Origin { path, files }))
+        (Source::from_file(&path, &mut files), Some(ConfigFile { path, files }))
     };
     let source = source.map_err(Error::Usage)?;
     let host = host_for(&source.config, &simulate)?.ok_or_else(no_library)?;
     let edit = source.plan(&host.inventory).map_err(Error::Usage)?;
 
     telemetry::start(&edit.config)?;
-    let outcome = block_on(app::run(edit, origin, host, own_path()?));
+    let outcome = block_on(app::run(edit, file, host, own_path()?));
     telemetry::flush();
     outcome
 }

@@ -45,16 +45,15 @@ impl Flags {
 
     /// A flag that was given, with the key that does its job in a file.
     pub fn first_given(&self) -> Option<(&'static str, &'static str)> {
-        let given = [
-            !self.listen.is_empty(),
-            self.admin.is_some(),
-            !self.gpus.is_empty(),
-            self.ready.is_some(),
-            self.concurrency.is_some(),
-            self.preset.is_some(),
+        let flags = [
+            ("--listen", "listen", !self.listen.is_empty()),
+            ("--admin", "admin.listen", self.admin.is_some()),
+            ("--gpus", "gpus", !self.gpus.is_empty()),
+            ("--ready", "ready", self.ready.is_some()),
+            ("--concurrency", "concurrency", self.concurrency.is_some()),
+            ("--preset", "preset", self.preset.is_some()),
         ];
-        let ((key, flag), _) = FLAG_OF_KEY.into_iter().zip(given).find(|(_, given)| *given)?;
-        Some((flag, key.trim_start_matches("upstreams.default.")))
+        flags.into_iter().find(|(.., is_given)| *is_given).map(|(flag, key, _)| (flag, key))
     }
 
     /// Names the flag, since the user wrote no key.

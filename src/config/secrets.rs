@@ -7,9 +7,10 @@ const TELLING_WORDS: [&str; 6] = ["KEY", "TOKEN", "SECRET", "PASSWORD", "PASS", 
 /// Hiding a shorter value would garble ordinary words and numbers, and so give it away.
 const SHORTEST: usize = 4;
 const HIDDEN: &str = "[secret]";
+const MOST_OLD_SECRETS: usize = 64;
 
 /// Longest first, so that a secret that holds another is hidden whole.
-#[derive(Clone, Default)]
+#[derive(Clone)]
 pub struct Secrets(Vec<String>);
 
 impl Secrets {
@@ -20,10 +21,6 @@ impl Secrets {
         name.rsplit('_').next().is_some_and(|last| TELLING_WORDS.iter().any(|word| last.ends_with(word)))
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = &String> {
-        self.0.iter()
-    }
-
     pub fn hide<'a>(&self, text: &'a str) -> Cow<'a, str> {
         self.0.iter().fold(
             text.into(),
@@ -31,6 +28,23 @@ impl Secrets {
                 if text.contains(secret) { text.replace(secret, HIDDEN).into() } else { text }
             },
         )
+    }
+}
+
+/// The secrets of the present config and of earlier ones, which a worker that has not restarted may still print.
+pub struct SecretHistory {
+    newest_first: Vec<String>,
+}
+
+impl SecretHistory {
+    pub const EMPTY: Self = Self { newest_first: Vec::new() };
+
+    /// Gives all that are to be hidden from now on.
+    pub fn add(&mut self, present: &Secrets) -> Secrets {
+        self.newest_first.retain(|old| !present.0.contains(old));
+        self.newest_first.truncate(MOST_OLD_SECRETS);
+        self.newest_first.splice(..0, present.0.iter().cloned());
+        self.newest_first.iter().cloned().collect()
     }
 }
 
@@ -45,5 +59,18 @@ impl FromIterator<String> for Secrets {
         secrets.sort_by(|a, b| b.len().cmp(&a.len()).then(a.cmp(b)));
         secrets.dedup();
         Self(secrets)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_oldest_secrets_are_forgotten_first() {
+        let mut history = SecretHistory::EMPTY;
+        let mut rotate = |number: usize| history.add(&[format!("key-{number:03}")].into_iter().collect());
+        let hidden = (0..=100).map(&mut rotate).reduce(|_, latest| latest).unwrap();
+        assert_eq!(hidden.hide("key-035 key-036 key-099 key-100"), "key-035 [secret] [secret] [secret]");
     }
 }

@@ -9,8 +9,7 @@ use parking_lot::Mutex;
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 
-use crate::stall::ClientWaits;
-use crate::upstream::Endpoint;
+use crate::upstream::{ClientWaits, Endpoint};
 
 /// A worker that lives on after a broken connection is not paused again for this long, or a client
 /// whose requests break theirs could keep it out.
@@ -54,10 +53,14 @@ impl Generation {
         (Arc::new(generation), raised)
     }
 
-    pub(super) fn is_due_a_pause(&self, now: Instant) -> bool {
+    /// False if it has had one too lately.
+    pub(super) fn claim_a_pause(&self, now: Instant) -> bool {
         let mut last = self.last_pause.lock();
-        last.take_if(|last| now >= *last + BETWEEN_PAUSES);
-        *last.get_or_insert(now) == now
+        let is_due = last.is_none_or(|last| now >= last + BETWEEN_PAUSES);
+        if is_due {
+            *last = Some(now);
+        }
+        is_due
     }
 
     pub fn raise(&self, alarm: Alarm) {

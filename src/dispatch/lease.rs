@@ -36,7 +36,7 @@ impl Lease {
     /// Takes the worker out until the supervisor has had a look, so that the next request goes elsewhere.
     pub fn raise(&self, alarm: Alarm) {
         let Posting { number, generation, .. } = &*self.posting;
-        if alarm == Alarm::Broke && !generation.is_due_a_pause(Instant::now()) {
+        if alarm == Alarm::Broke && !generation.claim_a_pause(Instant::now()) {
             return;
         }
         self.dispatcher.update(|state, now| {
@@ -55,9 +55,10 @@ impl Drop for Lease {
             self.posting.slots.iter().for_each(|slot| dispatcher.gpus.request_ended(*slot, now));
             let serving = state.serving[grant.worker].as_ref();
             let is_successor = serving.is_some_and(|new| !Arc::ptr_eq(&new.generation, &self.posting.generation));
-            state.scheduler.release(now, grant, if is_successor { Outcome::Other } else { self.outcome });
-            if let Some(convict) = state.scheduler.take_convict() {
-                state.serving[convict] = None;
+            let is_convicted =
+                state.scheduler.release(now, grant, if is_successor { Outcome::Other } else { self.outcome });
+            if is_convicted {
+                state.serving[self.posting.number] = None;
                 self.posting.generation.raise(Alarm::Failing);
             }
         });

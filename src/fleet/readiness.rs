@@ -24,6 +24,10 @@ impl Readiness {
         self.shutting_down = true;
     }
 
+    pub fn is_ready(&self) -> bool {
+        self.check("").is_ok()
+    }
+
     pub fn is_shutting_down(&self) -> bool {
         self.shutting_down
     }

@@ -1,6 +1,6 @@
 //! The threads that ask NVML for readings and faults.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
@@ -14,7 +14,15 @@ use super::{Gpus, Readings};
 const SLOW_READINGS_EVERY: Duration = Duration::from_secs(1);
 /// A GPU that comes and goes must not have a model loaded onto it each time.
 const BACK_AFTER: Duration = Duration::from_secs(2);
+const RETRY_WHEN_LOST: Duration = Duration::from_millis(500);
 const XIDS_EVERY: Duration = Duration::from_millis(500);
+
+/// All threads keep one beat. Waking a core from idle costs more than a reading, and so they share that.
+fn next_beat(now: Instant, period: Duration) -> Instant {
+    static FIRST_BEAT: OnceLock<Instant> = OnceLock::new();
+    let since_first = now.saturating_duration_since(*FIRST_BEAT.get_or_init(|| now));
+    now + period - Duration::from_nanos_u128(since_first.as_nanos() % period.as_nanos())
+}
 
 pub(super) fn poll(gpus: &Gpus, slot: usize, probe: &Probe) {
     let (live, id) = (&gpus.live[slot], gpus.inventory.devices()[slot].id);
@@ -25,13 +33,13 @@ pub(super) fn poll(gpus: &Gpus, slot: usize, probe: &Probe) {
         let asked = Instant::now();
         let mut ask = || {
             if asked >= next_poll {
-                next_poll = asked + gpus.settings.load().poll;
+                next_poll = next_beat(asked, gpus.settings.load().poll);
                 readings.utilization = probe.utilization()?;
                 let foreign = readings.utilization.map(|percent| live.load.lock().observe(Instant::now(), percent));
                 readings.foreign_utilization = foreign.map(|share| (share * 100.0).round() as u32);
             }
             if asked >= next_slow {
-                next_slow = asked + SLOW_READINGS_EVERY;
+                next_slow = next_beat(asked, SLOW_READINGS_EVERY);
                 probe.take_slow_readings(&mut readings)?;
             }
             Ok(())
@@ -40,7 +48,7 @@ pub(super) fn poll(gpus: &Gpus, slot: usize, probe: &Probe) {
             Err(Lost) => {
                 readings = Readings::default();
                 // Everything is asked again, and soon, since any one call may be the only one that fails.
-                (next_poll, next_slow) = (asked + XIDS_EVERY, asked + XIDS_EVERY);
+                (next_poll, next_slow) = (asked + RETRY_WHEN_LOST, asked + RETRY_WHEN_LOST);
                 if last_lost.replace(Instant::now()).is_none() {
                     error!("GPU {id} is lost: NVML cannot reach it. Its workers stop until it is back; see `dmesg`");
                     gpus.conditions.send_modify(|conditions| conditions[slot].is_lost = true);
@@ -65,7 +73,7 @@ pub(super) fn watch_xids(gpus: &Gpus, card: u32, probe: &Probe) {
                 while let Ok(xid) = events.next() {
                     match xid {
                         Some(xid) => judge(gpus, card, xid),
-                        None => sleep(XIDS_EVERY),
+                        None => sleep(next_beat(Instant::now(), XIDS_EVERY).saturating_duration_since(Instant::now())),
                     }
                 }
             }

@@ -1,23 +1,32 @@
-//! Makes one write of all that an HTTP/2 connection has to send in one turn.
+//! Makes few system calls of an HTTP/2 connection's many frames.
 //!
-//! h2 flushes after each DATA frame of 256 bytes or more, which is a system call for each small message.
+//! h2 flushes after each DATA frame of 256 bytes or more, which is a write for each small message.
 //! Here a flush only asks for another turn, after the tasks that are ready have had theirs. h2 begins
-//! every turn by reading, and that is when the bytes leave.
+//! every turn by reading, and that is when the bytes leave. It also reads about a frame at a time, so
+//! a busy connection is read ahead.
 
-use std::io::{self, IoSlice};
+use std::io::{self, Cursor, IoSlice};
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
+use bytes::Buf;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio_util::io::poll_read_buf;
 
-const MOST_GATHERED: usize = 64 << 10;
-/// Copying more would cost more than the system call that it saves.
-const LONGEST_COPY: usize = 8 << 10;
+/// Each way. Both buffers are freed when empty, so an idle connection holds nothing, and the next
+/// connection's turn finds the same memory in the cache.
+const MOST_GATHERED: usize = 256 << 10;
+const USUALLY_GATHERED: usize = 32 << 10;
+/// Copying more would cost more than the system call that it saves. A frame of the default size is less.
+const LONGEST_COPY: usize = 32 << 10;
 
 pub struct Gather<T> {
     io: T,
     gathered: Vec<u8>,
     state: State,
+    read_ahead: Cursor<Vec<u8>>,
+    /// The last read took all the room that it had.
+    expects_more: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -30,7 +39,7 @@ enum State {
 
 impl<T: AsyncWrite + Unpin> Gather<T> {
     pub fn new(io: T) -> Self {
-        Self { io, gathered: Vec::new(), state: State::Flushed }
+        Self { io, gathered: Vec::new(), state: State::Flushed, read_ahead: Cursor::default(), expects_more: false }
     }
 
     fn poll_write_gathered(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
@@ -38,7 +47,6 @@ impl<T: AsyncWrite + Unpin> Gather<T> {
             match ready!(Pin::new(&mut self.io).poll_write(cx, &self.gathered))? {
                 0 => return Poll::Ready(Err(io::ErrorKind::WriteZero.into())),
                 written if written < self.gathered.len() => drop(self.gathered.drain(..written)),
-                // Freed, so that the next connection's turn finds it in the cache, and an idle one holds nothing.
                 _ => self.gathered = Vec::new(),
             }
         }
@@ -54,14 +62,38 @@ impl<T: AsyncWrite + Unpin> Gather<T> {
     }
 }
 
+impl<T: AsyncRead + Unpin> Gather<T> {
+    fn poll_receive(&mut self, cx: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+        if !self.read_ahead.has_remaining() {
+            if !std::mem::take(&mut self.expects_more) || buffer.remaining() > LONGEST_COPY {
+                ready!(Pin::new(&mut self.io).poll_read(cx, buffer))?;
+                self.expects_more = buffer.remaining() == 0;
+                return Poll::Ready(Ok(()));
+            }
+            let mut bytes = Vec::with_capacity(MOST_GATHERED);
+            self.expects_more = ready!(poll_read_buf(Pin::new(&mut self.io), cx, &mut bytes))? == MOST_GATHERED;
+            self.read_ahead = Cursor::new(bytes);
+        }
+        let count = self.read_ahead.remaining().min(buffer.remaining());
+        buffer.put_slice(&self.read_ahead.chunk()[..count]);
+        self.read_ahead.advance(count);
+        if !self.read_ahead.has_remaining() {
+            self.read_ahead = Cursor::default();
+        }
+        Poll::Ready(Ok(()))
+    }
+}
+
 impl<T: AsyncRead + AsyncWrite + Unpin> AsyncRead for Gather<T> {
     fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
-        // A peer that has closed may have sent its answer first, so a failed write does not stop the reading.
-        if self.state != State::Flushed && matches!(self.poll_flush_now(cx), Poll::Ready(Err(_))) {
-            let read = Pin::new(&mut self.io).poll_read(cx, buffer);
-            return if read.is_ready() { read } else { Poll::Ready(Err(io::ErrorKind::BrokenPipe.into())) };
+        // A peer that has closed may have sent its answer first, so that does not stop the reading.
+        if self.state != State::Flushed
+            && let Poll::Ready(Err(error)) = self.poll_flush_now(cx)
+            && !matches!(error.kind(), io::ErrorKind::BrokenPipe | io::ErrorKind::ConnectionReset)
+        {
+            return Poll::Ready(Err(error));
         }
-        Pin::new(&mut self.io).poll_read(cx, buffer)
+        self.poll_receive(cx, buffer)
     }
 }
 
@@ -85,9 +117,8 @@ impl<T: AsyncWrite + Unpin> AsyncWrite for Gather<T> {
         if length > LONGEST_COPY {
             return Pin::new(&mut self.io).poll_write_vectored(cx, slices);
         }
-        if self.gathered.capacity() < self.gathered.len() + length {
-            self.gathered.reserve(length.max(2 * LONGEST_COPY));
-        }
+        let (held, needed) = (self.gathered.len(), self.gathered.len() + length);
+        self.gathered.reserve_exact(if needed <= USUALLY_GATHERED { USUALLY_GATHERED } else { MOST_GATHERED } - held);
         slices.iter().for_each(|slice| self.gathered.extend_from_slice(slice));
         Poll::Ready(Ok(length))
     }
@@ -132,6 +163,18 @@ mod tests {
     }
 
     #[tokio::test]
+    async fn the_last_words_of_a_peer_that_has_closed_are_still_read() {
+        let (near, mut far) = std::os::unix::net::UnixStream::pair().unwrap();
+        near.set_nonblocking(true).unwrap();
+        let mut gather = Gather::new(tokio::net::UnixStream::from_std(near).unwrap());
+        gather.io.writable().await.unwrap();
+        gather.write_all(b"more").await.unwrap();
+        std::io::Write::write_all(&mut far, b"no").unwrap();
+        drop(far);
+        assert_eq!(gather.read_u16().await.unwrap().to_be_bytes(), *b"no");
+    }
+
+    #[tokio::test]
     async fn small_and_big_writes_keep_their_order_through_a_narrow_socket() {
         let ((near, mut far), mut draw) = (duplex(1000), fastrand::Rng::with_seed(1));
         let pieces: Vec<_> = (0..200).map(|number| vec![number; draw.usize(1..LONGEST_COPY * 9 / 8)]).collect();
@@ -145,5 +188,18 @@ mod tests {
         };
         tokio::try_join!(writing, far.read_to_end(&mut received)).unwrap();
         assert!(received == pieces.concat());
+    }
+
+    #[tokio::test]
+    async fn reading_ahead_loses_nothing_and_keeps_nothing() {
+        let (sent, mut draw) =
+            ((0..1_000_000).map(|at| (at % 251) as u8).collect::<Vec<_>>(), fastrand::Rng::with_seed(1));
+        let (mut gather, mut received) = (Gather::new(Cursor::new(sent.clone())), Vec::new());
+        while received.len() < sent.len() {
+            let mut piece = vec![0; draw.usize(1..LONGEST_COPY * 9 / 8)];
+            let count = gather.read(&mut piece).await.unwrap();
+            received.extend_from_slice(&piece[..count]);
+        }
+        assert!(received == sent && gather.read_ahead.get_ref().capacity() == 0);
     }
 }

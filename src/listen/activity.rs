@@ -15,6 +15,8 @@ use crate::config::Limits;
 pub(super) struct Activity {
     /// Set when an orderly close would make a broken response look complete.
     pub must_reset: AtomicBool,
+    /// The last write found no room, so a buffer above the socket holds the end of some response.
+    pub is_backed_up: AtomicBool,
     /// HTTP/2's pings are not the start of a request.
     is_http2: AtomicBool,
     /// From the connection's start, or from a request's first byte, until the request's head is complete.
@@ -42,7 +44,13 @@ impl Activity {
     pub fn new() -> Arc<Self> {
         let now = Instant::now();
         let state = Mutex::new(State { open_requests: 0, idle_since: now, head_since: Some(now) });
-        Arc::new(Self { must_reset: false.into(), is_http2: false.into(), is_in_a_head: true.into(), state })
+        Arc::new(Self {
+            must_reset: false.into(),
+            is_backed_up: false.into(),
+            is_http2: false.into(),
+            is_in_a_head: true.into(),
+            state,
+        })
     }
 
     pub fn received_bytes(&self) {

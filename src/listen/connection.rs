@@ -30,7 +30,7 @@ const HOLDERS_WHEN_IDLE: usize = 3;
 
 pub(super) type Transport = Rewound<Either<Socket, Box<TlsStream<Socket>>>>;
 
-/// A tower service that a connection can run.
+/// A tower service that a connection can run. It must always be ready, since `poll_ready` is not asked.
 pub trait Service:
     tower::Service<Request<Incoming>, Response = Response<Self::Body>, Error = Infallible, Future: Send>
     + Clone
@@ -91,8 +91,9 @@ pub(super) async fn run_to_its_end<C: Future>(
     begin_to_close(connection.as_mut());
     // Requests, response bodies and unsent chunks each hold the activity, and so keep the connection open.
     // An HTTP/2 stream's last chunk has no task left to time it out.
-    let is_in_use =
+    let is_held =
         || Arc::strong_count(activity) > HOLDERS_WHEN_IDLE && !activity.is_http2_and_idle_for(limits.stall_timeout);
+    let is_in_use = || is_held() || activity.is_backed_up.load(Ordering::Relaxed);
     // Boxed, since only the end needs a timer.
     while Box::pin(timeout(GOAWAY_PATIENCE, connection.as_mut())).await.is_err() && is_in_use() {}
 }

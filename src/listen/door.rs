@@ -32,9 +32,8 @@ impl Door {
             let _ = setrlimit(Resource::Nofile, limit);
         }
         let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
-        let room = usize::try_from(descriptors - (descriptors - descriptors / 5 * 2).min(MOST_SET_ASIDE))
-            .unwrap_or(usize::MAX)
-            .max(1);
+        let set_aside = (descriptors - descriptors / 5 * 2).min(MOST_SET_ASIDE);
+        let room = usize::try_from(descriptors - set_aside).unwrap_or(usize::MAX).max(1);
         if room < limits.connections {
             static WARNED: Once = Once::new();
             WARNED

@@ -7,7 +7,6 @@ use futures_util::TryFutureExt;
 use http::{Request, Response, Version};
 use hyper::server::conn::http1::{Builder, UpgradeableConnection};
 use hyper_util::rt::TokioIo;
-use tower::ServiceExt;
 
 use super::Incoming;
 use super::activity::Activity;
@@ -27,7 +26,7 @@ pub(super) async fn serve(
     let service = hyper::service::service_fn(move |request: Request<_>| {
         let (open, ends_by_closing) = (activity.open_request(), request.version() == Version::HTTP_10);
         let hold = move |response: Response<_>| response.map(|body| HeldBody { body, open, ends_by_closing });
-        service.clone().oneshot(request.map(Incoming::Http1)).map_ok(hold)
+        service.clone().call(request.map(Incoming::Http1)).map_ok(hold)
     });
     let mut builder = Builder::new();
     builder.header_read_timeout(None).max_buf_size(LEAST_BUFFER.max(limits.longest_head_to_read() as usize));

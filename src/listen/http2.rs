@@ -1,7 +1,7 @@
 //! A client's HTTP/2 connection, with a task for each stream.
 
 use std::future::poll_fn;
-use std::pin::Pin;
+use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::{Duration, SystemTime};
@@ -11,7 +11,6 @@ use h2::server::{Builder, SendResponse};
 use http::header::{CONNECTION, CONTENT_LENGTH, DATE};
 use http::{HeaderMap, HeaderValue, Method, Response};
 use http_body::Body;
-use tower::ServiceExt;
 
 use super::Incoming;
 use super::activity::{Activity, Chunk, OpenRequest};
@@ -69,7 +68,7 @@ impl<S: Service> Future for Connection<'_, S> {
             let (open, is_head) = (self.activity.open_request(), request.method() == Method::HEAD);
             let length = request.headers().get(CONTENT_LENGTH).and_then(|length| length.to_str().ok()?.parse().ok());
             let request = request.map(|stream| Incoming::Http2(Inflow::new(stream, length)));
-            let answer = Box::pin(S::clone(&self.service).oneshot(request));
+            let answer = self.service.call(request);
             tokio::spawn(answer_stream(answer, reply, open, is_head, self.stall_timeout));
         }
         Poll::Ready(())
@@ -78,19 +77,21 @@ impl<S: Service> Future for Connection<'_, S> {
 
 /// Ending early drops the answer or its body, which resets the stream and gives up its place on the worker.
 async fn answer_stream<B: Body<Data = bytes::Bytes, Error: Into<BoxError>> + Unpin, E>(
-    mut answer: impl Future<Output = Result<Response<B>, E>> + Unpin,
+    answer: impl Future<Output = Result<Response<B>, E>>,
     mut reply: SendResponse<Chunk>,
     open: OpenRequest,
     is_head: bool,
     stall_timeout: Duration,
 ) -> Option<()> {
     let (mut outflow, mut body) = {
-        let answered = poll_fn(|cx| match Pin::new(&mut answer).poll(cx) {
-            Poll::Pending => reply.poll_reset(cx).map(|_| None),
-            answered => answered.map(Result::ok),
+        let mut answer = pin!(answer);
+        // The reset is looked for first, since one poll of the answer may send the whole request to a worker.
+        let answered = poll_fn(|cx| match reply.poll_reset(cx) {
+            Poll::Pending => answer.as_mut().poll(cx).map(Result::ok),
+            Poll::Ready(_) => Poll::Ready(None),
         });
         let (mut head, body) = answered.await?.into_parts();
-        drop(answer);
+
         complete(&mut head.headers, body.size_hint().exact());
         let is_empty = is_head || body.is_end_stream();
         let sent = reply.send_response(Response::from_parts(head, ()), is_empty);

@@ -38,6 +38,11 @@ impl<T: AsyncRead + Unpin> AsyncRead for Rewound<T> {
         let count = self.unread.len().min(buffer.remaining());
         buffer.put_slice(&self.start[self.unread.start..][..count]);
         self.unread.start += count;
+        // In the same read, or hyper would double its buffer for the rest. After a failure, the next finds the end.
+        let may_be_a_whole_head = self.start[..self.unread.end].ends_with(b"\n");
+        if buffer.remaining() > 0 && !may_be_a_whole_head {
+            let _ = Pin::new(&mut self.io).poll_read(cx, buffer);
+        }
         Poll::Ready(Ok(()))
     }
 }

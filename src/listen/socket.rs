@@ -74,6 +74,7 @@ impl Socket {
     }
 
     fn unless_stalled(&mut self, cx: &mut Context<'_>, written: Poll<io::Result<usize>>) -> Poll<io::Result<usize>> {
+        self.activity.is_backed_up.store(written.is_pending(), Ordering::Relaxed);
         if written.is_ready() {
             self.stall.note_progress();
             return written;

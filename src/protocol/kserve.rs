@@ -6,10 +6,10 @@ use http::{HeaderMap, Method};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use prost::Message;
 
+use super::change::{Change, Memory};
 use super::decoded;
 use super::json::{self, Cursor, Stop};
 use super::scan::{Facts, LONGEST_NAME, Parameter, Schema};
-use super::shared::{Change, Memory};
 
 const SERVICE: &str = "/inference.GRPCInferenceService/";
 
@@ -193,12 +193,12 @@ pub fn read_admin(Admin { verb, name }: Admin, is_grpc: bool, body: &[u8]) -> (O
 
 /// The path and the body of the request that unregisters a region.
 pub fn unregistering(memory: Memory, region: &str, is_grpc: bool) -> (String, Vec<u8>) {
+    let (method, kind) = match memory {
+        Memory::System => ("SystemSharedMemoryUnregister", "systemsharedmemory"),
+        Memory::Cuda => ("CudaSharedMemoryUnregister", "cudasharedmemory"),
+    };
     if is_grpc {
-        return (
-            format!("{SERVICE}{memory:?}SharedMemoryUnregister"),
-            Names { first: vec![region.into()] }.encode_to_vec(),
-        );
+        return (format!("{SERVICE}{method}"), Names { first: vec![region.into()] }.encode_to_vec());
     }
-    let (kind, name) = (format!("{memory:?}").to_lowercase(), utf8_percent_encode(region, NON_ALPHANUMERIC));
-    (format!("/v2/{kind}sharedmemory/region/{name}/unregister"), Vec::new())
+    (format!("/v2/{kind}/region/{}/unregister", utf8_percent_encode(region, NON_ALPHANUMERIC)), Vec::new())
 }

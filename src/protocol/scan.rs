@@ -206,14 +206,15 @@ impl Scanner {
             self.allowance -= allowed.len();
             let is_malformed = self.walker.feed(allowed, &mut self.reader).is_err();
 
-            conclusion = match allowed.len() < plain.len() {
-                _ if is_malformed || self.reader.has_its_name() || self.walker.is_exhausted() => {
-                    Some(Knowledge::Complete)
-                }
-                // Inflating gigabytes of tensors would stall every other request.
-                true if self.reader.has_reached_raw_tensors => Some(Knowledge::Complete),
-                true => Some(Knowledge::Unobtainable),
-                false => None,
+            let is_over_the_limit = allowed.len() < plain.len();
+            // Inflating gigabytes of tensors would stall every other request.
+            let skips_tensors = is_over_the_limit && self.reader.has_reached_raw_tensors;
+            conclusion = if self.walker.is_exhausted() {
+                Some(Knowledge::Unobtainable)
+            } else if is_malformed || self.reader.has_its_name() || skips_tensors {
+                Some(Knowledge::Complete)
+            } else {
+                is_over_the_limit.then_some(Knowledge::Unobtainable)
             };
             if conclusion.is_some() { Break(()) } else { Continue(()) }
         });

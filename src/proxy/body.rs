@@ -5,18 +5,18 @@ use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
 use h2::Reason;
-use http::{HeaderMap, Response, StatusCode};
+use http::{HeaderMap, Method, Response, StatusCode};
 use http_body::{Body, Frame, SizeHint};
 use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{BodyExt, Full};
 
+use super::exchange::Exchange;
 use super::reply;
-use crate::dispatch::{Alarm, Lease};
+use crate::dispatch::{Alarm, Kind, Lease};
 use crate::failure::{BoxError, Code, Failure, GrpcStatus, describe};
 use crate::protocol::grpc;
 use crate::schedule::Outcome;
-use crate::stall::ClientWait;
-use crate::upstream::ResponseBody;
+use crate::upstream::{ClientWait, ResponseBody};
 
 pub enum ProxyBody {
     /// Also what a worker's body becomes at its end, which gives up the lease before the last bytes leave.
@@ -46,7 +46,8 @@ impl ProxyBody {
         Self::own(Full::new(text.into()))
     }
 
-    pub(super) fn relay(response: Response<ResponseBody>, mut lease: Lease, is_grpc: bool) -> Response<Self> {
+    pub(super) fn relay(response: Response<ResponseBody>, mut lease: Lease, exchange: &Exchange) -> Response<Self> {
+        let is_grpc = exchange.kind == Kind::Grpc;
         let ends_with_status = is_grpc && grpc::has_content_type(response.headers());
         let outcome = match outcome_of_http(response.status()) {
             // A gRPC call succeeds only by its status.
@@ -61,7 +62,9 @@ impl ProxyBody {
             let (may_blame_later, client_wait) =
                 (!body.came_before_the_uploads_end(), lease.generation().client_waits.join());
             let mut relay = Relay { body, lease, ends_with_status, outcome, may_blame_later, client_wait };
-            if relay.body.is_end_stream() { relay.end() } else { Self::Worker(Box::new(relay)) }
+            // Nobody reads the body of an answer to HEAD, so its end would never be seen.
+            let has_ended = relay.body.is_end_stream() || exchange.head.method == Method::HEAD;
+            if has_ended { relay.end() } else { Self::Worker(Box::new(relay)) }
         })
     }
 }

@@ -11,10 +11,11 @@ use http::{Response, Version};
 use super::deadline::Deadline;
 use super::exchange::Exchange;
 use super::guard::Guard;
-use super::{Proxy, refusal};
+use super::reading::Intent;
+use super::{Proxy, affinity, locality, refusal};
 use crate::dispatch::{Alarm, Kind, Lease, PlaceInQueue, Posting};
 use crate::failure::{Code, Failure};
-use crate::fleet::Upstream;
+use crate::fleet::{Routing, Upstream};
 use crate::schedule::{self, Demand, Outcome, Prefix, Reason, Tie};
 use crate::upstream::{Obstacle, Outgoing, ResponseBody, SendError};
 
@@ -32,8 +33,8 @@ pub(super) struct Delivery<'a> {
     pub deadline: Deadline,
     pub guard: Option<Arc<Guard>>,
     /// For a prompt, so that the next like it can follow.
-    pub prefix: Option<Prefix>,
-    pub follows_a_region: bool,
+    prefix: Option<Prefix>,
+    follows_a_region: bool,
     tries_left: usize,
 }
 
@@ -57,6 +58,19 @@ impl<'a> Delivery<'a> {
             follows_a_region: false,
             tries_left,
         }
+    }
+
+    /// Works out which workers may take the request.
+    pub fn place(&mut self, intent: Intent, routing: &Routing, exchange: &Exchange) -> Result<(), Failure> {
+        let (headers, inventory) = (&exchange.head.headers, &self.proxy.fleet.gpus.inventory);
+        let named = affinity::demand(headers, &routing.settings.affinity, inventory, &[self.upstream])?;
+        let locality = locality::of(&intent, named, headers, self.upstream, inventory)?;
+        (self.wanted.demand, self.wanted.tie) = (locality.demand, locality.tie);
+        self.follows_a_region = locality.follows_a_region;
+        if let Intent::Prompt(prefix) = intent {
+            self.prefix = Some(prefix);
+        }
+        Ok(())
     }
 
     /// Gives the response with its worker's lease. The exchange's record says which worker was tried last.
@@ -92,8 +106,12 @@ impl<'a> Delivery<'a> {
         let (worker, reason) = (lease.posting(), self.reason_for(lease));
         exchange.record.placed_on(worker, reason);
         exchange.placement = Some((worker.device_header.clone(), reason));
-        self.guard.iter().for_each(|guard| *guard.worker.lock() = Some(worker.clone()));
-        self.prefix.iter().for_each(|prefix| self.upstream.dispatcher.note_prefix(prefix, worker.number));
+        if let Some(guard) = &self.guard {
+            *guard.worker.lock() = Some(worker.clone());
+        }
+        if let Some(prefix) = &self.prefix {
+            self.upstream.dispatcher.note_prefix(prefix, worker.number);
+        }
         self.deadline.pass_on(&mut exchange.head.headers);
         // A gRPC stream is open for as long as its client likes, and holds up no server's only thread.
         if exchange.kind != Kind::Grpc {

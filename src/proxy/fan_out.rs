@@ -1,13 +1,11 @@
 //! Requests that are answered from several workers, or sent to several.
 
 use std::pin::pin;
-use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::join_all;
 use http::{HeaderValue, Response, StatusCode, request};
 use http_body_util::{BodyExt, Full};
-use tokio::sync::OwnedMutexGuard;
 
 use super::body::ProxyBody;
 use super::delivery::Delivery;
@@ -16,9 +14,9 @@ use super::{headers, reply};
 use crate::device::{DeviceId, DeviceSet, GpuName, join_ids};
 use crate::failure::{Code, Failure};
 use crate::fleet::Upstream;
-use crate::protocol::shared::Change;
+use crate::protocol::change::Change;
 use crate::protocol::{kserve, openai};
-use crate::replicas::{Answer, Call, Entry, QUICK_CALL, Replicas, already_registered};
+use crate::replicas::{Answer, Call, Entry, QUICK_CALL, already_registered, apply_to_all};
 use crate::schedule::{Demand, Reason};
 
 /// An upstream that is slower is listed by its `match.models` alone.
@@ -70,9 +68,8 @@ impl FanOut<'_, '_> {
             Change::RegisterCuda(name, device_id) => Some(self.device_of(name, *device_id, named)?),
             _ => None,
         };
-        if let Some((_, name)) = change
-            .region()
-            .filter(|(_, name)| self.family.iter().any(|upstream| upstream.replicas.cuda_region(name).is_some()))
+        if let Some((_, name)) = change.region()
+            && self.family.iter().any(|upstream| upstream.replicas.cuda_region(name).is_some())
         {
             return Err(already_registered(name));
         }
@@ -84,17 +81,12 @@ impl FanOut<'_, '_> {
             self.wait_for_a_worker(device).await?;
         }
         let all: Vec<_> = self.family.iter().map(|upstream| upstream.replicas.clone()).collect();
-        let thread = self.delivery.thread;
-        let applying = async {
-            let turn = all.first()?.turn(&entry.change).await;
-            // Once begun it has a task of its own, since a client that leaves must not leave the workers unlike each other.
-            tokio::spawn(apply_to_all(all, turn, entry, thread)).await.ok()
-        };
+        let applying = apply_to_all(all, entry, self.delivery.thread);
         let applied = self.delivery.deadline.limit(pin!(applying)).await;
         let applied = applied.ok_or_else(|| {
             self.delivery.deadline.failure("before the workers were done; if they had begun, they go on")
         })?;
-        let mut response = respond(applied.unwrap_or_else(|| Err(unreached()))?)?;
+        let mut response = respond(applied?)?;
         if let Some(slot) = device {
             let id = self.delivery.proxy.fleet.gpus.inventory.devices()[slot].id;
             headers::add_placement(response.headers_mut(), id.to_string().try_into().ok(), Reason::Region);
@@ -187,34 +179,4 @@ impl FanOut<'_, '_> {
             ProxyBody::text(merged.to_string()),
         ))
     }
-}
-
-/// Only the first upstream must have a worker now. The others' workers catch up as they start.
-async fn apply_to_all(
-    all: Vec<Arc<Replicas>>,
-    first_turn: OwnedMutexGuard<()>,
-    entry: Arc<Entry>,
-    thread: usize,
-) -> Result<Answer, Failure> {
-    let (mut first_turn, mut answer) = (Some(first_turn), None);
-    for (position, replicas) in all.iter().enumerate() {
-        let turn = if let Some(turn) = first_turn.take() { turn } else { replicas.turn(&entry.change).await };
-        match replicas.apply(turn, &entry, thread, position > 0).await {
-            Ok(None) => {}
-            Ok(Some(accepted)) if accepted.objection().is_none() => answer = answer.or(Some(accepted)),
-            refused => {
-                if let Some(undoing) = entry.undoing() {
-                    for earlier in &all[..position] {
-                        let _ = earlier.apply(earlier.turn(&undoing.change).await, &undoing, thread, true).await;
-                    }
-                }
-                return refused?.ok_or_else(unreached);
-            }
-        }
-    }
-    answer.ok_or_else(unreached)
-}
-
-fn unreached() -> Failure {
-    Code::WorkerFailed.because("no worker could be reached; try again")
 }

@@ -82,7 +82,7 @@ pub(super) fn prepare_request(
         headers.append(FORWARDED_FOR, peer.clone());
     }
     headers.append(VIA, via);
-    if survey.has_route {
+    if survey.is_forwarded {
         join(headers, FORWARDED_FOR, ", ");
         join(headers, VIA, ", ");
     }
@@ -127,7 +127,7 @@ pub(super) fn add_placement(headers: &mut HeaderMap, device: Option<HeaderValue>
     }
 }
 
-/// hyper undoes only chunking, so stripping the header would mislabel any other coding.
+/// Only chunking is undone, so stripping the header would mislabel any other coding.
 fn has_other_coding(headers: &HeaderMap) -> bool {
     tokens(headers, &TRANSFER_ENCODING).any(|coding| !coding.eq_ignore_ascii_case(b"chunked"))
 }

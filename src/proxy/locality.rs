@@ -99,6 +99,8 @@ impl<'a> SequenceStart<'a> {
 
 impl Drop for SequenceStart<'_> {
     fn drop(&mut self) {
-        self.0.iter().for_each(|(key, dispatcher)| dispatcher.undo_start(*key));
+        if let Some((key, dispatcher)) = self.0 {
+            dispatcher.undo_start(key);
+        }
     }
 }

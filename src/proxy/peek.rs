@@ -232,8 +232,10 @@ impl Peek {
                 self.joined.extend_from_slice(&std::mem::take(&mut self.first));
                 self.joined.extend_from_slice(&chunk);
             }
-            trailers => {
-                trailers.and_then(Result::err).into_iter().for_each(|trailers| self.body.put_back(trailers));
+            end => {
+                if let Some(Err(trailers)) = end {
+                    self.body.put_back(trailers);
+                }
                 self.has_ended = true;
                 return Ok(false);
             }

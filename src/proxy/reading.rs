@@ -6,10 +6,10 @@ use http::{Method, request};
 use super::peek::{Peek, too_much_to_inspect};
 use crate::config::Api;
 use crate::failure::Failure;
+use crate::protocol::change::Change;
 use crate::protocol::inflate::Encoding;
 use crate::protocol::kserve::{self, Meaning, Route};
 use crate::protocol::scan::{Facts, Schema};
-use crate::protocol::shared::Change;
 use crate::protocol::{grpc, openai, tfserving};
 use crate::replicas::Call;
 use crate::schedule::Prefix;
@@ -185,9 +185,10 @@ impl Reader<'_> {
                 );
                 return Ok(Reading { model, intent: prefix.map_or(Intent::Plain, Intent::Prompt) });
             }
-            if std::mem::replace(&mut most, limit) == limit {
+            if most == limit {
                 return Err(too_much_to_inspect(limit));
             }
+            most = limit;
         }
     }
 

@@ -30,7 +30,6 @@ pub(super) struct Record {
     shard: Option<Shard>,
     ending: Ending,
     waiting_since: Option<Instant>,
-    has_had_a_worker: bool,
     /// Only if the request is to be logged or traced.
     report: Option<Box<Report>>,
 }
@@ -52,7 +51,6 @@ impl Record {
                 duration,
             },
             waiting_since: None,
-            has_had_a_worker: false,
             report: None,
         }
     }
@@ -77,7 +75,7 @@ impl Record {
     }
 
     pub fn placed_on(&mut self, worker: &Posting, reason: Reason) {
-        self.ending.retries += u32::from(std::mem::replace(&mut self.has_had_a_worker, true));
+        self.ending.retries += u32::from(self.ending.reason.is_some());
         (self.shard, self.ending.reason) = (Some(worker.meter.shard(self.thread).clone()), Some(reason));
         if let Some(report) = &mut self.report {
             report.worker = Some((worker.number, worker.meter.gpu.clone()));
@@ -102,7 +100,10 @@ impl Record {
     /// False if the status is yet to come. A call that ends without one has failed.
     fn read_grpc_status(&mut self, headers: &HeaderMap, is_the_end: bool) -> bool {
         let code = grpc::status_of(headers).map(grpc::http_status_for).or(is_the_end.then_some(NO_STATUS));
-        code.inspect(|code| self.ending.code = *code).inspect(|_| self.read_error(headers)).is_some()
+        let Some(code) = code else { return false };
+        self.ending.code = code;
+        self.read_error(headers);
+        true
     }
 
     fn read_error(&mut self, headers: &HeaderMap) {
@@ -118,7 +119,9 @@ impl Drop for Record {
     fn drop(&mut self) {
         self.has_waited();
         self.ending.duration = self.arrived.elapsed();
-        self.shard.iter().for_each(|shard| shard.lock().count(&self.ending));
+        if let Some(shard) = &self.shard {
+            shard.lock().count(&self.ending);
+        }
         if let Some(report) = self.report.take() {
             report.make(&self.ending);
         }

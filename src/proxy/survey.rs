@@ -14,7 +14,7 @@ pub(super) struct Survey {
     pub has_expect: bool,
     pub has_cookie: bool,
     /// It has come through another proxy.
-    pub has_route: bool,
+    pub is_forwarded: bool,
     /// Any that only gpulb may put in a response.
     pub has_own_header: bool,
     pub has_trailer: bool,
@@ -31,7 +31,7 @@ impl Survey {
                 "expect" => survey.has_expect = true,
                 "cookie" => survey.has_cookie = true,
                 "trailer" => survey.has_trailer = true,
-                "via" | "x-forwarded-for" => survey.has_route = true,
+                "via" | "x-forwarded-for" => survey.is_forwarded = true,
                 "x-gpu-device" | "x-gpulb-error" => survey.has_own_header = true,
                 _ => survey.has_hop_by_hop |= is_hop_by_hop(name),
             }

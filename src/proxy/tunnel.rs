@@ -18,7 +18,7 @@ pub(super) fn requested(head: &mut request::Parts, survey: &Survey) -> Option<On
         && head.version == Version::HTTP_11
         && has_token(&head.headers, &UPGRADE, "websocket")
         && has_token(&head.headers, &CONNECTION, "upgrade");
-    asks.then(|| head.extensions.remove())?
+    if asks { head.extensions.remove() } else { None }
 }
 
 /// Joins both halves after the worker's 101. The tunnel holds the lease.

@@ -10,9 +10,9 @@ use http_body_util::{BodyExt, Limited};
 
 use crate::dispatch::{Kind, Posting};
 use crate::failure::GrpcStatus;
+use crate::protocol::change::Memory;
 use crate::protocol::grpc::{self, PREFIX_BYTES};
 use crate::protocol::kserve;
-use crate::protocol::shared::Memory;
 use crate::upstream::{Outgoing, RequestBody, SendError};
 
 const LONGEST_ANSWER: usize = 16 << 20;

@@ -5,7 +5,7 @@ use std::sync::atomic::AtomicU32;
 
 use super::Call;
 use crate::failure::{Code, Failure};
-use crate::protocol::shared::Change;
+use crate::protocol::change::Change;
 
 const MOST_ENTRIES: usize = 16_384;
 const MOST_BYTES: usize = 256 << 20;

@@ -6,7 +6,7 @@ use std::sync::{Arc, Weak};
 use super::journal::{Entry, Journal};
 use crate::device::DeviceSet;
 use crate::dispatch::{Generation, Posting};
-use crate::protocol::shared::{Change, Memory};
+use crate::protocol::change::{Change, Memory};
 
 #[derive(Clone, Copy)]
 pub struct CudaRegion {
@@ -98,7 +98,9 @@ impl Ledger {
     }
 
     pub fn note_lack(&mut self, generation: &Arc<Generation>, entry: &Arc<Entry>) {
-        self.member(generation).into_iter().for_each(|member| member.lacks.push(Arc::downgrade(entry)));
+        if let Some(member) = self.member(generation) {
+            member.lacks.push(Arc::downgrade(entry));
+        }
     }
 
     /// `None` unless some workers lack one of these regions, and others have them all.
@@ -114,10 +116,9 @@ impl Ledger {
     }
 
     pub fn tick_off(&mut self, generation: &Arc<Generation>, entry: &Arc<Entry>) {
-        self.member(generation)
-            .and_then(|member| member.backlog.as_mut())
-            .into_iter()
-            .for_each(|backlog| backlog.remove(entry));
+        if let Some(Member { backlog: Some(backlog), .. }) = self.member(generation) {
+            backlog.remove(entry);
+        }
     }
 
     fn member(&mut self, generation: &Arc<Generation>) -> Option<&mut Member> {

@@ -73,7 +73,9 @@ impl ForeignLoad {
         let (shortest, longest) = self.period.bounds();
         // A new value means that its window ended since the last poll.
         let lag = if changed { since_last.min(longest) } else { longest };
-        let (least_own, most_own) = self.own.share_bounds(now, lag, shortest, longest);
+        // Nobody uses an idle GPU, whatever our share was.
+        let (least_own, most_own) =
+            if percent == 0 { (0.0, 0.0) } else { self.own.share_bounds(now, lag, shortest, longest) };
 
         let utilization = f64::from(percent.min(100)) / 100.0;
         let foreign_given =

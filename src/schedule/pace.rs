@@ -207,7 +207,7 @@ impl Pace {
             self.unit_seconds = self.level.value.exp() * self.skew.value;
 
             // Where some workers differ, it takes less evidence that another does.
-            let odd: f64 = self.workers.iter().map(|worker| worker.belief.is_odd()).sum();
+            let odd: f64 = self.workers.iter().map(|worker| worker.belief.chance_of_being_odd()).sum();
             self.prior = Prior::new(self.usual, odd / (self.workers.len() + 1) as f64);
             self.workers.iter_mut().for_each(|worker| worker.belief.doubt(1.0 - kept, &self.prior));
         }

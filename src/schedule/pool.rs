@@ -39,14 +39,13 @@ impl Choice {
 
 /// The workers of one upstream, with what has been learned of them.
 pub(super) struct Pool {
-    policy: Policy,
+    pub policy: Policy,
     pub workers: Vec<Worker>,
     pace: Pace,
     pub suspicion: Suspicion,
-    pub convicts: Vec<usize>,
     grants_made: u64,
-    in_flight: usize,
-    ready_workers: usize,
+    pub in_flight: usize,
+    workers_up: usize,
     /// Near 1 while workers are loaded to the point where more requests only queue.
     pressure: f64,
     /// How far differences between workers are acted on. Set at each refresh, so that all costs agree on it.
@@ -65,10 +64,9 @@ impl Pool {
             workers: Vec::new(),
             pace: Pace::new(now, policy.balance == Balance::Gpu),
             suspicion: Suspicion::new(seed),
-            convicts: Vec::new(),
             grants_made: 0,
             in_flight: 0,
-            ready_workers: 0,
+            workers_up: 0,
             pressure: 0.0,
             trust: 1.0,
             arrivals_per_second: 0.0,
@@ -115,10 +113,6 @@ impl Pool {
         self.pace.seconds(worker, 0) / self.pace.typical_seconds()
     }
 
-    pub fn in_flight(&self, worker: usize) -> usize {
-        self.workers[worker].in_flight
-    }
-
     pub fn has_room(&self) -> bool {
         self.workers.iter().any(|worker| {
             matches!(worker.presence, Presence::Ready | Presence::Draining { .. }) && !self.is_full(worker)
@@ -129,9 +123,9 @@ impl Pool {
         let was_up = self.workers[worker].is_up();
         self.workers[worker].presence = presence;
         if self.workers[worker].is_up() != was_up {
-            self.ready_workers = self.workers.iter().filter(|worker| worker.is_up()).count();
+            self.workers_up = self.workers.iter().filter(|worker| worker.is_up()).count();
             self.pace.forget(worker);
-            self.suspicion.forget(worker, self.ready_workers);
+            self.suspicion.forget(worker, self.workers_up);
         }
     }
 
@@ -185,7 +179,7 @@ impl Pool {
         Grant { worker: number, reason, start }
     }
 
-    pub fn release(&mut self, now: Instant, Grant { worker, start, .. }: Grant, outcome: Outcome) {
+    pub fn release(&mut self, now: Instant, Grant { worker, start, .. }: Grant, outcome: Outcome) -> bool {
         self.workers[worker].end(now);
         self.in_flight -= 1;
         let seconds = now.saturating_duration_since(start.at).max(Duration::from_micros(1)).as_secs_f64();
@@ -195,9 +189,10 @@ impl Pool {
             Outcome::Abandoned => seconds > self.pace.seconds(worker, start.crowd),
             Outcome::Failed | Outcome::Other => false,
         };
-        if self.workers[worker].is_up() && self.suspicion.convicts(now, worker, start.chosen_by, outcome) {
+        let is_convicted =
+            self.workers[worker].is_up() && self.suspicion.convicts(now, worker, start.chosen_by, outcome);
+        if is_convicted {
             self.set_presence(worker, Presence::Awaited);
-            self.convicts.push(worker);
         }
         // Requests pinned to one GPU may be of another size than the rest, which says nothing of the GPU.
         if is_telling && !start.is_pinned && self.wants_a_sample() {
@@ -207,6 +202,7 @@ impl Pool {
             }
         }
         self.reprice(worker);
+        is_convicted
     }
 
     /// Learning costs more than choosing, and at thousands of requests a second a few say as much as all.
@@ -286,7 +282,7 @@ impl Pool {
     /// Near saturation, what matters is that no worker has room to spare while another queues.
     /// Counts ensure that and estimates do not, so the estimates are phased out.
     fn note_pressure(&mut self, chosen: usize) {
-        let workers = self.ready_workers.max(1) as f64;
+        let workers = self.workers_up.max(1) as f64;
         let each = self.in_flight as f64 / workers;
         let pressure = self.pace.saturation(self.workers[chosen].in_flight) * each / (each + HALF_LOADED);
         self.pressure += (pressure - self.pressure) / (self.grants_made as f64).min(PRESSURE_MEMORY * workers);

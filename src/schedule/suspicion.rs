@@ -48,7 +48,7 @@ struct Evidence {
 
 pub(super) struct Suspicion {
     suspects: Vec<Suspect>,
-    ready_workers: usize,
+    workers_up: usize,
     /// The suspect that is to take the next request, whatever the load.
     drawn: Option<usize>,
     draw: fastrand::Rng,
@@ -56,13 +56,13 @@ pub(super) struct Suspicion {
 
 impl Suspicion {
     pub fn new(seed: u64) -> Self {
-        Self { suspects: Vec::new(), ready_workers: 0, drawn: None, draw: fastrand::Rng::with_seed(seed) }
+        Self { suspects: Vec::new(), workers_up: 0, drawn: None, draw: fastrand::Rng::with_seed(seed) }
     }
 
     /// For a worker that went away or came back.
-    pub fn forget(&mut self, worker: usize, ready_workers: usize) {
+    pub fn forget(&mut self, worker: usize, workers_up: usize) {
         self.suspects.retain(|suspect| suspect.worker != worker);
-        self.ready_workers = ready_workers;
+        self.workers_up = workers_up;
         self.acquit_all_if_none_succeeds();
     }
 
@@ -95,9 +95,7 @@ impl Suspicion {
     fn draw_for_next_request(&mut self) {
         self.drawn = match self.suspects.as_slice() {
             [] => None,
-            suspects => {
-                suspects.get(self.draw.usize(..self.ready_workers.max(LEAST_ODDS))).map(|suspect| suspect.worker)
-            }
+            suspects => suspects.get(self.draw.usize(..self.workers_up.max(LEAST_ODDS))).map(|suspect| suspect.worker),
         };
     }
 
@@ -138,7 +136,7 @@ impl Suspicion {
     }
 
     fn acquit_all_if_none_succeeds(&mut self) {
-        if self.suspects.len() >= self.ready_workers {
+        if self.suspects.len() >= self.workers_up {
             self.suspects.clear();
         }
     }

@@ -283,8 +283,7 @@ fn first_convict(
         let grant = bench.granted(demand);
         let (worker, outcome) = (grant.worker, outcome(grant.worker));
         failures[worker] += usize::from(outcome == Outcome::Failed);
-        bench.scheduler.release(bench.now, grant, outcome);
-        bench.scheduler.take_convict().map(|convict| (convict, failures[convict]))
+        bench.scheduler.release(bench.now, grant, outcome).then_some((worker, failures[worker]))
     })
 }
 

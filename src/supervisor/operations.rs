@@ -94,9 +94,9 @@ impl Foreman {
         self.context.fleet.reloads.lock().applied += 1;
         telemetry::configure(&config);
         self.context.fleet.gpus.settings.store(config.nvml.clone().into());
-        let has_changed = self.plan.edit(self.roster.configure(Settings::new(&config, tls), plans));
-        if has_changed || (was_asked_for && self.plan.is_halted()) {
-            self.plan.resume();
+        let has_changed = self.rollout.edit(self.roster.configure(Settings::new(&config, tls), plans));
+        if has_changed || (was_asked_for && self.rollout.is_halted()) {
+            self.rollout.resume();
             self.setback = None;
             for pending in self.pending.iter_mut().filter(|pending| matches!(pending.goal, Goal::Reloaded)) {
                 pending.reporter.tell("a newer edit takes over");
@@ -114,7 +114,7 @@ impl Foreman {
     async fn try_new_probes(&self, plans: &[UpstreamPlan]) -> Result<(), String> {
         let trial = |(plan, upstream): (&UpstreamPlan, Option<u64>)| {
             let mut ready = self
-                .plan
+                .rollout
                 .members()
                 .filter(|(id, member)| Some(id.upstream) == upstream && member.is_ready_as_assigned());
             let (id, probe) = ready.find_map(|(id, member)| {
@@ -150,7 +150,7 @@ impl Foreman {
         let concerned = || {
             let is_named =
                 |place: &Place| named.contains(&place.upstream) && gpus.is_none_or(|gpus| is_on(place, &gpus));
-            self.plan
+            self.rollout
                 .members()
                 .filter(move |(_, member)| is_named(&member.place) && member.wanted().and(member.spec()).is_some())
         };
@@ -165,7 +165,7 @@ impl Foreman {
             _ => {
                 info!("restarting workers, one at a time");
                 let before = ours().map(|(id, _)| (id, self.restarts(id))).collect();
-                ids.into_iter().for_each(|id| self.plan.restart(id));
+                ids.into_iter().for_each(|id| self.rollout.restart(id));
                 return Ok(Goal::Restarted(before));
             }
         };
@@ -216,13 +216,13 @@ impl Foreman {
 
     fn verdict(&self, pending: &Pending) -> Option<Verdict> {
         let gpus = &self.context.fleet.gpus;
-        let on = |devices: DeviceSet| self.plan.members().filter(move |(_, member)| is_on(&member.place, &devices));
+        let on = |devices: DeviceSet| self.rollout.members().filter(move |(_, member)| is_on(&member.place, &devices));
         let fail = |cause: String| Some(Err((Fault::Failed, cause)));
         let is_rolling_back =
-            pending.setback.is_some() && self.plan.members().any(|(_, member)| member.is_on_its_way());
+            pending.setback.is_some() && self.rollout.members().any(|(_, member)| member.is_on_its_way());
         match pending.goal {
             _ if self.phase != Phase::Serving => Some(Err(shutting_down())),
-            Goal::Reloaded | Goal::Restarted(_) if !self.plan.is_settled() || is_rolling_back => None,
+            Goal::Reloaded | Goal::Restarted(_) if !self.rollout.is_settled() || is_rolling_back => None,
             Goal::Reloaded => match pending.setback.as_ref().or(self.setback.as_ref().map(|(_, message)| message)) {
                 Some(setback) => fail(setback.clone()),
                 None => Some(Ok("the config is in effect".to_owned())),
@@ -239,7 +239,7 @@ impl Foreman {
             )),
             Goal::Drained(devices) => Some(Ok(format!("drained {}", self.name(&devices)))),
             Goal::Undrained(devices) => {
-                let expected = || on(devices).filter(|(_, member)| self.plan.expects(member));
+                let expected = || on(devices).filter(|(_, member)| self.rollout.expects(member));
                 let failed = || expected().find(|(_, member)| member.has_failed_as_assigned());
                 if expected().any(|(_, member)| !member.is_ready_as_assigned() && !member.has_failed_as_assigned()) {
                     return None;

@@ -50,9 +50,10 @@ impl Orphans {
             let (killed, immune): (Vec<_>, Vec<_>) =
                 orphans.iter().partition(|orphan| kill_process(orphan.pid, Signal::KILL) != Err(Errno::PERM));
             if killed.is_empty() {
-                return immune.iter().for_each(|orphan| {
-                    tracing::error!("process {} is another user's, and cannot be killed", orphan.pid)
-                });
+                for orphan in immune {
+                    tracing::error!("process {} is another user's, and cannot be killed", orphan.pid);
+                }
+                return;
             }
             tokio::time::sleep(KILL_AGAIN_AFTER).await;
         }

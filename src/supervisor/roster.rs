@@ -20,8 +20,6 @@ use crate::replicas::Replicas;
 use crate::schedule::{Policy, Presence};
 use crate::telemetry::Meters;
 
-pub(super) type Plan = Rollout<Arc<Blueprint>>;
-
 type Likeness<'a> = &'a dyn Fn(&Upstream, &UpstreamPlan) -> bool;
 
 pub(super) struct Roster {
@@ -150,12 +148,12 @@ impl Roster {
         }
     }
 
-    /// Tells every worker what the plan has for it.
-    pub fn follow(&mut self, plan: &Plan, phase: Phase) {
+    /// Tells every worker what the rollout has for it.
+    pub fn follow(&mut self, rollout: &Rollout<Arc<Blueprint>>, phase: Phase) {
         let count = self.hands.len();
-        self.hands.retain(|id, _| plan.get(*id).is_some());
+        self.hands.retain(|id, _| rollout.get(*id).is_some());
         self.must_publish |= self.hands.len() != count;
-        for (id, member) in plan.members() {
+        for (id, member) in rollout.members() {
             let Some(upstream) = self.upstream(id.upstream) else { continue };
             let hand = self.hands.get(&id);
             let last_blueprint = || Some(hand?.orders.borrow().blueprint.clone());
@@ -168,7 +166,7 @@ impl Roster {
                     (_, wish, _) => wish,
                 },
                 blueprint,
-                is_expected: plan.expects(member),
+                is_expected: rollout.expects(member),
                 upstream: upstream.config.name.clone(),
                 drain_timeout: upstream.config.drain_timeout,
             };
@@ -189,7 +187,7 @@ impl Roster {
         self.upstreams.retain(|upstream| self.hands.keys().any(|id| id.upstream == upstream.id));
         for upstream in self.upstreams.iter_mut().filter(|upstream| upstream.is_untried) {
             upstream.is_untried =
-                !plan.members().any(|(id, member)| id.upstream == upstream.id && member.is_ready_as_assigned());
+                !rollout.members().any(|(id, member)| id.upstream == upstream.id && member.is_ready_as_assigned());
             self.must_publish |= !upstream.is_untried;
         }
         if std::mem::take(&mut self.must_publish) {

@@ -90,12 +90,10 @@ impl Run {
             let ports = [probe.grpc.port(), probe.http.port().filter(|_| probe.has_http && probe.http != probe.grpc)];
             let taken = tokio::task::spawn_blocking(move || {
                 let is_taken = |port: &u16| ports::has_a_stranger(*port, keeper);
-                ports
-                    .into_iter()
-                    .flatten()
-                    .filter(is_taken)
-                    .inspect(|_| std::thread::sleep(SECOND_LOOK_AFTER))
-                    .find(is_taken)
+                ports.into_iter().flatten().filter(is_taken).find(|port| {
+                    std::thread::sleep(SECOND_LOOK_AFTER);
+                    is_taken(port)
+                })
             });
             taken.await.ok().flatten().map_or(Ok(()), |port| Err(Miss::PortTaken(port)))
         }

@@ -33,10 +33,11 @@ impl Vigil {
         let family = run.keeper().map(processes::descendants).unwrap_or_default();
         let cpu_time = family.iter().map(|member| member.cpu_time).sum();
         let uses_cpu = self.cpu_time.replace(cpu_time).is_some_and(|before| cpu_time >= before + COMPUTING);
+        let is_held_up = run.generation.client_waits.any();
         let signs = Signs {
             was_heard: run.generation.take_heard(),
-            has_requests: load.has_requests,
-            is_occupied: uses_cpu || load.is_gpu_busy || run.generation.client_waits.any(),
+            has_requests: load.has_requests || is_held_up,
+            is_occupied: uses_cpu || load.is_gpu_busy || is_held_up,
             is_suspended: family.iter().any(|member| member.is_suspended),
         };
         self.silence.judge(now, signs, load.longest_request)

@@ -162,21 +162,26 @@ impl Task {
         match happening {
             Happening::Orders(orders) => self.on_orders(orders),
             Happening::Report(report) => self.on_report(report).await,
+            // A drain has no unhealthy state to come back from.
+            Happening::Alarm(Alarm::Unreachable) if self.life.state() == State::Draining => self.pause(),
             Happening::Alarm(Alarm::Unreachable) => self.on_unreachable(),
             Happening::Alarm(Alarm::Failing) => self.apply(Event::Failing),
             Happening::Alarm(Alarm::Behind) => {
                 (self.is_behind, self.probing) = (true, None);
                 self.publish();
             }
-            Happening::Alarm(Alarm::Broke) => {
-                (self.paused_until, self.probing) = (Some(Instant::now() + LONGEST_PAUSE), None);
-            }
+            Happening::Alarm(Alarm::Broke) => self.pause(),
             Happening::Probed(result) => self.on_probe(result),
             Happening::Time => self.on_time(Instant::now()),
         }
         if self.probing.is_none() {
             self.schedule_probe();
         }
+    }
+
+    /// Until its next probe passes. The request that raised the alarm has already taken it out.
+    fn pause(&mut self) {
+        (self.paused_until, self.probing) = (Some(Instant::now() + LONGEST_PAUSE), None);
     }
 
     fn on_orders(&mut self, orders: Orders) {
@@ -212,7 +217,9 @@ impl Task {
     }
 
     fn on_time(&mut self, now: Instant) {
+        // During a pause, a sequence's last request may be waiting for it.
         if self.life.state() == State::Draining
+            && self.paused_until.is_none()
             && self.in_flight() == 0
             && !self.dispatcher.has_open_sequences(self.worker.plan.number)
         {

@@ -73,6 +73,9 @@ impl Dialer {
         }
         if open.len() == open.capacity() {
             open.retain(Open::is_open);
+            // Or a list that stays nearly full would be swept at every push.
+            let count = open.len();
+            open.reserve(count);
         }
         open.push(connection);
     }

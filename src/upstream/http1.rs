@@ -1,7 +1,7 @@
 //! A pool of HTTP/1.1 connections, which each request drives from its own task.
 //!
 //! hyper's client gives each connection a task, and passes the request, the response and every chunk
-//! through channels. That was a quarter of gpulb's own work. httparse reads here what it reads there.
+//! through channels. That was a quarter of gpulb's own work. Both parse with httparse.
 
 mod decode;
 mod download;
@@ -58,7 +58,10 @@ impl Pool {
     }
 
     pub fn retain(&self, keep: impl Fn(Instant) -> bool) {
-        self.0.lock().retain(|idle| keep(idle.since) && idle.socket.is_quiet());
+        let unwanted: Vec<_> =
+            self.0.lock().extract_if(.., |idle| !keep(idle.since) || !idle.socket.is_quiet()).collect();
+        // Closed only now, so that no request waits for the lock meanwhile.
+        drop(unwanted);
     }
 
     /// The most recently used.

@@ -1,5 +1,7 @@
 //! A pool of HTTP/2 connections.
 
+mod spare;
+
 use std::future::poll_fn;
 use std::pin::Pin;
 use std::sync::Arc;
@@ -16,6 +18,7 @@ use http_body::Body;
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
+use self::spare::SpareHeaders;
 use super::dial::Dialer;
 use super::response::{BackgroundUpload, Polled};
 use super::{Obstacle, Outgoing, RequestBody, ResponseBody, SendError, connect};
@@ -81,7 +84,9 @@ impl Pool {
             None => Box::pin(self.dial(dialer, address)).await.map_err(SendError::Unsent)?,
         };
         let Outgoing { head, body, host } = request;
-        let (mut reply, mut outflow) = open_stream(sender, head, host.unwrap_or(address.host()), body.is_end_stream())?;
+        let spare = SpareHeaders::of(&head.headers);
+        let (mut reply, mut outflow) = open_stream(sender, head, host.unwrap_or(address.host()), body.is_end_stream())
+            .inspect_err(|_| head.headers = spare.restore())?;
         body.start_recording();
         let answer = poll_fn(|cx| {
             if let Poll::Ready(Err(failure)) = poll_upload(cx, &mut outflow, body) {
@@ -89,7 +94,7 @@ impl Pool {
             }
             Pin::new(&mut reply).poll(cx).map(Ok)
         });
-        let response = match answer.await? {
+        let response = match answer.await?.inspect_err(|_| head.headers = spare.restore()) {
             Ok(response) => response,
             Err(error) if was_never_processed(&error) && body.rewind() => return Err(declined(error)),
             Err(error) => return Err(SendError::Failed(describe(&error))),
@@ -186,10 +191,10 @@ fn declined(error: h2::Error) -> SendError {
     SendError::Unsent(Obstacle::Declined(describe(&error)))
 }
 
-/// h2 takes a head for good, and the worker may yet decline the stream, so it gets a copy.
+/// Takes the headers out of `head`.
 fn open_stream(
     mut sender: SendRequest<Bytes>,
-    head: &request::Parts,
+    head: &mut request::Parts,
     host: &Authority,
     is_empty: bool,
 ) -> Result<(ResponseFuture, Outflow<Bytes>), SendError> {
@@ -198,7 +203,7 @@ fn open_stream(
     let mut request = Request::new(());
     (*request.method_mut(), *request.version_mut()) = (head.method.clone(), Version::HTTP_2);
     *request.uri_mut() = uri.map_err(|error| SendError::Failed(describe(&error)))?;
-    *request.headers_mut() = head.headers.clone();
+    *request.headers_mut() = std::mem::take(&mut head.headers);
     request.headers_mut().remove(HOST);
     let (reply, stream) = sender.send_request(request, is_empty).map_err(declined)?;
     Ok((reply, Outflow::new(stream, is_empty)))

@@ -3,19 +3,18 @@
 use std::collections::VecDeque;
 use std::future::poll_fn;
 use std::pin::Pin;
-
 use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
 use http_body::{Body, Frame, SizeHint};
 use http_body_util::combinators::UnsyncBoxBody;
 
+use super::ClientWait;
 use super::intake::Intake;
 use crate::budget::Share;
 use crate::config::Limits;
 use crate::failure::Failure;
 use crate::listen::Incoming;
-use crate::stall::ClientWait;
 
 /// An HTTP/2 worker may refuse a stream after part of the body has left. This much is always kept
 /// for another worker; a bigger body gives up the second try, not the request.

@@ -36,7 +36,7 @@ impl BackgroundUpload {
         }
     }
 
-    /// Says whether it has already ended well.
+    /// Lets it run on by itself, and says whether it has already ended well.
     pub fn let_it_finish(&mut self) -> bool {
         self.0.take().is_none_or(|upload| matches!(upload.now_or_never(), Some(Ok(Ok(())))))
     }

@@ -10,6 +10,7 @@ use crate::support::client::Reply;
 use crate::support::host::{Host, signal};
 use crate::support::instance::{Gpulb, peak_memory_kib};
 use crate::support::recorder::{Recorder, field, framed};
+use crate::support::server::{self, relay_from};
 use crate::support::{ECHO, until};
 
 const INFER: &str = "/inference.GRPCInferenceService/ModelInfer";
@@ -186,6 +187,27 @@ async fn a_restarted_worker_is_told_what_still_holds_before_it_takes_traffic() {
     gpulb.until_status("/workers/1/restarts", 1).await;
     gpulb.post("/v2/models/a/infer", &[("x-mark", "infer")], using(&["here"])).await;
     assert_eq!(gpulb.host.read("ledger"), "reload\nhere\ninfer\n");
+}
+
+#[tokio::test]
+async fn a_draining_worker_that_refuses_one_connection_goes_on_with_its_sequence() {
+    let (host, closing) = (Host::with_gpus(1), async |_| {
+        http::Response::builder().header("connection", "close").body("{}".into()).unwrap()
+    });
+    let (socket, hidden) = (host.path("socket"), host.path("hidden"));
+    relay_from(&socket, server::http(closing).await);
+    let config = "upstreams: {m: {api: kserve, ready: tcp, servers: [{gpu: 0, url: 'unix:socket'}]}}";
+    let gpulb = Gpulb::start(host, config).await;
+    step(&gpulb, 1, "sequence_start").await;
+    let drain = gpulb.ask(&["drain", "0"]);
+    gpulb.until_status("/workers/0/state", "draining").await;
+    std::fs::rename(&socket, &hidden).unwrap();
+    let (reply, ()) = tokio::join!(step(&gpulb, 1, "sequence_end"), async {
+        gpulb.until_status("/upstreams/0/queued", 1).await;
+        std::fs::rename(&hidden, &socket).unwrap();
+    });
+    assert_eq!(reply.status, 200);
+    drain.await.unwrap().expect(0, &[]);
 }
 
 #[tokio::test]

@@ -1,10 +1,14 @@
 //! What gpulb itself writes and reads of HTTP/1.1 and HTTP/2, against peers that cut and time it awkwardly.
 
 use std::net::SocketAddr;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
 
 use axum::body::Body;
 use http::{Request, Response, Version};
 use http_body_util::BodyExt;
+use rustix::process::Signal;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::sync::mpsc;
@@ -13,7 +17,7 @@ use crate::support::client::{Reply, get, open_raw, post, read_through, send};
 use crate::support::host::Host;
 use crate::support::instance::Gpulb;
 use crate::support::server::{self, fed_body, feed};
-use crate::support::{noise, soon};
+use crate::support::{noise, soon, until};
 
 /// Gives the test each connection that brings a request, which a probe's does not.
 async fn bare_worker() -> (SocketAddr, mpsc::Receiver<TcpStream>) {
@@ -120,4 +124,82 @@ async fn gpulbs_own_answers_over_http2_have_a_length_and_a_date_and_no_body_for_
     let reply = Reply::read(send(gpulb.address, request).await).await;
     assert_eq!((reply.header("content-length"), reply.body.len()), ("5", 0));
     assert!(reply.header("date").ends_with(" GMT"));
+}
+
+fn frame(kind: u8, flags: u8, stream: u8, payload: &[u8]) -> Vec<u8> {
+    [&[0, 0, payload.len() as u8, kind, flags, 0, 0, 0, stream], payload].concat()
+}
+
+/// An HTTP/2 connection's start, with windows of 1 GiB, and a GET on stream 1.
+fn http2_get() -> Vec<u8> {
+    let (settings, window) = (frame(4, 0, 0, b"\0\x04\x40\0\0\0"), frame(8, 0, 0, b"\x40\0\0\0"));
+    [b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n".to_vec(), settings, window, frame(1, 5, 1, b"\x82\x86\x84\x01\x01a")].concat()
+}
+
+async fn read_to_a_streams_end(client: &mut TcpStream) -> std::io::Result<()> {
+    loop {
+        let mut head = [0; 9];
+        client.read_exact(&mut head).await?;
+        client.read_exact(&mut vec![0; u32::from_be_bytes([0, head[0], head[1], head[2]]) as usize]).await?;
+        if head[3] <= 1 && head[4] & 1 == 1 {
+            return Ok(());
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_shutdown_waits_for_a_responses_end_wherever_that_lies() {
+    // Of sizes in these steps, one ends just beyond what the kernel's buffers take.
+    const CLIENTS: usize = 50;
+    let answered = Arc::new(AtomicUsize::new(0));
+    let count = answered.clone();
+    let worker = server::http(move |_| {
+        let size = count.fetch_add(1, Ordering::Relaxed) * 120_000;
+        async move { Response::new(vec![0; size].into()) }
+    });
+    let (mut gpulb, mut clients) = (Gpulb::before(worker.await, "").await, Vec::new());
+    for _ in 0..CLIENTS {
+        clients.push(open_raw(gpulb.address, &http2_get()).await);
+    }
+    until("all have an answer", async || answered.load(Ordering::Relaxed) == CLIENTS).await;
+    gpulb.signal(Signal::TERM);
+    // Longer than gpulb waits for an idle client to acknowledge its GOAWAY.
+    tokio::time::sleep(Duration::from_millis(1200)).await;
+    for mut client in clients {
+        soon("a response ends", read_to_a_streams_end(&mut client)).await.unwrap();
+    }
+    assert_eq!(gpulb.exit_code().await, Some(0));
+}
+
+#[tokio::test]
+async fn a_stream_that_comes_with_its_reset_reaches_no_worker() {
+    let (address, mut connections) = bare_worker().await;
+    let gpulb = Gpulb::before(address, "\nthreads: 1").await;
+    let mut client = open_raw(gpulb.address, &http2_get()).await;
+    let mut worker = next_request(&mut connections).await;
+    worker.write_all(b"HTTP/1.1 204 No Content\r\n\r\n").await.unwrap();
+    soon("an answer", read_to_a_streams_end(&mut client)).await.unwrap();
+
+    let get = |stream, path: u8| frame(1, 5, stream, &[0x82, 0x86, 4, 2, b'/', path, 1, 1, b'a']);
+    client.write_all(&[get(3, b'x'), frame(3, 0, 3, &[0, 0, 0, 8]), get(5, b'y')].concat()).await.unwrap();
+    // The pooled connection may have expired.
+    let request = match read_through(&mut worker, "\r\n\r\n").await {
+        Ok(request) => request,
+        Err(_) => read_through(&mut connections.recv().await.unwrap(), "\r\n\r\n").await.unwrap(),
+    };
+    assert!(request.starts_with("GET /y "), "{request}");
+}
+
+#[tokio::test]
+async fn a_head_request_counts_as_served_though_its_workers_stream_is_still_open() {
+    let worker = server::tcp(async |stream| {
+        let (mut connection, mut open) = (h2::server::handshake(stream).await.ok()?, Vec::new());
+        while let Some(Ok((_, mut reply))) = connection.accept().await {
+            open.push(reply.send_response(Response::new(()), false));
+        }
+        Some(())
+    });
+    let gpulb = Gpulb::before(worker.await, "protocol: http2").await;
+    assert_eq!(send(gpulb.address, Request::head("/").body(Body::empty()).unwrap()).await.status(), 200);
+    gpulb.until_metric(r#"gpulb_requests_total{upstream="m",gpu="0",code="200"}"#, 1.0).await;
 }

@@ -4,8 +4,8 @@ use prost::Message;
 use serde_json::json;
 
 use super::*;
+use crate::protocol::change::{Change, Memory};
 use crate::protocol::kserve::{self, Meaning, Route};
-use crate::protocol::shared::{Change, Memory};
 use crate::protocol::{openai, tfserving};
 
 #[derive(Clone, PartialEq, Message)]

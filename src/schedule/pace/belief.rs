@@ -74,7 +74,7 @@ impl Belief {
     }
 
     /// The probability that the worker is not as presumed.
-    pub fn is_odd(&self) -> f64 {
+    pub fn chance_of_being_odd(&self) -> f64 {
         1.0 - self.as_presumed
     }
 

@@ -9,7 +9,6 @@ use super::Task;
 use crate::lifecycle::silence::Verdict;
 use crate::lifecycle::{Event, State};
 use crate::supervisor::probe::Miss;
-use crate::supervisor::run::Run;
 use crate::supervisor::vigil::{Load, Vigil};
 
 /// A worker that is not ready is probed after a tenth of the time that it has not been, within these.
@@ -72,7 +71,8 @@ impl Task {
         };
         self.vigil = None;
         self.apply(event);
-        if event == Event::ProbePassed && (self.paused_until.take().is_some() | std::mem::take(&mut self.is_behind)) {
+        if event == Event::ProbePassed && (self.paused_until.is_some() || self.is_behind) {
+            (self.paused_until, self.is_behind) = (None, false);
             self.publish();
         }
     }
@@ -82,7 +82,9 @@ impl Task {
         self.apply(Event::Unreachable);
         if !self.blueprint.is_supervised() && self.life.state() == State::Unhealthy {
             self.bury();
-            self.run.iter_mut().for_each(Run::renew);
+            if let Some(run) = &mut self.run {
+                run.renew();
+            }
             self.probing = None;
         }
     }
@@ -90,8 +92,7 @@ impl Task {
     pub(super) fn look_for_life(&mut self, now: Instant) {
         let utilization = |slot| self.context.fleet.gpus.readings(slot, now).utilization.unwrap_or(0);
         let load = Load {
-            has_requests: self.in_flight() > 0
-                || self.run.as_ref().is_some_and(|run| run.generation.client_waits.any()),
+            has_requests: self.in_flight() > 0,
             is_gpu_busy: self.worker.plan.slots().into_iter().any(|slot| utilization(slot) > 0),
             longest_request: self.orders.drain_timeout.max(LONGEST_REQUEST),
         };

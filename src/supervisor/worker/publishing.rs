@@ -31,16 +31,15 @@ impl Task {
             State::Unhealthy if self.life.is_quiet() && self.blueprint.is_supervised() => Presence::Paused,
             _ => Presence::away(is_expected),
         };
-        match (presence, &self.run) {
-            (Presence::Ready | Presence::Draining { .. }, Some(run)) if !self.replicas.is_current(&run.generation) => {
+        let takes_requests = matches!(presence, Presence::Ready | Presence::Draining { .. });
+        match &self.run {
+            _ if !takes_requests => self.dispatcher.withdraw(number, presence),
+            None => self.dispatcher.withdraw(number, Presence::away(is_expected)),
+            Some(run) if !self.replicas.is_current(&run.generation) => {
                 self.dispatcher.withdraw(number, Presence::Paused)
             }
-            (Presence::Ready | Presence::Draining { .. }, Some(_)) if self.paused_until.is_some() => {}
-            (Presence::Ready | Presence::Draining { .. }, Some(run)) => {
-                self.dispatcher.serve(run.posting(&self.worker, &self.blueprint), presence)
-            }
-            (Presence::Paused, _) => self.dispatcher.withdraw(number, presence),
-            _ => self.dispatcher.withdraw(number, Presence::away(is_expected)),
+            Some(_) if self.paused_until.is_some() => {}
+            Some(run) => self.dispatcher.serve(run.posting(&self.worker, &self.blueprint), presence),
         }
         if state == State::Stopping || self.life.is_doomed() {
             self.bury();

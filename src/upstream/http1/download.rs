@@ -113,7 +113,9 @@ impl Download {
         }
         let Some(pool) = self.pool.take() else { return };
         // A worker that answered early and stays may still want the rest of the upload.
-        if let (true, Some(Reader { socket, unread, .. })) = (self.upload.let_it_finish(), self.reader.take())
+        let has_sent_it_all = self.upload.let_it_finish();
+        if let Some(Reader { socket, unread, .. }) = self.reader.take()
+            && has_sent_it_all
             && unread.is_empty()
         {
             pool.put_back(socket);

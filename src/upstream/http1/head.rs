@@ -11,6 +11,7 @@ use hyper::ext::ReasonPhrase;
 use super::decode::Decoder;
 
 pub(super) const MOST_HEADERS: usize = 100;
+const LONGEST_NAME: usize = u16::MAX as usize;
 /// The proxy adds these to a response.
 const ROOM_FOR_OWN_HEADERS: usize = 3;
 
@@ -77,6 +78,10 @@ pub(super) fn read_response(
         }
         let version = if parsed.version == Some(1) { Version::HTTP_11 } else { Version::HTTP_10 };
         let framing = framing(status, version, &request.method, parsed.headers)?;
+        // The one thing that httparse allows and a map does not. A request that is sent again needs its headers.
+        if parsed.headers.iter().any(|field| field.name.len() > LONGEST_NAME) {
+            return Err("its headers are too long".to_owned());
+        }
         let mut headers = std::mem::take(&mut request.headers);
         headers.clear();
         headers.reserve(parsed.headers.len() + ROOM_FOR_OWN_HEADERS);
@@ -188,6 +193,13 @@ mod tests {
         {
             assert!(read(Method::GET, &format!("{head}\n\n")).is_err(), "{head}");
         }
+    }
+
+    #[test]
+    fn a_refused_response_leaves_the_request_its_headers() {
+        let mut request = http::Request::get("/").header(TE, "trailers").body(()).unwrap().into_parts().0;
+        let mut unread = format!("HTTP/1.1 200 OK\r\n{}: b\r\n\r\n", "a".repeat(LONGEST_NAME + 1)).into();
+        assert!(read_response(&mut unread, &mut request).is_err() && request.headers.contains_key(TE));
     }
 
     #[test]

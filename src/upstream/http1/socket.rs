@@ -19,11 +19,12 @@ const BIG_READ: usize = 256 << 10;
 pub struct Socket {
     stream: TcpStream,
     is_severed: AtomicBool,
+    has_failed_a_write: AtomicBool,
 }
 
 impl Socket {
     pub(super) fn new(stream: TcpStream) -> Self {
-        Self { stream, is_severed: false.into() }
+        Self { stream, is_severed: false.into(), has_failed_a_write: false.into() }
     }
 
     /// `None` while something else uses it.
@@ -40,6 +41,7 @@ impl Socket {
     pub(super) fn is_quiet(&self) -> bool {
         self.stream.try_read(&mut [0]).is_err_and(|error| error.kind() == ErrorKind::WouldBlock)
             && !self.is_severed.load(Ordering::Relaxed)
+            && !self.has_failed_a_write.load(Ordering::Relaxed)
     }
 
     /// Empty when the worker has closed it.
@@ -68,16 +70,22 @@ impl Socket {
         }
     }
 
+    /// After a failure nothing more gets through, so the worker never sees a request with a hole. Its answer can still be read.
     pub(super) fn poll_send(&self, cx: &mut Context<'_>, slices: &[IoSlice<'_>]) -> Poll<io::Result<usize>> {
         loop {
             let sent = match slices {
                 [only] => self.stream.try_write(only),
                 _ => self.stream.try_write_vectored(slices),
             };
-            if !sent.as_ref().is_err_and(|error| error.kind() == ErrorKind::WouldBlock) {
-                return Poll::Ready(sent);
+            match sent {
+                Ok(count) => return Poll::Ready(Ok(count)),
+                Err(error) if error.kind() == ErrorKind::WouldBlock => ready!(self.stream.poll_write_ready(cx))?,
+                Err(error) => {
+                    self.has_failed_a_write.store(true, Ordering::Relaxed);
+                    let _ = shutdown(&self.stream, Shutdown::Write);
+                    return Poll::Ready(Err(error));
+                }
             }
-            ready!(self.stream.poll_write_ready(cx))?;
         }
     }
 
@@ -91,5 +99,25 @@ impl Socket {
         let mut bytes = Vec::with_capacity(BIG_READ);
         recv(&self.stream, spare_capacity(&mut bytes), RecvFlags::empty())?;
         Ok(if bytes.len() < BIG_READ / 4 { Bytes::copy_from_slice(&bytes) } else { bytes.into() })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::future::poll_fn;
+    use std::os::fd::OwnedFd;
+    use std::os::unix::net::UnixStream;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_socket_that_failed_a_write_is_not_used_again() {
+        let (near, far) = UnixStream::pair().unwrap();
+        near.set_nonblocking(true).unwrap();
+        let socket = Socket::new(TcpStream::from_std(OwnedFd::from(near).into()).unwrap());
+        far.shutdown(std::net::Shutdown::Read).unwrap();
+        assert!(socket.is_quiet());
+        assert!(poll_fn(|cx| socket.poll_send(cx, &[IoSlice::new(b"GET")])).await.is_err());
+        assert!(!socket.is_quiet());
     }
 }

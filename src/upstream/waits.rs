@@ -1,0 +1,33 @@
+//! Tells a worker that is held up by its clients from one that is frozen.
+
+use std::sync::{Arc, Weak};
+
+/// Counts a worker's requests that wait for their clients, or that the scheduler does not see.
+/// A worker with a single thread answers no probe meanwhile.
+#[derive(Default)]
+pub struct ClientWaits(Arc<()>);
+
+/// One request's part in that count.
+#[derive(Default)]
+pub struct ClientWait {
+    count: Weak<()>,
+    counted: Option<Arc<()>>,
+}
+
+impl ClientWaits {
+    pub fn any(&self) -> bool {
+        Arc::strong_count(&self.0) > 1
+    }
+
+    pub fn join(&self) -> ClientWait {
+        ClientWait { count: Arc::downgrade(&self.0), counted: None }
+    }
+}
+
+impl ClientWait {
+    pub fn set(&mut self, is_waiting: bool) {
+        if is_waiting != self.counted.is_some() {
+            self.counted = is_waiting.then(|| self.count.upgrade()).flatten();
+        }
+    }
+}
