@@ -3,6 +3,7 @@
 mod activity;
 mod connection;
 mod door;
+mod held_body;
 mod http1;
 mod http2;
 mod incoming;

@@ -1,4 +1,4 @@
-//! Clients that have stopped reading or sending.
+//! Peers that have stopped reading or sending.
 
 use std::pin::Pin;
 use std::task::Context;

@@ -25,6 +25,12 @@ impl Address {
             return match folder.join(path).components().collect::<PathBuf>() {
                 _ if path.trim_matches('/').is_empty() => Err(refuse("the socket's path is missing")),
                 _ if path.starts_with('@') => Err(refuse("a socket must have a path, not an abstract name")),
+                _ if path.starts_with("//") && !path.starts_with("///") => {
+                    Err(refuse("two slashes would begin a host"))
+                }
+                _ if path.starts_with("~/") => Err(refuse("only a shell knows ~")),
+                _ if path.contains("{socket}") => Err(refuse("{socket} is for a worker that has a `command`")),
+                _ if path.contains(":/") => Err(refuse("the URL may hold only the socket's path")),
                 path if path.as_os_str().len() > LONGEST_SOCKET_PATH => Err(format!(
                     "a socket's whole path may have {LONGEST_SOCKET_PATH} bytes at most; use a shorter one"
                 )),
@@ -91,7 +97,15 @@ mod tests {
             assert_eq!(read(text).unwrap(), "unix:/etc/gpulb/a b.sock");
         }
         assert_eq!(read("unix:9001").unwrap(), "http://unix:9001");
-        for (text, cause) in [("unix:", "missing"), ("unix:@a", "abstract"), (&format!("unix:/{:0107}", 0), "107")] {
+        for (text, cause) in [
+            ("unix:", "missing"),
+            ("unix:@a", "abstract"),
+            ("unix://a", "slashes"),
+            ("unix:~/a", "shell"),
+            ("unix:{socket}", "command"),
+            ("unix:/a:/v1", "only the"),
+            (&format!("unix:/{:0107}", 0), "107"),
+        ] {
             assert!(read(text).unwrap_err().contains(cause), "{text}");
         }
     }

@@ -8,10 +8,13 @@
 use std::io::{self, Cursor, IoSlice};
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
+use std::time::Duration;
 
 use bytes::Buf;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio_util::io::poll_read_buf;
+
+use crate::stall::Stall;
 
 /// Each way. Both buffers are freed when empty, so an idle connection holds nothing, and the next
 /// connection's turn finds the same memory in the cache.
@@ -19,6 +22,8 @@ const MOST_GATHERED: usize = 256 << 10;
 const USUALLY_GATHERED: usize = 32 << 10;
 /// Copying more would cost more than the system call that it saves. A frame of the default size is less.
 const LONGEST_COPY: usize = 32 << 10;
+/// A write can fail before the reactor has seen what the peer sent first. This is time for it to look.
+const WAIT_FOR_LAST_WORDS: Duration = Duration::from_millis(10);
 
 pub struct Gather<T> {
     io: T,
@@ -27,6 +32,7 @@ pub struct Gather<T> {
     read_ahead: Cursor<Vec<u8>>,
     /// The last read took all the room that it had.
     expects_more: bool,
+    last_words: Stall,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -39,7 +45,14 @@ enum State {
 
 impl<T: AsyncWrite + Unpin> Gather<T> {
     pub fn new(io: T) -> Self {
-        Self { io, gathered: Vec::new(), state: State::Flushed, read_ahead: Cursor::default(), expects_more: false }
+        Self {
+            io,
+            gathered: Vec::new(),
+            state: State::Flushed,
+            read_ahead: Cursor::default(),
+            expects_more: false,
+            last_words: Stall::new(WAIT_FOR_LAST_WORDS),
+        }
     }
 
     fn poll_write_gathered(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
@@ -86,12 +99,17 @@ impl<T: AsyncRead + Unpin> Gather<T> {
 
 impl<T: AsyncRead + AsyncWrite + Unpin> AsyncRead for Gather<T> {
     fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
-        // A peer that has closed may have sent its answer first, so that does not stop the reading.
         if self.state != State::Flushed
             && let Poll::Ready(Err(error)) = self.poll_flush_now(cx)
-            && !matches!(error.kind(), io::ErrorKind::BrokenPipe | io::ErrorKind::ConnectionReset)
         {
-            return Poll::Ready(Err(error));
+            if !matches!(error.kind(), io::ErrorKind::BrokenPipe | io::ErrorKind::ConnectionReset) {
+                return Poll::Ready(Err(error));
+            }
+            // A peer that has closed may have sent its answer first.
+            return match self.poll_receive(cx, buffer) {
+                Poll::Pending if self.last_words.has_lasted_too_long(cx) => Poll::Ready(Err(error)),
+                polled => polled,
+            };
         }
         self.poll_receive(cx, buffer)
     }
@@ -172,6 +190,17 @@ mod tests {
         std::io::Write::write_all(&mut far, b"no").unwrap();
         drop(far);
         assert_eq!(gather.read_u16().await.unwrap().to_be_bytes(), *b"no");
+    }
+
+    #[tokio::test]
+    async fn a_peer_that_takes_no_more_but_stays_ends_the_connection() {
+        let (near, mut far) = tokio::net::UnixStream::pair().unwrap();
+        rustix::net::shutdown(&far, rustix::net::Shutdown::Read).unwrap();
+        far.write_all(b"!").await.unwrap();
+        let mut gather = Gather::new(near);
+        gather.write_all(b"more").await.unwrap();
+        assert_eq!(gather.read_u8().await.unwrap(), b'!');
+        assert_eq!(gather.read_u8().await.unwrap_err().kind(), io::ErrorKind::BrokenPipe);
     }
 
     #[tokio::test]

@@ -4,19 +4,18 @@ use std::convert::Infallible;
 use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::task::{Context, Poll};
 use std::time::Duration;
 
 use bytes::Bytes;
-use futures_util::future::select;
+use futures_util::future::{poll_immediate, select};
 use http::{Request, Response};
-use http_body::{Body, Frame, SizeHint};
+use http_body::Body;
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 use tokio_rustls::server::TlsStream;
 use tokio_util::either::Either;
 
-use super::activity::{Activity, Chunk, OpenRequest};
+use super::activity::Activity;
 use super::preface::Rewound;
 use super::socket::Socket;
 use super::{Door, Incoming, http1, http2, tls, watchdog};
@@ -93,35 +92,13 @@ pub(super) async fn run_to_its_end<C: Future>(
     // An HTTP/2 stream's last chunk has no task left to time it out.
     let is_held =
         || Arc::strong_count(activity) > HOLDERS_WHEN_IDLE && !activity.is_http2_and_idle_for(limits.stall_timeout);
-    let is_in_use = || is_held() || activity.is_backed_up.load(Ordering::Relaxed);
     // Boxed, since only the end needs a timer.
-    while Box::pin(timeout(GOAWAY_PATIENCE, connection.as_mut())).await.is_err() && is_in_use() {}
-}
-
-pub(super) struct HeldBody<B> {
-    pub body: B,
-    pub open: OpenRequest,
-    /// HTTP/1.0 has no chunks, so only a reset can show that the body broke.
-    pub ends_by_closing: bool,
-}
-
-impl<B: Body<Data = Bytes> + Unpin> Body for HeldBody<B> {
-    type Data = Chunk;
-    type Error = B::Error;
-
-    fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<Chunk>, B::Error>>> {
-        let polled = Pin::new(&mut self.body).poll_frame(cx);
-        if self.ends_by_closing && matches!(polled, Poll::Ready(Some(Err(_)))) {
-            self.open.0.must_reset.store(true, Ordering::Relaxed);
+    while Box::pin(timeout(GOAWAY_PATIENCE, connection.as_mut())).await.is_err() {
+        // The last turn may have only gathered a response's end, which one more writes.
+        if !is_held()
+            && (poll_immediate(connection.as_mut()).await.is_some() || !activity.is_backed_up.load(Ordering::Relaxed))
+        {
+            return;
         }
-        polled.map_ok(|frame| frame.map_data(|bytes| self.open.chunk(bytes)))
-    }
-
-    fn is_end_stream(&self) -> bool {
-        self.body.is_end_stream()
-    }
-
-    fn size_hint(&self) -> SizeHint {
-        self.body.size_hint()
     }
 }

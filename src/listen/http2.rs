@@ -14,7 +14,8 @@ use http_body::Body;
 
 use super::Incoming;
 use super::activity::{Activity, Chunk, OpenRequest};
-use super::connection::{HeldBody, Service, Transport, run_to_its_end};
+use super::connection::{Service, Transport, run_to_its_end};
+use super::held_body::HeldBody;
 use crate::config::Limits;
 use crate::failure::BoxError;
 use crate::http2::{Gather, Inflow, MAX_FRAME_BYTES, Outflow, Stop};
@@ -97,14 +98,14 @@ async fn answer_stream<B: Body<Data = bytes::Bytes, Error: Into<BoxError>> + Unp
         let sent = reply.send_response(Response::from_parts(head, ()), is_empty);
         let stream = sent.inspect_err(|_| reply.send_reset(Reason::INTERNAL_ERROR)).ok()?;
         drop(reply);
-        (Outflow::new(stream, is_empty), HeldBody { body, open, ends_by_closing: false })
+        (Outflow::new(stream, is_empty), HeldBody::new(body, open, false))
     };
     let mut stall = Stall::new(stall_timeout);
     poll_fn(|cx| {
         while !outflow.is_done() {
             match outflow.poll_step(cx, &mut body) {
                 Poll::Ready(Ok(()) | Err(Stop::Unwanted)) => stall.note_progress(),
-                Poll::Ready(Err(Stop::Broken(error))) => outflow.reset(reason_for(&error.into())),
+                Poll::Ready(Err(Stop::Broken(error))) => outflow.reset(reason_for(&error)),
                 Poll::Pending if outflow.waits_for_peer() && stall.has_lasted_too_long(cx) => break,
                 Poll::Pending => return Poll::Pending,
             }

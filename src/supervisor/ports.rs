@@ -68,11 +68,19 @@ impl SocketFolder {
         let make = |parent: &Path| {
             let made =
                 tempfile::Builder::new().prefix("gpulb-").permissions(Permissions::from_mode(0o700)).tempdir_in(parent);
-            made.map(Self)
-                .with_context(|| format!("cannot make a folder for {{socket}} in {}; set TMPDIR", parent.display()))
+            made.map(Self).with_context(|| {
+                format!(
+                    "cannot make a folder for {{socket}} in {}; set TMPDIR to a folder that gpulb may write to",
+                    parent.display()
+                )
+            })
         };
         let folder = make(&std::env::temp_dir())?;
         if folder.socket().as_os_str().len() <= LONGEST_SOCKET_PATH { Ok(folder) } else { make(Path::new("/tmp")) }
+    }
+
+    pub fn is_gone(&self) -> bool {
+        self.0.path().try_exists().is_ok_and(|exists| !exists)
     }
 
     pub fn socket(&self) -> PathBuf {

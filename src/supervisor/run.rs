@@ -29,7 +29,7 @@ pub(super) struct Run {
     pub process: Option<Process>,
     pub listeners: Listeners,
     _claims: Vec<Claim>,
-    _socket_folder: Option<SocketFolder>,
+    pub socket_folder: Option<SocketFolder>,
 }
 
 impl Run {
@@ -50,7 +50,7 @@ impl Run {
         }
         let Probe { http, grpc, .. } = blueprint.probe(&listeners).context("it has no port")?;
         let (generation, alarms) = Generation::new(Endpoint::new(http, grpc, context.traffic_threads).into());
-        Ok(Self { generation, alarms, process, listeners, _claims: claims, _socket_folder: socket_folder })
+        Ok(Self { generation, alarms, process, listeners, _claims: claims, socket_folder })
     }
 
     /// For a server that something else has restarted. Requests that still run there can still be cut.

@@ -163,7 +163,10 @@ impl Task {
             Happening::Orders(orders) => self.on_orders(orders),
             Happening::Report(report) => self.on_report(report).await,
             // A drain has no unhealthy state to come back from.
-            Happening::Alarm(Alarm::Unreachable) if self.life.state() == State::Draining => self.pause(),
+            Happening::Alarm(Alarm::Unreachable) if self.life.state() == State::Draining => {
+                self.on_unreachable();
+                self.pause();
+            }
             Happening::Alarm(Alarm::Unreachable) => self.on_unreachable(),
             Happening::Alarm(Alarm::Failing) => self.apply(Event::Failing),
             Happening::Alarm(Alarm::Behind) => {

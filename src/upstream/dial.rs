@@ -3,6 +3,7 @@
 use std::io::ErrorKind;
 use std::net::IpAddr;
 use std::os::fd::OwnedFd;
+use std::os::unix::fs::FileTypeExt;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -116,7 +117,12 @@ pub async fn connect(address: &Address) -> Result<TcpStream, Obstacle> {
         Ok(Err(error)) => error,
         Err(_) => ErrorKind::TimedOut.into(),
     };
-    let cause = format!("cannot connect to {address}: {error}");
+    let cause = match address {
+        Address::Unix(path) if path.metadata().is_ok_and(|found| !found.file_type().is_socket()) => {
+            format!("cannot connect to {address}: that is not a socket")
+        }
+        _ => format!("cannot connect to {address}: {error}"),
+    };
     if Errno::from_io_error(&error).is_some_and(|errno| SHORTAGES.contains(&errno)) {
         tokio::time::sleep(PAUSE_IN_A_SHORTAGE).await;
         return Err(Obstacle::Busy(cause));

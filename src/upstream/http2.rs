@@ -148,7 +148,7 @@ async fn handshake(dialer: &Dialer, address: &Address) -> Result<SendRequest<Byt
     let stream = connect(address).await?;
     let not_http2 = || {
         Obstacle::Declined(format!(
-            "{address} did not answer in HTTP/2; if that port speaks HTTP/1.1, leave `protocol` at http1, \
+            "{address} did not answer in HTTP/2; if it speaks HTTP/1.1, leave `protocol` at http1, \
              and give gRPC its own port with {{grpc_port}} or grpc_url"
         ))
     };

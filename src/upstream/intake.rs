@@ -93,9 +93,10 @@ impl Intake {
 impl Drop for Intake {
     /// Dropping an HTTP/2 upload resets its stream, and some clients, httpx among them, then wait for ever
     /// to send the rest and never read their answer. gRPC's clients know better.
+    /// Dropping an HTTP/1 upload closes its connection.
     fn drop(&mut self) {
-        let (Some(Incoming::Http2(mut body)), Meter::Total(_)) = (self.body.take(), &self.meter) else { return };
-        let Some(Ok(runtime)) = (!body.is_end_stream()).then(tokio::runtime::Handle::try_current) else { return };
+        let (Some(mut body), Meter::Total(_)) = (self.body.take(), &self.meter) else { return };
+        let Some(Ok(runtime)) = body.should_be_read_on().then(tokio::runtime::Handle::try_current) else { return };
         runtime.spawn(tokio::time::timeout(LONGEST_DISCARDING, async move {
             let mut discarded = 0;
             while discarded < MOST_DISCARDED_BYTES

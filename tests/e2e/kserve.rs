@@ -191,13 +191,9 @@ async fn a_restarted_worker_is_told_what_still_holds_before_it_takes_traffic() {
 
 #[tokio::test]
 async fn a_draining_worker_that_refuses_one_connection_goes_on_with_its_sequence() {
-    let (host, closing) = (Host::with_gpus(1), async |_| {
-        http::Response::builder().header("connection", "close").body("{}".into()).unwrap()
-    });
-    let (socket, hidden) = (host.path("socket"), host.path("hidden"));
-    relay_from(&socket, server::http(closing).await);
-    let config = "upstreams: {m: {api: kserve, ready: tcp, servers: [{gpu: 0, url: 'unix:socket'}]}}";
-    let gpulb = Gpulb::start(host, config).await;
+    let gpulb = Gpulb::start(Host::with_gpus(1), &format!("{}    api: kserve", actors("a, SOCKET: {socket}"))).await;
+    gpulb.host.write("closing", "");
+    let (socket, hidden) = (gpulb.column("socket").await[0].as_str().unwrap().to_owned(), gpulb.host.path("hidden"));
     step(&gpulb, 1, "sequence_start").await;
     let drain = gpulb.ask(&["drain", "0"]);
     gpulb.until_status("/workers/0/state", "draining").await;
@@ -207,6 +203,22 @@ async fn a_draining_worker_that_refuses_one_connection_goes_on_with_its_sequence
         std::fs::rename(&hidden, &socket).unwrap();
     });
     assert_eq!(reply.status, 200);
+    drain.await.unwrap().expect(0, &[]);
+}
+
+#[tokio::test]
+async fn a_draining_server_that_refuses_a_connection_is_taken_to_have_lost_its_sequence() {
+    let (host, closing) = (Host::with_gpus(1), async |_| {
+        http::Response::builder().header("connection", "close").body("{}".into()).unwrap()
+    });
+    relay_from(&host.path("socket"), server::http(closing).await);
+    let config = "upstreams: {m: {api: kserve, ready: tcp, servers: [{gpu: 0, url: 'unix:socket'}]}}";
+    let gpulb = Gpulb::start(host, config).await;
+    step(&gpulb, 1, "sequence_start").await;
+    let drain = gpulb.ask(&["drain", "0"]);
+    gpulb.until_status("/workers/0/state", "draining").await;
+    std::fs::remove_file(gpulb.host.path("socket")).unwrap();
+    step(&gpulb, 1, "sequence_end").await.error(409, "state_lost");
     drain.await.unwrap().expect(0, &[]);
 }
 

@@ -53,3 +53,12 @@ async fn a_server_at_a_unix_url_gets_traffic_once_it_is_there() {
     relay_from(&gpulb.host.path("model.sock"), mirror().await);
     assert_eq!(gpulb.get("/a", &[]).await.json()["headers"]["host"], "localhost");
 }
+
+#[tokio::test]
+async fn a_worker_whose_sockets_folder_is_removed_gets_a_new_one() {
+    let gpulb = Gpulb::start(Host::with_gpus(1), &actors("a, SOCKET: {socket}")).await;
+    let socket = PathBuf::from(gpulb.column("socket").await[0].as_str().unwrap());
+    std::fs::remove_dir_all(socket.parent().unwrap()).unwrap();
+    assert_eq!(gpulb.get("/a", &[]).await.status, 200);
+    gpulb.until_status("/workers/0/restarts", 1).await;
+}

@@ -74,6 +74,59 @@ async fn a_body_that_ends_by_closing_does_not_look_complete_when_a_drain_cuts_it
 }
 
 #[tokio::test]
+async fn an_answer_before_an_uploads_end_keeps_the_connection_or_says_that_it_will_not() {
+    let (address, mut connections) = bare_worker().await;
+    let gpulb = Gpulb::before(address, "").await;
+    for (framing, is_kept) in [
+        ("content-length: 2", true),
+        ("content-length: 2\r\nexpect: 100-continue", false),
+        ("content-length: 2000000", false),
+        ("transfer-encoding: chunked", false),
+    ] {
+        for (gpu, is_passed_on) in [("0", true), ("9", false)] {
+            let head = format!("POST / HTTP/1.1\r\nhost: a\r\nx-gpu-affinity: {gpu}\r\n{framing}\r\n\r\n");
+            let mut client = open_raw(gpulb.address, head.as_bytes()).await;
+            if is_passed_on {
+                let refusal = b"HTTP/1.1 413 No\r\nconnection: close\r\ncontent-length: 2\r\n\r\n{}";
+                next_request(&mut connections).await.write_all(refusal).await.unwrap();
+            }
+            let answer = read_through(&mut client, "}").await.unwrap();
+            assert_eq!(answer.contains("connection: close"), !is_kept, "{head}{answer}");
+            if is_kept {
+                client.write_all(b"a").await.unwrap();
+                gpulb.get("/_gpulb/livez", &[]).await;
+                client.write_all(b"bGET /_gpulb/livez HTTP/1.1\r\nhost: a\r\n\r\n").await.unwrap();
+                read_through(&mut client, "200 OK").await.unwrap();
+            }
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_response_that_breaks_at_once_still_shows_its_head() {
+    let (address, mut connections) = bare_worker().await;
+    let gpulb = Gpulb::before(address, "").await;
+    let mut client = open_raw(gpulb.address, b"GET / HTTP/1.1\r\nhost: a\r\n\r\n").await;
+    let broken = b"HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n3\r\nabc\r\nno size\r\n";
+    next_request(&mut connections).await.write_all(broken).await.unwrap();
+    let mut answer = String::new();
+    soon("it closes", client.read_to_string(&mut answer)).await.unwrap();
+    assert!(answer.starts_with("HTTP/1.1 200 OK") && answer.ends_with("abc\r\n"), "{answer}");
+}
+
+#[tokio::test]
+async fn an_http10_client_is_promised_keep_alive_only_with_a_length() {
+    let (address, mut connections) = bare_worker().await;
+    let gpulb = Gpulb::before(address, "").await;
+    for (length, is_kept) in [("content-length: 1\r\n", true), ("", false)] {
+        let mut client = open_raw(gpulb.address, b"GET / HTTP/1.0\r\nconnection: keep-alive\r\n\r\n").await;
+        let mut worker = next_request(&mut connections).await;
+        worker.write_all(format!("HTTP/1.0 200 OK\r\n{length}\r\n!").as_bytes()).await.unwrap();
+        assert_eq!(read_through(&mut client, "!").await.unwrap().contains("keep-alive"), is_kept);
+    }
+}
+
+#[tokio::test]
 async fn an_upload_that_outlasts_its_response_is_finished_and_shares_its_connection_with_no_other() {
     let (address, mut connections) = bare_worker().await;
     let (gpulb, (source, body)) = (Gpulb::before(address, "").await, fed_body());

@@ -47,13 +47,14 @@ impl Commentary {
         self.failures += 1;
     }
 
-    pub fn missed(&mut self, miss: &Miss, life: &Lifecycle, is_supervised: bool) {
+    pub fn missed(&mut self, miss: &Miss, life: &Lifecycle, listeners: &Listeners) {
         debug!("probe failed: {miss}");
         let why = self.last_miss.insert(match miss {
-            Miss::NotListening(_) if is_supervised => {
-                format!(
-                    "{miss}; it must listen on 127.0.0.1 at {{port}} or $PORT, or at {{socket}} if it is given that"
-                )
+            Miss::NotListening(_) if listeners.socket.is_some() => {
+                format!("{miss}; it must listen at {{socket}}, and on 127.0.0.1 at any {{grpc_port}}")
+            }
+            Miss::NotListening(_) if !listeners.ports.is_empty() => {
+                format!("{miss}; it must listen on 127.0.0.1 at {{port}} or $PORT")
             }
             _ => miss.to_string(),
         });

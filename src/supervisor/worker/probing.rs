@@ -8,6 +8,7 @@ use tracing::Instrument;
 use super::Task;
 use crate::lifecycle::silence::Verdict;
 use crate::lifecycle::{Event, State};
+use crate::supervisor::ports::SocketFolder;
 use crate::supervisor::probe::Miss;
 use crate::supervisor::vigil::{Load, Vigil};
 
@@ -52,14 +53,18 @@ impl Task {
 
     pub(super) fn on_probe(&mut self, result: Result<(), Miss>) {
         self.probing = None;
-        if let Err(miss) = &result {
-            self.commentary.missed(miss, &self.life, self.blueprint.is_supervised());
+        if let (Err(miss), Some(run)) = (&result, &self.run) {
+            self.commentary.missed(miss, &self.life, &run.listeners);
         }
         let event = match result {
             // It may be busy with a long request. The vigil decides.
             Err(Miss::NoAnswer) => return,
             Err(miss @ Miss::PortTaken(_)) => {
                 self.commentary.failed(&format!("is given new ports, since {miss}"), None);
+                Event::Unusable
+            }
+            Err(Miss::NotListening(_)) if self.in_flight() == 0 && self.has_lost_its_socket() => {
+                self.commentary.failed("is given a new socket, since something removed the folder of its own", None);
                 Event::Unusable
             }
             Err(Miss::NotListening(_)) if self.paused_until.is_some() || !self.blueprint.is_supervised() => {
@@ -77,10 +82,14 @@ impl Task {
         }
     }
 
+    fn has_lost_its_socket(&self) -> bool {
+        self.run.as_ref().and_then(|run| run.socket_folder.as_ref()).is_some_and(SocketFolder::is_gone)
+    }
+
     /// That a server which something else runs has refused a connection is all that shows its restart.
     pub(super) fn on_unreachable(&mut self) {
         self.apply(Event::Unreachable);
-        if !self.blueprint.is_supervised() && self.life.state() == State::Unhealthy {
+        if !self.blueprint.is_supervised() && matches!(self.life.state(), State::Unhealthy | State::Draining) {
             self.bury();
             if let Some(run) = &mut self.run {
                 run.renew();

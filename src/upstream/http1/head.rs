@@ -70,7 +70,12 @@ pub(super) fn read_response(
             ([const { MaybeUninit::uninit() }; MOST_HEADERS], httparse::Response::new(&mut []));
         let outcome =
             httparse::ParserConfig::default().parse_response_with_uninit_headers(&mut parsed, unread, &mut fields);
-        let httparse::Status::Complete(length) = outcome.map_err(not_http)? else { return Ok(None) };
+        let length = match outcome {
+            Ok(httparse::Status::Complete(length)) => length,
+            Ok(httparse::Status::Partial) => return Ok(None),
+            Err(httparse::Error::TooManyHeaders) => return Err(format!("it sent more than {MOST_HEADERS} headers")),
+            Err(error) => return Err(not_http(error)),
+        };
         let status = StatusCode::from_u16(parsed.code.unwrap_or_default()).map_err(not_http)?;
         if status.is_informational() && status != StatusCode::SWITCHING_PROTOCOLS {
             unread.advance(length);
@@ -89,6 +94,9 @@ pub(super) fn read_response(
         let is_routine =
             |field: &httparse::Header| is(field, "connection") && field.value.eq_ignore_ascii_case(b"keep-alive");
         append_fields(&mut headers, parsed.headers.iter().filter(|field| !is_routine(field)), unread)?;
+        if let Some(length) = repeated_length(parsed.headers) {
+            headers.insert(CONTENT_LENGTH, HeaderValue::from_bytes(length).map_err(not_http)?);
+        }
 
         let mut response = Response::new(());
         (*response.status_mut(), *response.headers_mut()) = (status, headers);
@@ -124,16 +132,23 @@ fn is(field: &httparse::Header, name: &str) -> bool {
     field.name.eq_ignore_ascii_case(name)
 }
 
+fn tokens<'a>(fields: &'a [httparse::Header], name: &'a str) -> impl DoubleEndedIterator<Item = &'a [u8]> {
+    let values = fields.iter().filter(move |field| is(field, name));
+    values.flat_map(|field| field.value.split(|byte| *byte == b',')).map(<[u8]>::trim_ascii)
+}
+
+/// HTTP/1.1 lets a length be repeated, and HTTP/2 does not.
+fn repeated_length<'a>(fields: &'a [httparse::Header]) -> Option<&'a [u8]> {
+    tokens(fields, "content-length").nth(1)
+}
+
 fn framing(
     status: StatusCode,
     version: Version,
     method: &Method,
     fields: &[httparse::Header],
 ) -> Result<Framing, String> {
-    let tokens = |name| {
-        let values = fields.iter().filter(move |field| is(field, name));
-        values.flat_map(|field| field.value.split(|byte| *byte == b',')).map(<[u8]>::trim_ascii)
-    };
+    let tokens = |name| tokens(fields, name);
     let says = |option: &[u8]| tokens("connection").any(|token| token.eq_ignore_ascii_case(option));
     let keeps_alive = !says(b"close") && (version == Version::HTTP_11 || says(b"keep-alive"));
     let number = |digits: &[u8]| str::from_utf8(digits).ok().filter(|text| !text.starts_with('+'))?.parse().ok();
@@ -193,6 +208,22 @@ mod tests {
         {
             assert!(read(Method::GET, &format!("{head}\n\n")).is_err(), "{head}");
         }
+    }
+
+    #[test]
+    fn a_repeated_length_is_passed_on_once() {
+        for length in ["2, 2", "2\r\ncontent-length: 2"] {
+            let mut unread = format!("HTTP/1.1 200 OK\r\ncontent-length: {length}\r\n\r\n").into();
+            let (response, _) =
+                read_response(&mut unread, &mut http::Request::new(()).into_parts().0).unwrap().unwrap();
+            assert_eq!(response.headers().get_all(CONTENT_LENGTH).iter().collect::<Vec<_>>(), ["2"]);
+        }
+    }
+
+    #[test]
+    fn too_many_headers_are_named_as_the_cause() {
+        let head = format!("HTTP/1.1 200 OK\n{}\n", "a: b\n".repeat(MOST_HEADERS + 1));
+        assert_eq!(read(Method::GET, &head).unwrap_err(), "it sent more than 100 headers");
     }
 
     #[test]

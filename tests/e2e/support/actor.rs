@@ -6,6 +6,7 @@
 //! |---|---|
 //! | variable `SOCKET` | it listens there, and not at `PORT` |
 //! | file `loading-TAG` | `/health` answers 503 |
+//! | file `closing` | it keeps no connection alive |
 //! | file `sick-PID` | every request gets 500, or INTERNAL |
 //! | `x-mark: M` | the line `M` is added to the file `ledger` |
 //! | `x-until: F` | the answer waits for the file F |
@@ -58,6 +59,7 @@ async fn answer(request: Request<Incoming>) -> Response<Body> {
     let (header, exists) =
         (|name| head.headers.get(name).map(|value| value.to_str().unwrap()), |name: &str| Path::new(name).exists());
     let response = Response::builder().header("x-tag", &tag).header("x-pid", pid);
+    let response = if exists("closing") { response.header("connection", "close") } else { response };
     if head.uri.path() == "/health" {
         return response.status(if exists(&format!("loading-{tag}")) { 503 } else { 200 }).body(Body::empty()).unwrap();
     }
