@@ -54,7 +54,7 @@ def idle_connections(lab: Lab) -> Iterator[Figure]:
         client = lab.enter_context(socket.create_connection(("127.0.0.1", gpulb.port), timeout=60))
         client.sendall(b"POST / HTTP/1.1\r\nhost: gpulb\r\ncontent-length: 200\r\n\r\n" + bytes(200))
         if not (reply := receive(client)).startswith(b"HTTP/1.1 200"):
-            raise SystemExit(f"{reply.decode()}\nThis case needs a `ulimit -Hn` of {COUNT * 5 // 2}.")
+            raise SystemExit(f"{reply.decode()}\nThis case needs a `ulimit -Hn` of {COUNT * 2}.")
     what = "Memory for each of 10,000 HTTP/1 connections, idle after a request"
     yield Figure(what, (gpulb.resident_kib() - before) / COUNT, 16, " KiB")
 
