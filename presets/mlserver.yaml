@@ -8,6 +8,8 @@ env:
   MLSERVER_HTTP_PORT: "{port}"
   MLSERVER_GRPC_PORT: "{grpc_port}"
   MLSERVER_METRICS_PORT: "{metrics_port}"
-  # Each copy needs its own, or they delete each other's files.
-  MLSERVER_METRICS_DIR: ".metrics-{gpu}-{worker}"
-  MLSERVER_ENVIRONMENTS_DIR: ".envs-{gpu}-{worker}"
+  # Each copy needs its own, or they delete each other's files. The default is in `workdir`, which may be read-only.
+  MLSERVER_METRICS_DIR: "{scratch}/metrics"
+  MLSERVER_ENVIRONMENTS_DIR: "{scratch}/environments"
+port:
+  hint: if the models' settings.json has http_port, grpc_port, metrics_port or host, remove them, since they win over gpulb's

@@ -7,13 +7,13 @@ arguments:
   - add: [--http-address, 127.0.0.1]
   - add: [--http-port, "{port}"]
   - add: [--grpc-address, 127.0.0.1]
-    unless: [--allow-grpc false, --allow-grpc 0]
+    unless: [--allow-grpc false, --allow-grpc off, --allow-grpc 0]
   - add: [--grpc-port, "{grpc_port}"]
-    unless: [--allow-grpc false, --allow-grpc 0]
+    unless: [--allow-grpc false, --allow-grpc off, --allow-grpc 0]
   # Every copy opens a metrics port, and exits if that is taken.
   - add: [--metrics-address, 127.0.0.1]
-    unless: [--allow-metrics false, --allow-metrics 0]
+    unless: [--allow-metrics false, --allow-metrics off, --allow-metrics 0]
   - add: [--metrics-port, "{metrics_port}"]
-    unless: [--allow-metrics false, --allow-metrics 0]
+    unless: [--allow-metrics false, --allow-metrics off, --allow-metrics 0]
   # Otherwise one load that fails makes it unready until it restarts, though its other models still serve.
   - add: [--strict-readiness=false]

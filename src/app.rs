@@ -1,10 +1,12 @@
 //! Wires the parts together, and takes them apart in the right order.
 
+use std::future::pending;
 use std::net::{SocketAddr, TcpListener};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::Context;
+use anyhow::{Context, anyhow};
 use humantime::format_duration;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::time::{sleep, timeout};
@@ -12,7 +14,8 @@ use tracing::{info, warn};
 
 use crate::config::{Config, Shutdown, UpstreamPlan};
 use crate::fleet::{Fleet, Readiness, Settings, operation};
-use crate::gpu::Host;
+use crate::gpu::{self, Host, device_files};
+use crate::lifecycle::State;
 use crate::listen::{self, Drain, Threads, reachable};
 use crate::proxy::Proxy;
 use crate::reload::{ConfigFile, Reloader};
@@ -25,8 +28,9 @@ const WAITING_OPERATIONS: usize = 16;
 const MOST_AUTO_THREADS: usize = 4;
 /// Lets clients whose worker was stopped under them be told so.
 const LAST_REPLIES_PATIENCE: Duration = Duration::from_millis(250);
+const CHECK_ACCESS_EVERY: Duration = Duration::from_secs(2);
 
-/// Serves until SIGTERM or SIGINT. The caller's runtime runs the supervisor and the admin port.
+/// Serves until SIGTERM or SIGINT, or until the GPUs are taken away. The caller's runtime runs the supervisor and the admin port.
 pub async fn run(edit: Edit, file: Option<ConfigFile>, host: Host, own_path: String) -> anyhow::Result<()> {
     let Edit { config, plans, tls } = edit;
     let (mut signals, hangups) = (Signals::new()?, signal(SignalKind::hangup())?);
@@ -40,10 +44,14 @@ pub async fn run(edit: Edit, file: Option<ConfigFile>, host: Host, own_path: Str
     let admin_listener = bind(config.admin.listen, "`admin.listen` or --admin")?;
     let addresses = listeners.iter().map(TcpListener::local_addr).collect::<Result<Vec<_>, _>>()?;
 
-    host.warnings.iter().for_each(|warning| warn!("{warning}"));
+    host.all_warnings().for_each(|warning| warn!("{warning}"));
+    let has_real_gpus = config.names_a_gpu() && host.versions.is_some();
+    let open_at_first =
+        device_files::list().into_iter().filter(|file| has_real_gpus && device_files::may_open(file).is_ok()).collect();
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
     let thread_count = config.threads.unwrap_or(cores.min(MOST_AUTO_THREADS));
-    let fleet = Arc::new(Fleet::new(Settings::new(&config, tls), host.monitor(config.nvml.clone())?, thread_count));
+    let fleet =
+        Arc::new(Fleet::new(Settings::new(&config, tls), gpu::monitor(host, config.nvml.clone())?, thread_count));
     introduce(&plans, &addresses, admin_listener.local_addr()?, &config, &own_path);
 
     let (operations, requests) = tokio::sync::mpsc::channel(WAITING_OPERATIONS);
@@ -63,8 +71,14 @@ pub async fn run(edit: Edit, file: Option<ConfigFile>, host: Host, own_path: Str
         threads.accept(listener, drain.clone(), door, move |peer| proxy.service(peer))?;
     }
 
-    signals.next().await;
-    info!("shutting down: running requests may finish; press Ctrl-C again to hurry");
+    let outcome = tokio::select! {
+        () = signals.next() => Ok(()),
+        error = until_access_is_revoked(&fleet, open_at_first) => Err(error),
+    };
+    match &outcome {
+        Ok(()) => info!("shutting down: running requests may finish; press Ctrl-C again to hurry"),
+        Err(_) => warn!("shutting down, since no worker is ready and the GPUs' device files no longer open"),
+    }
     fleet.readiness.send_modify(Readiness::begin_shutdown);
     supervisor.begin_shutdown();
     let limits = fleet.routing.load().settings.shutdown;
@@ -78,7 +92,29 @@ pub async fn run(edit: Edit, file: Option<ConfigFile>, host: Host, own_path: Str
     }
     let _ = timeout(LAST_REPLIES_PATIENCE, drain.run()).await;
     info!("stopped");
-    Ok(())
+    outcome
+}
+
+/// A container can lose its GPUs while it runs, and only a restart of the container brings them back.
+/// Workers that have their GPU open go on working, so this waits until none is ready.
+async fn until_access_is_revoked(fleet: &Fleet, files: Vec<PathBuf>) -> anyhow::Error {
+    if files.is_empty() {
+        return pending().await;
+    }
+    loop {
+        sleep(CHECK_ACCESS_EVERY).await;
+        let routing = fleet.routing.load();
+        let workers = || routing.upstreams.iter().flat_map(|upstream| &upstream.workers);
+        // A drain leaves no worker ready either, and the operator may then unload the driver.
+        if workers().any(|worker| worker.state() == State::Ready)
+            || fleet.gpus.inventory.usable().all(|device| fleet.gpus.condition(device.slot).is_drained)
+        {
+            continue;
+        }
+        if let Some((file, error)) = files.iter().find_map(|file| Some((file, device_files::may_open(file).err()?))) {
+            return anyhow!("{} no longer opens: {error}; {}", file.display(), device_files::REVOKED_ADVICE);
+        }
+    }
 }
 
 /// Workers stop last, since real servers cut their streams on SIGTERM.

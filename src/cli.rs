@@ -2,6 +2,7 @@
 
 mod check;
 mod client;
+mod doctor;
 mod echo_worker;
 mod gpus;
 mod host;
@@ -18,6 +19,7 @@ use clap::error::{ContextKind, ContextValue, ErrorKind};
 use clap::{CommandFactory, Parser};
 
 use crate::config::{self, MAX_SIMULATED_GPUS};
+use crate::gpu;
 use crate::supervisor::keeper;
 use crate::telemetry::{self, printable};
 
@@ -29,6 +31,8 @@ enum Command {
     Run(run::Arguments),
     /// Validate a config file and print the workers that it would start
     Check(check::Arguments),
+    /// Check this host, and the config if there is one, and say how to fix what is wrong
+    Doctor(doctor::Arguments),
     /// List the GPUs, with every name that a config or a header may use
     Gpus(Simulate),
     /// Show what each GPU and worker of a running instance is doing
@@ -55,6 +59,8 @@ enum Command {
     Completions { shell: clap_complete::Shell },
     #[command(name = keeper::SUBCOMMAND, hide = true)]
     Keep,
+    #[command(name = gpu::SUBCOMMAND, hide = true)]
+    AskDriver,
 }
 
 #[derive(clap::Args)]
@@ -97,6 +103,7 @@ pub fn main() -> ExitCode {
     let outcome = match command {
         Command::Run(arguments) => run::run(arguments),
         Command::Check(arguments) => check::check(arguments),
+        Command::Doctor(arguments) => block_on(doctor::doctor(arguments)),
         Command::Gpus(simulate) => gpus::list(&simulate),
         Command::Status(arguments) => block_on(inspect::status(&arguments)),
         Command::Top(admin) => top::run(admin),
@@ -110,6 +117,7 @@ pub fn main() -> ExitCode {
         Command::Undrain(arguments) => block_on(operate::on_gpus("undrain", &arguments)),
         Command::EchoWorker(arguments) => block_on(echo_worker::serve(arguments)),
         Command::Keep => block_on(keeper::keep()),
+        Command::AskDriver => gpu::driver::serve().map_err(Error::from),
     };
     let Err(error) = outcome else { return ExitCode::SUCCESS };
     let (code, message) = (if matches!(error, Error::Usage(_)) { 2 } else { 1 }, error.into_message());
@@ -134,7 +142,7 @@ fn completions(shell: clap_complete::Shell) -> String {
     String::from_utf8_lossy(&script).into_owned()
 }
 
-fn block_on<E: Into<Error>>(work: impl Future<Output = Result<(), E>>) -> Result<(), Error> {
+fn block_on<T, E: Into<Error>>(work: impl Future<Output = Result<T, E>>) -> Result<T, Error> {
     let runtime = crate::runtime::new()?;
     let outcome = runtime.block_on(work);
     // A name lookup in progress must not hold up the exit.

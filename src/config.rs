@@ -7,6 +7,7 @@ mod field;
 mod flags;
 mod instance;
 mod plan;
+mod ports;
 mod preset;
 mod route;
 mod schema;
@@ -21,6 +22,7 @@ mod tests;
 
 use std::collections::BTreeSet;
 use std::net::SocketAddr;
+use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -32,11 +34,12 @@ pub use error::{ConfigError, Place};
 pub use flags::Flags;
 pub use instance::MAX_SIMULATED_GPUS;
 pub use plan::{Launch, Listeners, Origin, UpstreamPlan, WorkerPlan};
+pub use ports::{DEFAULT_WORKER_PORTS, PortLayout, ports_needed};
 pub use preset::preset_names;
 pub use route::Match;
 pub use schema::schema;
 pub use secrets::{SecretHistory, Secrets};
-pub use template::{GRPC_PORT, HTTP_PORT, SOCKET, Template};
+pub use template::{GRPC_PORT, HTTP_PORT, SCRATCH, SOCKET, Template};
 pub use values::listen_address;
 pub use yaml::{Document, MAX_FILE_BYTES};
 
@@ -60,6 +63,7 @@ pub struct Config {
     pub log: Log,
     /// `None` is `auto`.
     pub threads: Option<usize>,
+    pub worker_ports: Placed<RangeInclusive<u16>>,
     /// Most specific `match` first, so the first that holds wins.
     pub upstreams: Vec<Upstream>,
     pub secrets: Secrets,
@@ -71,6 +75,14 @@ impl Config {
             Workers::Supervised(_) => true,
             Workers::External(servers) => servers.iter().any(|server| server.gpus.is_some()),
         })
+    }
+
+    pub fn named_gpus(&self) -> Vec<GpuName> {
+        let lists = self.upstreams.iter().flat_map(|upstream| match &upstream.workers {
+            Workers::Supervised(workers) => vec![&workers.gpus],
+            Workers::External(servers) => servers.iter().filter_map(|server| server.gpus.as_ref()).collect(),
+        });
+        lists.flat_map(|list| list.value.clone()).collect()
     }
 
     /// The keys that differ from `running` and are read only at start.
@@ -196,6 +208,8 @@ pub struct Upstream {
     pub workers: Workers,
     pub protocol: Protocol,
     pub host_header: HostHeader,
+    /// Whether a request's Host must be a name for this machine, to stop DNS rebinding.
+    pub needs_a_local_host: bool,
     pub ready: Ready,
     /// Requests at once per worker; `None` is unlimited.
     pub concurrency: Option<usize>,
@@ -224,6 +238,15 @@ pub enum Workers {
     External(Vec<Server>),
 }
 
+impl Workers {
+    pub fn supervised(&self) -> Option<&Supervised> {
+        match self {
+            Self::Supervised(workers) => Some(workers),
+            Self::External(_) => None,
+        }
+    }
+}
+
 #[derive(Clone)]
 pub struct Supervised {
     /// The program, then its arguments. Never empty.
@@ -234,6 +257,11 @@ pub struct Supervised {
     pub gpus_per_worker: Placed<usize>,
     pub workers_per_gpu: usize,
     pub pin_by: PinBy,
+    pub cpu_affinity: CpuAffinity,
+    /// For `{port}`.
+    pub port_layout: PortLayout,
+    /// From the preset: why `{port}` may stay closed.
+    pub port_hint: Option<String>,
     pub start_timeout: Duration,
     pub stop_timeout: Duration,
 }
@@ -256,6 +284,12 @@ pub struct Placed<T> {
 pub enum PinBy {
     Index,
     Uuid,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum CpuAffinity {
+    None,
+    Gpu,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

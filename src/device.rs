@@ -4,6 +4,7 @@ mod inventory;
 mod name;
 
 use std::fmt;
+use std::sync::{Arc, OnceLock};
 
 pub use inventory::{Card, Inventory};
 pub use name::{GpuName, NameError, PciAddress};
@@ -34,17 +35,43 @@ pub struct Device {
     /// Its position in the [`Inventory`], which tables and sets are indexed by.
     pub slot: usize,
     pub id: DeviceId,
+    pub simulated: bool,
+    /// All clones share it, so plans that were made while the card was lost learn it too.
+    identity: Arc<OnceLock<Identity>>,
+    /// Stands in for the identity of a card that has been lost since the start.
+    presumed: Identity,
+}
+
+/// What the driver says of a device.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Identity {
     pub uuid: String,
     pub card_uuid: String,
     pub name: String,
     pub pci: Option<PciAddress>,
-    pub simulated: bool,
+    /// The CPU cores near it. Empty if NVML cannot say.
+    pub cores: Vec<usize>,
+}
+
+impl Device {
+    pub fn identity(&self) -> &Identity {
+        self.identity.get().unwrap_or(&self.presumed)
+    }
+
+    /// False for a card that has been lost since the start.
+    pub fn is_identified(&self) -> bool {
+        self.identity.get().is_some()
+    }
 }
 
 /// `2,3`: fit to send back as an affinity header.
 pub fn join_ids<'a>(devices: impl IntoIterator<Item = &'a Device>) -> String {
     let ids: Vec<_> = devices.into_iter().map(|device| device.id.to_string()).collect();
     ids.join(",")
+}
+
+pub fn join_uuids(devices: &[Device]) -> String {
+    devices.iter().map(|device| device.identity().uuid.as_str()).collect::<Vec<_>>().join(",")
 }
 
 /// Inventory slots, in a form that the request path can copy and compare without allocating.
@@ -54,6 +81,10 @@ pub struct DeviceSet([u64; MAX_DEVICES / 64]);
 impl DeviceSet {
     pub fn insert(&mut self, slot: usize) {
         self.0[slot / 64] |= 1 << (slot % 64);
+    }
+
+    pub fn set(&mut self, slot: usize, is_member: bool) {
+        self.0[slot / 64] = self.0[slot / 64] & !(1 << (slot % 64)) | u64::from(is_member) << (slot % 64);
     }
 
     pub fn contains(&self, slot: usize) -> bool {

@@ -11,6 +11,7 @@ pub enum Code {
     ClientLeft,
     BadAffinity,
     Unauthorized,
+    Forbidden,
     NoUpstream,
     StateLost,
     TooLarge,
@@ -30,6 +31,7 @@ pub enum GrpcStatus {
     Unknown = 2,
     InvalidArgument = 3,
     DeadlineExceeded = 4,
+    PermissionDenied = 7,
     ResourceExhausted = 8,
     FailedPrecondition = 9,
     Unimplemented = 12,
@@ -40,11 +42,12 @@ pub enum GrpcStatus {
 }
 
 impl Code {
-    pub const ALL: [Self; 14] = [
+    pub const ALL: [Self; 15] = [
         Self::BadRequest,
         Self::ClientLeft,
         Self::BadAffinity,
         Self::Unauthorized,
+        Self::Forbidden,
         Self::NoUpstream,
         Self::StateLost,
         Self::TooLarge,
@@ -69,6 +72,7 @@ impl Code {
             }
             Self::BadAffinity => ("bad_affinity", StatusCode::BAD_REQUEST, GrpcStatus::InvalidArgument),
             Self::Unauthorized => ("unauthorized", StatusCode::UNAUTHORIZED, GrpcStatus::Unauthenticated),
+            Self::Forbidden => ("forbidden", StatusCode::FORBIDDEN, GrpcStatus::PermissionDenied),
             Self::StateLost => ("state_lost", StatusCode::CONFLICT, GrpcStatus::FailedPrecondition),
             Self::TooLarge => ("too_large", StatusCode::PAYLOAD_TOO_LARGE, GrpcStatus::ResourceExhausted),
             Self::HeadersTooLarge => {

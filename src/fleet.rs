@@ -4,6 +4,7 @@ pub mod operation;
 mod readiness;
 
 use std::fmt;
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use arc_swap::ArcSwap;
@@ -57,6 +58,7 @@ pub struct Settings {
     pub door: Door,
     pub shutdown: Shutdown,
     pub logs_requests: bool,
+    pub worker_ports: RangeInclusive<u16>,
 }
 
 pub struct Upstream {
@@ -141,6 +143,7 @@ impl Settings {
             door: Door::new(config.limits, tls),
             shutdown: config.shutdown,
             logs_requests: config.log.requests,
+            worker_ports: config.worker_ports.value.clone(),
         })
     }
 }

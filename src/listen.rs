@@ -63,8 +63,14 @@ impl Drain {
     }
 }
 
-/// `[::]` also takes IPv4, unless one of `others` needs that for itself.
 pub fn bind(address: SocketAddr, others: &[SocketAddr]) -> io::Result<std::net::TcpListener> {
+    let socket = reserve(address, others)?;
+    socket.listen(BACKLOG)?;
+    Ok(socket.into())
+}
+
+/// Binds, but does not listen. `[::]` also takes IPv4, unless one of `others` needs that for itself.
+pub fn reserve(address: SocketAddr, others: &[SocketAddr]) -> io::Result<Socket> {
     let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
     if address.is_ipv6() {
         socket.set_only_v6(others.iter().any(|other| other.is_ipv4() && other.port() == address.port()))?;
@@ -75,8 +81,7 @@ pub fn bind(address: SocketAddr, others: &[SocketAddr]) -> io::Result<std::net::
     socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(TCP_KEEPALIVE))?;
     socket.set_nonblocking(true)?;
     socket.bind(&address.into())?;
-    socket.listen(BACKLOG)?;
-    Ok(socket.into())
+    Ok(socket)
 }
 
 /// Where a client on this host finds a listener.

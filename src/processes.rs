@@ -1,4 +1,7 @@
-//! What `/proc` says of other processes.
+//! Other processes: what `/proc` says of them, and the children that are this binary again.
+
+mod child;
+pub mod link;
 
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader};
@@ -7,6 +10,8 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use rustix::process::{Pid, getpid};
+
+pub use child::{OwnChild, is_own_child};
 
 pub struct Entry {
     pub pid: Pid,
@@ -80,6 +85,11 @@ pub fn any_is_being_written(files: &[PathBuf]) -> bool {
 
 /// The sockets that would take a connection to 127.0.0.1 at this port, named as [`open_files`] names them.
 pub fn listeners(port: u16) -> Vec<PathBuf> {
+    all_listeners().filter(|(its_port, _)| *its_port == port).map(|(_, socket)| socket).collect()
+}
+
+/// The same for every port.
+pub fn all_listeners() -> impl Iterator<Item = (u16, PathBuf)> {
     const LISTENING: &str = "0A";
     // 127.0.0.1, 0.0.0.0, :: and ::ffff:127.0.0.1, in the kernel's spelling.
     let is_reached = |ip: &str| ip.ends_with("0100007F") || ip.bytes().all(|digit| digit == b'0');
@@ -89,11 +99,10 @@ pub fn listeners(port: u16) -> Vec<PathBuf> {
         // Listeners come first, and there may be a great many connections after them.
         rows.take_while(|row| row.split_whitespace().nth(3) == Some(LISTENING))
     });
-    let socket = |row: String| {
+    let socket = move |row: String| {
         let fields: Vec<_> = row.split_whitespace().collect();
-        let (ip, its_port) = fields.get(1)?.split_once(':')?;
-        let inode = fields.get(9)?;
-        (u16::from_str_radix(its_port, 16) == Ok(port) && is_reached(ip)).then(|| format!("socket:[{inode}]").into())
+        let (_, port) = fields.get(1)?.split_once(':').filter(|(ip, _)| is_reached(ip))?;
+        Some((u16::from_str_radix(port, 16).ok()?, format!("socket:[{}]", fields.get(9)?).into()))
     };
-    rows.filter_map(socket).collect()
+    rows.filter_map(socket)
 }

@@ -146,6 +146,9 @@ impl Client {
         admission::check(&routing.settings, &self.peer, exchange, &survey)?;
         validity?;
         let first = first.ok_or_else(|| route::no_upstream(routing))?;
+        if candidates.is_none() {
+            admission::check_host(first, exchange)?;
+        }
 
         exchange.upgrade = tunnel::requested(&mut exchange.head, &survey);
         if exchange.upgrade.is_some() {
@@ -179,10 +182,12 @@ impl Client {
         };
         exchange.body = peek.into_body();
         exchange.routed_to(upstream);
+        admission::check_host(upstream, exchange)?;
         *delivery = Delivery::new(&self.proxy, upstream, self.peer.thread, exchange);
 
         if reading.intent.concerns_several_workers() {
             let family = if reading.is_for_all_models() { candidates.family(upstream) } else { vec![upstream] };
+            family.iter().try_for_each(|upstream| admission::check_host(upstream, exchange))?;
             let inventory = &self.proxy.fleet.gpus.inventory;
             let named = affinity::demand(&exchange.head.headers, &routing.settings.affinity, inventory, &family)?;
             return Box::pin(FanOut { delivery, family }.perform(reading.intent, &exchange.head, named))

@@ -128,6 +128,6 @@ impl Watcher {
         if source.config.names_a_gpu() && self.gpus.inventory.usable().next().is_none() {
             return Err(format!("{name}: this needs a restart of gpulb, which found no usable GPU when it started"));
         }
-        source.plan(&self.gpus.inventory).map(Box::new)
+        source.plan(&self.gpus.inventory).map(Box::new).map_err(|error| error.to_string())
     }
 }

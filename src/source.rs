@@ -27,6 +27,15 @@ pub struct Edit {
     pub tls: Option<TlsAcceptor>,
 }
 
+#[derive(Debug, thiserror::Error)]
+pub enum PlanError {
+    /// The host lacks the GPUs that the config asks for. Either may be at fault.
+    #[error("{0}")]
+    Gpus(String),
+    #[error("{0}")]
+    Config(String),
+}
+
 fn environment(name: &str) -> Option<String> {
     std::env::var_os(name).map(|value| value.to_string_lossy().into_owned())
 }
@@ -57,7 +66,7 @@ impl Source {
         Ok(Self { config, tls: None, document: None })
     }
 
-    pub fn plan(self, inventory: &Inventory) -> Result<Edit, String> {
+    pub fn plan(self, inventory: &Inventory) -> Result<Edit, PlanError> {
         for upstream in &self.config.upstreams {
             if let Workers::Supervised(workers) = &upstream.workers
                 && !workers.workdir.value.is_dir()
@@ -65,10 +74,11 @@ impl Source {
                 let folder = workers.workdir.value.display();
                 let message =
                     format!("there is no folder {folder}; a relative path starts at the config file's folder");
-                return Err(self.explain(&workers.workdir.place.error(message)));
+                return Err(PlanError::Config(self.explain(&workers.workdir.place.error(message))));
             }
         }
-        let plans = self.config.plan(inventory).map_err(|error| self.explain(&error))?;
+        let plans = self.config.plan(inventory).map_err(|error| PlanError::Gpus(self.explain(&error)))?;
+        self.config.check_worker_ports(&plans).map_err(|error| PlanError::Config(self.explain(&error)))?;
         Ok(Edit { config: self.config, plans, tls: self.tls })
     }
 

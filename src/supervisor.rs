@@ -1,10 +1,12 @@
 //! Runs the workers: decides what each should be doing, and has a task per worker do it.
 
 mod blueprint;
+mod folder;
 pub mod keeper;
 mod operations;
 mod orphans;
 mod output;
+mod pin_check;
 mod ports;
 mod probe;
 mod process;
@@ -23,7 +25,7 @@ use tracing::error;
 
 use self::blueprint::Blueprint;
 use self::operations::Pending;
-use self::orphans::Orphans;
+use self::pin_check::PinChecks;
 use self::ports::Ports;
 use self::roster::Roster;
 use crate::config::UpstreamPlan;
@@ -41,7 +43,7 @@ const LOOK_AT_LEAVERS_EVERY: Duration = Duration::from_millis(100);
 struct Context {
     fleet: Arc<Fleet>,
     ports: Mutex<Ports>,
-    orphans: Arc<Orphans>,
+    pin_checks: Arc<PinChecks>,
     /// The value of `{self}`.
     own_path: String,
     traffic_threads: usize,
@@ -87,10 +89,11 @@ impl Supervisor {
         traffic_threads: usize,
     ) -> std::io::Result<Self> {
         let settings = fleet.routing.load().settings.clone();
+        orphans::adopt()?;
         let context = Arc::new(Context {
+            pin_checks: PinChecks::new(fleet.gpus.clone()),
             fleet,
-            ports: Mutex::new(Ports::new()),
-            orphans: Orphans::adopt()?,
+            ports: Mutex::new(Ports::new(settings.worker_ports.clone())),
             own_path,
             traffic_threads,
             tasks: TaskTracker::new(),

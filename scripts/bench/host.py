@@ -53,8 +53,7 @@ class Gpu:
 
 def stand_in_nvml(folder: Path) -> dict[str, str]:
     """Builds the library, and gives the variables under which gpulb loads it."""
-    source = ROOT / "tests/e2e/support/nvml.c"
-    subprocess.run(["cc", "-shared", "-fPIC", "-o", folder / "libnvidia-ml.so.1", source], check=True)
+    subprocess.run([ROOT / "tests/stand_ins/build", folder], check=True)
     return {"LD_LIBRARY_PATH": str(folder), "FAKE_GPUS": str(folder)}
 
 

@@ -30,8 +30,7 @@ def until(what: str, condition: Callable[[], object]) -> None:
 class Instance:
     def __init__(self, binary: Path, folder: Path) -> None:
         self.binary, self.folder, self.version, self.concurrency = binary, folder, 0, 4
-        source = ROOT / "tests/e2e/support/nvml.c"
-        subprocess.run(["cc", "-shared", "-fPIC", "-o", folder / "libnvidia-ml.so.1", source], check=True)
+        subprocess.run([ROOT / "tests/stand_ins/build", folder], check=True)
         self.write("count", str(GPUS))
         self.configure()
         self.env = {"PATH": os.environ["PATH"], "LD_LIBRARY_PATH": str(folder), "FAKE_GPUS": str(folder)}

@@ -17,10 +17,13 @@ def idle(lab: Lab) -> Iterator[Figure]:
     gpulb = lab.gpulb(ECHO, gpus=8, threads=4)
     lab.spawn(lab.h2load(Load(["-c4", *GRPC], 80, grpc_message(b"")), gpulb.port), LOAD_CORE).wait()
     lab.spawn(lab.h2load(Load(["--h1", "-c4"], 80), gpulb.port), LOAD_CORE).wait()
-    before = gpulb.cpu_seconds()
+    monitors = gpulb.monitors()
+    before = sum(each.cpu_seconds() for each in [gpulb, *monitors])
     time.sleep(IDLE_SECONDS)
-    yield Figure("CPU with 8 GPUs and workers", (gpulb.cpu_seconds() - before) / IDLE_SECONDS * 100, 0.5, "%")
+    used = sum(each.cpu_seconds() for each in [gpulb, *monitors]) - before
+    yield Figure("CPU with 8 GPUs and workers, monitors included", used / IDLE_SECONDS * 100, 0.5, "%")
     yield Figure("Resident memory", gpulb.resident_kib() / 1024, 15, " MiB")
+    yield Figure("Private memory of the 8 monitors", sum(each.private_kib() for each in monitors) / 1024, None, " MiB")
 
 
 def frame(kind: int, flags: int, stream: int, payload: bytes) -> bytes:

@@ -58,6 +58,16 @@ class Running:
     def resident_kib(self) -> int:
         return int(Path(f"/proc/{self.pid}/statm").read_text().split()[1]) * resource.getpagesize() // 1024
 
+    def monitors(self) -> list["Running"]:
+        """The processes that read NVML for it."""
+        found = subprocess.run(["pgrep", "--parent", str(self.pid), "gpu-helper"], capture_output=True, text=True)
+        return [Running(int(pid), 0) for pid in found.stdout.split()]
+
+    def private_kib(self) -> int:
+        """What it does not share, as the monitors share gpulb's code."""
+        rollup = Path(f"/proc/{self.pid}/smaps_rollup").read_text()
+        return sum(map(int, re.findall(r"^Private_\w+: +(\d+)", rollup, re.MULTILINE)))
+
     def status(self) -> Any:
         with urllib.request.urlopen(f"http://127.0.0.1:{self.admin}/api/status", timeout=PATIENCE) as reply:
             return json.load(reply)
@@ -105,8 +115,7 @@ class Lab(contextlib.ExitStack[None]):
         self.rounds, self.folder = rounds, Path(self.enter_context(tempfile.TemporaryDirectory()))
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-        source = ROOT / "tests/e2e/support/nvml.c"
-        subprocess.run(["cc", "-shared", "-fPIC", "-O2", "-o", self.folder / "libnvidia-ml.so.1", source], check=True)
+        subprocess.run([ROOT / "tests/stand_ins/build", self.folder], check=True)
 
     def write(self, content: str | bytes) -> str:
         with tempfile.NamedTemporaryFile(dir=self.folder, delete=False) as file:

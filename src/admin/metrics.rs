@@ -171,6 +171,7 @@ fn gpus(page: &mut Page, gpus: &[Gpu]) {
         Some(ratio(gpu.own_utilization))
     });
     reading("gpulb_gpu_memory_used_bytes", "By NVML.", |gpu| Some(gpu.readings.memory_used_bytes? as f64));
+    reading("gpulb_gpu_memory_free_bytes", "By NVML.", |gpu| Some(gpu.readings.memory_free_bytes? as f64));
     reading("gpulb_gpu_memory_total_bytes", "By NVML.", |gpu| Some(gpu.readings.memory_total_bytes? as f64));
     reading("gpulb_gpu_temperature_celsius", "By NVML.", |gpu| gpu.readings.temperature_celsius.map(f64::from));
     reading("gpulb_gpu_power_watts", "By NVML.", |gpu| gpu.readings.power_watts);

@@ -32,6 +32,8 @@ pub struct Gpu {
     pub uuid: String,
     pub name: String,
     pub state: String,
+    /// What is wrong with it.
+    pub reason: Option<String>,
     pub fatal_xid: Option<u64>,
     pub simulated: bool,
     #[serde(flatten)]
@@ -80,9 +82,10 @@ impl Status {
         let gpu = |device: &Device| {
             let (id, condition) = (device.id.to_string(), fleet.gpus.condition(device.slot));
             Gpu {
-                uuid: device.uuid.clone(),
-                name: device.name.clone(),
+                uuid: device.identity().uuid.clone(),
+                name: device.identity().name.clone(),
                 state: condition.name().to_owned(),
+                reason: fleet.gpus.reason(device.slot),
                 fatal_xid: condition.fatal_xid,
                 simulated: device.simulated,
                 readings: fleet.gpus.readings(device.slot, now),

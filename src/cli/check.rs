@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use super::host::{config_path, host_for};
+use super::host::{config_path, host_for, plan};
 use super::{Error, Simulate, own_path, print, tell};
 use crate::config::UpstreamPlan;
 use crate::gpu::NO_LIBRARY;
@@ -25,8 +25,8 @@ pub(super) fn check(arguments: Arguments) -> Result<(), Error> {
              Add --simulate N to see the plan for a host with N GPUs.\n"
         ));
     };
-    host.warnings.iter().for_each(|warning| tell("warning", warning));
-    let (Edit { config, plans, .. }, own_path) = (source.plan(&host.inventory).map_err(Error::Usage)?, own_path()?);
+    host.all_warnings().for_each(|warning| tell("warning", &warning));
+    let (Edit { config, plans, .. }, own_path) = (plan(source, &host)?, own_path()?);
 
     let tls = if config.tls.is_some() { " with TLS" } else { "" };
     let listen: String = config.listen.iter().map(|address| format!("listen {address}{tls}\n")).collect();

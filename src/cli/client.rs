@@ -1,5 +1,6 @@
 //! Talks to a running instance's admin port.
 
+use std::net::SocketAddr;
 use std::time::Duration;
 
 use anyhow::anyhow;
@@ -43,9 +44,16 @@ pub(super) struct Admin {
     /// The instance's admin port. Its token, if it has one, is taken from $GPULB_ADMIN_TOKEN
     #[arg(long, value_name = "ADDRESS", env = "GPULB_ADMIN", default_value = "127.0.0.1:8099")]
     admin: String,
+    #[arg(skip)]
+    keeps_token_back: bool,
 }
 
 impl Admin {
+    /// For a port that may be another program's.
+    pub fn without_token(address: SocketAddr) -> Self {
+        Self { admin: address.to_string(), keeps_token_back: true }
+    }
+
     pub async fn get(&self, target: &str) -> Result<(StatusCode, Bytes), Error> {
         let exchange = async {
             let (head, body) = self.send(Request::get(target)).await?.into_parts();
@@ -72,7 +80,9 @@ impl Admin {
     pub async fn send(&self, request: http::request::Builder) -> Result<Response<Incoming>, Error> {
         let address = self.address()?;
         let mut request: Request<Empty<Bytes>> = request.header(HOST, address.as_str()).body(Empty::new())?;
-        if let Some(token) = std::env::var(TOKEN_VARIABLE).ok().filter(|token| !token.trim().is_empty()) {
+        if let Some(token) =
+            std::env::var(TOKEN_VARIABLE).ok().filter(|token| !token.trim().is_empty() && !self.keeps_token_back)
+        {
             let unfit =
                 |_| Error::Usage(format!("{TOKEN_VARIABLE} has a control character, which no header can carry"));
             request

@@ -1,30 +1,69 @@
-//! Finds the config file and the GPUs for a command.
+//! Finds the config file and the GPUs for a command, and tells a bad config from bad hardware.
 
 use std::path::PathBuf;
 
-use super::{Error, Simulate};
+use anyhow::anyhow;
+
+use super::{Error, Simulate, block_on};
 use crate::config::Config;
-use crate::gpu::{Host, NO_LIBRARY};
+use crate::device::GpuName;
+use crate::gpu::{Host, LONGEST_DISCOVERY, NO_LIBRARY};
+use crate::source::{Edit, PlanError, Source};
+
+pub(super) const DEFAULT_CONFIG: &str = "config.yaml";
 
 pub(super) fn config_path(given: Option<PathBuf>) -> PathBuf {
-    let inherited = || std::env::var_os("GPULB_CONFIG").filter(|path| !path.is_empty()).map(PathBuf::from);
-    given.or_else(inherited).unwrap_or_else(|| "config.yaml".into())
+    named_config(given).unwrap_or_else(|| DEFAULT_CONFIG.into())
+}
+
+pub(super) fn named_config(given: Option<PathBuf>) -> Option<PathBuf> {
+    given.or_else(|| std::env::var_os("GPULB_CONFIG").filter(|path| !path.is_empty()).map(PathBuf::from))
+}
+
+pub(super) fn discover(simulate_if_missing: u32) -> Result<Option<Host>, Error> {
+    block_on(Host::discover(simulate_if_missing, LONGEST_DISCOVERY))
 }
 
 /// `None` if the config names a GPU and there is no NVML library to find it with.
 pub(super) fn host_for(config: &Config, flag: &Simulate) -> Result<Option<Host>, Error> {
-    let host = Host::discover(flag.simulate.unwrap_or(config.nvml.simulate_if_missing))?.map(visible);
-    if config.names_a_gpu() { host.transpose() } else { Ok(Some(host.and_then(Result::ok).unwrap_or_default())) }
+    let host = discover(flag.simulate.unwrap_or(config.nvml.simulate_if_missing))?;
+    if !config.names_a_gpu() {
+        return Ok(Some(host.and_then(|host| visible(host, &[]).ok()).unwrap_or_default()));
+    }
+    let Some(host) = host else { return Ok(None) };
+    let no_gpu = |host: &Host| hardware_trouble(host, "there is no GPU that works");
+    if !host.has_a_working_gpu() {
+        return Err(no_gpu(&host));
+    }
+    let host = visible(host, &config.named_gpus())?;
+    if host.has_a_working_gpu() { Ok(Some(host)) } else { Err(no_gpu(&host)) }
 }
 
 /// The host as far as an inherited `CUDA_VISIBLE_DEVICES` allows.
-pub(super) fn visible(mut host: Host) -> Result<Host, Error> {
-    host.keep_to_visible_devices().map_err(Error::Usage)?;
+pub(super) fn visible(mut host: Host, named: &[GpuName]) -> Result<Host, Error> {
+    host.keep_to_visible_devices(named).map_err(|cause| missing_gpu(&host, cause))?;
     Ok(host)
 }
 
+pub(super) fn plan(source: Source, host: &Host) -> Result<Edit, Error> {
+    source.plan(&host.inventory).map_err(|error| match error {
+        PlanError::Gpus(cause) => missing_gpu(host, cause),
+        PlanError::Config(cause) => Error::Usage(cause),
+    })
+}
+
+/// A card that is out may come back, so a service manager should try again.
+fn missing_gpu(host: &Host, cause: String) -> Error {
+    if host.faults.is_empty() { Error::Usage(cause) } else { hardware_trouble(host, &cause) }
+}
+
+fn hardware_trouble(host: &Host, cause: &str) -> Error {
+    let faults: String = host.describe_faults().map(|fault| format!("\n{fault}")).collect();
+    Error::Failed(anyhow!("{cause}{faults}\n`gpulb doctor` checks this host"))
+}
+
 pub(super) fn no_library() -> Error {
-    Error::Failed(anyhow::anyhow!(
+    Error::Failed(anyhow!(
         "{NO_LIBRARY}. Install the NVIDIA driver, or start the container with --gpus; \
          to try gpulb without a GPU, add --simulate 4"
     ))

@@ -27,6 +27,8 @@ pub(super) fn of(status: &Status) -> Vec<Line<'static>> {
     let lacking = status.upstreams.iter().map(|upstream| upstream.name.as_str()).filter(|name| !is_served(name));
     lines.extend(lacking.map(|name| cell(format!("no ready worker: {name}"), BAD).into()));
     lines.extend(status.config_error.iter().flat_map(|error| paragraph(&format!("config error: {error}"), BAD)));
+    let reason = |gpu: &Gpu| Some(cell(format!("GPU {}: {}", gpu.id, gpu.reason.as_ref()?), BAD).into());
+    lines.extend(status.gpus.iter().filter_map(reason));
 
     let headings = ["GPU", "WORKERS", "OURS", "FOREIGN", "MEM GiB", "RUN", "WAIT", "REQ/S", "P50", "P95", "WHY"];
     lines.extend(table(headings, status.gpus.iter().map(|gpu| gpu_row(gpu, &status.workers))));
@@ -192,7 +194,7 @@ mod tests {
                       "memory_used_bytes": 1 << 29, "memory_total_bytes": 80_u64 << 30,
                       "recent": {"requests_per_second": 12.3, "latency_p50_seconds": 0.0412, "latency_p95_seconds": 1.5,
                                  "reasons": {"affinity": 1, "load": 3}}},
-                     {"id": "1", "state": "lost"}],
+                     {"id": "1", "state": "lost", "reason": "it fell"}],
             "upstreams": [],
             "workers": [{"upstream": "m", "gpus": ["0"], "state": "backoff", "last_failure": "died\x07; its last lines:\nx"}]});
         let lines = of(&serde_json::from_value(status).unwrap());
@@ -202,6 +204,7 @@ mod tests {
                 "gpulb 1: not ready",
                 "config error: line 1",
                 "\\u{1b}[2J",
+                "GPU 1: it fell",
                 "",
                 "GPU  WORKERS   OURS        FOREIGN     MEM GiB  RUN  WAIT  REQ/S  P50   P95   WHY",
                 "0    backoff   ███··  61%  ·····   0%  0.5/80   2    0     12     41ms  1.5s  load 75%, affinity 25%",

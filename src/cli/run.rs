@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use super::host::{config_path, host_for, no_library};
+use super::host::{config_path, host_for, no_library, plan};
 use super::{Error, Simulate, block_on, own_path};
 use crate::config::Flags;
 use crate::reload::ConfigFile;
@@ -54,7 +54,7 @@ pub(super) fn run(arguments: Arguments) -> Result<(), Error> {
     };
     let source = source.map_err(Error::Usage)?;
     let host = host_for(&source.config, &simulate)?.ok_or_else(no_library)?;
-    let edit = source.plan(&host.inventory).map_err(Error::Usage)?;
+    let edit = plan(source, &host)?;
 
     telemetry::start(&edit.config)?;
     let outcome = block_on(app::run(edit, file, host, own_path()?));

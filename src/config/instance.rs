@@ -15,12 +15,12 @@ use super::values::{
 };
 use super::yaml::Node;
 use super::{
-    Admin, Affinity, AffinityMode, Config, ConfigError, Document, Environment, Limits, Log, LogFormat, Nvml, Reload,
-    Secrets, Shutdown, Tls, Upstream, Workers, upstream,
+    Admin, Affinity, AffinityMode, Config, ConfigError, DEFAULT_WORKER_PORTS, Document, Environment, Limits, Log,
+    LogFormat, Nvml, Placed, Reload, Secrets, Shutdown, Tls, Upstream, Workers, ports, upstream,
 };
 
 pub const MAX_SIMULATED_GPUS: u32 = 64;
-const KEYS: [&str; 12] = [
+const KEYS: [&str; 13] = [
     "listen",
     "admin",
     "tls",
@@ -32,6 +32,7 @@ const KEYS: [&str; 12] = [
     "shutdown",
     "log",
     "threads",
+    "worker_ports",
     "upstreams",
 ];
 /// Those after which NVIDIA's catalog has the GPU reset or the host rebooted.
@@ -58,6 +59,11 @@ impl Config {
             value
         };
         let mut config = Self::read(&Field::root(tree, &noting_secrets).section(&KEYS)?, folder)?;
+        // A web page can reach a loopback port by DNS rebinding. It has no key, and no certificate for its own name.
+        let is_open_to_pages = config.listen.iter().all(|address| address.ip().is_loopback())
+            && config.api_keys.is_empty()
+            && config.tls.is_none();
+        config.upstreams.iter_mut().for_each(|upstream| upstream.needs_a_local_host &= is_open_to_pages);
         let stated = config.api_keys.iter().chain(&config.admin.token).cloned();
         let env = config.upstreams.iter().flat_map(|upstream| match &upstream.workers {
             Workers::Supervised(workers) => workers.env.as_slice(),
@@ -91,6 +97,10 @@ impl Config {
             },
             log: read_log(top)?,
             threads: top.or("threads", None, word_or("auto", count(1..=256)))?,
+            worker_ports: Placed {
+                value: top.or("worker_ports", DEFAULT_WORKER_PORTS, ports::read_range)?,
+                place: top.place_of("worker_ports"),
+            },
             upstreams: read_upstreams(top, folder)?,
             secrets: Secrets::NONE,
         })

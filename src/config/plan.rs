@@ -4,8 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use super::{Address, Config, ConfigError, HTTP_PORT, PinBy, SOCKET, Server, Supervised, Template, Upstream, Workers};
-use crate::device::{Device, Inventory, join_ids};
+use super::{
+    Address, Config, ConfigError, HTTP_PORT, PinBy, SCRATCH, SOCKET, Server, Supervised, Template, Upstream, Workers,
+};
+use crate::device::{Device, Inventory, join_ids, join_uuids};
 
 pub struct UpstreamPlan {
     pub config: Upstream,
@@ -27,12 +29,13 @@ pub enum Origin {
     External { http: Address, grpc: Address },
 }
 
-/// Where one run of a worker is to listen.
+/// Where one run of a worker is to listen, and to keep its files.
 #[derive(Clone, Debug, Default)]
 pub struct Listeners {
     /// By placeholder.
     pub ports: BTreeMap<String, u16>,
     pub socket: Option<PathBuf>,
+    pub scratch: Option<PathBuf>,
 }
 
 /// A command line and the variables to add to gpulb's own environment.
@@ -94,7 +97,15 @@ impl Supervised {
     }
 
     pub fn names_a_socket(&self) -> bool {
-        self.templates().flat_map(Template::placeholders).any(|name| name == SOCKET)
+        self.names(SOCKET)
+    }
+
+    pub fn needs_a_folder(&self) -> bool {
+        self.names(SOCKET) || self.names(SCRATCH)
+    }
+
+    fn names(&self, placeholder: &str) -> bool {
+        self.templates().flat_map(Template::placeholders).any(|name| name == placeholder)
     }
 
     fn templates(&self) -> impl Iterator<Item = &Template> {
@@ -104,12 +115,14 @@ impl Supervised {
 
 impl WorkerPlan {
     /// What to run, given where the worker listens and the path of this binary.
-    pub fn launch(&self, config: &Supervised, Listeners { ports, socket }: &Listeners, own_path: &str) -> Launch {
+    pub fn launch(&self, config: &Supervised, listeners: &Listeners, own_path: &str) -> Launch {
+        let Listeners { ports, socket, scratch } = listeners;
         let fill = |name: &str| match name {
             SOCKET => socket.as_ref().map(|path| path.display().to_string()),
+            SCRATCH => scratch.as_ref().map(|path| path.display().to_string()),
             _ => self.fill(name, own_path).or_else(|| ports.get(name).map(u16::to_string)),
         };
-        let mut env = self.pin(config.pin_by);
+        let mut env = config.pin_by.variables(&self.devices);
         env.extend(fill(HTTP_PORT).map(|port| ("PORT".to_owned(), port)));
         env.extend(config.env.iter().map(|(name, value)| (name.clone(), value.render(&fill))));
         Launch { words: config.command.iter().map(|word| word.render(&fill)).collect(), env }
@@ -120,7 +133,7 @@ impl WorkerPlan {
         let launch = |config: &Supervised| {
             let mut launch = self.launch(config, &Listeners::default(), "{self}");
             launch.env.sort();
-            (launch, config.workdir.value.clone())
+            (launch, config.workdir.value.clone(), config.cpu_affinity)
         };
         self.devices == other.devices
             && match (&self.origin, &other.origin) {
@@ -142,7 +155,12 @@ impl WorkerPlan {
             Origin::External { http, grpc } if http == grpc => http.url(),
             Origin::External { http, grpc } => format!("{}, gRPC at {}", http.url(), grpc.url()),
             Origin::Supervised(config) => {
-                let pin = self.pin(config.pin_by).into_iter().take(1).map(|(name, value)| format!("{name}={value}"));
+                let pin = config
+                    .pin_by
+                    .variables(&self.devices)
+                    .into_iter()
+                    .take(1)
+                    .map(|(name, value)| format!("{name}={value}"));
                 let words = config.command.iter().map(|word| quoted(word.show(&|name| self.fill(name, own_path))));
                 pin.chain(words).collect::<Vec<_>>().join(" ")
             }
@@ -161,24 +179,23 @@ impl WorkerPlan {
     fn fill(&self, placeholder: &str, own_path: &str) -> Option<String> {
         match placeholder {
             "gpu" => Some(join_ids(&self.devices)),
-            "gpu_uuid" => Some(self.uuids()),
+            "gpu_uuid" => Some(join_uuids(&self.devices)),
             "worker" => Some(self.number.to_string()),
             "self" => Some(own_path.to_owned()),
             _ => None,
         }
     }
+}
 
-    fn uuids(&self) -> String {
-        self.devices.iter().map(|device| device.uuid.as_str()).collect::<Vec<_>>().join(",")
-    }
-
-    fn pin(&self, pin_by: PinBy) -> Vec<(String, String)> {
+impl PinBy {
+    /// The first is `CUDA_VISIBLE_DEVICES`.
+    pub fn variables(self, devices: &[Device]) -> Vec<(String, String)> {
         let visible = "CUDA_VISIBLE_DEVICES".to_owned();
-        if pin_by == PinBy::Uuid || self.devices.iter().any(|device| device.id.slice.is_some()) {
-            return vec![(visible, self.uuids())];
+        if self == Self::Uuid || devices.iter().any(|device| device.id.slice.is_some()) {
+            return vec![(visible, join_uuids(devices))];
         }
         // Left alone, CUDA numbers the fastest card first, and NVML's index names another GPU.
-        vec![(visible, join_ids(&self.devices)), ("CUDA_DEVICE_ORDER".to_owned(), "PCI_BUS_ID".to_owned())]
+        vec![(visible, join_ids(devices)), ("CUDA_DEVICE_ORDER".to_owned(), "PCI_BUS_ID".to_owned())]
     }
 }
 

@@ -1,9 +1,9 @@
 //! Defaults for known servers. Each is a file in `presets/`, and the user's own settings win over it.
 
 use super::field::{Field, Section};
-use super::values::one_of;
+use super::values::{boolean, count, one_of};
 use super::yaml::Node;
-use super::{ConfigError, Document, HTTP_PORT, Place, Supervised, Template};
+use super::{ConfigError, Document, HTTP_PORT, Place, PortLayout, Supervised, Template};
 
 macro_rules! presets {
     ($($name:literal),*) => { [$(($name, include_str!(concat!("../../presets/", $name, ".yaml")))),*] };
@@ -28,15 +28,33 @@ impl Preset {
     }
 
     fn top(&self) -> Result<Section<'_>, ConfigError> {
-        Field::root(&self.0, &|_| None).section(&["settings", "env", "arguments"])
+        Field::root(&self.0, &|_| None).section(&["settings", "env", "arguments", "port", "local_hosts_only"])
     }
 
     pub fn settings(&self) -> Result<Section<'_>, ConfigError> {
         self.top()?.section("settings", &SETTINGS)
     }
 
+    pub fn needs_a_local_host(&self) -> Result<bool, ConfigError> {
+        self.top()?.or("local_hosts_only", false, boolean)
+    }
+
+    fn describe_port(&self, worker: &mut Supervised) -> Result<(), ConfigError> {
+        let port = self.top()?.section("port", &["offsets", "spacing", "random_from", "hint"])?;
+        let number = |text: &str| count(1..=u16::MAX.into())(text).map(|number| number as u16);
+        let offsets = port.get("offsets").map(Field::items).unwrap_or_default();
+        worker.port_layout = PortLayout {
+            offsets: offsets.iter().map(|offset| offset.parse(number)).collect::<Result<_, _>>()?,
+            spacing: port.or("spacing", PortLayout::SINGLE.spacing, number)?,
+            random_from: port.or("random_from", PortLayout::SINGLE.random_from, number)?,
+        };
+        worker.port_hint = port.get("hint").map(Field::written).transpose()?;
+        Ok(())
+    }
+
     /// Adds the variables and the flags that the user has not given.
     pub fn complete(&self, worker: &mut Supervised, command: &Place) -> Result<(), ConfigError> {
+        self.describe_port(worker)?;
         let top = self.top()?;
         for (name, value) in top.get("env").map(Field::entries).transpose()?.unwrap_or_default() {
             if worker.env.iter().all(|(own, _)| own != name) {

@@ -71,6 +71,7 @@ fn top_level() -> Vec<Key> {
             ("requests", boolean(), "false", "Whether each request gets a line."),
         ]), "", "The log."),
         ("threads", word_or("auto", count(1, 256)), "auto", "Threads for traffic; auto is one per core, at most 4."),
+        ("worker_ports", text(), "20000-29999", "The range that workers' ports come from."),
         ("upstreams", upstreams, "", "Each is one model server, run once per GPU, or a list of running servers."),
     ]
 }
@@ -113,6 +114,7 @@ fn upstream() -> Value {
         ("gpus_per_worker", count(1, 512), "1", "2 puts workers on 0,1 and 2,3."),
         ("workers_per_gpu", count(1, 64), "1", "Copies on each GPU or group."),
         ("pin_by", choice(&["index", "uuid"]), "index", "What CUDA_VISIBLE_DEVICES holds."),
+        ("cpu_affinity", choice(&["none", "gpu"]), "none", "gpu binds a worker to the cores near its GPU."),
         ("start_timeout", duration(), "10m", "A worker that is not ready for this long is restarted."),
         ("stop_timeout", duration(), "10s", "From SIGTERM to SIGKILL."),
     ]);

@@ -6,7 +6,9 @@ use super::error::suggest;
 pub const HTTP_PORT: &str = "port";
 pub const GRPC_PORT: &str = "grpc_port";
 pub const SOCKET: &str = "socket";
-const PLACEHOLDERS: [&str; 8] = [HTTP_PORT, GRPC_PORT, "NAME_port", SOCKET, "gpu", "gpu_uuid", "worker", "self"];
+pub const SCRATCH: &str = "scratch";
+const PLACEHOLDERS: [&str; 9] =
+    [HTTP_PORT, GRPC_PORT, "NAME_port", SOCKET, SCRATCH, "gpu", "gpu_uuid", "worker", "self"];
 
 /// A variable's value is never read again for placeholders or quotes: it stays text.
 #[derive(Clone, PartialEq, Eq)]

@@ -27,7 +27,7 @@ fn upstream(lines: &str) -> String {
 fn launch(worker: &WorkerPlan) -> Launch {
     let Origin::Supervised(config) = &worker.origin else { panic!("not supervised") };
     let ports = BTreeMap::from([("port".into(), 1), ("grpc_port".into(), 2)]);
-    worker.launch(config, &Listeners { ports, socket: None }, "/bin/gpulb")
+    worker.launch(config, &Listeners { ports, socket: None, scratch: None }, "/bin/gpulb")
 }
 
 fn first_launch(text: impl AsRef<[u8]>) -> Launch {

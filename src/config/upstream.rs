@@ -9,8 +9,8 @@ use super::field::{Field, Section};
 use super::preset::Preset;
 use super::values::{boolean, count, duration, header_name, one_of, path_from, positive_duration, ready, word_or};
 use super::{
-    Address, Api, Balance, ConfigError, HostHeader, Match, PinBy, Placed, Protocol, Queue, Ready, Server, Supervised,
-    Template, Upstream, Workers, command,
+    Address, Api, Balance, ConfigError, CpuAffinity, HostHeader, Match, PinBy, Placed, PortLayout, Protocol, Queue,
+    Ready, Server, Supervised, Template, Upstream, Workers, command,
 };
 use crate::device::{GpuName, MAX_DEVICES};
 
@@ -32,8 +32,17 @@ const COMMON_KEYS: [&str; 15] = [
     "preset",
 ];
 /// These say how to run a worker, so they mean nothing beside `servers`.
-const COMMAND_KEYS: [&str; 8] =
-    ["env", "workdir", "gpus", "gpus_per_worker", "workers_per_gpu", "pin_by", "start_timeout", "stop_timeout"];
+const COMMAND_KEYS: [&str; 9] = [
+    "env",
+    "workdir",
+    "gpus",
+    "gpus_per_worker",
+    "workers_per_gpu",
+    "pin_by",
+    "cpu_affinity",
+    "start_timeout",
+    "stop_timeout",
+];
 const MAX_WORKERS_PER_GPU: usize = 64;
 const MAX_REQUESTS: usize = 1_000_000;
 
@@ -45,6 +54,10 @@ pub(super) fn read(name: &str, field: &Field, folder: &Path) -> Result<Upstream,
     }
     let own = field.section(&[COMMON_KEYS.as_slice(), &COMMAND_KEYS].concat())?;
     let preset = own.optional("preset", Preset::named)?;
+    // With a `host_header` or a `match.host`, the user has said which names are right.
+    let needs_a_local_host = preset.as_ref().map_or(Ok(false), Preset::needs_a_local_host)?
+        && own.get("host_header").is_none()
+        && own.section("match", &Match::KEYS)?.get("host").is_none();
     let section = match &preset {
         Some(preset) => own.with_defaults(preset.settings()?),
         None => own,
@@ -80,6 +93,7 @@ pub(super) fn read(name: &str, field: &Field, folder: &Path) -> Result<Upstream,
         workers,
         protocol: section.or("protocol", Protocol::Http1, one_of(&protocols))?,
         host_header: section.or("host_header", HostHeader::Keep, one_of(&host_headers))?,
+        needs_a_local_host,
         ready: section.or("ready", Ready::Auto, ready)?,
         concurrency: section.or("concurrency", None, word_or("unlimited", count(1..=MAX_REQUESTS)))?,
         queue: Queue {
@@ -101,6 +115,7 @@ pub(super) fn read(name: &str, field: &Field, folder: &Path) -> Result<Upstream,
 
 fn read_supervised(section: &Section, command: &Field, folder: &Path) -> Result<Supervised, ConfigError> {
     let pin_by = section.or("pin_by", PinBy::Index, one_of(&[("index", PinBy::Index), ("uuid", PinBy::Uuid)]))?;
+    let affinities = [("none", CpuAffinity::None), ("gpu", CpuAffinity::Gpu)];
     let gpus = match section.get("gpus") {
         Some(field) => {
             refuse_a_count(field)?;
@@ -122,6 +137,9 @@ fn read_supervised(section: &Section, command: &Field, folder: &Path) -> Result<
         },
         workers_per_gpu: section.or("workers_per_gpu", 1, count(1..=MAX_WORKERS_PER_GPU))?,
         pin_by,
+        cpu_affinity: section.or("cpu_affinity", CpuAffinity::None, one_of(&affinities))?,
+        port_layout: PortLayout::SINGLE,
+        port_hint: None,
         start_timeout: section.or("start_timeout", Duration::from_secs(600), positive_duration)?,
         stop_timeout: section.or("stop_timeout", Duration::from_secs(10), duration)?,
     })

@@ -1,16 +1,27 @@
 //! The devices of this host, and which of them a name refers to.
 
-use super::{Device, DeviceId, DeviceSet, GpuName, MAX_DEVICES, PciAddress, join_ids};
+use std::sync::OnceLock;
+
+use super::{Device, DeviceId, DeviceSet, GpuName, Identity, MAX_DEVICES, PciAddress, join_ids};
 
 /// A physical GPU as the driver describes it.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default, serde::Serialize, serde::Deserialize)]
 pub struct Card {
     pub index: u32,
     pub uuid: String,
     pub name: String,
     pub pci: Option<PciAddress>,
+    pub cores: Vec<usize>,
     /// In MIG mode, each slice's number and UUID. The card itself is then unusable.
     pub slices: Option<Vec<(u32, String)>>,
+}
+
+impl Card {
+    /// `uuid` is the card's own, or that of one of its slices.
+    fn identity(&self, uuid: &str) -> Identity {
+        let Self { uuid: card_uuid, name, pci, cores, .. } = self.clone();
+        Identity { uuid: uuid.to_owned(), card_uuid, name, pci, cores }
+    }
 }
 
 #[derive(Clone, Debug, Default)]
@@ -21,38 +32,73 @@ pub struct Inventory {
 }
 
 impl Inventory {
-    pub fn new(cards: &[Card]) -> Self {
-        let parts = cards.iter().flat_map(|card| match &card.slices {
-            Some(slices) => slices.iter().map(|(slice, uuid)| (card, Some(*slice), uuid)).collect(),
-            None => vec![(card, None, &card.uuid)],
-        });
-        let devices: Vec<_> = parts
-            .take(MAX_DEVICES)
-            .enumerate()
-            .map(|(slot, (card, slice, uuid))| Device {
-                slot,
-                id: DeviceId { card: card.index, slice },
-                uuid: uuid.clone(),
-                card_uuid: card.uuid.clone(),
-                name: card.name.clone(),
-                pci: card.pci,
-                simulated: false,
-            })
-            .collect();
-        Self { allowed: (0..devices.len()).collect(), devices }
-    }
-
     pub fn simulated(count: u32) -> Self {
-        let card = |index| Card {
-            index,
-            uuid: format!("GPU-{index:08x}-0000-0000-0000-000000000000"),
-            name: "Simulated GPU".to_owned(),
-            pci: None,
-            slices: None,
-        };
-        let mut inventory = Self::new(&(0..count).map(card).collect::<Vec<_>>());
+        let mut inventory = Self::default();
+        for index in 0..count {
+            let uuid = format!("GPU-{index:08x}-0000-0000-0000-000000000000");
+            inventory.add(&Card { index, uuid, name: "Simulated GPU".to_owned(), ..Card::default() });
+        }
         inventory.devices.iter_mut().for_each(|device| device.simulated = true);
         inventory
+    }
+
+    pub fn add(&mut self, card: &Card) {
+        let parts = match &card.slices {
+            Some(slices) => slices.iter().map(|(slice, uuid)| (Some(*slice), uuid)).collect(),
+            None => vec![(None, &card.uuid)],
+        };
+        for (slice, uuid) in parts {
+            self.push(DeviceId { card: card.index, slice }, card.identity(uuid).into(), Identity::default());
+        }
+    }
+
+    /// For a card that NVML counts but cannot describe. It keeps its place, so that a config may name it.
+    pub fn add_unidentified(&mut self, index: u32) {
+        let presumed = Identity { name: "unknown".to_owned(), ..Identity::default() };
+        self.push(DeviceId { card: index, slice: None }, OnceLock::new(), presumed);
+    }
+
+    fn push(&mut self, id: DeviceId, identity: OnceLock<Identity>, presumed: Identity) {
+        let slot = self.devices.len();
+        if slot < MAX_DEVICES {
+            self.devices.push(Device { slot, id, simulated: false, identity: identity.into(), presumed });
+            self.allowed.insert(slot);
+        }
+    }
+
+    /// Takes a UUID or an address that fits no card to mean the next unidentified one.
+    /// [`Self::identify`] checks that guess before any worker runs there.
+    pub fn presume(&mut self, name: &GpuName) {
+        if self.devices.iter().any(|device| is_named(device, name)) {
+            return;
+        }
+        let mut unknown = self.devices.iter_mut().filter(|device| !device.is_identified()).map(|it| &mut it.presumed);
+        match name {
+            GpuName::Uuid(uuid) if let Some(card) = unknown.find(|card| card.uuid.is_empty()) => {
+                card.uuid = uuid.clone()
+            }
+            GpuName::Pci(address) if let Some(card) = unknown.find(|card| card.pci.is_none()) => {
+                card.pci = Some(*address)
+            }
+            _ => {}
+        }
+    }
+
+    /// Fills in a card that was lost at the start. The error says why this is not the card that was planned for.
+    pub fn identify(&self, card: &Card) -> Result<(), String> {
+        for device in self.of_card(card.index) {
+            let Identity { uuid, pci, .. } = &device.presumed;
+            let is_presumed = begins(&card.uuid, uuid) && pci.is_none_or(|pci| Some(pci) == card.pci);
+            if card.slices.is_some() {
+                return Err("it has come back in MIG mode".to_owned());
+            }
+            if !is_presumed || self.devices.iter().any(|it| it.is_identified() && it.identity().card_uuid == card.uuid)
+            {
+                return Err(format!("it has come back as {}, which is not the card that was expected", card.uuid));
+            }
+            device.identity.get_or_init(|| card.identity(&card.uuid));
+        }
+        Ok(())
     }
 
     /// Keeps to the devices in an inherited `CUDA_VISIBLE_DEVICES`.
@@ -64,6 +110,7 @@ impl Inventory {
             // CUDA takes any unique prefix of a UUID, however short.
             let is_uuid = word.starts_with("GPU-") || word.starts_with("MIG-");
             let name = if is_uuid { Ok(GpuName::Uuid(word.to_owned())) } else { GpuName::parse(word) };
+            name.iter().for_each(|name| self.presume(name));
             let found = name.map_err(|error| error.to_string()).and_then(|name| self.find(&name));
             let found = found
                 .map_err(|cause| format!("CUDA_VISIBLE_DEVICES is {visible:?}: {cause}; {}", self.what_there_is()))?;
@@ -88,13 +135,18 @@ impl Inventory {
         self.devices.iter().filter(|device| self.allowed.contains(device.slot))
     }
 
+    /// The card itself, or its slices, allowed or not.
+    pub fn of_card(&self, card: u32) -> impl Iterator<Item = &Device> {
+        self.devices.iter().filter(move |device| device.id.card == card)
+    }
+
     /// The devices that a name refers to, allowed or not. A card in MIG mode stands for its slices.
     pub fn find(&self, name: &GpuName) -> Result<Vec<&Device>, String> {
         let matching = |test: &dyn Fn(&Device) -> bool| self.devices.iter().filter(|d| test(d)).collect::<Vec<_>>();
         let found = match name {
             GpuName::All => self.usable().collect(),
             GpuName::Id(id) => matching(&|d| d.id == *id || (id.slice.is_none() && d.id.card == id.card)),
-            GpuName::Pci(address) => matching(&|d| d.pci == Some(*address)),
+            GpuName::Pci(_) => matching(&|d| is_named(d, name)),
             GpuName::Range(first, last) => {
                 let absent = (*first..=*last).find(|card| self.devices.iter().all(|d| d.id.card != *card));
                 if let Some(card) = absent {
@@ -103,12 +155,12 @@ impl Inventory {
                 matching(&|d| (*first..=*last).contains(&d.id.card))
             }
             GpuName::Uuid(prefix) => {
-                let begins = |uuid: &str| uuid.get(..prefix.len()).is_some_and(|s| s.eq_ignore_ascii_case(prefix));
-                let mut found = matching(&|d| d.uuid.eq_ignore_ascii_case(prefix));
+                let mut found = matching(&|d| d.identity().uuid.eq_ignore_ascii_case(prefix));
                 if found.is_empty() {
-                    found = matching(&|d| begins(&d.uuid) || begins(&d.card_uuid));
+                    found = matching(&|d| is_named(d, name));
                 }
-                let one_card = found.iter().all(|d| begins(&d.card_uuid) && d.id.card == found[0].id.card);
+                let one_card =
+                    found.iter().all(|d| begins(&d.identity().card_uuid, prefix) && d.id.card == found[0].id.card);
                 if found.len() > 1 && !one_card {
                     return Err(format!("{prefix} fits GPUs {}, so give more of the UUID", join_ids(found)));
                 }
@@ -151,20 +203,54 @@ impl Inventory {
     }
 }
 
+fn begins(uuid: &str, prefix: &str) -> bool {
+    uuid.get(..prefix.len()).is_some_and(|start| start.eq_ignore_ascii_case(prefix))
+}
+
+/// Only for the names that need a device's identity.
+fn is_named(device: &Device, name: &GpuName) -> bool {
+    let Identity { uuid, card_uuid, pci, .. } = device.identity();
+    match name {
+        GpuName::Uuid(prefix) => begins(uuid, prefix) || begins(card_uuid, prefix),
+        GpuName::Pci(address) => *pci == Some(*address),
+        _ => false,
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
 
     /// Card 1 has two MIG slices.
-    fn host() -> Inventory {
-        let card = |index: u32| Card {
+    fn card(index: u32) -> Card {
+        Card {
             index,
+            cores: Vec::new(),
             uuid: format!("GPU-aaaaaaaa-000{index}"),
             name: "A100".to_owned(),
             pci: PciAddress::parse(&format!("00000000:1{index}:00.0")),
             slices: (index == 1).then(|| vec![(0, "MIG-bbbbbbbb-1".into()), (1, "MIG-bbbbbbbb-11".into())]),
-        };
-        Inventory::new(&[card(0), card(1), card(2)])
+        }
+    }
+
+    fn host() -> Inventory {
+        let mut inventory = Inventory::default();
+        (0..3).for_each(|index| inventory.add(&card(index)));
+        inventory
+    }
+
+    #[test]
+    fn a_card_that_was_lost_at_the_start_returns_only_as_the_card_that_was_named() {
+        let mut inventory = host();
+        inventory.add_unidentified(3);
+        GpuName::parse_list("GPU-aaaaaaaa-0002 GPU-aaaaaaaa-0003").unwrap().iter().for_each(|it| inventory.presume(it));
+        assert_eq!(select(&inventory, "GPU-aaaaaaaa-0003 GPU-aaaaaaaa-0002").unwrap(), "3,2");
+        let planned = inventory.devices()[4].clone();
+        for other in [1, 2, 4] {
+            assert!(inventory.identify(&Card { index: 3, ..card(other) }).is_err() && !planned.is_identified());
+        }
+        inventory.identify(&card(3)).unwrap();
+        assert_eq!(planned.identity().name, "A100");
     }
 
     fn select(inventory: &Inventory, text: &str) -> Result<String, String> {

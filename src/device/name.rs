@@ -93,7 +93,7 @@ impl fmt::Display for GpuName {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct PciAddress {
     domain: u32,
     bus: u32,

@@ -1,4 +1,4 @@
-//! Whether a GPU may be used.
+//! Whether a GPU may be used, and whether gpulb holds it open.
 
 use crate::lifecycle::rollout::Outage;
 
@@ -7,7 +7,22 @@ use crate::lifecycle::rollout::Outage;
 pub struct Condition {
     pub is_lost: bool,
     pub fatal_xid: Option<u64>,
+    /// The driver's own verdict.
+    pub needs_reset: bool,
     pub is_drained: bool,
+    pub monitor: Monitoring,
+    /// The runs of workers on it that have not ended.
+    pub workers: usize,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Monitoring {
+    /// The card's monitor has yet to report, so a fault may still be unknown.
+    Opening,
+    #[default]
+    Open,
+    /// No process of gpulb has the card open, so it can be reset.
+    Released,
 }
 
 impl Condition {
@@ -17,14 +32,26 @@ impl Condition {
     pub fn name(self) -> &'static str {
         match self {
             Self { is_lost: true, .. } => "lost",
-            Self { fatal_xid: Some(_), .. } => "faulted",
+            _ if self.is_faulted() => "faulted",
             Self { is_drained: true, .. } => "drained",
             _ => "ok",
         }
     }
 
     pub fn outage(self) -> Option<Outage> {
-        let is_broken = self.is_lost || self.fatal_xid.is_some();
-        if is_broken { Some(Outage::Broken) } else { self.is_drained.then_some(Outage::Drained) }
+        if self.is_lost || self.is_faulted() {
+            Some(Outage::Broken)
+        } else {
+            self.is_drained.then_some(Outage::Drained)
+        }
+    }
+
+    /// Whether it only waits for `undrain`, so that nothing needs its readings.
+    pub(super) fn is_out_of_use(self) -> bool {
+        (self.is_drained || self.is_faulted()) && self.workers == 0
+    }
+
+    fn is_faulted(self) -> bool {
+        self.fatal_xid.is_some() || self.needs_reset
     }
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Once;
 
-use rustix::process::{Resource, getrlimit, setrlimit};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio_rustls::TlsAcceptor;
 
 use crate::config::Limits;
@@ -23,17 +23,11 @@ pub struct Door {
 impl Door {
     /// Raises the limit on descriptors, and leaves a good part of them for connections to workers.
     pub fn new(mut limits: Limits, tls: Option<TlsAcceptor>) -> Self {
-        let mut limit = getrlimit(Resource::Nofile);
-        // No further than needed: workers inherit it, and some close every possible descriptor one by one.
-        let wanted = limit.maximum.unwrap_or(u64::MAX).min(limits.connections as u64 * 3);
-        if limit.current.is_some_and(|current| current < wanted) {
-            limit.current = Some(wanted);
-            // If this is refused, the cap below follows the old limit.
-            let _ = setrlimit(Resource::Nofile, limit);
-        }
+        let (wanted, _) = Self::capacity(limits.connections);
+        // If this is refused, the cap below follows the old limit.
+        let _ = setrlimit(Resource::Nofile, Rlimit { current: Some(wanted), ..getrlimit(Resource::Nofile) });
         let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
-        let set_aside = (descriptors - descriptors / 5 * 2).min(MOST_SET_ASIDE);
-        let room = usize::try_from(descriptors - set_aside).unwrap_or(usize::MAX).max(1);
+        let room = room_within(descriptors);
         if room < limits.connections {
             static WARNED: Once = Once::new();
             WARNED
@@ -42,4 +36,17 @@ impl Door {
         }
         Self { limits, tls, surplus: (descriptors / 20).clamp(1, MOST_SURPLUS) as usize }
     }
+
+    /// The limit on descriptors that gpulb would set for this many connections, and how many that allows.
+    pub fn capacity(connections: usize) -> (u64, usize) {
+        let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
+        // No further than needed: workers inherit it, and some close every possible descriptor one by one.
+        let descriptors = maximum.unwrap_or(u64::MAX).min(connections as u64 * 3).max(current.unwrap_or(u64::MAX));
+        (descriptors, room_within(descriptors))
+    }
+}
+
+fn room_within(descriptors: u64) -> usize {
+    let set_aside = (descriptors - descriptors / 5 * 2).min(MOST_SET_ASIDE);
+    usize::try_from(descriptors - set_aside).unwrap_or(usize::MAX).max(1)
 }

@@ -1,16 +1,20 @@
 //! What a request's head must satisfy before any of its body is read, or any worker is named.
 
-use bytesize::ByteSize;
+use std::net::IpAddr;
 
+use bytesize::ByteSize;
 use http_body::Body;
 
 use super::exchange::Exchange;
 use super::survey::Survey;
 use crate::dispatch::Kind;
 use crate::failure::{Code, Failure};
-use crate::fleet::Settings;
+use crate::fleet::{Settings, Upstream};
 use crate::listen::Peer;
 use crate::upstream::too_large;
+
+/// No public DNS server answers for these.
+const LOCAL_DOMAINS: [&str; 3] = ["localhost", "local", "internal"];
 
 pub(super) fn check(
     settings: &Settings,
@@ -39,4 +43,18 @@ pub(super) fn check(
         return Err(too_large("the request's body", limits.body));
     }
     Ok(())
+}
+
+/// After DNS rebinding, a web page's requests carry the public name of its own site.
+pub(super) fn check_host(upstream: &Upstream, exchange: &Exchange) -> Result<(), Failure> {
+    let Some(host) = exchange.host.as_ref().filter(|_| upstream.config.needs_a_local_host) else { return Ok(()) };
+    let name = host.host().trim_matches(['[', ']']).trim_end_matches('.');
+    let is_local = |domain: &str| LOCAL_DOMAINS.iter().any(|local| local.eq_ignore_ascii_case(domain));
+    if name.parse::<IpAddr>().is_ok() || name.rsplit_once('.').is_none_or(|(_, domain)| is_local(domain)) {
+        return Ok(());
+    }
+    Err(Code::Forbidden.because(
+        "on a loopback port with no api_keys, this upstream takes only a Host such as localhost; \
+         behind another proxy, give the upstream `match: {host: NAME}` or `host_header: worker`",
+    ))
 }

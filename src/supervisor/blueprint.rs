@@ -3,7 +3,10 @@
 use std::time::Duration;
 
 use super::probe::Probe;
-use crate::config::{self, Address, GRPC_PORT, HTTP_PORT, HostHeader, Listeners, Origin, Protocol, Ready, WorkerPlan};
+use crate::config::{
+    self, Address, GRPC_PORT, HTTP_PORT, HostHeader, Listeners, Origin, Protocol, Ready, Supervised, WorkerPlan,
+};
+use crate::fleet::Worker;
 use crate::lifecycle::Timeouts;
 use crate::lifecycle::rollout::Place;
 
@@ -40,8 +43,20 @@ impl Blueprint {
         Place { upstream, devices: self.plan.slots(), server }
     }
 
+    /// A worker keeps its number, whatever its position in a later config.
+    pub fn plan_for(&self, worker: &Worker) -> WorkerPlan {
+        WorkerPlan { number: worker.plan.number, ..self.plan.clone() }
+    }
+
+    pub fn supervised(&self) -> Option<&Supervised> {
+        match &self.plan.origin {
+            Origin::Supervised(config) => Some(config),
+            Origin::External { .. } => None,
+        }
+    }
+
     pub fn is_supervised(&self) -> bool {
-        matches!(self.plan.origin, Origin::Supervised(_))
+        self.supervised().is_some()
     }
 
     pub fn timeouts(&self, drain: Duration) -> Timeouts {
@@ -52,7 +67,7 @@ impl Blueprint {
     }
 
     /// `None` if the worker has no ports at present.
-    pub fn probe(&self, Listeners { ports, socket }: &Listeners) -> Option<Probe> {
+    pub fn probe(&self, Listeners { ports, socket, .. }: &Listeners) -> Option<Probe> {
         let (http, grpc, has_http) = match &self.plan.origin {
             Origin::External { http, grpc } => (http.clone(), grpc.clone(), true),
             Origin::Supervised(config) => {

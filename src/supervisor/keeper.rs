@@ -4,8 +4,8 @@
 //! grandchildren. The keeper adopts every orphan below it and exits only when none is left, so its
 //! exit means that the GPU's memory is free. If gpulb dies, the keeper kills them all.
 
-use std::ffi::OsString;
-use std::io::{self, Write};
+use std::ffi::{CStr, OsString};
+use std::io;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
@@ -13,13 +13,16 @@ use std::process::{Command, ExitStatus, Stdio};
 use std::time::Duration;
 
 use rustix::process::{self, Pid, Signal, WaitOptions};
+use rustix::thread::{CpuSet, sched_setaffinity};
 use serde::{Deserialize, Serialize};
-use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::processes;
+use crate::processes::link::{Receiver, send};
 
 pub const SUBCOMMAND: &str = "keep-worker";
+/// Of the process, as `ps` shows it.
+pub const NAME: &CStr = c"worker-keeper";
 /// A process may fork between being listed and being killed, so killing repeats.
 pub(super) const KILL_AGAIN_AFTER: Duration = Duration::from_millis(50);
 
@@ -29,6 +32,8 @@ pub(super) struct Job {
     pub words: Vec<String>,
     pub env: Vec<(String, String)>,
     pub workdir: OsString,
+    /// Empty for no binding.
+    pub cores: Vec<usize>,
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -50,26 +55,19 @@ pub(super) enum Report {
     Clean,
 }
 
-pub(super) fn send(mut link: &UnixStream, message: &impl Serialize) -> io::Result<()> {
-    let mut line = serde_json::to_vec(message)?;
-    line.push(b'\n');
-    link.write_all(&line)
-}
-
 /// The keeper's whole life. Its standard input is the link to gpulb.
 pub async fn keep() -> io::Result<()> {
     // `pkill gpulb` and systemd signal the keepers too, and that must not defeat the drain.
     // Handlers, unlike ignored signals, are not inherited by the worker.
     let _deaf = [signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?, signal(SignalKind::hangup())?];
     // With a name of its own it also outlives `pkill -9 gpulb`, and cleans up after it.
-    rustix::thread::set_name(c"worker-keeper")?;
+    rustix::thread::set_name(NAME)?;
     process::set_child_subreaper(Some(process::getpid()))?;
     let mut child_changed = signal(SignalKind::child())?;
 
     let link = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
-    link.set_nonblocking(true)?;
-    let mut orders = BufReader::new(tokio::net::UnixStream::from_std(link.try_clone()?)?).lines();
-    let job: Job = serde_json::from_str(&orders.next_line().await?.unwrap_or_default())?;
+    let mut orders = Receiver::new(&link)?;
+    let job: Job = orders.next().await.ok_or(io::ErrorKind::InvalidData)?;
     let worker = match start(&job) {
         Ok(worker) => worker,
         Err(error) => {
@@ -83,8 +81,8 @@ pub async fn keep() -> io::Result<()> {
     let mut killing = false;
     loop {
         tokio::select! {
-            line = orders.next_line(), if !killing => {
-                match line.ok().flatten().and_then(|line| serde_json::from_str(&line).ok()) {
+            order = orders.next(), if !killing => {
+                match order {
                     // A stopped process acts on SIGTERM only once it is continued.
                     Some(Order::Terminate) => signal_all(worker, &[Signal::TERM, Signal::CONT]),
                     Some(Order::Kill) | None => killing = true,
@@ -119,6 +117,12 @@ fn start(job: &Job) -> io::Result<Pid> {
     }
     // These are meant for gpulb.
     command.env_remove("NOTIFY_SOCKET").env_remove("GPULB_ADMIN_TOKEN").envs(job.env.iter().cloned());
+    if !job.cores.is_empty() {
+        let mut cores = CpuSet::new();
+        job.cores.iter().for_each(|core| cores.set(*core));
+        // The worker inherits the keeper's cores.
+        sched_setaffinity(None, &cores)?;
+    }
     // SAFETY: prctl must run in the child, between fork and exec. The closure makes that one
     // system call, and neither allocates nor takes a lock.
     unsafe {

@@ -9,9 +9,10 @@ use super::blueprint::Blueprint;
 use super::probe::Miss;
 use super::{Foreman, Phase};
 use crate::config::UpstreamPlan;
-use crate::device::{DeviceSet, join_ids};
+use crate::device::{Device, DeviceSet, join_ids};
 use crate::fleet::Settings;
 use crate::fleet::operation::{Fault, Operation, Reporter, Request, Verdict};
+use crate::gpu::Monitoring;
 use crate::lifecycle::State;
 use crate::lifecycle::rollout::{Id, Place};
 use crate::source::Edit;
@@ -197,10 +198,7 @@ impl Foreman {
 
     fn undrain(&self, devices: DeviceSet) -> Goal {
         info!("undraining {}", self.name(&devices));
-        self.context
-            .fleet
-            .gpus
-            .change(&devices, |condition| (condition.is_drained, condition.fatal_xid) = (false, None));
+        self.context.fleet.gpus.undrain(&devices);
         Goal::Undrained(devices)
     }
 
@@ -218,6 +216,7 @@ impl Foreman {
         let gpus = &self.context.fleet.gpus;
         let on = |devices: DeviceSet| self.rollout.members().filter(move |(_, member)| is_on(&member.place, &devices));
         let fail = |cause: String| Some(Err((Fault::Failed, cause)));
+        let is_opening = |device: &Device| gpus.condition(device.slot).monitor == Monitoring::Opening;
         let is_rolling_back =
             pending.setback.is_some() && self.rollout.members().any(|(_, member)| member.is_on_its_way());
         match pending.goal {
@@ -234,10 +233,14 @@ impl Foreman {
                 fail(format!("the drain of {} was called off by `undrain`", self.name(&devices)))
             }
             Goal::Drained(devices) if on(devices).any(|(_, member)| member.progress.state != State::Stopped) => None,
+            // The operator's next command may be a reset.
+            Goal::Drained(devices) if gpus.among(&devices).any(|device| gpus.is_being_released(device)) => None,
             Goal::Drained(devices) if on(devices).any(|(_, member)| member.place.server.is_some()) => Some(Ok(
                 format!("drained {}; its `servers` get no traffic, but gpulb cannot stop them", self.name(&devices)),
             )),
             Goal::Drained(devices) => Some(Ok(format!("drained {}", self.name(&devices)))),
+            // The card's first report says whether it is sound.
+            Goal::Undrained(devices) if gpus.among(&devices).any(is_opening) => None,
             Goal::Undrained(devices) => {
                 let expected = || on(devices).filter(|(_, member)| self.rollout.expects(member));
                 let failed = || expected().find(|(_, member)| member.has_failed_as_assigned());
@@ -249,9 +252,10 @@ impl Foreman {
                 let needed: DeviceSet = needed.chain(gpus.among(&devices).map(|device| device.slot)).collect();
                 match (gpus.among(&needed).find(|device| gpus.condition(device.slot).outage().is_some()), failed()) {
                     (Some(out), _) => fail(format!(
-                        "GPU {} is {}, so its workers stay stopped until that is over",
+                        "GPU {} is {}, so its workers stay stopped until that is over{}",
                         out.id,
-                        gpus.condition(out.slot).name()
+                        gpus.condition(out.slot).name(),
+                        gpus.reason(out.slot).map(|reason| format!(": {reason}")).unwrap_or_default()
                     )),
                     (None, Some((id, _))) => fail(self.why_it_did_not_start(id, "").concat()),
                     (None, None) if let Some(setback) = &pending.setback => fail(format!("it is back, but {setback}")),

@@ -2,63 +2,45 @@
 
 use std::io;
 use std::os::fd::OwnedFd;
-use std::os::unix::process::CommandExt;
-use std::path::Path;
-use std::process::Command;
+use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
 use rustix::process::Pid;
-use tokio::io::{AsyncBufReadExt, BufReader, Lines};
-use tokio::net::UnixStream;
 
 use super::keeper::{self, Job, Order, Report};
-use super::orphans::Orphans;
+use super::orphans;
 use super::output::Output;
-use crate::config::Launch;
-use crate::processes;
+use crate::processes::{self, OwnChild, link};
 use crate::telemetry::Transcript;
 
 pub(super) struct Process {
     pub keeper: Pid,
+    /// `None` once the keeper has ended, so that what it leaves counts as orphans.
+    own_child: Option<OwnChild>,
     /// In clock ticks since boot.
     keeper_started: u64,
-    orphans: Arc<Orphans>,
-    /// Closing it, as gpulb's death does, makes the keeper kill everything.
-    link: Lines<BufReader<UnixStream>>,
-    orders: std::os::unix::net::UnixStream,
+    /// Closing the link, as gpulb's death does, makes the keeper kill everything.
+    orders: UnixStream,
+    reports: link::Receiver,
     output: Output,
     pid: Option<u32>,
     ended: bool,
 }
 
 impl Process {
-    pub fn spawn(
-        launch: Launch,
-        workdir: &Path,
-        orphans: Arc<Orphans>,
-        transcript: Arc<Transcript>,
-    ) -> io::Result<Self> {
-        let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
-        let (printed, print) = io::pipe()?;
-        let output = Output::follow(printed, transcript)?;
-        // After an upgrade has replaced the file, only the link still leads to this version.
-        let binary = std::env::current_exe().ok().filter(|path| path.exists());
-        let keeper = Command::new(binary.unwrap_or_else(|| "/proc/self/exe".into()))
-            .arg(keeper::SUBCOMMAND)
-            .stdin(OwnedFd::from(theirs))
-            .stdout(print.try_clone()?)
-            .stderr(print)
-            // Ctrl-C goes to the terminal's process group, and must reach gpulb alone.
-            .process_group(0)
-            .spawn()?;
-        let keeper = Pid::from_child(&keeper);
+    pub fn spawn(job: &Job, transcript: Arc<Transcript>) -> io::Result<Self> {
+        let (orders, theirs) = UnixStream::pair()?;
+        let (printed, stdout) = io::pipe()?;
+        let (output, stderr) = (Output::follow(printed, transcript)?, stdout.try_clone()?);
+        let child = OwnChild::spawn(keeper::SUBCOMMAND, |command| {
+            command.stdin(OwnedFd::from(theirs)).stdout(stdout).stderr(stderr)
+        })?;
+        let keeper = child.0;
         let keeper_started = processes::entry(keeper).map_or(u64::MAX, |entry| entry.started);
         // Not as arguments, or `pkill -f server.py` would hit the keeper too.
-        keeper::send(&ours, &Job { words: launch.words, env: launch.env, workdir: workdir.into() })?;
-        ours.set_nonblocking(true)?;
-        let link = BufReader::new(UnixStream::from_std(ours.try_clone()?)?).lines();
-        orphans.add_keeper(keeper);
-        Ok(Self { keeper, keeper_started, orphans, link, orders: ours, output, pid: None, ended: false })
+        link::send(&orders, job)?;
+        let reports = link::Receiver::new(&orders)?;
+        Ok(Self { keeper, own_child: Some(child), keeper_started, orders, reports, output, pid: None, ended: false })
     }
 
     /// Of the command, while it runs.
@@ -68,17 +50,16 @@ impl Process {
 
     pub fn order(&mut self, order: Order) {
         // It fails only if the keeper has ended, which `next_report` is about to say.
-        let _ = keeper::send(&self.orders, &order);
+        let _ = link::send(&self.orders, &order);
     }
 
     /// `Ended` comes exactly once, and `Clean` last. Safe to cancel.
     pub async fn next_report(&mut self) -> Report {
-        let line = self.link.next_line().await.ok().flatten();
-        let report = match line.and_then(|line| serde_json::from_str(&line).ok()) {
+        let report = match self.reports.next().await {
             Some(report) => report,
             None if self.ended => {
-                self.orphans.remove_keeper(self.keeper);
-                self.orphans.kill(self.keeper_started).await;
+                self.own_child = None;
+                orphans::kill(self.keeper_started).await;
                 Report::Clean
             }
             None => Report::Ended { how: "was killed, since its keeper process died".to_owned() },
@@ -86,7 +67,7 @@ impl Process {
         match report {
             Report::Started { pid } => self.pid = Some(pid),
             Report::Ended { .. } => (self.pid, self.ended) = (None, true),
-            Report::Clean => self.orphans.remove_keeper(self.keeper),
+            Report::Clean => self.own_child = None,
         }
         report
     }

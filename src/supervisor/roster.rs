@@ -118,6 +118,7 @@ impl Roster {
             self.upstreams.push(upstream);
         }
         self.upstreams.extend(old.into_iter().map(|old| Upstream { is_leaving: true, ..old }));
+        self.context.ports.lock().set_range(settings.worker_ports.clone());
         (self.settings, self.must_publish) = (settings, true);
 
         let addresses = wanted.iter().flat_map(|(_, blueprint)| match &blueprint.plan.origin {

@@ -6,16 +6,21 @@ use std::time::Duration;
 use anyhow::Context as _;
 use rustix::process::Pid;
 use tokio::sync::mpsc;
+use tracing::{info, warn};
 
 use super::Context;
 use super::blueprint::Blueprint;
-use super::ports::{self, Claim, SocketFolder};
+use super::folder::RunFolder;
+use super::keeper::Job;
+use super::ports::{self, Claim};
 use super::probe::{Miss, Probe};
 use super::process::Process;
-use crate::config::{HTTP_PORT, Listeners, Origin, Ready, WorkerPlan};
+use crate::config::{CpuAffinity, Launch, Listeners, Origin, Ready, Supervised, WorkerPlan};
 use crate::device::join_ids;
 use crate::dispatch::{Alarm, Generation, Posting};
 use crate::fleet::Worker;
+use crate::gpu::pin::VISIBLE_DEVICES;
+use crate::gpu::{InUse, cores};
 use crate::processes;
 use crate::upstream::Endpoint;
 
@@ -29,28 +34,41 @@ pub(super) struct Run {
     pub process: Option<Process>,
     pub listeners: Listeners,
     _claims: Vec<Claim>,
-    pub socket_folder: Option<SocketFolder>,
+    pub folder: Option<RunFolder>,
+    _in_use: Option<InUse>,
 }
 
 impl Run {
-    pub fn start(context: &Context, blueprint: &Blueprint, worker: &Worker) -> anyhow::Result<Self> {
-        let (mut listeners, mut claims, mut socket_folder, mut process) =
-            (Listeners::default(), Vec::new(), None, None);
+    /// `visible` takes the place of the plan's `CUDA_VISIBLE_DEVICES`.
+    pub fn start(
+        context: &Context,
+        blueprint: &Blueprint,
+        worker: &Worker,
+        visible: Option<String>,
+    ) -> anyhow::Result<Self> {
+        let (mut listeners, mut claims, mut folder) = (Listeners::default(), Vec::new(), None);
+        let (mut process, mut in_use) = (None, None);
         if let Origin::Supervised(config) = &blueprint.plan.origin {
-            for name in config.ports().into_iter().filter(|name| *name != HTTP_PORT).chain([HTTP_PORT]) {
-                let claim = context.ports.lock().claim()?;
+            for (name, layout) in config.ports_to_claim() {
+                let claim = context.ports.lock().claim(layout)?;
                 listeners.ports.insert(name.to_owned(), claim.port);
                 claims.push(claim);
             }
-            socket_folder = config.names_a_socket().then(SocketFolder::new).transpose()?;
-            listeners.socket = socket_folder.as_ref().map(SocketFolder::socket);
-            let plan = WorkerPlan { number: worker.plan.number, ..blueprint.plan.clone() };
-            let (launch, orphans) = (plan.launch(config, &listeners, &context.own_path), context.orphans.clone());
-            process = Some(Process::spawn(launch, &config.workdir.value, orphans, worker.transcript.clone())?);
+            folder = config.needs_a_folder().then(RunFolder::new).transpose()?;
+            listeners.socket = folder.as_ref().filter(|_| config.names_a_socket()).map(RunFolder::socket);
+            listeners.scratch = folder.as_ref().map(RunFolder::scratch);
+
+            let (plan, gpus) = (blueprint.plan_for(worker), &context.fleet.gpus);
+            let Launch { words, mut env } = plan.launch(config, &listeners, &context.own_path);
+            env.extend(visible.map(|visible| (VISIBLE_DEVICES.to_owned(), visible)));
+            let (env, workdir) = (gpus.libraries.add_to(env), config.workdir.value.clone().into());
+            let job = Job { words, env, workdir, cores: cores_for(config, &plan) };
+            process = Some(Process::spawn(&job, worker.transcript.clone())?);
+            in_use = Some(gpus.begin_use(plan.slots().into_iter().collect()));
         }
         let Probe { http, grpc, .. } = blueprint.probe(&listeners).context("it has no port")?;
         let (generation, alarms) = Generation::new(Endpoint::new(http, grpc, context.traffic_threads).into());
-        Ok(Self { generation, alarms, process, listeners, _claims: claims, socket_folder })
+        Ok(Self { generation, alarms, process, listeners, _claims: claims, folder, _in_use: in_use })
     }
 
     /// For a server that something else has restarted. Requests that still run there can still be cut.
@@ -98,4 +116,13 @@ impl Run {
             taken.await.ok().flatten().map_or(Ok(()), |port| Err(Miss::PortTaken(port)))
         }
     }
+}
+
+/// Empty for no binding.
+fn cores_for(config: &Supervised, plan: &WorkerPlan) -> Vec<usize> {
+    if config.cpu_affinity == CpuAffinity::None {
+        return Vec::new();
+    }
+    let near = cores::near(&plan.devices).inspect(|near| info!("binding it to cores {}", cores::describe(near)));
+    near.inspect_err(|cause| warn!("cpu_affinity binds it to no cores: {cause}")).unwrap_or_default()
 }

@@ -3,6 +3,7 @@
 mod commentary;
 mod probing;
 mod publishing;
+mod starting;
 
 use std::future::pending;
 use std::sync::Arc;
@@ -16,6 +17,7 @@ use self::commentary::Commentary;
 use super::Context;
 use super::blueprint::Blueprint;
 use super::keeper::{Order, Report};
+use super::pin_check::Clearance;
 use super::probe::Miss;
 use super::process::Process;
 use super::run::Run;
@@ -53,6 +55,10 @@ struct Task {
     /// Of the current or last run.
     blueprint: Arc<Blueprint>,
     life: Lifecycle,
+    /// Present from the order to start until the process is spawned.
+    pin_check: Option<BoxFuture<'static, Result<Clearance, String>>>,
+    /// From the check of the current run.
+    late_refusal: Option<BoxFuture<'static, String>>,
     run: Option<Run>,
     /// Present in the states that probe.
     probing: Option<BoxFuture<'static, Result<(), Miss>>>,
@@ -65,6 +71,8 @@ struct Task {
 
 enum Happening {
     Orders(Orders),
+    PinChecked(Result<Clearance, String>),
+    PinRefused(String),
     Report(Report),
     Alarm(Alarm),
     Probed(Result<(), Miss>),
@@ -92,6 +100,8 @@ pub(super) async fn supervise(
         orders,
         blueprint,
         life,
+        pin_check: None,
+        late_refusal: None,
         run: None,
         probing: None,
         vigil: None,
@@ -151,6 +161,8 @@ impl Task {
                 Ok(()) => inbox.borrow_and_update().clone(),
                 Err(_) => Orders { wish: Wish::Stop, is_expected: false, ..self.orders.clone() },
             }),
+            result = if_any(self.pin_check.as_mut()) => Happening::PinChecked(result),
+            cause = if_any(self.late_refusal.as_mut()) => Happening::PinRefused(cause),
             report = if_any(process.flatten().map(Process::next_report)) => Happening::Report(report),
             Some(alarm) = if_any(alarms.map(|alarms| alarms.recv())) => Happening::Alarm(alarm),
             result = if_any(self.probing.as_mut()) => Happening::Probed(result),
@@ -161,6 +173,8 @@ impl Task {
     async fn react(&mut self, happening: Happening) {
         match happening {
             Happening::Orders(orders) => self.on_orders(orders),
+            Happening::PinChecked(result) => self.on_pin_check(result),
+            Happening::PinRefused(cause) => self.on_late_refusal(&cause),
             Happening::Report(report) => self.on_report(report).await,
             // A drain has no unhealthy state to come back from.
             Happening::Alarm(Alarm::Unreachable) if self.life.state() == State::Draining => {
@@ -251,7 +265,7 @@ impl Task {
             self.publish();
         }
         match action {
-            Some(Action::Spawn) => self.spawn(),
+            Some(Action::Spawn) => self.start(),
             Some(Action::Terminate) => self.signal(Order::Terminate, event),
             Some(Action::Kill) => self.signal(Order::Kill, event),
             None => {}
@@ -259,13 +273,14 @@ impl Task {
     }
 
     fn signal(&mut self, order: Order, cause: Event) {
-        let Some(run) = &mut self.run else { return };
+        (self.pin_check, self.late_refusal) = (None, None);
+        let Some(run) = &mut self.run else { return self.apply(Event::Gone) };
         // What a worker sent before it exited may still be read.
         if cause == Event::Exited {
             run.generation.endpoint.close_idle_connections();
         } else {
             run.generation.endpoint.sever(match (cause, self.orders.wish) {
-                (Event::Unusable, _) => "the worker was frozen",
+                (Event::Unusable, _) => "the worker was frozen or unusable, and was stopped",
                 (_, Wish::Stop | Wish::Kill) => "gpulb is shutting down, and shutdown.grace ran out",
                 (_, Wish::Evacuate) => "the worker's GPU is lost or faulted",
                 _ if self.life.is_doomed() => "the worker had failed, and was stopped",
@@ -276,20 +291,6 @@ impl Task {
             Some(process) => process.order(order),
             None => {
                 self.run = None;
-                self.apply(Event::Gone);
-            }
-        }
-    }
-
-    fn spawn(&mut self) {
-        self.blueprint = self.orders.blueprint.clone();
-        self.life.timeouts = self.blueprint.timeouts(self.orders.drain_timeout);
-        self.vigil = None;
-        match Run::start(&self.context, &self.blueprint, &self.worker) {
-            Ok(run) => self.run = Some(run),
-            Err(cause) => {
-                self.commentary.failed(&format!("could not be started: {cause:#}"), None);
-                self.apply(Event::Exited);
                 self.apply(Event::Gone);
             }
         }

@@ -2,13 +2,11 @@
 
 use serde_json::{Value, json};
 
-use crate::support::host::{Host, uuid};
-use crate::support::instance::Gpulb;
+use crate::support::host::{
+    DRIVER_NOT_LOADED, GPU_IS_LOST, Host, LIBRARY_FOLDER, NO_PERMISSION, NOT_SUPPORTED, UNKNOWN_ERROR, uuid,
+};
+use crate::support::instance::{ANY_PORTS, Gpulb};
 use crate::support::{ECHO, server};
-
-const NOT_SUPPORTED: i64 = -3;
-const NO_PERMISSION: i64 = -4;
-const DRIVER_NOT_LOADED: i64 = -9;
 
 #[tokio::test]
 async fn a_missing_or_stale_reading_is_null_and_no_fault() {
@@ -22,7 +20,8 @@ async fn a_missing_or_stale_reading_is_null_and_no_fault() {
     gpulb.until_status("/gpus/2/utilization", Value::Null).await;
 
     let expected = json!({
-        "id": "0", "uuid": uuid(0), "name": "Fake 100", "state": "ok", "fatal_xid": null, "simulated": false,
+        "id": "0", "uuid": uuid(0), "name": "Fake 100", "state": "ok", "reason": null, "fatal_xid": null,
+        "simulated": false, "memory_free_bytes": 7400,
         "utilization": 63, "foreign_utilization": 63, "memory_used_bytes": 500, "memory_total_bytes": 8000,
         "temperature_celsius": 50, "power_watts": 75.5, "own_utilization": 0, "in_flight": 0, "queued": 0,
         "recent": {"requests_per_second": 0.0, "errors_per_second": 0.0, "latency_p50_seconds": null,
@@ -110,4 +109,89 @@ fn a_broken_library_is_an_error_even_with_simulate() {
     host.env("LD_LIBRARY_PATH", folder.to_str().unwrap())
         .finish(&["gpus", "--simulate", "2"])
         .expect(1, &["does not work"]);
+}
+
+#[tokio::test]
+async fn an_old_driver_still_gives_memory() {
+    let host = Host::with_gpus(1);
+    host.set("0.memory_v2", -25);
+    let gpulb = Gpulb::start(host, ECHO).await;
+    gpulb.until_status("/gpus/0/memory_used_bytes", 600).await;
+    gpulb.until_metric("gpulb_gpu_memory_free_bytes", 7400.0).await;
+}
+
+#[tokio::test]
+async fn a_card_that_is_dead_at_the_start_is_lost_and_serves_once_it_is_back() {
+    let by_uuid = format!("[{}, {}, {}]", uuid(0), uuid(1), uuid(2));
+    for (gpus, error) in [("0-2", GPU_IS_LOST), ("all", UNKNOWN_ERROR), (&by_uuid, GPU_IS_LOST)] {
+        let host = Host::with_gpus(3);
+        host.set("1.handle", error);
+        let gpulb = Gpulb::spawn(host, &format!("{ECHO}    gpus: {gpus}")).await;
+        // CUDA does not count the dead card.
+        assert_eq!(gpulb.on_gpu("2").await.json()["gpu"], "1");
+        assert!(gpulb.on_gpu("1").await.error(503, "gpu_unavailable").contains("GPU 1 is lost"));
+        gpulb.cli(&["status"]).await.expect(0, &["GPU 1: NVML says", "GPU lost"]);
+
+        gpulb.host.set("1.handle", 0);
+        gpulb.until_all_ready().await;
+        let card = &gpulb.status().await["gpus"][1];
+        assert_eq!((&card["uuid"], &card["state"], &card["reason"]), (&json!(uuid(1)), &json!("ok"), &Value::Null));
+    }
+}
+
+#[tokio::test]
+async fn a_card_that_hangs_at_the_start_does_not_hold_up_the_others() {
+    let host = Host::with_gpus(2);
+    host.set("0.handle_hang", 1);
+    let gpulb = Gpulb::spawn(host, ECHO).await;
+    assert_eq!(gpulb.get("/", &[]).await.header("x-gpu-device"), "1");
+    assert_eq!(gpulb.status().await["gpus"][0]["state"], "lost");
+}
+
+#[test]
+fn hardware_trouble_exits_1() {
+    for (count, fault, keys, cause) in [
+        (0, 0, "gpus: 0-7", "no GPU that works"),
+        (1, GPU_IS_LOST, "", "GPU 0 is lost"),
+        (2, NO_PERMISSION, "gpus: 0-1", "GPU 0 is left out"),
+        (2, NO_PERMISSION, "gpus_per_worker: 2", "GPU 0 is left out"),
+    ] {
+        let host = Host::with_gpus(count);
+        host.set("0.handle", fault);
+        host.write("config.yaml", &format!("{ANY_PORTS}{ECHO}    {keys}"));
+        host.finish(&["run"]).expect(1, &[cause, "gpulb doctor"]);
+    }
+}
+
+#[tokio::test]
+async fn the_libraries_are_found_where_gke_mounts_them() {
+    let Some(host) = Host::without_nvml() else { return };
+    host.set("count", 1);
+    let host = host.env("STAND_INS", LIBRARY_FOLDER.to_str().unwrap());
+    let worker = "echo $LD_LIBRARY_PATH > path; exec {self} echo-worker";
+    host.write("config.yaml", &format!("{ANY_PORTS}upstreams: {{m: {{command: [sh, -c, '{worker}']}}}}"));
+    let script = r#"cp "$STAND_INS"/lib* .; mount -t tmpfs none /usr/local; mkdir -p /usr/local/nvidia/lib64
+                    mv lib*.so.1 /usr/local/nvidia/lib64; exec "$0" run"#;
+    let Some(command) = host.isolated(&["--mount"], script) else { return };
+    let gpulb = Gpulb::run_command(command, host).await;
+    gpulb.until_all_ready().await;
+    gpulb.until_status("/gpus/0/utilization", 0).await;
+    assert_eq!(gpulb.host.read("path"), "/usr/local/nvidia/lib64\n");
+    assert!(!gpulb.host.read("log").contains("not checked"));
+}
+
+#[tokio::test]
+async fn it_exits_1_once_its_device_files_are_gone_and_no_worker_is_ready() {
+    let host = Host::with_gpus(1);
+    host.write("config.yaml", &format!("{ANY_PORTS}{ECHO}"));
+    let script = r#"mkdir dev; touch dev/null dev/nvidiactl; mount --bind /dev/null dev/null; mount --rbind dev /dev
+                    exec "$0" run"#;
+    let Some(command) = host.isolated(&["--mount"], script) else { return };
+    let mut gpulb = Gpulb::run_command(command, host).await;
+    gpulb.until_all_ready().await;
+    std::fs::remove_file(gpulb.host.path("dev/nvidiactl")).unwrap();
+    gpulb.host.set("cuda_init", -100);
+    crate::support::host::signal(gpulb.worker_pid(0).await, rustix::process::Signal::KILL);
+    assert_eq!(gpulb.exit_code().await, Some(1));
+    assert!(gpulb.host.read("log").contains("/dev/nvidiactl no longer opens"));
 }

@@ -1,21 +1,17 @@
 //! Workers that die, freeze or fail, and GPUs that do.
 
-use std::process::Command;
-
 use axum::body::Body;
 use http::{Request, Version};
 use rustix::process::Signal;
 
 use crate::support::actor::actors;
 use crate::support::client::{Reply, send};
-use crate::support::host::{BINARY, Host, is_alive, signal};
+use crate::support::host::{GPU_IS_LOST, Host, is_alive, signal};
 use crate::support::instance::{ANY_PORTS, Gpulb, peak_memory_kib};
 use crate::support::server::{self, Puppet, fed_body, feed};
 use crate::support::traffic::Traffic;
 use crate::support::{ECHO, noise, rpc, until};
 use crate::workers::after;
-
-const GPU_IS_LOST: i64 = -15;
 
 async fn upload(gpulb: &Gpulb, version: Version, dies: &str, body: Vec<u8>) -> Reply {
     let request = Request::post("/").version(version).header("x-die", dies).header("x-mark", "ran");
@@ -157,16 +153,10 @@ async fn what_a_killed_keeper_leaves_is_gone_before_the_next_start() {
 
 #[tokio::test]
 async fn as_pid_1_it_reaps_orphans_and_obeys_sigterm() {
-    let isolate = ["--user", "--map-root-user", "--pid", "--fork", "--kill-child", "--mount-proc"];
-    if !Command::new("unshare").args(isolate).arg("true").status().is_ok_and(|status| status.success()) {
-        return eprintln!("skipped: this host allows no PID namespace");
-    }
     let host = Host::with_gpus(1);
     host.write("config.yaml", &format!("{ANY_PORTS}{ECHO}"));
-    let (plain, mut command) = (host.command(&[]), Command::new("unshare"));
-    let script = format!("(until test -e go; do sleep 0.02; done) & exec '{BINARY}' run");
-    command.args(isolate).args(["sh", "-c", &script]).current_dir(host.path(""));
-    command.env_clear().envs(plain.get_envs().filter_map(|(name, value)| Some((name, value?))));
+    let script = r#"(until test -e go; do sleep 0.02; done) & exec "$0" run"#;
+    let Some(command) = host.isolated(&["--pid", "--fork", "--kill-child", "--mount-proc"], script) else { return };
     let mut gpulb = Gpulb::run_command(command, host).await;
     gpulb.until_all_ready().await;
 
@@ -182,9 +172,9 @@ async fn as_pid_1_it_reaps_orphans_and_obeys_sigterm() {
     };
     let init = children(gpulb.pid())[0];
     gpulb.cli(&["restart"]).await.expect(0, &[]);
-    until("the sidecar and one keeper are left", async || children(init).len() == 2).await;
+    until("the sidecar, a monitor and a keeper are left", async || children(init).len() == 3).await;
     gpulb.host.write("go", "");
-    until("no zombie is left", async || children(init).len() == 1).await;
+    until("no zombie is left", async || children(init).len() == 2).await;
     signal(init, Signal::TERM);
     assert_eq!(gpulb.exit_code().await, Some(0));
 }

@@ -30,6 +30,7 @@ function button(label, operation, query, question = "") {
 function gpuRow({ id, recent, memory_used_bytes: used, memory_total_bytes: total, ...gpu }, workers, points) {
   const title = element("strong", "", `GPU ${id} `);
   const condition = gpu.state === "ok" ? [] : [state(gpu.state), gpu.fatal_xid ? ` Xid ${gpu.fatal_xid}` : ""];
+  const reason = gpu.reason ? [element("small", "reason", gpu.reason)] : [];
   const load = { own: smooth(course(points, "own_utilization")), foreign: course(points, "foreign_utilization") };
   const restart = button("Restart", "restart", { gpu: id }, `Restart the workers on GPU ${id}, one at a time?`);
   restart.toggleAttribute("disabled", gpu.state !== "ok" || !workers.some((worker) => worker.supervised));
@@ -41,7 +42,7 @@ function gpuRow({ id, recent, memory_used_bytes: used, memory_total_bytes: total
   const row = element(
     "tr",
     "",
-    cell(title, ...condition, element("small", "", gpu.name)),
+    cell(title, ...condition, element("small", "", gpu.name), ...reason),
     cell(...workers.map((worker) => element("div", "", element("span", "name", worker.upstream), state(worker.state)))),
     cell(bar(gpu.own_utilization, "own")),
     cell(bar(gpu.foreign_utilization, "foreign")),

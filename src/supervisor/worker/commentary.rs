@@ -33,7 +33,7 @@ pub(super) struct Change {
 }
 
 impl Commentary {
-    pub fn started(&mut self, pid: u32, Listeners { ports, socket }: &Listeners) {
+    pub fn started(&mut self, pid: u32, Listeners { ports, socket, .. }: &Listeners) {
         self.last_miss = None;
         let socket = socket.iter().map(|path| format!(", socket {}", path.display()));
         let ports = ports.iter().map(|(name, port)| format!(", {name} {port}"));
@@ -47,9 +47,11 @@ impl Commentary {
         self.failures += 1;
     }
 
-    pub fn missed(&mut self, miss: &Miss, life: &Lifecycle, listeners: &Listeners) {
+    /// `hint` is what the preset knows about a port that stays closed.
+    pub fn missed(&mut self, miss: &Miss, life: &Lifecycle, listeners: &Listeners, hint: Option<&str>) {
         debug!("probe failed: {miss}");
         let why = self.last_miss.insert(match miss {
+            Miss::NotListening(_) if let Some(hint) = hint => format!("{miss}; {hint}"),
             Miss::NotListening(_) if listeners.socket.is_some() => {
                 format!("{miss}; it must listen at {{socket}}, and on 127.0.0.1 at any {{grpc_port}}")
             }

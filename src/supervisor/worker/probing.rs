@@ -8,7 +8,7 @@ use tracing::Instrument;
 use super::Task;
 use crate::lifecycle::silence::Verdict;
 use crate::lifecycle::{Event, State};
-use crate::supervisor::ports::SocketFolder;
+use crate::supervisor::folder::RunFolder;
 use crate::supervisor::probe::Miss;
 use crate::supervisor::vigil::{Load, Vigil};
 
@@ -54,7 +54,8 @@ impl Task {
     pub(super) fn on_probe(&mut self, result: Result<(), Miss>) {
         self.probing = None;
         if let (Err(miss), Some(run)) = (&result, &self.run) {
-            self.commentary.missed(miss, &self.life, &run.listeners);
+            let hint = self.blueprint.supervised().and_then(|config| config.port_hint.as_deref());
+            self.commentary.missed(miss, &self.life, &run.listeners, hint);
         }
         let event = match result {
             // It may be busy with a long request. The vigil decides.
@@ -83,7 +84,8 @@ impl Task {
     }
 
     fn has_lost_its_socket(&self) -> bool {
-        self.run.as_ref().and_then(|run| run.socket_folder.as_ref()).is_some_and(SocketFolder::is_gone)
+        let run = self.run.as_ref().filter(|run| run.listeners.socket.is_some());
+        run.and_then(|run| run.folder.as_ref()).is_some_and(RunFolder::is_gone)
     }
 
     /// That a server which something else runs has refused a connection is all that shows its restart.

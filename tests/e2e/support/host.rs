@@ -1,5 +1,6 @@
 //! A scratch folder and a set of stand-in GPUs.
 
+use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::sync::LazyLock;
@@ -8,15 +9,18 @@ use tempfile::TempDir;
 
 pub const BINARY: &str = env!("CARGO_BIN_EXE_gpulb");
 
-static LIBRARY_FOLDER: LazyLock<PathBuf> = LazyLock::new(|| {
-    let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join("nvml");
+/// NVML's error codes, as facts.
+pub const NOT_SUPPORTED: i64 = -3;
+pub const NO_PERMISSION: i64 = -4;
+pub const DRIVER_NOT_LOADED: i64 = -9;
+pub const GPU_IS_LOST: i64 = -15;
+pub const UNKNOWN_ERROR: i64 = -999;
+
+pub static LIBRARY_FOLDER: LazyLock<PathBuf> = LazyLock::new(|| {
+    let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join("stand-ins");
     std::fs::create_dir_all(&folder).unwrap();
-    // Built under another name and moved, since some runners give each test a process.
-    let draft = folder.join(std::process::id().to_string());
-    let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/e2e/support/nvml.c");
-    let built = Command::new("cc").args(["-shared", "-fPIC", "-Wall", source, "-o"]).arg(&draft).status();
-    assert!(built.expect("the tests need a C compiler named cc").success());
-    std::fs::rename(draft, folder.join("libnvidia-ml.so.1")).unwrap();
+    let built = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/stand_ins/build")).arg(&folder).status();
+    assert!(built.unwrap().success(), "the tests need a C compiler named cc");
     folder
 });
 
@@ -40,9 +44,35 @@ impl Host {
 
     /// `None` on a machine with a real driver, where its absence cannot be staged.
     pub fn without_nvml() -> Option<Self> {
-        nvml_wrapper::Nvml::init()
-            .is_err_and(|e| matches!(e, nvml_wrapper::error::NvmlError::LibloadingError(_)))
-            .then(Self::bare)
+        let is_absent =
+            nvml_wrapper::Nvml::init().is_err_and(|e| matches!(e, nvml_wrapper::error::NvmlError::LibloadingError(_)));
+        can_run("a host with no NVML library", is_absent).then(Self::bare)
+    }
+
+    /// A file that cannot be loaded also hides a real library.
+    pub fn without_cuda(self) -> Self {
+        self.write("libcuda.so.1", "");
+        let path = format!("{}:{}", self.path("").display(), LIBRARY_FOLDER.display());
+        self.env("LD_LIBRARY_PATH", &path)
+    }
+
+    /// Runs a shell script as root of new namespaces. `None` where the machine does not allow those.
+    pub fn isolated(&self, namespaces: &[&str], script: &str) -> Option<Command> {
+        let unshare = || {
+            let mut command = Command::new("unshare");
+            command.args(["--user", "--map-root-user"]).args(namespaces);
+            command
+        };
+        let is_allowed = unshare().arg("true").status().is_ok_and(|status| status.success());
+        let (plain, mut command) = (self.command(&[]), unshare());
+        command.args(["sh", "-ec", script, BINARY]).current_dir(self.path(""));
+        command.env_clear().envs(plain.get_envs().filter_map(|(name, value)| Some((name, value?))));
+        can_run("user namespaces", is_allowed).then_some(command)
+    }
+
+    /// Whether no process has the card open through NVML, as a reset needs.
+    pub fn can_be_reset(&self, card: u32) -> bool {
+        std::fs::File::open(self.path(&format!("{card}.open"))).unwrap().try_lock().is_ok()
     }
 
     fn bare() -> Self {
@@ -62,7 +92,7 @@ impl Host {
         self.folder.path().join(name)
     }
 
-    /// Sets one of the facts that `nvml.c` reads.
+    /// Sets one of the facts that `tests/stand_ins` reads.
     pub fn set(&self, fact: &str, value: i64) {
         self.write(fact, &value.to_string());
     }
@@ -108,6 +138,15 @@ impl Finished {
         );
         self.text
     }
+}
+
+/// Says so if not. It writes past the test runner, which hides what a passing test prints.
+fn can_run(need: &str, is_met: bool) -> bool {
+    if !is_met {
+        let test = std::thread::current().name().unwrap_or_default().to_owned();
+        writeln!(std::io::stderr(), "SKIPPED, all or in part: {test} needs {need}").unwrap();
+    }
+    is_met
 }
 
 pub fn uuid(card: u32) -> String {

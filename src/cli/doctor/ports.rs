@@ -1,0 +1,73 @@
+//! Checks gpulb's own ports, and the range for workers.
+
+use std::collections::BTreeSet;
+use std::io::ErrorKind;
+use std::net::SocketAddr;
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
+use tokio::time::{Instant, timeout_at};
+
+use super::Subject;
+use super::findings::{Check, Finding};
+use crate::cli::client::Admin;
+use crate::config::ports_needed;
+use crate::{listen, processes};
+
+const PORTS: Check = Check::new("ports");
+const ANSWER_WITHIN: Duration = Duration::from_secs(2);
+
+pub(super) async fn check(subject: &Subject, deadline: Instant) -> Vec<Finding> {
+    let (config, admin) = (&subject.config, subject.config.admin.listen);
+    // It never listens, so it takes no client, and a gpulb that starts just now can still bind.
+    let try_to_bind = |address| listen::reserve(address, &config.listen).map(drop);
+    let is_running = try_to_bind(admin).is_err_and(|error| error.kind() == ErrorKind::AddrInUse)
+        && timeout_at(deadline.min(Instant::now() + ANSWER_WITHIN), is_gpulb(admin)).await == Ok(true);
+
+    let check_one = |(address, key): (SocketAddr, &str)| match try_to_bind(address) {
+        Ok(()) => PORTS.ok(format!("{address} is free")),
+        Err(error) if error.kind() == ErrorKind::AddrInUse && is_running => {
+            PORTS.ok(format!("{address} is in use, and a gpulb is running at {admin}"))
+        }
+        Err(error) => {
+            let (message, fix) = (format!("cannot listen on {address}: {error}"), format!("set another with {key}"));
+            if subject.has_config { PORTS.fail(message, fix) } else { PORTS.warn(message, fix) }
+        }
+    };
+    let traffic = config.listen.iter().map(|address| (*address, "`listen` or --listen"));
+    let own = traffic.chain([(admin, "`admin.listen` or --admin")]).map(check_one);
+    own.chain([check_worker_ports(subject, is_running)]).collect()
+}
+
+/// The metrics need no token.
+async fn is_gpulb(admin: SocketAddr) -> bool {
+    let page = Admin::without_token(admin).get("/metrics").await;
+    page.is_ok_and(|(_, page)| memchr::memmem::find(&page, b"gpulb_build_info").is_some())
+}
+
+fn check_worker_ports(Subject { config, plans, .. }: &Subject, is_running: bool) -> Finding {
+    let range = &config.worker_ports.value;
+    let taken: BTreeSet<_> =
+        processes::all_listeners().map(|(port, _)| port).filter(|port| range.contains(port)).collect();
+    let (free, needed) = (range.len() - taken.len(), ports_needed(plans));
+    let text = format!("worker_ports {}-{} has {free} free, and {needed} are needed", range.start(), range.end());
+    match ephemeral_ports().filter(|ephemeral| ephemeral.start() <= range.end() && range.start() <= ephemeral.end()) {
+        // A running gpulb's workers have theirs already.
+        _ if free < needed && !is_running => PORTS.fail(text, "give `worker_ports` a larger range"),
+        Some(ephemeral) => PORTS.warn(
+            format!(
+                "{text}; an outgoing connection ({}-{}) may take one while a worker loads",
+                ephemeral.start(),
+                ephemeral.end()
+            ),
+            "move `worker_ports` out of net.ipv4.ip_local_port_range",
+        ),
+        None => PORTS.ok(text),
+    }
+}
+
+fn ephemeral_ports() -> Option<RangeInclusive<u16>> {
+    let text = std::fs::read_to_string("/proc/sys/net/ipv4/ip_local_port_range").ok()?;
+    let (first, last) = text.trim().split_once('\t')?;
+    Some(first.parse().ok()?..=last.parse().ok()?)
+}

@@ -1,0 +1,97 @@
+//! Which ports of `worker_ports` a worker may get, and whether the range is large enough.
+
+use std::collections::BTreeSet;
+use std::ops::RangeInclusive;
+
+use super::{Config, ConfigError, HTTP_PORT, Origin, Supervised, UpstreamPlan};
+
+/// Below Kubernetes' node ports and the kernel's ephemeral ones. A worker may load for minutes
+/// before it binds, and an outgoing connection could take an ephemeral port meanwhile.
+pub const DEFAULT_WORKER_PORTS: RangeInclusive<u16> = 20_000..=29_999;
+
+/// What a server does with the ports around the one that it is given.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct PortLayout {
+    /// It also binds its port plus each of these.
+    pub offsets: Vec<u16>,
+    /// Workers' ports are a multiple of this apart, so that the derived ports interleave.
+    pub spacing: u16,
+    /// It draws ports at random from here on, so those are the last choice.
+    pub random_from: u16,
+}
+
+static SINGLE: PortLayout = PortLayout::SINGLE;
+
+impl PortLayout {
+    pub const SINGLE: Self = Self { offsets: Vec::new(), spacing: 1, random_from: u16::MAX };
+
+    /// `port` is one of [`Self::candidates`].
+    pub fn all_ports(&self, port: u16) -> impl Iterator<Item = u16> {
+        [port].into_iter().chain(self.offsets.iter().map(move |offset| port.saturating_add(*offset)))
+    }
+
+    /// The best first, which is the next one after `last`.
+    pub fn candidates(&self, range: &RangeInclusive<u16>, last: u16) -> Vec<u16> {
+        let mut ports: Vec<_> =
+            (*range.start()..=range.end().saturating_sub(self.reach())).step_by(self.spacing.into()).collect();
+        ports.sort_by_key(|port| (port + self.reach() >= self.random_from, *port <= last));
+        ports
+    }
+
+    fn reach(&self) -> u16 {
+        self.offsets.iter().copied().max().unwrap_or(0)
+    }
+}
+
+impl Supervised {
+    /// Each run gets `{port}`, named or not, since it is also `$PORT`.
+    pub fn ports_to_claim(&self) -> impl Iterator<Item = (&str, &PortLayout)> {
+        let others = self.ports().into_iter().filter(|name| *name != HTTP_PORT);
+        others.map(|name| (name, &SINGLE)).chain([(HTTP_PORT, &self.port_layout)])
+    }
+}
+
+/// How many ports these workers need at once.
+pub fn ports_needed(plans: &[UpstreamPlan]) -> usize {
+    let of_upstream = |plan: &UpstreamPlan| {
+        let config = plan.config.workers.supervised()?;
+        let each: usize = config.ports_to_claim().map(|(_, layout)| usize::from(layout.spacing)).sum();
+        let layout = &config.port_layout;
+        // The last worker's derived ports reach past its share.
+        Some(plan.workers.len() * each + usize::from((layout.reach() + 1).saturating_sub(layout.spacing)))
+    };
+    plans.iter().filter_map(of_upstream).sum()
+}
+
+impl Config {
+    pub fn check_worker_ports(&self, plans: &[UpstreamPlan]) -> Result<(), ConfigError> {
+        let servers = plans.iter().flat_map(|plan| &plan.workers).flat_map(|worker| match &worker.origin {
+            Origin::External { http, grpc } => [http.port(), grpc.port()],
+            Origin::Supervised(_) => [None, None],
+        });
+        let range = &self.worker_ports.value;
+        let own = self.listen.iter().chain([&self.admin.listen]).map(|address| address.port());
+        let taken: BTreeSet<_> = own.chain(servers.flatten()).filter(|port| range.contains(port)).collect();
+        let (needed, available) = (ports_needed(plans), range.len() - taken.len());
+        if needed <= available {
+            return Ok(());
+        }
+        let besides = if taken.is_empty() { "" } else { " beside those of `listen`, `admin.listen` and `servers`" };
+        let (first, size) = (usize::from(*range.start()), needed + taken.len());
+        let example =
+            if first + size <= 1 << 16 { format!(", such as {first}-{}", first + size - 1) } else { String::new() };
+        Err(self.worker_ports.place.error(format!(
+            "the workers need {needed} ports, and {first}-{} has {available}{besides}; give a larger range{example}",
+            range.end()
+        )))
+    }
+}
+
+pub(super) fn read_range(text: &str) -> Result<RangeInclusive<u16>, String> {
+    let (first, last) = text.split_once(['-', '–']).unwrap_or((text, text));
+    match [first, last].map(|port| port.trim().parse::<u16>()) {
+        [Ok(first @ 1..), Ok(last)] if first <= last => Ok(first..=last),
+        [Ok(first), Ok(last @ 1..)] if first > last => Err(format!("the range runs backwards; write {last}-{first}")),
+        _ => Err(format!("{text:?} is not a range of ports from 1 to 65535; write for example 20000-29999")),
+    }
+}

@@ -1,0 +1,176 @@
+//! Finds the host's GPUs, once, at the start.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, bail};
+use humantime::format_duration;
+use tokio::time::{Instant, timeout_at};
+
+use super::helper::{Helper, LIBRARY_PATH, Variables};
+use super::messages::{Examination, Fault, Job, Listing, Target};
+use crate::device::{Card, GpuName, Inventory};
+
+pub const NO_LIBRARY: &str = "there is no NVML library (libnvidia-ml.so.1), so gpulb sees no GPU";
+/// Without persistence mode, the driver takes seconds to start each card.
+pub const LONGEST_DISCOVERY: Duration = Duration::from_secs(120);
+/// When no card has answered for this long, those that are left count as lost.
+const LONGEST_SILENCE: Duration = Duration::from_secs(8);
+/// GKE mounts the driver's libraries here, and some images do not tell the loader.
+const MOUNTED_LIBRARIES: &str = "/usr/local/nvidia/lib64";
+
+/// What the host has, before any polling starts.
+#[derive(Default)]
+pub struct Host {
+    pub inventory: Inventory,
+    pub warnings: Vec<String>,
+    /// `None` for simulated GPUs.
+    pub versions: Option<String>,
+    /// By index, the cards that NVML counts and gpulb cannot use, and why.
+    pub faults: BTreeMap<u32, Fault>,
+    pub libraries: Libraries,
+}
+
+/// Where the driver's libraries are, if the loader does not find them by itself.
+#[derive(Clone, Copy, Default)]
+pub struct Libraries(pub Option<&'static str>);
+
+impl Libraries {
+    /// Adds the folder to the end of the path that a process with these variables would have.
+    pub fn add_to(self, mut env: Variables) -> Variables {
+        if let Some(folder) = self.0 {
+            let own = env.iter().rfind(|(name, _)| name == LIBRARY_PATH).map(|(_, path)| path.clone());
+            let path = own.or_else(|| std::env::var(LIBRARY_PATH).ok()).filter(|path| !path.is_empty());
+            env.push((LIBRARY_PATH.to_owned(), path.map_or(folder.to_owned(), |path| format!("{path}:{folder}"))));
+        }
+        env
+    }
+}
+
+impl Host {
+    /// `None` if there is no NVML library and no simulation was asked for.
+    /// A broken library is an error, since simulating beside it would hide a sick host.
+    pub async fn discover(simulate_if_missing: u32, patience: Duration) -> anyhow::Result<Option<Self>> {
+        let mounted = Path::new(MOUNTED_LIBRARIES).is_dir().then_some(Libraries(Some(MOUNTED_LIBRARIES)));
+        for libraries in [Libraries::default()].into_iter().chain(mounted) {
+            if let Some((versions, cards)) = list(None, libraries, patience).await? {
+                return Ok(Some(Self::of(versions, cards, libraries)));
+            }
+        }
+        Ok((simulate_if_missing > 0).then(|| Self::simulated(simulate_if_missing)))
+    }
+
+    pub fn simulated(count: u32) -> Self {
+        Self {
+            inventory: Inventory::simulated(count),
+            warnings: vec![format!("{NO_LIBRARY}; using {count} simulated GPUs, which have no readings")],
+            ..Self::default()
+        }
+    }
+
+    fn of(versions: String, listed: BTreeMap<u32, Result<Card, Fault>>, libraries: Libraries) -> Self {
+        let mut host = Self { versions: Some(versions), libraries, ..Self::default() };
+        for (index, card) in listed {
+            let fault = match card {
+                Ok(card) if card.slices.as_ref().is_some_and(Vec::is_empty) => {
+                    Fault::NoAccess("it is in MIG mode, and has no slice that this process may use".to_owned())
+                }
+                Ok(card) => {
+                    host.inventory.add(&card);
+                    continue;
+                }
+                Err(fault) => fault,
+            };
+            if let Fault::Lost(_) = fault {
+                host.inventory.add_unidentified(index);
+            }
+            host.faults.insert(index, fault);
+        }
+        host
+    }
+
+    pub fn all_warnings(&self) -> impl Iterator<Item = String> {
+        self.describe_faults().chain(self.warnings.iter().cloned())
+    }
+
+    /// A line for each card that gpulb cannot use.
+    pub fn describe_faults(&self) -> impl Iterator<Item = String> {
+        self.faults.iter().map(|(index, fault)| match fault {
+            Fault::Lost(cause) => format!("GPU {index} is lost: {cause}"),
+            Fault::NoAccess(cause) => format!("GPU {index} is left out: {cause}"),
+        })
+    }
+
+    /// Keeps to an inherited `CUDA_VISIBLE_DEVICES`. `named` are the GPUs that the config names.
+    pub fn keep_to_visible_devices(&mut self, named: &[GpuName]) -> Result<(), String> {
+        let visible = std::env::var_os("CUDA_VISIBLE_DEVICES").map(|text| text.to_string_lossy().into_owned());
+        if let Some(visible) = &visible {
+            self.inventory.restrict(visible)?;
+            let known = self.inventory.devices().iter().filter(|device| device.is_identified());
+            let names: Vec<_> = known.map(|device| &device.identity().name).collect();
+            let has_numbers = visible.split(',').any(|word| word.trim().parse::<u32>().is_ok());
+            if names.windows(2).any(|pair| pair[0] != pair[1])
+                && has_numbers
+                && std::env::var_os("CUDA_DEVICE_ORDER").is_none_or(|order| order != "PCI_BUS_ID")
+            {
+                self.warnings.push(format!(
+                    "CUDA_VISIBLE_DEVICES={visible} is read in nvidia-smi's order, but these cards differ and CUDA \
+                     may number them otherwise; set CUDA_DEVICE_ORDER=PCI_BUS_ID, or use UUIDs"
+                ));
+            }
+        }
+        named.iter().for_each(|name| self.inventory.presume(name));
+        Ok(())
+    }
+
+    pub fn has_a_working_gpu(&self) -> bool {
+        self.inventory.usable().any(|device| device.is_identified())
+    }
+
+    /// Never resolves if NVML hangs.
+    pub async fn examine(&self, card: u32) -> Result<Examination, Fault> {
+        let job = Job::Examine { card: target(&self.inventory, card) };
+        let failed = |cause| Fault::NoAccess(format!("the process that asks NVML {cause}"));
+        let helper = Helper::start(&job, &self.libraries.add_to(Vec::new()));
+        let answer = helper.map_err(|error| failed(format!("cannot start: {error}")))?.next().await;
+        answer.unwrap_or_else(|| Err(failed("has crashed".to_owned())))
+    }
+}
+
+pub(super) fn target(inventory: &Inventory, card: u32) -> Target {
+    Target {
+        index: card,
+        pci: inventory.of_card(card).find_map(|device| device.identity().pci),
+        uuids: inventory.of_card(card).map(|device| device.identity().uuid.clone()).collect(),
+    }
+}
+
+/// The driver's versions, and all cards or `only` one. `None` if there is no library.
+pub(super) async fn list(
+    only: Option<u32>,
+    libraries: Libraries,
+    patience: Duration,
+) -> anyhow::Result<Option<(String, BTreeMap<u32, Result<Card, Fault>>)>> {
+    let deadline = Instant::now() + patience;
+    let mut helper = Helper::start(&Job::List { only }, &libraries.add_to(Vec::new()))
+        .context("cannot start the process that asks NVML")?;
+    let broken =
+        |cause: &str| format!("the NVML library is there but does not work: {cause}; see whether `nvidia-smi` runs");
+    let (versions, count) = match timeout_at(deadline, helper.next()).await {
+        Ok(Some(Listing::Driver { versions, cards })) => (versions, cards),
+        Ok(Some(Listing::NoLibrary)) => return Ok(None),
+        Ok(Some(Listing::Broken(cause))) => bail!(broken(&cause)),
+        Ok(Some(Listing::Card(..)) | None) => bail!(broken("it crashed")),
+        Err(_) => bail!(broken(&format!("it has not answered within {}", format_duration(patience)))),
+    };
+    let silent = |index| (index, Err(Fault::Lost("NVML does not answer for it".to_owned())));
+    let wanted = (0..count).filter(|index| only.is_none_or(|only| only == *index));
+    let mut cards: BTreeMap<_, _> = wanted.map(silent).collect();
+    for _ in 0..cards.len() {
+        let next = timeout_at(deadline.min(Instant::now() + LONGEST_SILENCE), helper.next()).await;
+        let Ok(Some(Listing::Card(index, card))) = next else { break };
+        cards.insert(index, card);
+    }
+    Ok(Some((versions, cards)))
+}

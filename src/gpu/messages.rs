@@ -1,0 +1,152 @@
+//! What gpulb asks of a helper process, and what the helper answers.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::device::{Card, PciAddress};
+
+pub const OPENED_ALL: &str =
+    "this driver does not let NVML open one card alone, so a reset of any card needs `gpulb drain all` first";
+
+#[derive(Serialize, Deserialize)]
+pub(super) enum Job {
+    /// Answers with [`Listing`]s. `only` names one card, in place of all.
+    List { only: Option<u32> },
+    /// Answers with [`Event`]s, until it is stopped or the card fails.
+    Monitor { card: Target, poll: Duration },
+    /// Answers with one `Result<Examination, Fault>`.
+    Examine { card: Target },
+    /// Answers with one [`CudaAnswer`].
+    AskCuda,
+}
+
+/// A card that gpulb has identified, and that a helper is to open.
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct Target {
+    pub index: u32,
+    pub pci: Option<PciAddress>,
+    /// Of the card, or in MIG mode of its slices. Readings come in this order.
+    pub uuids: Vec<String>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) enum Listing {
+    NoLibrary,
+    Broken(String),
+    /// The cards follow, in any order.
+    Driver {
+        versions: String,
+        cards: u32,
+    },
+    Card(u32, Result<Card, Fault>),
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, thiserror::Error)]
+pub enum Fault {
+    /// The card itself has failed.
+    #[error("{0}")]
+    Lost(String),
+    /// NVML is of no use to this process. That says nothing about the card.
+    #[error("{0}")]
+    NoAccess(String),
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) enum Event {
+    /// The driver would not open this card alone, so the monitor holds every card.
+    OpenedAll,
+    Sample(Sample),
+    /// `devices` are positions in [`Target::uuids`].
+    Xid {
+        xid: u64,
+        devices: Vec<usize>,
+    },
+    /// The monitor cannot register for Xids, and keeps trying.
+    XidsFailed(String),
+    Failed(Fault),
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub(super) struct Sample {
+    /// By [`monotonic_time`], from before the calls: an answer that took long is stale when it arrives.
+    pub asked: Duration,
+    /// False if the utilization is that of an earlier sample.
+    pub is_poll: bool,
+    pub devices: Vec<Readings>,
+    pub recovery: Option<Recovery>,
+    /// Some call gave NVML's "unknown error".
+    pub has_unknown_error: bool,
+}
+
+/// Each is `None` where the platform lacks it, the call failed, or the answer is stale.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Readings {
+    /// In percent.
+    pub utilization: Option<u32>,
+    /// In percent: the share of time in which something that gpulb did not send uses the GPU.
+    pub foreign_utilization: Option<u32>,
+    pub memory_used_bytes: Option<u64>,
+    /// Less than the total minus the used, since the driver reserves some.
+    pub memory_free_bytes: Option<u64>,
+    pub memory_total_bytes: Option<u64>,
+    pub temperature_celsius: Option<u32>,
+    pub power_watts: Option<f64>,
+}
+
+impl Readings {
+    /// The names of NVML's readings that are absent.
+    pub fn missing(&self) -> impl Iterator<Item = &'static str> {
+        let readings = [
+            ("utilization", self.utilization.is_none()),
+            ("memory", self.memory_total_bytes.is_none()),
+            ("temperature", self.temperature_celsius.is_none()),
+            ("power", self.power_watts.is_none()),
+        ];
+        readings.into_iter().filter_map(|(name, is_missing)| is_missing.then_some(name))
+    }
+}
+
+/// What the driver says must be done before a card is sound again.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Recovery {
+    Reset,
+    /// The driver keeps one such flag for the whole host, so healthy cards report it too.
+    Reboot,
+}
+
+/// What `gpulb doctor` wants to know of one card.
+#[derive(Serialize, Deserialize)]
+pub struct Examination {
+    pub devices: Vec<Readings>,
+    pub recovery: Option<Recovery>,
+    pub has_unknown_error: bool,
+    pub opened_all: bool,
+    /// `Ok(false)` if the card reports no Xids.
+    pub xids: Result<bool, String>,
+    pub compute_mode: ComputeMode,
+    pub is_persistent: Option<bool>,
+    /// Each with its pid and its bytes of memory. `None` if NVML does not list them.
+    pub processes: Option<Vec<(u32, Option<u64>)>>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum ComputeMode {
+    Shared,
+    Exclusive,
+    Prohibited,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) enum CudaAnswer {
+    NoLibrary,
+    /// A `CUresult`.
+    Failed(i32),
+    /// By ordinal, each as 32 hex digits.
+    Sees(Vec<String>),
+}
+
+/// Unlike an `Instant`, this can be sent to another process.
+pub(super) fn monotonic_time() -> Duration {
+    rustix::time::clock_gettime(rustix::time::ClockId::Monotonic).try_into().unwrap_or_default()
+}

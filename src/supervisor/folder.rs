@@ -1,0 +1,43 @@
+//! The folder behind `{socket}` and `{scratch}`.
+
+use std::fs::Permissions;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::Context;
+use tempfile::TempDir;
+
+use crate::config::LONGEST_SOCKET_PATH;
+
+/// New for each run, so that nothing stale is in the way, and closed to other users. Dropping it removes it.
+pub(super) struct RunFolder(TempDir);
+
+impl RunFolder {
+    pub fn new() -> anyhow::Result<Self> {
+        let make = |parent: &Path| {
+            let made =
+                tempfile::Builder::new().prefix("gpulb-").permissions(Permissions::from_mode(0o700)).tempdir_in(parent);
+            made.map(Self).with_context(|| {
+                format!(
+                    "cannot make a folder for {{socket}} or {{scratch}} in {}; set TMPDIR to a folder that gpulb may \
+                     write to",
+                    parent.display()
+                )
+            })
+        };
+        let folder = make(&std::env::temp_dir())?;
+        if folder.socket().as_os_str().len() <= LONGEST_SOCKET_PATH { Ok(folder) } else { make(Path::new("/tmp")) }
+    }
+
+    pub fn is_gone(&self) -> bool {
+        self.0.path().try_exists().is_ok_and(|exists| !exists)
+    }
+
+    pub fn socket(&self) -> PathBuf {
+        self.0.path().join("worker.sock")
+    }
+
+    pub fn scratch(&self) -> PathBuf {
+        self.0.path().to_owned()
+    }
+}

@@ -1,0 +1,56 @@
+//! Starts a run of a worker: first the check of its pin, then its process.
+
+use futures_util::FutureExt;
+use tracing::Instrument;
+
+use super::Task;
+use crate::gpu::pin::Question;
+use crate::lifecycle::Event;
+use crate::supervisor::pin_check::Clearance;
+use crate::supervisor::run::Run;
+
+impl Task {
+    pub(super) fn start(&mut self) {
+        self.blueprint = self.orders.blueprint.clone();
+        self.life.timeouts = self.blueprint.timeouts(self.orders.drain_timeout);
+        self.vigil = None;
+        let (context, plan) = (&self.context, self.blueprint.plan_for(&self.worker));
+        match Question::about(&plan, context.fleet.gpus.libraries, &context.own_path) {
+            Some(question) => {
+                self.pin_check = Some(context.pin_checks.clone().clear(question).in_current_span().boxed())
+            }
+            None => self.spawn(None),
+        }
+    }
+
+    pub(super) fn on_pin_check(&mut self, result: Result<Clearance, String>) {
+        self.pin_check = None;
+        match result {
+            Ok(Clearance { visible, late_refusal }) => {
+                self.late_refusal = Some(late_refusal);
+                self.spawn(visible);
+                self.publish();
+            }
+            Err(cause) => self.fail_to_start(&format!("was not started, since {cause}")),
+        }
+    }
+
+    /// The worker may be on the CPU or on another GPU, and would pass its probes there.
+    pub(super) fn on_late_refusal(&mut self, cause: &str) {
+        self.late_refusal = None;
+        self.commentary.failed(&format!("is stopped, since CUDA has answered only now: {cause}"), None);
+        self.apply(Event::Unusable);
+    }
+
+    fn spawn(&mut self, visible: Option<String>) {
+        match Run::start(&self.context, &self.blueprint, &self.worker, visible) {
+            Ok(run) => self.run = Some(run),
+            Err(cause) => self.fail_to_start(&format!("could not be started: {cause:#}")),
+        }
+    }
+
+    fn fail_to_start(&mut self, cause: &str) {
+        self.commentary.failed(cause, None);
+        self.apply(Event::Exited);
+    }
+}
