@@ -1,7 +1,9 @@
-# vLLM on two nodes of eight GPUs. The Secret holds API_KEY, and HF_TOKEN if the model needs one.
+# vLLM on two nodes of eight GPUs. The Secret holds GPULB_API_KEY, and HF_TOKEN if the model needs one.
 image: vllm-gpulb:1
 replicas: 2
 gpus: 8
+cache:
+  hostPath: {path: /var/cache/gpulb, type: DirectoryOrCreate}
 
 env:
   - {name: MODEL, value: org/model}
@@ -9,7 +11,7 @@ envFrom:
   - secretRef: {name: llm-keys}
 
 config:
-  api_keys: ["${API_KEY}"]
+  api_keys: ["${GPULB_API_KEY}"]
   shutdown:
     grace: 2m # the longest answer
   upstreams:

@@ -1,6 +1,6 @@
 # Port 0 takes a free one, since jobs share a node's ports. The job's log names both.
 listen: ${LISTEN:-0.0.0.0:0}
-api_keys: ["${API_KEY}"]
+api_keys: ["${GPULB_API_KEY}"]
 admin:
   listen: 127.0.0.1:0
   token: ${GPULB_ADMIN_TOKEN}

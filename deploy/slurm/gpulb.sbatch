@@ -15,12 +15,14 @@ config=${1:?name the config file}
 
 # Other users share the node, so even its loopback address needs keys.
 secret() { od -An -N16 -tx1 /dev/urandom | tr -d ' \n'; }
-API_KEY=${API_KEY:-$(secret)}
+GPULB_API_KEY=${GPULB_API_KEY:-${API_KEY:-$(secret)}}
 GPULB_ADMIN_TOKEN=${GPULB_ADMIN_TOKEN:-$(secret)}
-export API_KEY GPULB_ADMIN_TOKEN
+export GPULB_API_KEY GPULB_ADMIN_TOKEN
+# TEI takes API_KEY for a key of its own, so workers inherit it only if the config reads it.
+if grep -qF "\${API_KEY" "$config"; then export API_KEY=$GPULB_API_KEY; else unset API_KEY; fi
 keys=gpulb-$SLURM_JOB_ID.env
 install -m 600 /dev/null "$keys"
-printf 'export API_KEY=%q GPULB_ADMIN_TOKEN=%q\n' "$API_KEY" "$GPULB_ADMIN_TOKEN" >"$keys"
+printf 'export API_KEY=%q GPULB_ADMIN_TOKEN=%q\n' "$GPULB_API_KEY" "$GPULB_ADMIN_TOKEN" >"$keys"
 
 # With exec, gpulb is the process that B: signals.
 exec gpulb run -c "$config"

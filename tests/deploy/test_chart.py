@@ -92,7 +92,7 @@ def test_the_api_server_and_gpulb_accept_it(cluster, tmp_path, values):
 
     (config,) = (each["data"]["config.yaml"] for each in objects if each["kind"] == "ConfigMap")
     (tmp_path / "config.yaml").write_text(config)
-    plan = check(tmp_path / "config.yaml", {"MODEL": "org/model", "API_KEY": "key"})
+    plan = check(tmp_path / "config.yaml", {"MODEL": "org/model", "GPULB_API_KEY": "key"})
     host = "[::]" if values else "0.0.0.0"
     assert f"{host}:8000" in plan and f"{host}:8099" in plan
 
@@ -149,6 +149,23 @@ def test_the_grace_period_follows_the_config(shutdown, stops, drain):
 def test_the_grace_period_can_be_given():
     config = {"shutdown": {"grace": "${GRACE}"}, "upstreams": {"echo": ECHO}}
     assert pod(render({"config": config, "terminationGracePeriodSeconds": 77}))["terminationGracePeriodSeconds"] == 77
+
+
+def test_a_load_may_take_as_long_as_the_startup_probe_allows():
+    upstreams = {"a": ECHO, "b": ECHO | {"start_timeout": "1m"}, "c": {"servers": [{"url": "http://127.0.0.1:1"}]}}
+    for seconds, timeout in ((3600, "3600s"), (60, "600s")):
+        objects = render({"config": {"upstreams": upstreams}, "startupSeconds": seconds})
+        rendered = yaml.safe_load(objects["ConfigMap"]["data"]["config.yaml"])["upstreams"]
+        assert [upstream.get("start_timeout") for upstream in rendered.values()] == [timeout, "1m", None]
+
+
+def test_the_cache_is_mounted_where_its_variable_points():
+    source, own = {"persistentVolumeClaim": {"claimName": "models"}}, {"name": "A", "value": "b"}
+    spec = pod(render({"config": {"upstreams": {"echo": ECHO}}, "cache": source, "env": [own]}))
+    (container,) = spec["containers"]
+    assert container["env"] == [{"name": "XDG_CACHE_HOME", "value": "/cache"}, own]
+    (name,) = (mount["name"] for mount in container["volumeMounts"] if mount["mountPath"] == "/cache")
+    assert source | {"name": name} in spec["volumes"]
 
 
 def test_the_autoscaler_owns_the_number_of_pods():

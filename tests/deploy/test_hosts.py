@@ -63,15 +63,18 @@ def test_systemd_accepts_the_unit(tmp_path):
     assert int(re.search(r"TimeoutStopSec=(\d+)", UNIT)[1]) > DEFAULT_DRAIN
 
 
-def test_the_slurm_script_serves_behind_keys_and_becomes_gpulb(tmp_path, path):
+@pytest.mark.parametrize("variable", ["GPULB_API_KEY", "API_KEY"])
+def test_the_slurm_script_serves_behind_keys_and_becomes_gpulb(tmp_path, path, variable):
     script, config = DEPLOY / "slurm/gpulb.sbatch", tmp_path / "config.yaml"
     env = path | {"SLURM_JOB_ID": "7", "MODEL": "org/model"}
-    check(DEPLOY / "slurm/config.yaml", env | {"API_KEY": "key", "GPULB_ADMIN_TOKEN": "token"})
+    check(DEPLOY / "slurm/config.yaml", env | {"GPULB_API_KEY": "key", "GPULB_ADMIN_TOKEN": "token"})
 
-    config.write_text((DEPLOY / "slurm/config.yaml").read_text() + "nvml: {simulate_if_missing: 2}\n")
+    shipped = (DEPLOY / "slurm/config.yaml").read_text().replace("GPULB_API_KEY", variable)
+    config.write_text(shipped + "nvml: {simulate_if_missing: 2}\n")
     with background(tmp_path / "log", "bash", script, config, env=env | {"LISTEN": "127.0.0.1:0"}) as job:
         traffic, admin = addresses(tmp_path / "log")
         assert Path(f"/proc/{job.pid}/exe").samefile(BINARY)
+        assert (b"\0API_KEY=" in b"\0" + Path(f"/proc/{job.pid}/environ").read_bytes()) == (variable == "API_KEY")
         keys = tmp_path / "gpulb-7.env"
         assert keys.stat().st_mode & 0o777 == 0o600
         key, token = run("bash", "-c", '. "$0" && printenv API_KEY GPULB_ADMIN_TOKEN', keys).split()

@@ -8,3 +8,4 @@ upstreams:
   llm:
     preset: vllm
     command: vllm serve ${MODEL}
+    start_timeout: 15m # as long as the health check waits

@@ -28,7 +28,11 @@ envFrom: []
 volumes: []
 volumeMounts: []
 
-# How long a pod may take to load its models before it is restarted.
+# A volume for downloaded models, such as {hostPath: …} or {persistentVolumeClaim: …}. It is mounted at /cache, and
+# XDG_CACHE_HOME names it. Without one, each new container downloads them again.
+cache: {}
+
+# How long a pod may take to load its models before it is restarted. Above 600, it is also the default start_timeout.
 startupSeconds: 900
 # If null: shutdown.delay + shutdown.grace + the longest stop_timeout + 5.
 terminationGracePeriodSeconds: null

@@ -7,9 +7,16 @@
 {{- /* Probes and Services come to the pod's address, not to loopback. */}}
 {{- $host := .Values.ipv6 | ternary "[::]" "0.0.0.0" }}
 {{- $listeners := dict "listen" (print $host ":8000") "admin" (dict "listen" (print $host ":8099")) }}
-{{- $config := mergeOverwrite (deepCopy .Values.config) $listeners | toYaml }}
+{{- $config := mergeOverwrite (deepCopy .Values.config) $listeners }}
+{{- /* With its own default, gpulb would end a slow load before the startup probe does. */}}
+{{- range $config.upstreams }}
+  {{- if and (hasKey . "command") (not (hasKey . "start_timeout")) }}
+    {{- $_ := set . "start_timeout" (printf "%ds" (max 600 $.Values.startupSeconds)) }}
+  {{- end }}
+{{- end }}
+{{- $config = toYaml $config }}
 {{- /* Helm reads a bare {port} in a list as a map, and writes it as "port: null". */}}
-{{- $config = regexReplaceAll `(?m)^( *- )(\w*port|gpu|gpu_uuid|worker|self): null$` $config `${1}"{${2}}"` -}}
+{{- $config = regexReplaceAll `(?m)^( *- )(\w*port|socket|scratch|gpu|gpu_uuid|worker|self): null$` $config `${1}"{${2}}"` -}}
 apiVersion: v1
 kind: ConfigMap
 metadata:

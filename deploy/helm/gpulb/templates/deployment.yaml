@@ -47,7 +47,12 @@ spec:
           image: {{ required "image is required; build one with deploy/Dockerfile" .Values.image | quote }}
           imagePullPolicy: {{ .Values.imagePullPolicy }}
           args: [run, --config, /etc/gpulb/config.yaml]
-          {{- range $key := list "env" "envFrom" "securityContext" }}
+          {{- $env := .Values.env | default list }}
+          {{- if .Values.cache }}{{ $env = prepend $env (dict "name" "XDG_CACHE_HOME" "value" "/cache") }}{{ end }}
+          {{- with $env }}
+          env: {{ toJson . }}
+          {{- end }}
+          {{- range $key := list "envFrom" "securityContext" }}
           {{- with get $.Values $key }}
           {{ $key }}: {{ toJson . }}
           {{- end }}
@@ -79,6 +84,9 @@ spec:
             # The whole folder, since a subPath mount is never updated.
             - {name: config, mountPath: /etc/gpulb, readOnly: true}
             - {name: shm, mountPath: /dev/shm}
+            {{- if .Values.cache }}
+            - {name: model-cache, mountPath: /cache}
+            {{- end }}
             {{- with .Values.volumeMounts }}{{ toYaml . | nindent 12 }}{{ end }}
       volumes:
         - name: config
@@ -86,4 +94,7 @@ spec:
             name: {{ include "gpulb.name" . }}
         - name: shm
           emptyDir: {medium: Memory, sizeLimit: {{ .Values.shmSize }}}
+        {{- with .Values.cache }}
+        - {{ merge (dict "name" "model-cache") . | toJson }}
+        {{- end }}
         {{- with .Values.volumes }}{{ toYaml . | nindent 8 }}{{ end }}
