@@ -15,7 +15,6 @@ use tracing::{info, warn};
 use crate::config::{Config, Shutdown, UpstreamPlan};
 use crate::fleet::{Fleet, Readiness, Settings, operation};
 use crate::gpu::{self, Host, device_files};
-use crate::lifecycle::State;
 use crate::listen::{self, Drain, Threads, reachable};
 use crate::proxy::Proxy;
 use crate::reload::{ConfigFile, Reloader};
@@ -96,22 +95,16 @@ pub async fn run(edit: Edit, file: Option<ConfigFile>, host: Host, own_path: Str
 }
 
 /// A container can lose its GPUs while it runs, and only a restart of the container brings them back.
-/// Workers that have their GPU open go on working, so this waits until none is ready.
 async fn until_access_is_revoked(fleet: &Fleet, files: Vec<PathBuf>) -> anyhow::Error {
     if files.is_empty() {
         return pending().await;
     }
     loop {
         sleep(CHECK_ACCESS_EVERY).await;
-        let routing = fleet.routing.load();
-        let workers = || routing.upstreams.iter().flat_map(|upstream| &upstream.workers);
-        // A drain leaves no worker ready either, and the operator may then unload the driver.
-        if workers().any(|worker| worker.state() == State::Ready)
-            || fleet.gpus.inventory.usable().all(|device| fleet.gpus.condition(device.slot).is_drained)
+        // Workers that have their GPU open go on working.
+        if fleet.has_only_failed_workers()
+            && let Some((file, error)) = files.iter().find_map(|file| Some((file, device_files::may_open(file).err()?)))
         {
-            continue;
-        }
-        if let Some((file, error)) = files.iter().find_map(|file| Some((file, device_files::may_open(file).err()?))) {
             return anyhow!("{} no longer opens: {error}; {}", file.display(), device_files::REVOKED_ADVICE);
         }
     }

@@ -176,6 +176,16 @@ impl Fleet {
         self.readiness.send_modify(|readiness| readiness.set(routing.upstreams.iter().map(has_ready_worker).collect()));
     }
 
+    /// Drained workers do not count, since the operator may be unloading the driver.
+    pub fn has_only_failed_workers(&self) -> bool {
+        let routing = self.routing.load();
+        let is_drained = |worker: &Worker| worker.plan.slots().iter().any(|slot| self.gpus.condition(*slot).is_drained);
+        let workers = routing.upstreams.iter().flat_map(|upstream| &upstream.workers);
+        let mut progress = workers.filter(|it| !is_drained(it)).map(|it| it.status.lock().progress).peekable();
+        progress.peek().is_some()
+            && progress.all(|it| it.start_failed || matches!(it.state, State::Backoff | State::Stopped))
+    }
+
     /// The answer to `readyz`, given its query string.
     pub fn readyz(&self, query: Option<&str>) -> (http::StatusCode, String) {
         let name = query.unwrap_or_default().split('&').find_map(|pair| pair.strip_prefix("upstream="));

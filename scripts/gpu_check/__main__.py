@@ -15,6 +15,8 @@ from pathlib import Path
 from instance import Failed, Instance, Skipped
 from steps import STEPS
 
+DESCRIPTION = """Checks gpulb's claims on this host's GPUs, and loads one of them fully for about a minute.
+CUDA_VISIBLE_DEVICES chooses the GPUs, GPULB the binary, and PYTHON the Python that has PyTorch."""
 STAND_INS = Path(__file__).resolve().parents[2] / "tests/stand_ins"
 SIMULATED_GPUS = 2
 # Leaves time to stop the workers within 8 minutes.
@@ -47,8 +49,9 @@ def run_steps(gpulb: Instance) -> list[tuple[str, str, str]]:
             rows.append((claim, "pass", step(gpulb)))
         except Skipped as reason:
             rows.append((claim, "skip", str(reason)))
-        except (Failed, OSError) as cause:
-            rows.append((claim, "FAIL", str(cause)))
+        except Exception as cause:
+            # The table matters most on a host where something unforeseen happens.
+            rows.append((claim, "FAIL", str(cause) if isinstance(cause, Failed) else repr(cause)))
             reason_to_stop = "" if gpulb.has_served else "no worker runs"
         except OutOfTime:
             reason_to_stop = "out of time"
@@ -57,7 +60,7 @@ def run_steps(gpulb: Instance) -> list[tuple[str, str, str]]:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser("scripts/check-gpu", description="Checks gpulb's claims on this host's GPUs.")
+    parser = argparse.ArgumentParser("scripts/check-gpu", description=DESCRIPTION)
     parser.add_argument("--install", action="store_true", help="alone: build gpulb and install PyTorch, then exit")
     parser.add_argument("--simulate", action="store_true", help="use stand-ins for NVML, CUDA and PyTorch")
     arguments, binary = parser.parse_args(), shutil.which(os.environ["GPULB"])

@@ -87,6 +87,7 @@ class Instance:
         until("every worker is ready", has_settled, START_PATIENCE)
         for worker in self.workers():
             require(not worker["failures"], f"the worker on GPU {worker['gpus'][0]} {worker['last_failure']}")
+        require(self.workers(), "every GPU is lost or faulted")
         self.has_served = True
 
     def close(self) -> None:

@@ -23,8 +23,8 @@ use crate::gpu::Host;
 use crate::source::{Files, Source};
 
 /// Both count from the start, so the command ends within 10 s whatever hangs.
-const FIND_WITHIN: Duration = Duration::from_secs(5);
-const END_WITHIN: Duration = Duration::from_secs(9);
+const FIND_WITHIN: Duration = Duration::from_secs(7);
+const END_WITHIN: Duration = Duration::from_millis(9400);
 const CONFIG: Check = Check::new("config");
 
 #[derive(clap::Args)]
@@ -113,6 +113,9 @@ fn read_config(given: Option<PathBuf>) -> Result<(String, Source), Finding> {
     let usual = || Some(PathBuf::from(DEFAULT_CONFIG)).filter(|path| path.is_symlink() || path.exists());
     let path = named_config(given).or_else(usual);
     let path = path.ok_or_else(|| CONFIG.skip(format!("there is no {DEFAULT_CONFIG} here; name a file with -c")))?;
+    if let Err(error) = path.metadata() {
+        return Err(CONFIG.fail(format!("cannot read {}: {error}", path.display()), "correct the path"));
+    }
     let source = Source::from_file(&path, &mut Files::default()).map_err(|cause| broken_config(&cause))?;
     Ok((path.display().to_string(), source))
 }
@@ -124,7 +127,11 @@ fn defaults() -> Result<Config, Error> {
 }
 
 fn broken_config(cause: &str) -> Finding {
-    CONFIG.fail(cause, "correct that, and run `gpulb check`")
+    // An example of YAML follows an empty line, and would be wrong on one line.
+    match cause.split_once("\n\n") {
+        Some((cause, _)) => CONFIG.fail(cause.trim_end_matches(", for example:"), "`gpulb check` prints an example"),
+        None => CONFIG.fail(cause, "correct that, and run `gpulb check`"),
+    }
 }
 
 fn hung(check: Check) -> Finding {

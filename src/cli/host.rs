@@ -1,16 +1,21 @@
 //! Finds the config file and the GPUs for a command, and tells a bad config from bad hardware.
 
 use std::path::PathBuf;
+use std::pin::pin;
+use std::time::Duration;
 
 use anyhow::anyhow;
+use humantime::format_duration;
+use tokio::time::timeout;
 
-use super::{Error, Simulate, block_on};
+use super::{Error, Simulate, block_on, tell};
 use crate::config::Config;
 use crate::device::GpuName;
 use crate::gpu::{Host, LONGEST_DISCOVERY, NO_LIBRARY};
 use crate::source::{Edit, PlanError, Source};
 
 pub(super) const DEFAULT_CONFIG: &str = "config.yaml";
+const SILENT_WAIT: Duration = Duration::from_secs(5);
 
 pub(super) fn config_path(given: Option<PathBuf>) -> PathBuf {
     named_config(given).unwrap_or_else(|| DEFAULT_CONFIG.into())
@@ -21,7 +26,17 @@ pub(super) fn named_config(given: Option<PathBuf>) -> Option<PathBuf> {
 }
 
 pub(super) fn discover(simulate_if_missing: u32) -> Result<Option<Host>, Error> {
-    block_on(Host::discover(simulate_if_missing, LONGEST_DISCOVERY))
+    block_on(async {
+        let mut discovery = pin!(Host::discover(simulate_if_missing, LONGEST_DISCOVERY));
+        if let Ok(found) = timeout(SILENT_WAIT, &mut discovery).await {
+            return found;
+        }
+        tell(
+            "warning",
+            &format!("NVML is slow to list the GPUs; waiting up to {}", format_duration(LONGEST_DISCOVERY)),
+        );
+        discovery.await
+    })
 }
 
 /// `None` if the config names a GPU and there is no NVML library to find it with.
@@ -54,11 +69,16 @@ pub(super) fn plan(source: Source, host: &Host) -> Result<Edit, Error> {
 
 /// A card that is out may come back, so a service manager should try again.
 fn missing_gpu(host: &Host, cause: String) -> Error {
-    if host.faults.is_empty() { Error::Usage(cause) } else { hardware_trouble(host, &cause) }
+    if host.faults.is_empty() && host.uncounted.is_empty() {
+        Error::Usage(cause)
+    } else {
+        hardware_trouble(host, &cause)
+    }
 }
 
 fn hardware_trouble(host: &Host, cause: &str) -> Error {
-    let faults: String = host.describe_faults().map(|fault| format!("\n{fault}")).collect();
+    let faults: String =
+        host.describe_faults().chain(host.describe_uncounted()).map(|fault| format!("\n{fault}")).collect();
     Error::Failed(anyhow!("{cause}{faults}\n`gpulb doctor` checks this host"))
 }
 

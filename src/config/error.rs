@@ -15,6 +15,8 @@ impl Place {
     pub(super) fn key(&self, key: &str, node: Option<NodeId>) -> Self {
         // `token:abc`, with no space after the colon, is read as one key.
         let key = ["token:", "api_keys:"].into_iter().find(|secret| key.starts_with(secret)).unwrap_or(key);
+        // So is a variable that is written as in a shell, `HF_TOKEN=abc`.
+        let key = key.split_inclusive('=').next().unwrap_or(key);
         let dot = if self.path.is_empty() { "" } else { "." };
         Self { path: format!("{}{dot}{}", self.path, key.escape_debug()), node: node.or(self.node) }
     }

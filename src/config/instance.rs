@@ -98,7 +98,7 @@ impl Config {
             log: read_log(top)?,
             threads: top.or("threads", None, word_or("auto", count(1..=256)))?,
             worker_ports: Placed {
-                value: top.or("worker_ports", DEFAULT_WORKER_PORTS, ports::read_range)?,
+                value: top.get("worker_ports").map_or(Ok(DEFAULT_WORKER_PORTS), ports::read)?,
                 place: top.place_of("worker_ports"),
             },
             upstreams: read_upstreams(top, folder)?,

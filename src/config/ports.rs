@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::ops::RangeInclusive;
 
+use super::field::Field;
 use super::{Config, ConfigError, HTTP_PORT, Origin, Supervised, UpstreamPlan};
 
 /// Below Kubernetes' node ports and the kernel's ephemeral ones. A worker may load for minutes
@@ -30,7 +31,7 @@ impl PortLayout {
         [port].into_iter().chain(self.offsets.iter().map(move |offset| port.saturating_add(*offset)))
     }
 
-    /// The best first, which is the next one after `last`.
+    /// In the order to try them: from `last` upwards, then from the range's start. Those in the random region come last.
     pub fn candidates(&self, range: &RangeInclusive<u16>, last: u16) -> Vec<u16> {
         let mut ports: Vec<_> =
             (*range.start()..=range.end().saturating_sub(self.reach())).step_by(self.spacing.into()).collect();
@@ -51,16 +52,13 @@ impl Supervised {
     }
 }
 
-/// How many ports these workers need at once.
+/// How large a range is sure to hold these workers.
 pub fn ports_needed(plans: &[UpstreamPlan]) -> usize {
-    let of_upstream = |plan: &UpstreamPlan| {
-        let config = plan.config.workers.supervised()?;
-        let each: usize = config.ports_to_claim().map(|(_, layout)| usize::from(layout.spacing)).sum();
-        let layout = &config.port_layout;
-        // The last worker's derived ports reach past its share.
-        Some(plan.workers.len() * each + usize::from((layout.reach() + 1).saturating_sub(layout.spacing)))
-    };
-    plans.iter().filter_map(of_upstream).sum()
+    let workers = plans.iter().filter_map(|plan| Some((plan.config.workers.supervised()?, plan.workers.len())));
+    let claims: usize = workers.clone().map(|(config, count)| config.ports_to_claim().count() * count).sum();
+    // Any port may fall among the derived ones of a spaced worker, so each counts as much as that worker.
+    let widest = workers.map(|(config, _)| &config.port_layout).max_by_key(|layout| layout.spacing);
+    widest.map_or(0, |layout| claims.saturating_sub(1) * usize::from(layout.spacing) + usize::from(layout.reach()) + 1)
 }
 
 impl Config {
@@ -87,7 +85,14 @@ impl Config {
     }
 }
 
-pub(super) fn read_range(text: &str) -> Result<RangeInclusive<u16>, String> {
+pub(super) fn read(field: &Field) -> Result<RangeInclusive<u16>, ConfigError> {
+    if field.is_list() {
+        return Err(field.error("expected one range, not a list; write for example 20000-29999"));
+    }
+    field.parse(read_range)
+}
+
+fn read_range(text: &str) -> Result<RangeInclusive<u16>, String> {
     let (first, last) = text.split_once(['-', '–']).unwrap_or((text, text));
     match [first, last].map(|port| port.trim().parse::<u16>()) {
         [Ok(first @ 1..), Ok(last)] if first <= last => Ok(first..=last),

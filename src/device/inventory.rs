@@ -145,7 +145,10 @@ impl Inventory {
         let matching = |test: &dyn Fn(&Device) -> bool| self.devices.iter().filter(|d| test(d)).collect::<Vec<_>>();
         let found = match name {
             GpuName::All => self.usable().collect(),
-            GpuName::Id(id) => matching(&|d| d.id == *id || (id.slice.is_none() && d.id.card == id.card)),
+            // A card that has been lost since the start stands for any slices that it may have.
+            GpuName::Id(id) => {
+                matching(&|d| d.id == *id || (d.id.card == id.card && (id.slice.is_none() || !d.is_identified())))
+            }
             GpuName::Pci(_) => matching(&|d| is_named(d, name)),
             GpuName::Range(first, last) => {
                 let absent = (*first..=*last).find(|card| self.devices.iter().all(|d| d.id.card != *card));
@@ -158,6 +161,9 @@ impl Inventory {
                 let mut found = matching(&|d| d.identity().uuid.eq_ignore_ascii_case(prefix));
                 if found.is_empty() {
                     found = matching(&|d| is_named(d, name));
+                }
+                if found.is_empty() && begins(prefix, "MIG-") {
+                    found.extend(self.devices.iter().find(|d| !d.is_identified() && begins(&d.presumed.uuid, "MIG-")));
                 }
                 let one_card =
                     found.iter().all(|d| begins(&d.identity().card_uuid, prefix) && d.id.card == found[0].id.card);
@@ -182,6 +188,9 @@ impl Inventory {
                 return Err(explain(format!("GPU {} is outside the inherited CUDA_VISIBLE_DEVICES", device.id)));
             }
             for device in allowed {
+                if selected.contains(&device) && !device.is_identified() {
+                    continue;
+                }
                 if selected.contains(&device) {
                     return Err(format!(
                         "GPU {} is named twice; for more workers on it set workers_per_gpu",
@@ -251,6 +260,16 @@ mod tests {
         }
         inventory.identify(&card(3)).unwrap();
         assert_eq!(planned.identity().name, "A100");
+    }
+
+    #[test]
+    fn a_card_that_was_lost_at_the_start_stands_for_its_slices() {
+        for names in ["0 3:0 3:1", "0 MIG-cccccccc-0 MIG-cccccccc-1"] {
+            let mut inventory = host();
+            inventory.add_unidentified(3);
+            GpuName::parse_list(names).unwrap().iter().for_each(|name| inventory.presume(name));
+            assert_eq!(select(&inventory, names).unwrap(), "0,3");
+        }
     }
 
     fn select(inventory: &Inventory, text: &str) -> Result<String, String> {

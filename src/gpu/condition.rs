@@ -23,6 +23,14 @@ pub enum Monitoring {
     Open,
     /// No process of gpulb has the card open, so it can be reset.
     Released,
+    /// The monitor should have ended, but is stuck in the driver.
+    Stuck,
+}
+
+impl Monitoring {
+    pub(super) fn has_stopped(self) -> bool {
+        matches!(self, Self::Released | Self::Stuck)
+    }
 }
 
 impl Condition {
@@ -46,7 +54,7 @@ impl Condition {
         }
     }
 
-    /// Whether it only waits for `undrain`, so that nothing needs its readings.
+    /// Whether the GPU is drained or faulted, and has no worker left. Nothing needs its readings then.
     pub(super) fn is_out_of_use(self) -> bool {
         (self.is_drained || self.is_faulted()) && self.workers == 0
     }

@@ -10,7 +10,7 @@ use tokio::time::{Instant, timeout_at};
 
 use super::helper::{Helper, LIBRARY_PATH, Variables};
 use super::messages::{Examination, Fault, Job, Listing, Target};
-use crate::device::{Card, GpuName, Inventory};
+use crate::device::{Card, GpuName, Inventory, PciAddress};
 
 pub const NO_LIBRARY: &str = "there is no NVML library (libnvidia-ml.so.1), so gpulb sees no GPU";
 /// Without persistence mode, the driver takes seconds to start each card.
@@ -19,6 +19,7 @@ pub const LONGEST_DISCOVERY: Duration = Duration::from_secs(120);
 const LONGEST_SILENCE: Duration = Duration::from_secs(8);
 /// GKE mounts the driver's libraries here, and some images do not tell the loader.
 const MOUNTED_LIBRARIES: &str = "/usr/local/nvidia/lib64";
+const CARDS_OF_THE_KERNEL: &str = "/proc/driver/nvidia/gpus";
 
 /// What the host has, before any polling starts.
 #[derive(Default)]
@@ -29,6 +30,8 @@ pub struct Host {
     pub versions: Option<String>,
     /// By index, the cards that NVML counts and gpulb cannot use, and why.
     pub faults: BTreeMap<u32, Fault>,
+    /// The cards that the kernel's driver has, and NVML does not count.
+    pub uncounted: Vec<PciAddress>,
     pub libraries: Libraries,
 }
 
@@ -54,7 +57,7 @@ impl Host {
     pub async fn discover(simulate_if_missing: u32, patience: Duration) -> anyhow::Result<Option<Self>> {
         let mounted = Path::new(MOUNTED_LIBRARIES).is_dir().then_some(Libraries(Some(MOUNTED_LIBRARIES)));
         for libraries in [Libraries::default()].into_iter().chain(mounted) {
-            if let Some((versions, cards)) = list(None, libraries, patience).await? {
+            if let Some((versions, cards)) = list(libraries, patience).await? {
                 return Ok(Some(Self::of(versions, cards, libraries)));
             }
         }
@@ -71,6 +74,7 @@ impl Host {
 
     fn of(versions: String, listed: BTreeMap<u32, Result<Card, Fault>>, libraries: Libraries) -> Self {
         let mut host = Self { versions: Some(versions), libraries, ..Self::default() };
+        host.uncounted = uncounted(&listed);
         for (index, card) in listed {
             let fault = match card {
                 Ok(card) if card.slices.as_ref().is_some_and(Vec::is_empty) => {
@@ -100,6 +104,10 @@ impl Host {
             Fault::Lost(cause) => format!("GPU {index} is lost: {cause}"),
             Fault::NoAccess(cause) => format!("GPU {index} is left out: {cause}"),
         })
+    }
+
+    pub fn describe_uncounted(&self) -> impl Iterator<Item = String> {
+        self.uncounted.iter().map(|address| format!("the driver has a card at {address} that NVML does not list"))
     }
 
     /// Keeps to an inherited `CUDA_VISIBLE_DEVICES`. `named` are the GPUs that the config names.
@@ -138,23 +146,33 @@ impl Host {
     }
 }
 
+/// A card that fails as the driver starts it, or that a job was not given, may be missing from NVML's count.
+fn uncounted(listed: &BTreeMap<u32, Result<Card, Fault>>) -> Vec<PciAddress> {
+    let entries = std::fs::read_dir(CARDS_OF_THE_KERNEL).into_iter().flatten().flatten();
+    let known = entries.filter_map(|entry| PciAddress::parse(entry.file_name().to_str()?));
+    let (counted, others): (Vec<_>, Vec<_>) =
+        known.partition(|address| listed.values().flatten().any(|card| card.pci == Some(*address)));
+    // With no address in common, the two lists cannot be compared.
+    if !counted.is_empty() && counted.len() + others.len() > listed.len() { others } else { Vec::new() }
+}
+
 pub(super) fn target(inventory: &Inventory, card: u32) -> Target {
     Target {
         index: card,
         pci: inventory.of_card(card).find_map(|device| device.identity().pci),
         uuids: inventory.of_card(card).map(|device| device.identity().uuid.clone()).collect(),
+        may_open_all: true,
     }
 }
 
-/// The driver's versions, and all cards or `only` one. `None` if there is no library.
-pub(super) async fn list(
-    only: Option<u32>,
+/// The driver's versions, and its cards. `None` if there is no library.
+async fn list(
     libraries: Libraries,
     patience: Duration,
 ) -> anyhow::Result<Option<(String, BTreeMap<u32, Result<Card, Fault>>)>> {
     let deadline = Instant::now() + patience;
-    let mut helper = Helper::start(&Job::List { only }, &libraries.add_to(Vec::new()))
-        .context("cannot start the process that asks NVML")?;
+    let mut helper =
+        Helper::start(&Job::List, &libraries.add_to(Vec::new())).context("cannot start the process that asks NVML")?;
     let broken =
         |cause: &str| format!("the NVML library is there but does not work: {cause}; see whether `nvidia-smi` runs");
     let (versions, count) = match timeout_at(deadline, helper.next()).await {
@@ -162,11 +180,10 @@ pub(super) async fn list(
         Ok(Some(Listing::NoLibrary)) => return Ok(None),
         Ok(Some(Listing::Broken(cause))) => bail!(broken(&cause)),
         Ok(Some(Listing::Card(..)) | None) => bail!(broken("it crashed")),
-        Err(_) => bail!(broken(&format!("it has not answered within {}", format_duration(patience)))),
+        Err(_) => bail!("NVML has not answered within {}: it hangs, or is very slow", format_duration(patience)),
     };
-    let silent = |index| (index, Err(Fault::Lost("NVML does not answer for it".to_owned())));
-    let wanted = (0..count).filter(|index| only.is_none_or(|only| only == *index));
-    let mut cards: BTreeMap<_, _> = wanted.map(silent).collect();
+    let silent = |index| (index, Err(Fault::Lost("NVML hangs on it, or is very slow".to_owned())));
+    let mut cards: BTreeMap<_, _> = (0..count).map(silent).collect();
     for _ in 0..cards.len() {
         let next = timeout_at(deadline.min(Instant::now() + LONGEST_SILENCE), helper.next()).await;
         let Ok(Some(Listing::Card(index, card))) = next else { break };

@@ -8,6 +8,7 @@ mod xids;
 use std::io::{self, BufRead};
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
+use std::sync::Arc;
 
 use parking_lot::Mutex;
 use rustix::process::{Signal, getpid, kill_process};
@@ -24,18 +25,27 @@ pub fn serve() -> io::Result<()> {
     rustix::thread::set_name(HELPER_NAME)?;
     let job: Job = serde_json::from_str(&io::stdin().lock().lines().next().transpose()?.unwrap_or_default())?;
     let reporter = Reporter(Mutex::new(io::stdin().as_fd().try_clone_to_owned()?.into()));
-    std::thread::Builder::new().spawn(|| {
-        let _ = io::copy(&mut io::stdin(), &mut io::sink());
+    let current_poll = Arc::new(Mutex::new(None));
+    let new_poll = current_poll.clone();
+    std::thread::Builder::new().spawn(move || {
+        io::stdin().lines().map_while(Result::ok).for_each(|line| *new_poll.lock() = serde_json::from_str(&line).ok());
         end();
     })?;
     match job {
-        Job::List { only } => list(only, &reporter),
+        Job::List => list(&reporter),
+        Job::Identify { card } => reporter.send(&nvml::identify(&card).map_or_else(Event::Failed, Event::Identified)),
         Job::Monitor { card, poll } => match OpenCard::open(&card) {
-            Ok(card) => sampler::monitor(&card, poll, &|event| reporter.send(&event), end),
+            Ok(card) => {
+                sampler::monitor(&card, &|| current_poll.lock().unwrap_or(poll), &|event| reporter.send(&event), end)
+            }
             Err(fault) => reporter.send(&Event::Failed(fault)),
         },
         Job::Examine { card } => reporter.send(&examine(&card)),
-        Job::AskCuda => reporter.send(&cuda::visible_devices()),
+        Job::AskCuda { workdir } => {
+            // Here and not at the spawn, where a mount that hangs would stop gpulb. The worker's start reports a failure.
+            let _ = std::env::set_current_dir(workdir);
+            reporter.send(&cuda::visible_devices());
+        }
     }
     end();
     Ok(())
@@ -57,7 +67,7 @@ impl Reporter {
 }
 
 /// Each card has a thread, so that a card that hangs does not hide the cards after it.
-fn list(only: Option<u32>, reporter: &Reporter) {
+fn list(reporter: &Reporter) {
     let (driver, cards) = match nvml::Driver::load() {
         Ok(Some(loaded)) => loaded,
         Ok(None) => return reporter.send(&Listing::NoLibrary),
@@ -65,8 +75,10 @@ fn list(only: Option<u32>, reporter: &Reporter) {
     };
     reporter.send(&Listing::Driver { versions: driver.versions(), cards });
     std::thread::scope(|threads| {
-        for index in (0..cards).filter(|index| only.is_none_or(|only| only == *index)) {
-            threads.spawn(move || reporter.send(&Listing::Card(index, driver.describe(index))));
+        for index in 0..cards {
+            threads.spawn(move || {
+                reporter.send(&Listing::Card(index, driver.describe(index).map_err(nvml::lookup_fault)))
+            });
         }
     });
 }

@@ -11,6 +11,7 @@ use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::process::Stdio;
 
+use serde::Serialize;
 use serde::de::{DeserializeOwned, IgnoredAny};
 
 use super::messages::Job;
@@ -48,6 +49,11 @@ impl<M: DeserializeOwned> Helper<M> {
             configure(command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).stderr(Stdio::null()))
         })?;
         Ok(Self { messages: link::Receiver::new(&ours)?, link: ours, _child: child, _message: PhantomData })
+    }
+
+    /// A failure shows in [`Self::next`], since it means that the process has ended.
+    pub fn send(&self, message: &impl Serialize) {
+        let _ = link::send(&self.link, message);
     }
 
     /// `None` once the process has ended. Safe to cancel.

@@ -1,5 +1,6 @@
 //! What gpulb asks of a helper process, and what the helper answers.
 
+use std::ffi::OsString;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -11,23 +12,27 @@ pub const OPENED_ALL: &str =
 
 #[derive(Serialize, Deserialize)]
 pub(super) enum Job {
-    /// Answers with [`Listing`]s. `only` names one card, in place of all.
-    List { only: Option<u32> },
-    /// Answers with [`Event`]s, until it is stopped or the card fails.
+    /// Answers with [`Listing`]s.
+    List,
+    /// For a card that was lost at the start. Answers with [`Event::Identified`] or [`Event::Failed`].
+    Identify { card: Target },
+    /// Answers with [`Event`]s, until it is stopped or the card fails. Each later line is a new `poll`.
     Monitor { card: Target, poll: Duration },
     /// Answers with one `Result<Examination, Fault>`.
     Examine { card: Target },
     /// Answers with one [`CudaAnswer`].
-    AskCuda,
+    AskCuda { workdir: OsString },
 }
 
-/// A card that gpulb has identified, and that a helper is to open.
+/// The card that a helper is to open.
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Target {
     pub index: u32,
     pub pci: Option<PciAddress>,
     /// Of the card, or in MIG mode of its slices. Readings come in this order.
     pub uuids: Vec<String>,
+    /// Whether the helper may open every card, if it cannot open this one alone.
+    pub may_open_all: bool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -56,6 +61,7 @@ pub enum Fault {
 pub(super) enum Event {
     /// The driver would not open this card alone, so the monitor holds every card.
     OpenedAll,
+    Identified(Card),
     Sample(Sample),
     /// `devices` are positions in [`Target::uuids`].
     Xid {

@@ -1,7 +1,7 @@
 //! The task that keeps one card's monitor process running, and acts on what the monitor reports.
 
-use std::future::pending;
-use std::sync::{Arc, Once};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use tokio::sync::watch;
@@ -9,9 +9,9 @@ use tokio::time::{sleep, timeout};
 use tracing::{error, info, warn};
 
 use super::condition::{Condition, Monitoring};
-use super::discovery::{self, LONGEST_DISCOVERY};
+use super::discovery;
 use super::helper::Helper;
-use super::messages::{Event, Fault, Job, OPENED_ALL, Readings, Recovery, Sample, monotonic_time};
+use super::messages::{Event, Fault, Job, OPENED_ALL, Readings, Recovery, Sample, Target, monotonic_time};
 use super::state::Gpus;
 use crate::device::DeviceSet;
 
@@ -34,6 +34,8 @@ pub(super) struct Monitor {
     /// Those within an inherited `CUDA_VISIBLE_DEVICES`.
     usable: DeviceSet,
     helper: Option<Helper<Event>>,
+    /// Whether `helper` holds every card.
+    has_opened_all: bool,
     pause: Duration,
     /// Set while the card is lost, once it answers again.
     back_at: Option<Instant>,
@@ -51,6 +53,7 @@ impl Monitor {
             gpus,
             card,
             helper: None,
+            has_opened_all: false,
             pause: FIRST_PAUSE,
             back_at: None,
             fewest_missing: usize::MAX,
@@ -63,28 +66,25 @@ impl Monitor {
         let (gpus, card) = (self.gpus.clone(), self.card);
         let mut conditions = gpus.conditions.subscribe();
         loop {
-            let opening = async {
-                sleep(LONGEST_OPENING).await;
-                gpus.change(&gpus.slots_of_card(card), |condition| condition.monitor = Monitoring::Open);
-                pending().await
-            };
             tokio::select! {
                 () = self.keep_watching() => {}
-                () = opening => {}
+                () = limit_openings(&gpus, card) => {}
                 () = wait_for(&mut conditions, |all| gpus.is_out_of_use(all, card)) => {}
             }
             self.release().await;
-            wait_for(&mut conditions, |all| !gpus.is_out_of_use(all, card)).await;
+            // `Opening` is the trace of an `undrain`, even if a `drain` has followed it at once.
+            wait_for(&mut conditions, |all| !gpus.is_out_of_use(all, card) || is_opening(&gpus, all, card)).await;
             // The operator says that it is repaired, so one good sample is enough.
             (self.back_at, self.pause) = (Some(Instant::now()), FIRST_PAUSE);
         }
     }
 
     async fn release(&mut self) {
-        let card = self.card;
+        let (card, mut stopped) = (self.card, Monitoring::Released);
         if let Some(mut helper) = self.helper.take()
             && timeout(LONGEST_RELEASE, helper.stop()).await.is_err()
         {
+            stopped = Monitoring::Stuck;
             warn!("the monitor of GPU {card} is stuck in the driver, and may block a reset");
         } else {
             info!("GPU {card} is released, and has no readings until `gpulb undrain {card}`");
@@ -94,7 +94,7 @@ impl Monitor {
             // An `undrain` may have come in the meantime.
             let is_out_of_use = self.gpus.is_out_of_use(all, card);
             for slot in &self.slots {
-                all[*slot].monitor = if is_out_of_use { Monitoring::Released } else { Monitoring::Opening };
+                all[*slot].monitor = if is_out_of_use { stopped } else { Monitoring::Opening };
             }
         });
     }
@@ -125,34 +125,29 @@ impl Monitor {
 
     /// `Ok` asks for a new monitor at once.
     async fn watch(&mut self) -> Result<(), Fault> {
-        self.identify().await?;
-        let poll = self.gpus.settings.load().poll;
-        let job = Job::Monitor { card: discovery::target(&self.gpus.inventory, self.card), poll };
+        let mut poll = self.gpus.settings.load().poll;
+        let may_open_all = !self.gpus.opens_cards_alone.load(Relaxed);
+        let card = Target { may_open_all, ..discovery::target(&self.gpus.inventory, self.card) };
+        let is_identified = self.gpus.inventory.of_card(self.card).all(|device| device.is_identified());
+        let job = if is_identified { Job::Monitor { card, poll } } else { Job::Identify { card } };
         let helper = Helper::start(&job, &self.gpus.libraries.add_to(Vec::new()));
         self.helper = Some(helper.map_err(|error| Fault::NoAccess(format!("its monitor cannot start: {error}")))?);
+        self.has_opened_all = false;
         while let Some(helper) = &mut self.helper
             && let Some(event) = helper.next().await
         {
+            if self.gpus.settings.load().poll != poll {
+                poll = self.gpus.settings.load().poll;
+                helper.send(&poll);
+            }
             let was_suspect = self.is_suspect;
             self.on_event(event)?;
             // A new look-up tells a card that is off the bus from a passing error.
-            if (self.is_suspect && !was_suspect) || self.gpus.settings.load().poll != poll {
+            if !is_identified || (self.is_suspect && !was_suspect) {
                 return Ok(());
             }
         }
         Err(Fault::NoAccess("its monitor process has ended".to_owned()))
-    }
-
-    /// For a card that was lost when gpulb started.
-    async fn identify(&self) -> Result<(), Fault> {
-        if self.gpus.inventory.of_card(self.card).all(|device| device.is_identified()) {
-            return Ok(());
-        }
-        let listed = discovery::list(Some(self.card), self.gpus.libraries, LONGEST_DISCOVERY).await;
-        let listed = listed.map_err(|error| Fault::Lost(error.to_string()))?;
-        let card = listed.and_then(|(_, mut cards)| cards.remove(&self.card));
-        let card = card.unwrap_or_else(|| Err(Fault::Lost("NVML no longer lists it".to_owned())))?;
-        self.gpus.inventory.identify(&card).map_err(|cause| Fault::Lost(format!("{cause}; restart gpulb to use it")))
     }
 
     fn on_event(&mut self, event: Event) -> Result<(), Fault> {
@@ -160,9 +155,15 @@ impl Monitor {
             Event::Sample(sample) => self.on_sample(&sample),
             Event::Xid { xid, devices } => self.on_xid(xid, &devices),
             Event::XidsFailed(cause) => warn!("GPU {} is not watched for Xid errors: {cause}; trying again", self.card),
+            Event::Identified(card) => {
+                let identified = self.gpus.inventory.identify(&card);
+                identified.map_err(|cause| Fault::Lost(format!("{cause}; restart gpulb to use it")))?;
+            }
             Event::OpenedAll => {
-                static WARNED: Once = Once::new();
-                WARNED.call_once(|| warn!("{OPENED_ALL}"));
+                self.has_opened_all = true;
+                if !self.gpus.has_opened_all.swap(true, Relaxed) {
+                    warn!("{OPENED_ALL}");
+                }
             }
             Event::Failed(fault) => return Err(fault),
         }
@@ -171,6 +172,7 @@ impl Monitor {
 
     fn on_sample(&mut self, sample: &Sample) {
         let (now, card, before) = (Instant::now(), self.card, self.condition());
+        self.gpus.opens_cards_alone.fetch_or(!self.has_opened_all, Relaxed);
         let asked = now.checked_sub(monotonic_time().saturating_sub(sample.asked)).unwrap_or(now);
         for (slot, readings) in self.slots.iter().zip(&sample.devices) {
             self.gpus.record(*slot, asked, *readings, sample.is_poll);
@@ -253,13 +255,33 @@ impl Monitor {
         self.slots.iter().for_each(|slot| self.gpus.record(*slot, Instant::now(), Readings::default(), false));
     }
 
-    /// `is_lost` and `monitor` are the same for all of the card's devices.
+    /// Of the whole card. An `undrain` may have changed only one of its slices.
     fn condition(&self) -> Condition {
-        self.gpus.among(&self.usable).next().map(|device| self.gpus.condition(device.slot)).unwrap_or_default()
+        let merge = |card: Condition, slice: Condition| Condition {
+            needs_reset: card.needs_reset && slice.needs_reset,
+            monitor: if card.monitor == Monitoring::Open { slice.monitor } else { card.monitor },
+            ..card
+        };
+        self.gpus.among(&self.usable).map(|device| self.gpus.condition(device.slot)).reduce(merge).unwrap_or_default()
     }
 
     fn change(&self, change: impl Fn(&mut Condition)) {
         self.gpus.change(&self.gpus.slots_of_card(self.card), change);
+    }
+}
+
+fn is_opening(gpus: &Gpus, all: &[Condition], card: u32) -> bool {
+    gpus.inventory.of_card(card).any(|device| all[device.slot].monitor == Monitoring::Opening)
+}
+
+/// Never resolves. Workers and `undrain` must not wait for ever on a monitor that hangs.
+async fn limit_openings(gpus: &Gpus, card: u32) {
+    let mut conditions = gpus.conditions.subscribe();
+    loop {
+        wait_for(&mut conditions, |all| is_opening(gpus, all, card)).await;
+        if timeout(LONGEST_OPENING, wait_for(&mut conditions, |all| !is_opening(gpus, all, card))).await.is_err() {
+            gpus.change(&gpus.slots_of_card(card), |condition| condition.monitor = Monitoring::Open);
+        }
     }
 }
 

@@ -59,6 +59,10 @@ impl Question {
         Self { env: libraries.add_to(PinBy::Index.variables(&devices)), devices, workdir: "/".into() }
     }
 
+    pub fn slots(&self) -> Vec<usize> {
+        self.devices.iter().map(|device| device.slot).collect()
+    }
+
     /// Never resolves if CUDA hangs. `provisional` gets a pin to use meanwhile, once the usual one is known to be wrong.
     pub async fn ask(&self, inventory: &Inventory, provisional: impl FnOnce(Verdict)) -> Verdict {
         let pinned = self.env.iter().rfind(|(name, _)| name == VISIBLE_DEVICES).map_or("", |(_, value)| value);
@@ -76,8 +80,12 @@ impl Question {
         if pinned != uuids {
             let corrected = |visible| Verdict::Corrected { visible, cause: cause.clone() };
             provisional(corrected(uuids.clone()));
-            // CUDA's own numbers come first, since some servers cannot read a UUID.
-            if let Ok(CudaAnswer::Sees(all)) = self.ask_cuda(None).await
+            // CUDA's own numbers come first, since some servers cannot read a UUID. But if a card is missing that
+            // may come back, the numbers would shift for each process that the worker starts after that.
+            let mut cards = inventory.devices().iter().filter(|device| device.id.slice.is_none());
+            if cards.clone().all(Device::is_identified)
+                && let Ok(CudaAnswer::Sees(all)) = self.ask_cuda(None).await
+                && cards.all(|card| all.iter().any(|uuid| has_uuid(card, uuid)))
                 && let Some(ordinals) = self.ordinals_among(&all)
             {
                 return corrected(ordinals);
@@ -91,8 +99,8 @@ impl Question {
     }
 
     async fn ask_cuda(&self, visible: Option<&str>) -> Result<CudaAnswer, String> {
-        let helper = Helper::start_with(&Job::AskCuda, |command| {
-            command.current_dir(&self.workdir).envs(self.env.iter().cloned()).env_remove(VISIBLE_DEVICES);
+        let helper = Helper::start_with(&Job::AskCuda { workdir: self.workdir.clone() }, |command| {
+            command.envs(self.env.iter().cloned()).env_remove(VISIBLE_DEVICES);
             command.envs(visible.map(|visible| (VISIBLE_DEVICES, visible)))
         });
         let mut helper = helper.map_err(|error| format!("the process that asks CUDA cannot start: {error}"))?;

@@ -1,6 +1,7 @@
 //! The GPUs' live readings and conditions, which monitors write and everything else reads.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use arc_swap::ArcSwap;
@@ -9,7 +10,7 @@ use tokio::sync::watch;
 
 use super::condition::{Condition, Monitoring};
 use super::discovery::{Host, Libraries};
-use super::messages::Readings;
+use super::messages::{OPENED_ALL, Readings};
 use crate::config;
 use crate::device::{Device, DeviceSet, Inventory};
 use crate::schedule::ForeignLoad;
@@ -24,6 +25,10 @@ pub struct Gpus {
     pub settings: ArcSwap<config::Nvml>,
     /// By inventory slot.
     pub conditions: watch::Sender<Vec<Condition>>,
+    /// Whether some monitor has opened its card alone, which shows that this driver can.
+    pub(super) opens_cards_alone: AtomicBool,
+    /// Whether some monitor had to open every card.
+    pub(super) has_opened_all: AtomicBool,
     live: Vec<Live>,
 }
 
@@ -59,6 +64,8 @@ impl Gpus {
         Self {
             live: devices.iter().map(live).collect(),
             conditions: watch::Sender::new(devices.iter().map(condition).collect()),
+            opens_cards_alone: AtomicBool::new(false),
+            has_opened_all: AtomicBool::new(false),
             inventory: host.inventory,
             libraries: host.libraries,
             settings: ArcSwap::from_pointee(settings),
@@ -121,10 +128,10 @@ impl Gpus {
     /// Ends a drain or a fault. If the driver still asks for a reset, the card's next sample faults it again.
     pub fn undrain(&self, devices: &DeviceSet) {
         self.change(devices, |condition| {
-            (condition.is_drained, condition.fatal_xid, condition.needs_reset) = (false, None, false);
-            if condition.monitor == Monitoring::Released {
+            if condition.monitor.has_stopped() || condition.needs_reset {
                 condition.monitor = Monitoring::Opening;
             }
+            (condition.is_drained, condition.fatal_xid, condition.needs_reset) = (false, None, false);
         });
     }
 
@@ -136,9 +143,17 @@ impl Gpus {
     /// Whether gpulb is about to let go of this device's card.
     pub fn is_being_released(&self, device: &Device) -> bool {
         let all = self.conditions.borrow();
-        !device.simulated
-            && all[device.slot].monitor != Monitoring::Released
-            && self.is_out_of_use(&all, device.id.card)
+        !device.simulated && !all[device.slot].monitor.has_stopped() && self.is_out_of_use(&all, device.id.card)
+    }
+
+    /// Why gpulb may still hold the cards of these devices, though it has let go of them.
+    pub fn obstacle_to_reset(&self, devices: &DeviceSet) -> Option<&'static str> {
+        let monitor = |device: &Device| self.condition(device.slot).monitor;
+        if self.among(devices).any(|device| monitor(device) == Monitoring::Stuck) {
+            return Some("gpulb's monitor is stuck in the driver, and may block a reset");
+        }
+        let has_a_monitor = self.inventory.usable().any(|device| !monitor(device).has_stopped());
+        (has_a_monitor && self.has_opened_all.load(Ordering::Relaxed)).then_some(OPENED_ALL)
     }
 
     pub(super) fn is_out_of_use(&self, all: &[Condition], card: u32) -> bool {
@@ -149,6 +164,12 @@ impl Gpus {
     pub async fn until_sound(&self, slots: &[usize]) {
         let is_sound = |condition: Condition| condition.monitor == Monitoring::Open && condition.outage().is_none();
         let _ = self.conditions.subscribe().wait_for(|all| slots.iter().all(|slot| is_sound(all[*slot]))).await;
+    }
+
+    /// Resolves once one of these devices is lost, faulted or drained.
+    pub async fn until_one_is_out(&self, slots: &[usize]) {
+        let _ =
+            self.conditions.subscribe().wait_for(|all| slots.iter().any(|slot| all[*slot].outage().is_some())).await;
     }
 
     pub fn among(&self, devices: &DeviceSet) -> impl Iterator<Item = &Device> {

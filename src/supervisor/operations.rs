@@ -238,6 +238,9 @@ impl Foreman {
             Goal::Drained(devices) if on(devices).any(|(_, member)| member.place.server.is_some()) => Some(Ok(
                 format!("drained {}; its `servers` get no traffic, but gpulb cannot stop them", self.name(&devices)),
             )),
+            Goal::Drained(devices) if let Some(obstacle) = gpus.obstacle_to_reset(&devices) => {
+                Some(Ok(format!("drained {}; {obstacle}", self.name(&devices))))
+            }
             Goal::Drained(devices) => Some(Ok(format!("drained {}", self.name(&devices)))),
             // The card's first report says whether it is sound.
             Goal::Undrained(devices) if gpus.among(&devices).any(is_opening) => None,

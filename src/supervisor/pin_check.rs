@@ -1,5 +1,6 @@
 //! Checks a worker's pin before each start, and holds the start up only briefly.
 
+use std::collections::BTreeMap;
 use std::future::pending;
 use std::sync::Arc;
 use std::time::Duration;
@@ -8,17 +9,17 @@ use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
 use tokio::sync::watch;
-use tokio::time::{Instant, timeout_at};
+use tokio::time::{Instant, sleep, timeout_at};
 use tracing::warn;
 
-use crate::device::DeviceSet;
 use crate::gpu::Gpus;
 use crate::gpu::pin::{Question, Verdict};
 
-/// The most that the check adds to a start.
+/// The most that the check adds to a GPU's first start.
 const PATIENCE: Duration = Duration::from_millis(1800);
-/// For GPUs on which a late answer has shown that a start without an answer goes wrong.
-const LONG_PATIENCE: Duration = Duration::from_secs(60);
+const LONGEST_PATIENCE: Duration = Duration::from_secs(60);
+/// After this, a check that hangs is ended, and the next start asks again.
+const LONGEST_CHECK: Duration = Duration::from_secs(600);
 const MOST_WARNINGS: usize = 16;
 
 pub(super) struct PinChecks {
@@ -30,7 +31,8 @@ pub(super) struct PinChecks {
 struct State {
     /// Workers with the same question share a check. So one that hangs is not joined by more processes.
     running: Vec<(Question, Check)>,
-    needs_an_answer: DeviceSet,
+    /// By inventory slot: how long CUDA took for its last answer.
+    answer_times: BTreeMap<usize, Duration>,
     warned_of: Vec<String>,
 }
 
@@ -56,7 +58,7 @@ impl PinChecks {
 
     /// The error says why no worker may start.
     pub async fn clear(self: Arc<Self>, question: Question) -> Result<Clearance, String> {
-        let slots: Vec<_> = question.devices.iter().map(|device| device.slot).collect();
+        let slots = question.slots();
         let Check { deadline, mut verdict } = self.join(question);
         let _ = timeout_at(deadline, async { tokio::join!(until_final(&mut verdict), self.gpus.until_sound(&slots)) })
             .await;
@@ -76,12 +78,15 @@ impl PinChecks {
         };
         let has_usual_pin = visible.is_none();
         let late_refusal = async move {
-            until_final(&mut verdict).await;
-            let last = verdict.borrow().clone();
-            match last {
-                Verdict::Unusable { cause, fix } => format!("{cause}; {fix}"),
-                Verdict::Corrected { cause, .. } if has_usual_pin => cause,
-                _ => pending().await,
+            let refusal = |verdict: &Verdict| match verdict {
+                Verdict::Unusable { cause, fix } => Some(format!("{cause}; {fix}")),
+                Verdict::Corrected { cause, .. } if has_usual_pin => Some(cause.clone()),
+                _ => None,
+            };
+            let cause = verdict.wait_for(|it| refusal(it).is_some()).await.ok().and_then(|it| refusal(&it));
+            match cause {
+                Some(cause) => cause,
+                None => pending().await,
             }
         };
         Ok(Clearance { visible, late_refusal: late_refusal.boxed() })
@@ -92,24 +97,28 @@ impl PinChecks {
         if let Some((_, check)) = state.running.iter().find(|(running, _)| *running == question) {
             return check.clone();
         }
-        let needs_an_answer = question.devices.iter().any(|device| state.needs_an_answer.contains(device.slot));
+        // Where CUDA is slow but does answer, a rollout must get the answer before it calls the start a success.
+        let times = question.devices.iter().filter_map(|device| state.answer_times.get(&device.slot));
+        let patience = times.max().map_or(PATIENCE, |time| (*time * 3).clamp(PATIENCE, LONGEST_PATIENCE));
         let (sender, verdict) = watch::channel(Verdict::Unchecked("CUDA is slow to answer, or hangs".to_owned()));
-        let check =
-            Check { deadline: Instant::now() + if needs_an_answer { LONG_PATIENCE } else { PATIENCE }, verdict };
+        let check = Check { deadline: Instant::now() + patience, verdict };
         state.running.push((question.clone(), check.clone()));
-        tokio::spawn(self.clone().ask(question, sender, Instant::now() + PATIENCE));
+        tokio::spawn(self.clone().ask(question, sender));
         check
     }
 
-    async fn ask(self: Arc<Self>, question: Question, sender: watch::Sender<Verdict>, late_from: Instant) {
-        let verdict = question.ask(&self.gpus.inventory, |provisional| drop(sender.send_replace(provisional))).await;
-        let was_needed = matches!(verdict, Verdict::Corrected { .. } | Verdict::Unusable { .. });
-        let mut state = self.state.lock();
-        state.running.retain(|(running, _)| *running != question);
-        for device in &question.devices {
-            state.needs_an_answer.set(device.slot, was_needed && Instant::now() >= late_from);
+    async fn ask(self: Arc<Self>, question: Question, sender: watch::Sender<Verdict>) {
+        let (began, slots) = (Instant::now(), question.slots());
+        tokio::select! {
+            verdict = question.ask(&self.gpus.inventory, |provisional| drop(sender.send_replace(provisional))) => {
+                self.state.lock().answer_times.extend(slots.iter().map(|slot| (*slot, began.elapsed())));
+                sender.send_replace(verdict);
+            }
+            // The process that asks CUDA would block a reset.
+            () = self.gpus.until_one_is_out(&slots) => {}
+            () = sleep(LONGEST_CHECK) => {}
         }
-        sender.send_replace(verdict);
+        self.state.lock().running.retain(|(running, _)| *running != question);
     }
 
     fn warn_once(&self, cause: String) {

@@ -124,5 +124,5 @@ fn cores_for(config: &Supervised, plan: &WorkerPlan) -> Vec<usize> {
         return Vec::new();
     }
     let near = cores::near(&plan.devices).inspect(|near| info!("binding it to cores {}", cores::describe(near)));
-    near.inspect_err(|cause| warn!("cpu_affinity binds it to no cores: {cause}")).unwrap_or_default()
+    near.inspect_err(|cause| warn!("cpu_affinity has no effect: {cause}")).unwrap_or_default()
 }

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use crate::support::host::{
-    DRIVER_NOT_LOADED, GPU_IS_LOST, Host, LIBRARY_FOLDER, NO_PERMISSION, NOT_SUPPORTED, UNKNOWN_ERROR, uuid,
+    DRIVER_NOT_LOADED, Finished, GPU_IS_LOST, Host, LIBRARY_FOLDER, NO_PERMISSION, NOT_SUPPORTED, UNKNOWN_ERROR, uuid,
 };
 use crate::support::instance::{ANY_PORTS, Gpulb};
 use crate::support::{ECHO, server};
@@ -127,8 +127,8 @@ async fn a_card_that_is_dead_at_the_start_is_lost_and_serves_once_it_is_back() {
         let host = Host::with_gpus(3);
         host.set("1.handle", error);
         let gpulb = Gpulb::spawn(host, &format!("{ECHO}    gpus: {gpus}")).await;
-        // CUDA does not count the dead card.
-        assert_eq!(gpulb.on_gpu("2").await.json()["gpu"], "1");
+        // CUDA's number for it is 1 now, and 2 once the dead card is back.
+        assert_eq!(gpulb.on_gpu("2").await.json()["gpu"], uuid(2));
         assert!(gpulb.on_gpu("1").await.error(503, "gpu_unavailable").contains("GPU 1 is lost"));
         gpulb.cli(&["status"]).await.expect(0, &["GPU 1: NVML says", "GPU lost"]);
 
@@ -161,6 +161,16 @@ fn hardware_trouble_exits_1() {
         host.write("config.yaml", &format!("{ANY_PORTS}{ECHO}    {keys}"));
         host.finish(&["run"]).expect(1, &[cause, "gpulb doctor"]);
     }
+}
+
+#[test]
+fn a_card_that_only_the_kernel_counts_is_hardware_trouble_too() {
+    let host = Host::with_gpus(1);
+    host.write("config.yaml", &format!("{ANY_PORTS}{ECHO}    gpus: 0-1"));
+    let script = r#"mkdir -p driver/nvidia/gpus/0000:a0:00.0 driver/nvidia/gpus/0000:a1:00.0
+                    mount --bind driver /proc/driver; exec "$0" run"#;
+    let Some(command) = host.isolated(&["--mount"], script) else { return };
+    Finished::of(command).expect(1, &["there is no GPU 1", "a card at 00000000:A1:00.0"]);
 }
 
 #[tokio::test]

@@ -83,7 +83,7 @@ fn each_trouble_with_a_card_has_its_line() {
         ["warn", "jobs", &format!("GPU 4: other jobs run here: pid {} (", std::process::id())],
         ["fail", "gpu", "GPU 5: lost"],
         ["warn", "jobs", "GPU 6: jobs that NVML does not name hold 4.0 KiB"],
-        ["warn", "pin", "GPU 6: CUDA_VISIBLE_DEVICES=6 gives GPU 7, so gpulb pins with 5"],
+        ["warn", "pin", "GPU 6: CUDA_VISIBLE_DEVICES=6 gives GPU 7, so gpulb pins with GPU-c0ffee6"],
     ];
     expect(host.finish(&["doctor"]), 1, &lines);
 }
@@ -97,7 +97,7 @@ fn each_trouble_with_the_host_has_its_line() {
     };
     let with_mps = with_fact("control", 0).env("CUDA_MPS_PIPE_DIRECTORY", ".");
     for (host, code, line) in [
-        (with_fact("init", DRIVER_NOT_LOADED), 1, ["fail", "driver", "does not work"]),
+        (with_fact("init", DRIVER_NOT_LOADED), 1, ["fail", "driver", "modprobe"]),
         (with_fact("count", 0), 1, ["fail", "driver", "no GPU that works"]),
         (with_fact("cuda_init", -802), 1, ["fail", "pin", "nvidia-fabricmanager"]),
         (Host::with_gpus(1).without_cuda(), 0, ["warn", "pin", "no CUDA library"]),
@@ -143,6 +143,7 @@ fn a_broken_config_is_one_failure_and_shows_no_secret() {
     for (config, cause) in [
         ("api_keys: [hunter2]\nupstreams: {m: {comand: x}}", "did you mean `command`"),
         ("api_keys: [hunter2\nupstreams:", "config.yaml"),
+        ("upstreams: {m: {command: 'true', env: {HF_TOKEN=hunter2}}}", "`NAME: value`"),
         ("api_keys: [hunter2]", "at least one upstream"),
         ("upstreams: {m: {command: 'true ${HF_TOKEN}', gpus: [5]}}", "no GPU 5"),
         ("upstreams: {m: {command: 'true', workdir: '${HF_TOKEN}'}}", "no folder"),
@@ -159,12 +160,14 @@ fn it_finds_commands_that_cannot_run_and_runs_none() {
     for (keys, status, phrase) in [
         ("command: touch started", "ok", "touch ("),
         ("command: good, env: {PATH: '.:/usr/bin:/bin'}", "ok", "good ("),
-        ("command: good", "fail", "good is not on PATH"),
-        ("command: './${PROGRAM}'", "fail", "no file ./${PROGRAM}"),
+        ("command: good", "fail", "write ./good"),
+        ("command: ~/server", "fail", "write ${HOME}"),
+        ("command: ./marked", "fail", "byte-order mark"),
+        ("command: './${PROGRAM}'", "fail", "./${PROGRAM} is not there"),
         ("command: ./config.yaml", "fail", "chmod +x"),
         ("command: ./windows", "fail", "Unix line ends"),
         ("command: ./orphan", "fail", "\"python9\", which is not there"),
-        ("command: sh server.sh", "fail", "no file server.sh"),
+        ("command: sh -e server.sh", "fail", "no file server.sh"),
     ] {
         let host = host_with(1, &format!("upstreams: {{m: {{{keys}}}}}")).env("PROGRAM", "absent");
         for (name, line) in [("good", "/usr/bin/env sh"), ("windows", "/bin/sh\r"), ("orphan", "/usr/bin/env python9")]
@@ -172,6 +175,8 @@ fn it_finds_commands_that_cannot_run_and_runs_none() {
             host.write(name, &format!("#!{line}\ntouch started\n"));
             std::fs::set_permissions(host.path(name), PermissionsExt::from_mode(0o755)).unwrap();
         }
+        std::fs::copy(host.path("good"), host.path("marked")).unwrap();
+        std::fs::write(host.path("marked"), "\u{feff}#!/bin/sh\n").unwrap();
         expect(host.finish(&["doctor"]), i32::from(status == "fail"), &[[status, "command", phrase]]);
         assert!(!host.path("started").exists());
     }
@@ -195,4 +200,9 @@ async fn it_tells_a_running_gpulb_from_a_stranger_and_does_not_disturb_it() {
         expect(gpulb.cli(&["doctor", "-c", "other.yaml"]).await, code, &[line, ["ok", "jobs", "gpulb's workers"]]);
     }
     assert_eq!((gpulb.get("/", &[]).await.status, gpulb.column("restarts").await), (200, vec![0.into()]));
+
+    gpulb.host.set("0.xid", 79);
+    gpulb.until_status("/gpus/0/state", "faulted").await;
+    gpulb.host.write("other.yaml", &format!("listen: 0\nadmin: {{listen: '{}'}}\n{ECHO}", gpulb.admin));
+    expect(gpulb.cli(&["doctor", "-c", "other.yaml"]).await, 0, &[["warn", "gpu", "GPU 0 as faulted"]]);
 }

@@ -6,7 +6,7 @@ use rustix::process::Signal;
 
 use crate::support::actor::actors;
 use crate::support::client::{Reply, send};
-use crate::support::host::{GPU_IS_LOST, Host, is_alive, signal};
+use crate::support::host::{GPU_IS_LOST, Host, children, is_alive, signal};
 use crate::support::instance::{ANY_PORTS, Gpulb, peak_memory_kib};
 use crate::support::server::{self, Puppet, fed_body, feed};
 use crate::support::traffic::Traffic;
@@ -160,16 +160,6 @@ async fn as_pid_1_it_reaps_orphans_and_obeys_sigterm() {
     let mut gpulb = Gpulb::run_command(command, host).await;
     gpulb.until_all_ready().await;
 
-    let children = |pid: u64| {
-        let pids = std::fs::read_dir("/proc")
-            .unwrap()
-            .filter_map(|entry| entry.ok()?.file_name().to_str()?.parse::<u64>().ok());
-        let is_child = |other: &u64| {
-            std::fs::read_to_string(format!("/proc/{other}/status"))
-                .is_ok_and(|text| text.contains(&format!("PPid:\t{pid}\n")))
-        };
-        pids.filter(is_child).collect::<Vec<_>>()
-    };
     let init = children(gpulb.pid())[0];
     gpulb.cli(&["restart"]).await.expect(0, &[]);
     until("the sidecar, a monitor and a keeper are left", async || children(init).len() == 3).await;

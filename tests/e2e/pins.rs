@@ -1,6 +1,6 @@
 //! The question to CUDA before a worker starts.
 
-use crate::support::host::{Host, NO_PERMISSION, is_alive, uuid};
+use crate::support::host::{Host, NO_PERMISSION, children, is_alive, uuid};
 use crate::support::instance::Gpulb;
 use crate::support::{ECHO, until};
 use crate::workers::after;
@@ -87,4 +87,38 @@ async fn a_stop_does_not_wait_for_cuda() {
     gpulb.signal(rustix::process::Signal::TERM);
     assert_eq!(gpulb.exit_code().await, Some(0));
     assert!(!gpulb.host.read("log").contains("outlived"));
+}
+
+#[tokio::test]
+async fn a_late_answer_corrects_the_pin_though_the_next_question_hangs() {
+    let host = Host::with_gpus(3);
+    host.set("0.handle", NO_PERMISSION);
+    host.set("cuda_hang", 1);
+    host.set("cuda_hang_unmasked", 1);
+    let gpulb = Gpulb::start(host, ECHO).await;
+    gpulb.host.set("cuda_hang", 0);
+    until_failure(&gpulb, 0, "gives GPU 2").await;
+    assert_eq!(gpulb.on_gpu("1").await.json()["gpu"], uuid(1));
+}
+
+#[tokio::test]
+async fn where_cuda_is_slow_a_bad_edit_is_still_rolled_back() {
+    let host = Host::with_gpus(1);
+    host.set("cuda_milliseconds", 2500);
+    host.set("cuda_init", NOT_READY);
+    let gpulb = Gpulb::spawn(host, ECHO).await;
+    until_failure(&gpulb, 0, "error 802").await;
+    gpulb.host.set("cuda_init", 0);
+    gpulb.until_all_ready().await;
+    gpulb.reload(&format!("{ECHO}    env: {{FAKE_CUDA_ERROR: 803}}")).await.expect(1, &["The rollout is halted"]);
+}
+
+#[tokio::test]
+async fn a_drain_ends_a_question_that_hangs() {
+    let host = Host::with_gpus(1);
+    host.set("cuda_hang", 1);
+    let gpulb = Gpulb::start(host, ECHO).await;
+    assert_eq!(children(gpulb.pid()).len(), 3, "a monitor, a keeper and the question");
+    gpulb.cli(&["drain", "0"]).await.expect(0, &[]);
+    until("no child is left", async || children(gpulb.pid()).is_empty()).await;
 }

@@ -34,6 +34,7 @@ fn a_range_that_cannot_work_says_what_would() {
         ("8000-8003", "vllm", "need 4 ports, and 8000-8003 has 3 beside those of `listen`"),
         ("9000-9100", "sglang", "such as 9000-9359"),
         ("9010-9000", "vllm", "write 9000-9010"),
+        ("[9000, 9100]", "vllm", "write for example 20000-29999"),
         ("0-10", "vllm", "from 1 to 65535"),
         ("9000-70000", "vllm", "from 1 to 65535"),
     ] {
@@ -75,6 +76,6 @@ async fn cpu_affinity_binds_within_the_cpuset_or_warns() {
     for (row, cores) in [&allowed[..1], &allowed, &allowed].into_iter().enumerate() {
         assert_eq!(cores_of(gpulb.worker_pid(row).await), cores);
     }
-    gpulb.until_logged("gpu=1 number=1}: cpu_affinity binds it to no cores").await;
+    gpulb.until_logged("gpu=1 number=1}: cpu_affinity has no effect").await;
     gpulb.until_logged("NVML cannot say which cores are near GPU 2").await;
 }

@@ -27,6 +27,8 @@ int cuInit(unsigned flags) {
     struct device usable[CARDS];
     int usable_count = 0;
     wait_while(HOST, "cuda_hang");
+    if (!getenv("CUDA_VISIBLE_DEVICES")) wait_while(HOST, "cuda_hang_unmasked");
+    usleep(fact(HOST, "cuda_milliseconds", 0) * 1000);
     if (fact(HOST, "cuda_init", 0)) return -fact(HOST, "cuda_init", 0);
     if (getenv("FAKE_CUDA_ERROR")) return atoi(getenv("FAKE_CUDA_ERROR"));
     if (count) return 0;

@@ -9,7 +9,7 @@ use rustix::process::Pid;
 use tokio::time::{Instant, timeout_at};
 
 use super::Subject;
-use super::driver::{GPU, LOST_FIX};
+use super::driver::{GPU, reset_advice};
 use super::findings::{Check, Finding};
 use crate::config::{CpuAffinity, UpstreamPlan};
 use crate::device::Device;
@@ -46,7 +46,7 @@ pub(super) async fn check(subject: &Subject, deadline: Instant) -> Vec<Finding> 
             let readings = readings.map(|(device, readings)| check_readings(device, readings, seen.has_unknown_error));
             let of_card = [
                 check_events(&seen),
-                check_reset(&seen),
+                check_reset(&seen, *card),
                 check_mig(&devices),
                 check_mode(subject, &seen, *card, mps.is_some()),
                 check_persistence(&seen),
@@ -54,8 +54,11 @@ pub(super) async fn check(subject: &Subject, deadline: Instant) -> Vec<Finding> 
             ];
             readings.chain(of_card.map(|finding| finding.on_card(*card))).collect()
         }
-        Ok(Err(fault)) => vec![READINGS.fail(fault.to_string(), LOST_FIX).on_card(*card)],
-        Err(_) => vec![READINGS.fail("NVML hangs, or is very slow", LOST_FIX).on_card(*card)],
+        Ok(Err(fault)) => vec![READINGS.fail(fault.to_string(), reset_advice(*card)).on_card(*card)],
+        Err(_) => {
+            let fix = format!("if `nvidia-smi` is only slow, start nvidia-persistenced; else {}", reset_advice(*card));
+            vec![READINGS.fail("NVML hangs, or is very slow", fix).on_card(*card)]
+        }
     };
     let examined = join_all(cards.iter().map(examine)).await.into_iter().flatten();
     real().map(describe).chain(examined).chain([check_mps(mps.as_ref())]).chain(check_cores(subject)).collect()
@@ -75,7 +78,7 @@ fn check_readings(device: &Device, readings: &Readings, has_unknown_error: bool)
         readings.temperature_celsius.map(|degrees| format!("{degrees} °C")),
         readings.power_watts.map(|watts| format!("{watts:.0} W")),
     ];
-    let missing = readings.missing().map(|name| format!("no {name}"));
+    let missing = readings.missing().map(|name| format!("no {name} reading"));
     let text = values.into_iter().flatten().chain(missing).collect::<Vec<_>>().join(", ");
     let finding = if has_unknown_error {
         READINGS.warn(format!("{text}; NVML gives an unknown error"), "see `dmesg`; the card may have left the bus")
@@ -97,10 +100,12 @@ fn check_events(seen: &Examination) -> Finding {
     }
 }
 
-fn check_reset(seen: &Examination) -> Finding {
+fn check_reset(seen: &Examination, card: u32) -> Finding {
     match seen.recovery {
-        Some(Recovery::Reset) => RESET
-            .fail("the driver asks for a reset, so no worker starts", "`nvidia-smi -r -i N`, then `gpulb undrain N`"),
+        Some(Recovery::Reset) => RESET.fail(
+            "the driver asks for a reset, so no worker starts",
+            format!("`nvidia-smi -r -i {card}`, then `gpulb undrain {card}`"),
+        ),
         Some(Recovery::Reboot) => RESET.warn("the driver asks for a reboot of the host", "see `dmesg`, and reboot"),
         None if seen.opened_all => RESET.warn(OPENED_ALL, "drain all GPUs before a reset"),
         None => RESET.ok("the driver asks for none"),
@@ -132,7 +137,7 @@ fn check_mps(folder: Option<&PathBuf>) -> Finding {
 }
 
 fn check_mode(subject: &Subject, seen: &Examination, card: u32, has_mps: bool) -> Finding {
-    const FIX: &str = "`nvidia-smi -c DEFAULT -i N`";
+    let fix = format!("`nvidia-smi -c DEFAULT -i {card}`");
     let workers = subject.plans.iter().flat_map(|plan| &plan.workers);
     let workers =
         workers.filter(|worker| worker.devices.iter().any(|it| it.id.card == card && it.id.slice.is_none())).count();
@@ -141,13 +146,13 @@ fn check_mode(subject: &Subject, seen: &Examination, card: u32, has_mps: bool) -
         ComputeMode::Prohibited if workers == 0 && !subject.plans.is_empty() => {
             MODE.skip("prohibited, and not in the config")
         }
-        ComputeMode::Prohibited => MODE.fail("its compute mode prohibits every process", FIX),
+        ComputeMode::Prohibited => MODE.fail("its compute mode prohibits every process", fix),
         ComputeMode::Exclusive if has_mps => MODE.ok("exclusive, as MPS wants it"),
         ComputeMode::Exclusive if workers > 1 => {
-            MODE.fail(format!("exclusive mode allows one process, and the config has {workers} workers on it"), FIX)
+            MODE.fail(format!("exclusive mode allows one process, and the config has {workers} workers on it"), fix)
         }
         ComputeMode::Exclusive => {
-            MODE.warn("exclusive mode allows one process, so no client can share CUDA memory", FIX)
+            MODE.warn("exclusive mode allows one process, so no client can share CUDA memory", fix)
         }
     }
 }
@@ -198,9 +203,10 @@ fn check_cores(subject: &Subject) -> impl Iterator<Item = Finding> {
     subject.plans.iter().filter(binds).flat_map(|plan| &plan.workers).map(|worker| {
         let finding = match cores::near(&worker.devices) {
             Ok(near) => CORES.ok(format!("cpu_affinity binds to cores {}", cores::describe(&near))),
-            Err(cause) => {
-                CORES.warn(format!("cpu_affinity has no effect: {cause}"), "widen the cpuset, or remove the key")
-            }
+            Err(cause) => CORES.warn(
+                format!("cpu_affinity has no effect: {cause}"),
+                "compare `nvidia-smi topo -m` with the cpuset, or remove the key",
+            ),
         };
         finding.on(&worker.devices)
     })

@@ -17,6 +17,8 @@ const FOLDER: Check = Check::new("folder");
 /// As much as the kernel reads for a `#!` line.
 const LONGEST_FIRST_LINE: u64 = 256;
 const INTERPRETERS: [&str; 3] = ["python", "bash", "sh"];
+/// Flags of those that take no value, and that a script follows.
+const PLAIN_FLAGS: [&str; 7] = ["-u", "-B", "-O", "-OO", "-e", "-eu", "-x"];
 
 pub(super) fn check(subject: &Subject) -> Vec<Finding> {
     let mut findings = Vec::new();
@@ -48,18 +50,21 @@ fn check_command(name: &str, config: &Supervised, Launch { words, env }: &Launch
     let (program, shown) = (words.first().map_or("", String::as_str), written(0));
 
     let Some(file) = find(program) else {
-        return match (program.contains('/'), workdir.join(program).is_file()) {
-            (true, true) => COMMAND.fail(format!("{name}: {shown} may not be run"), "`chmod +x` it"),
-            (true, false) => COMMAND.fail(
-                format!("{name}: there is no file {shown}"),
-                format!("a relative path starts at {}", workdir.display()),
-            ),
-            (false, _) => {
-                COMMAND.fail(format!("{name}: {shown} is not on PATH"), "give its whole path, or set PATH under `env`")
-            }
+        let (fault, fix) = match (program.contains('/'), workdir.join(program).is_file()) {
+            _ if program.starts_with('~') => ("is not there", "no shell expands the ~, so write ${HOME}".to_owned()),
+            (true, true) => ("may not be run", "`chmod +x` it".to_owned()),
+            (true, false) => ("is not there", format!("a relative path starts at {}", workdir.display())),
+            (false, true) => ("is not on PATH", format!("write ./{shown} for the file in `workdir`")),
+            (false, false) => ("is not on PATH", "give its whole path, or set PATH under `env`".to_owned()),
         };
+        return COMMAND.fail(format!("{name}: {shown} {fault}"), fix);
     };
-    if let Some(interpreter) = interpreters(&file).into_iter().find(|interpreter| find(interpreter).is_none()) {
+    let first_line = first_line(&file);
+    if first_line.starts_with("\u{feff}#!") {
+        return COMMAND
+            .fail(format!("{name}: {shown} has a byte-order mark before its #! line"), "save it without one");
+    }
+    if let Some(interpreter) = interpreters(&first_line).into_iter().find(|interpreter| find(interpreter).is_none()) {
         let fix = if interpreter.ends_with('\r') {
             "save it with Unix line ends"
         } else {
@@ -67,21 +72,24 @@ fn check_command(name: &str, config: &Supervised, Launch { words, env }: &Launch
         };
         return COMMAND.fail(format!("{name}: the #! line of {shown} names {interpreter:?}, which is not there"), fix);
     }
-    if script_of(&file, words).is_some_and(|script| !workdir.join(script).exists()) {
+    if let Some((position, _)) = script_of(&file, words).filter(|(_, script)| !workdir.join(script).exists()) {
         let fix = format!("a relative path starts at {}", workdir.display());
-        return COMMAND.fail(format!("{name}: there is no file {}", written(1)), fix);
+        return COMMAND.fail(format!("{name}: there is no file {}", written(position)), fix);
     }
     let place =
         if shown == program && !program.starts_with('/') { format!(" ({})", file.display()) } else { String::new() };
     COMMAND.ok(format!("{name}: {shown}{place} can be run"))
 }
 
-/// The programs that a script's `#!` line needs: two for `#!/usr/bin/env python`.
-fn interpreters(file: &Path) -> Vec<String> {
+fn first_line(file: &Path) -> String {
     let mut start = Vec::new();
     let _ = File::open(file).map(|file| file.take(LONGEST_FIRST_LINE).read_to_end(&mut start));
-    let start = String::from_utf8_lossy(&start);
-    let line = start.strip_prefix("#!").and_then(|rest| rest.split('\n').next()).unwrap_or_default();
+    String::from_utf8_lossy(&start).split('\n').take(1).collect()
+}
+
+/// The programs that a script's `#!` line needs: two for `#!/usr/bin/env python`.
+fn interpreters(first_line: &str) -> Vec<String> {
+    let line = first_line.strip_prefix("#!").unwrap_or_default();
     let words: Vec<_> = line.split([' ', '\t']).filter(|word| !word.is_empty()).map(String::from).collect();
     match words.as_slice() {
         [env, program] if env.ends_with("/env") && !program.starts_with('-') => words,
@@ -89,10 +97,11 @@ fn interpreters(file: &Path) -> Vec<String> {
     }
 }
 
-/// The `server.py` of `python server.py`.
-fn script_of<'a>(program: &Path, words: &'a [String]) -> Option<&'a String> {
+/// The `server.py` of `python -u server.py`, with its position.
+fn script_of<'a>(program: &Path, words: &'a [String]) -> Option<(usize, &'a String)> {
     let name = program.file_name()?.to_str()?.trim_end_matches(|c: char| c.is_ascii_digit() || c == '.');
-    words.get(1).filter(|word| INTERPRETERS.contains(&name) && !word.starts_with(['-', '+']) && !word.contains('{'))
+    let first = words.iter().enumerate().skip(1).find(|(_, word)| !PLAIN_FLAGS.contains(&word.as_str()));
+    first.filter(|(_, word)| INTERPRETERS.contains(&name) && !word.starts_with(['-', '+']) && !word.contains('{'))
 }
 
 fn check_folders(name: &str, config: &Supervised) -> Vec<Finding> {

@@ -12,8 +12,11 @@ const DRIVER: Check = Check::new("driver");
 const DEVICES: Check = Check::new("devices");
 const MASKS: Check = Check::new("masks");
 pub(super) const GPU: Check = Check::new("gpu");
-pub(super) const LOST_FIX: &str = "look for its Xid in `dmesg`, then reset it with `nvidia-smi -r`, or reboot";
 const MASK_VARIABLES: [&str; 3] = ["CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "NVIDIA_VISIBLE_DEVICES"];
+
+pub(super) fn reset_advice(card: u32) -> String {
+    format!("see `dmesg`; then `gpulb drain {card}` if gpulb runs, and `nvidia-smi -r -i {card}` or a reboot")
+}
 
 /// Gives the host that `gpulb run` would plan on, if there is one.
 pub(super) fn check(
@@ -28,12 +31,14 @@ pub(super) fn check(
     let (finding, mut host) = judge_driver(discovered, config);
     report.extend([finding, check_device_files(), check_masks(host.as_mut(), config)]);
     report.extend(host.iter().flat_map(|host| &host.faults).map(|(card, fault)| match fault {
-        Fault::Lost(cause) => GPU.fail(format!("lost: {cause}"), LOST_FIX).on_card(*card),
+        Fault::Lost(cause) => GPU.fail(format!("lost: {cause}"), reset_advice(*card)).on_card(*card),
         Fault::NoAccess(cause) => {
             let fix = "if gpulb should use it, give it to this job or container; in MIG mode, create a slice";
             GPU.warn(format!("left out: {cause}"), fix).on_card(*card)
         }
     }));
+    let fix = "if gpulb should use it, see `dmesg`; this is normal in a job or a container that has only some GPUs";
+    report.extend(host.iter().flat_map(Host::describe_uncounted).map(|card| GPU.warn(card, fix)));
     host.filter(|host| host.has_a_working_gpu() || config.is_some_and(|config| !config.names_a_gpu()))
 }
 
@@ -43,8 +48,14 @@ fn judge_driver(discovered: anyhow::Result<Option<Host>>, config: Option<&Config
     let needs_no_gpu = config.is_some_and(|config| !config.names_a_gpu());
     match discovered {
         Err(error) => {
-            let fix = "after a driver upgrade, reboot; if `nvidia-smi` is only slow, start nvidia-persistenced";
-            (DRIVER.fail(format!("{error:#}"), fix), None)
+            let message = format!("{error:#}");
+            let fixes = [
+                ("permission", "join the group that owns /dev/nvidia*, or give the container its GPUs"),
+                ("not loaded", "`modprobe nvidia`, and see `dmesg` if that fails"),
+                ("very slow", "if `nvidia-smi` is only slow, start nvidia-persistenced; if it hangs, reboot"),
+            ];
+            let fix = fixes.iter().find(|(sign, _)| message.contains(sign)).map(|(_, fix)| *fix);
+            (DRIVER.fail(message, fix.unwrap_or("after a driver upgrade, reboot; else install the driver again")), None)
         }
         Ok(None) if simulated > 0 => {
             (DRIVER.warn(format!("{NO_LIBRARY}, and simulates {simulated}"), INSTALL), Some(Host::simulated(simulated)))

@@ -50,9 +50,13 @@ fn judge(verdict: Verdict) -> Finding {
             "none is needed, unless the command itself takes {gpu} for CUDA's number; then use {gpu_uuid}",
         ),
         Verdict::Unusable { cause, fix } => PIN.fail(format!("{cause}, so no worker starts"), fix),
-        Verdict::Unchecked(cause) => PIN.warn(
-            format!("{cause}, so a worker could run on the CPU unnoticed"),
-            "see `dmesg`; a container needs `compute` in NVIDIA_DRIVER_CAPABILITIES",
-        ),
+        Verdict::Unchecked(cause) => {
+            let fix = if cause.contains("libcuda") {
+                "install the driver's CUDA library; a container needs `compute` in NVIDIA_DRIVER_CAPABILITIES"
+            } else {
+                "see `dmesg`; if CUDA is only slow, start nvidia-persistenced"
+            };
+            PIN.warn(format!("{cause}, so a worker could run on the CPU unnoticed"), fix)
+        }
     }
 }

@@ -2,13 +2,14 @@
 
 use std::collections::BTreeSet;
 use std::io::ErrorKind;
-use std::net::SocketAddr;
+use std::net::{Ipv4Addr, SocketAddr};
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use tokio::time::{Instant, timeout_at};
 
 use super::Subject;
+use super::driver::GPU;
 use super::findings::{Check, Finding};
 use crate::cli::client::Admin;
 use crate::config::ports_needed;
@@ -21,28 +22,45 @@ pub(super) async fn check(subject: &Subject, deadline: Instant) -> Vec<Finding> 
     let (config, admin) = (&subject.config, subject.config.admin.listen);
     // It never listens, so it takes no client, and a gpulb that starts just now can still bind.
     let try_to_bind = |address| listen::reserve(address, &config.listen).map(drop);
-    let is_running = try_to_bind(admin).is_err_and(|error| error.kind() == ErrorKind::AddrInUse)
-        && timeout_at(deadline.min(Instant::now() + ANSWER_WITHIN), is_gpulb(admin)).await == Ok(true);
+    let metrics = match try_to_bind(admin) {
+        Err(error) if error.kind() == ErrorKind::AddrInUse => {
+            timeout_at(deadline.min(Instant::now() + ANSWER_WITHIN), metrics_of_a_gpulb(admin)).await.ok().flatten()
+        }
+        _ => None,
+    };
+    let (is_running, default) = (metrics.is_some(), if subject.has_config { "" } else { " (the default)" });
 
     let check_one = |(address, key): (SocketAddr, &str)| match try_to_bind(address) {
-        Ok(()) => PORTS.ok(format!("{address} is free")),
+        Ok(()) => PORTS.ok(format!("{address}{default} is free")),
         Err(error) if error.kind() == ErrorKind::AddrInUse && is_running => {
             PORTS.ok(format!("{address} is in use, and a gpulb is running at {admin}"))
         }
         Err(error) => {
-            let (message, fix) = (format!("cannot listen on {address}: {error}"), format!("set another with {key}"));
+            let (message, fix) =
+                (format!("cannot listen on {address}{default}: {error}"), format!("set another with {key}"));
             if subject.has_config { PORTS.fail(message, fix) } else { PORTS.warn(message, fix) }
         }
     };
     let traffic = config.listen.iter().map(|address| (*address, "`listen` or --listen"));
     let own = traffic.chain([(admin, "`admin.listen` or --admin")]).map(check_one);
-    own.chain([check_worker_ports(subject, is_running)]).collect()
+    own.chain([check_worker_ports(subject, is_running)])
+        .chain(metrics.iter().flat_map(|page| gpus_that_are_out(page)))
+        .collect()
 }
 
 /// The metrics need no token.
-async fn is_gpulb(admin: SocketAddr) -> bool {
-    let page = Admin::without_token(admin).get("/metrics").await;
-    page.is_ok_and(|(_, page)| memchr::memmem::find(&page, b"gpulb_build_info").is_some())
+async fn metrics_of_a_gpulb(admin: SocketAddr) -> Option<String> {
+    let (_, page) = Admin::without_token(admin).get("/metrics").await.ok()?;
+    String::from_utf8(page.into()).ok().filter(|page| page.contains("gpulb_build_info"))
+}
+
+/// Only the running gpulb knows of a drain, or of an earlier Xid.
+fn gpus_that_are_out(metrics: &str) -> impl Iterator<Item = Finding> {
+    metrics.lines().filter_map(|line| {
+        let labels = line.strip_prefix("gpulb_gpu_state{gpu=\"")?.strip_suffix("\"} 1")?;
+        let (gpu, state) = labels.split_once("\",state=\"").filter(|(_, state)| *state != "ok")?;
+        Some(GPU.warn(format!("the running gpulb has GPU {gpu} as {state}"), "`gpulb status` says why"))
+    })
 }
 
 fn check_worker_ports(Subject { config, plans, .. }: &Subject, is_running: bool) -> Finding {
@@ -50,7 +68,18 @@ fn check_worker_ports(Subject { config, plans, .. }: &Subject, is_running: bool)
     let taken: BTreeSet<_> =
         processes::all_listeners().map(|(port, _)| port).filter(|port| range.contains(port)).collect();
     let (free, needed) = (range.len() - taken.len(), ports_needed(plans));
-    let text = format!("worker_ports {}-{} has {free} free, and {needed} are needed", range.start(), range.end());
+    let mut text = format!("worker_ports {}-{} has {free} free", range.start(), range.end());
+    if needed > 0 {
+        text += &format!(", and the workers need {needed}");
+    }
+    let lowest = SocketAddr::from((Ipv4Addr::LOCALHOST, *range.start()));
+    // Only a privileged port is tried, since a worker may be about to bind any other.
+    if lowest.port() < 1024 && listen::reserve(lowest, &[]).is_err_and(|it| it.kind() == ErrorKind::PermissionDenied) {
+        return PORTS.fail(
+            format!("{text}; this user may not bind {}", lowest.port()),
+            "start `worker_ports` at 1024 or above",
+        );
+    }
     match ephemeral_ports().filter(|ephemeral| ephemeral.start() <= range.end() && range.start() <= ephemeral.end()) {
         // A running gpulb's workers have theirs already.
         _ if free < needed && !is_running => PORTS.fail(text, "give `worker_ports` a larger range"),

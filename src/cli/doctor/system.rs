@@ -24,11 +24,12 @@ pub(super) fn check(subject: &Subject) -> Vec<Finding> {
 fn check_cpu(subject: &Subject) -> Finding {
     // This counts the cgroup's quota too.
     let available = std::thread::available_parallelism().map_or(1, usize::from);
-    let text = format!("cores {}, with time for {available}", cores::describe(&cores::allowed()));
+    let text = format!("{available} cores' worth of CPU, on cores {}", cores::describe(&cores::allowed()));
     match subject.host.inventory.usable().filter(|device| !device.simulated).count() {
-        gpus if gpus > available => {
-            CPU.warn(format!("{text}, for {gpus} GPUs"), "give this job or container a core for each GPU, or more")
-        }
+        gpus if gpus > available => CPU.warn(
+            format!("{text}; that is under one for each of {gpus} GPUs"),
+            "give this job or container a core for each GPU, or more",
+        ),
         _ => CPU.ok(text),
     }
 }

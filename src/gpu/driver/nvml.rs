@@ -45,23 +45,20 @@ impl Driver {
         format!("driver {driver}, NVML {nvml}, CUDA {cuda}")
     }
 
-    pub fn describe(self, index: u32) -> Result<Card, Fault> {
-        let describe = || {
-            let card = self.0.device_by_index(index)?;
-            let slices = slices_of(&card)?.map(|slices| {
-                slices.iter().map(|(number, slice)| Ok((*number, slice.uuid()?))).collect::<Result<_, NvmlError>>()
-            });
-            let words = card.cpu_affinity(CORE_WORDS).unwrap_or_default();
-            Ok(Card {
-                index,
-                uuid: card.uuid()?,
-                name: card.name().unwrap_or_else(|_| "unknown".to_owned()),
-                pci: card.pci_info().ok().and_then(|pci| PciAddress::parse(&pci.bus_id)),
-                cores: (0..words.len() * 64).filter(|core| words[core / 64] >> (core % 64) & 1 == 1).collect(),
-                slices: slices.transpose()?,
-            })
-        };
-        describe().map_err(lookup_fault)
+    pub fn describe(self, index: u32) -> Result<Card, NvmlError> {
+        let card = self.0.device_by_index(index)?;
+        let slices = slices_of(&card)?.map(|slices| {
+            slices.iter().map(|(number, slice)| Ok((*number, slice.uuid()?))).collect::<Result<_, NvmlError>>()
+        });
+        let words = card.cpu_affinity(CORE_WORDS).unwrap_or_default();
+        Ok(Card {
+            index,
+            uuid: card.uuid()?,
+            name: card.name().unwrap_or_else(|_| "unknown".to_owned()),
+            pci: card.pci_info().ok().and_then(|pci| PciAddress::parse(&pci.bus_id)),
+            cores: (0..words.len() * 64).filter(|core| words[core / 64] >> (core % 64) & 1 == 1).collect(),
+            slices: slices.transpose()?,
+        })
     }
 
     /// `None` if another card, or the same one with other MIG slices, is in the target's place.
@@ -79,15 +76,46 @@ impl Driver {
     }
 }
 
+pub(super) fn identify(target: &Target) -> Result<Card, Fault> {
+    look_up(target, |driver, _| driver.describe(target.index).map(Some))
+}
+
+/// A plain init may open every card, and this process would then block the reset of any of them.
+/// So it is only the second try, for a driver that does not open a card alone.
+///
+/// `find` is told whether every card is open, and gives `None` for a card that is not the target.
+fn look_up<T>(target: &Target, find: impl Fn(Driver, bool) -> Result<Option<T>, NvmlError>) -> Result<T, Fault> {
+    let conclude = |found: Result<Option<T>, NvmlError>| {
+        let changed = "another card is in its place, or its MIG slices have changed; restart gpulb to use it";
+        found.map_err(lookup_fault)?.ok_or_else(|| Fault::Lost(changed.to_owned()))
+    };
+    let cannot_start = |error| Fault::NoAccess(format!("NVML does not start: {error}"));
+    match Driver::init(InitFlags::NO_ATTACH) {
+        Ok(driver) => {
+            let found = find(driver, false);
+            if !target.may_open_all || found.as_ref().map_or_else(is_lost, Option::is_some) {
+                return conclude(found);
+            }
+            // NVML counts its inits, and only the first one attaches the cards.
+            // SAFETY: `find` gave no handle, and this `driver` is not used again.
+            drop(nvml_sym(driver.0.lib().nvmlShutdown.as_ref()).map(|shut_down| unsafe { shut_down() }));
+        }
+        Err(error) if !target.may_open_all => return Err(cannot_start(error)),
+        Err(_) => {}
+    }
+    conclude(find(Driver::init(InitFlags::empty()).map_err(cannot_start)?, true))
+}
+
 fn is_lost(error: &NvmlError) -> bool {
     matches!(error, NvmlError::GpuLost | NvmlError::ResetRequired)
 }
 
 /// A look-up of a card that is off the bus can give nearly any error, "unknown" too.
-fn lookup_fault(error: NvmlError) -> Fault {
+pub(super) fn lookup_fault(error: NvmlError) -> Fault {
     match error {
         // A device cgroup hides a card this way.
         NvmlError::NoPermission => Fault::NoAccess("this process has no permission to use it".to_owned()),
+        NvmlError::GpuLost => Fault::Lost("NVML says that it has fallen off the bus, or cannot be reached".to_owned()),
         _ => Fault::Lost(format!("NVML says: {error}")),
     }
 }
@@ -118,22 +146,8 @@ pub(super) struct OpenCard {
 }
 
 impl OpenCard {
-    /// A plain init may open every card, and this process would then block the reset of any of them.
-    /// So it is only the second try, for a driver that does not open a card alone.
     pub fn open(target: &Target) -> Result<Self, Fault> {
-        if let Ok(driver) = Driver::init(InitFlags::NO_ATTACH) {
-            match driver.find(target, false) {
-                Ok(Some(card)) => return Ok(card),
-                Err(error) if is_lost(&error) => return Err(lookup_fault(error)),
-                // NVML counts its inits, and only the first one attaches the cards.
-                // SAFETY: `find` gave no handle, and this `driver` is not used again.
-                _ => drop(nvml_sym(driver.0.lib().nvmlShutdown.as_ref()).map(|shut_down| unsafe { shut_down() })),
-            }
-        }
-        let driver = Driver::init(InitFlags::empty())
-            .map_err(|error| Fault::NoAccess(format!("NVML does not start: {error}")))?;
-        let changed = "another card is in its place, or its MIG slices have changed; restart gpulb to use it";
-        driver.find(target, true).map_err(lookup_fault)?.ok_or_else(|| Fault::Lost(changed.to_owned()))
+        look_up(target, |driver, opened_all| driver.find(target, opened_all))
     }
 
     /// What workers are pinned to: the slices, or else the card.

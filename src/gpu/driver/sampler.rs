@@ -15,7 +15,7 @@ const XIDS_EVERY: Duration = Duration::from_millis(500);
 type Report<'a> = &'a (dyn Fn(Event) + Sync);
 
 /// Calls `end`, which ends the process, once the card has failed.
-pub(super) fn monitor(card: &OpenCard, poll: Duration, report: Report, end: fn()) {
+pub(super) fn monitor(card: &OpenCard, poll: &dyn Fn() -> Duration, report: Report, end: fn()) {
     if card.opened_all {
         report(Event::OpenedAll);
     }
@@ -29,8 +29,8 @@ pub(super) fn monitor(card: &OpenCard, poll: Duration, report: Report, end: fn()
     });
 }
 
-/// All monitors keep one beat. Waking a core from idle costs more than a reading, and so they share that.
-fn next_beat(now: Duration, period: Duration) -> Duration {
+/// The next multiple of `period`. All monitors then wake at the same time, and a core leaves its idle state only once.
+fn next_tick(now: Duration, period: Duration) -> Duration {
     now + period - Duration::from_nanos_u128(now.as_nanos() % period.as_nanos())
 }
 
@@ -38,20 +38,23 @@ fn sleep_until(time: Duration) {
     sleep(time.saturating_sub(monotonic_time()));
 }
 
-fn sample_until_fault(card: &OpenCard, poll: Duration, report: Report) -> Fault {
+fn sample_until_fault(card: &OpenCard, poll: &dyn Fn() -> Duration, report: Report) -> Fault {
     let (mut sample, mut next_poll, mut next_slow) = (Sample::default(), Duration::ZERO, Duration::ZERO);
     loop {
         sample.asked = monotonic_time();
+        let poll = poll();
+        // An edit may have shortened it.
+        next_poll = next_poll.min(next_tick(sample.asked, poll));
         sample.is_poll = sample.asked >= next_poll;
         let mut read = || {
             let is_slow_turn = sample.asked >= next_slow;
             sample.has_unknown_error &= !is_slow_turn;
             if sample.is_poll {
-                next_poll = next_beat(sample.asked, poll);
+                next_poll = next_tick(sample.asked, poll);
                 card.read_utilization(&mut sample)?;
             }
             if is_slow_turn {
-                next_slow = next_beat(sample.asked, SLOW_READINGS_EVERY);
+                next_slow = next_tick(sample.asked, SLOW_READINGS_EVERY);
                 card.read_the_rest(&mut sample)?;
             }
             Ok(())
@@ -65,7 +68,7 @@ fn sample_until_fault(card: &OpenCard, poll: Duration, report: Report) -> Fault 
 }
 
 fn watch_xids(card: &OpenCard, report: Report) {
-    let pause = || sleep_until(next_beat(monotonic_time(), XIDS_EVERY));
+    let pause = || sleep_until(next_tick(monotonic_time(), XIDS_EVERY));
     let mut has_failed = false;
     loop {
         let error = match Xids::register(card) {

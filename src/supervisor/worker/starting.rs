@@ -31,7 +31,7 @@ impl Task {
                 self.spawn(visible);
                 self.publish();
             }
-            Err(cause) => self.fail_to_start(&format!("was not started, since {cause}")),
+            Err(cause) => self.fail_to_start(&format!("is held back, since {cause}")),
         }
     }
 

@@ -144,13 +144,20 @@ impl Finished {
 fn can_run(need: &str, is_met: bool) -> bool {
     if !is_met {
         let test = std::thread::current().name().unwrap_or_default().to_owned();
-        writeln!(std::io::stderr(), "SKIPPED, all or in part: {test} needs {need}").unwrap();
+        let _ = writeln!(std::io::stderr(), "SKIPPED, all or in part: {test} needs {need}");
     }
     is_met
 }
 
 pub fn uuid(card: u32) -> String {
     format!("GPU-c0ffee{card}0-1111-2222-3333-444444444444")
+}
+
+/// Zombies too.
+pub fn children(parent: u64) -> Vec<u64> {
+    let pids = std::fs::read_dir("/proc").unwrap().filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
+    let status = |pid: &u64| std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap_or_default();
+    pids.filter(|pid| status(pid).contains(&format!("PPid:\t{parent}\n"))).collect()
 }
 
 pub fn is_alive(pid: u64) -> bool {
