@@ -16,7 +16,7 @@ use crate::gpu::Gpus;
 use crate::gpu::pin::{Question, Verdict};
 
 /// The most that the check adds to a GPU's first start.
-const PATIENCE: Duration = Duration::from_millis(1800);
+const PATIENCE: Duration = Duration::from_millis(1600);
 const LONGEST_PATIENCE: Duration = Duration::from_secs(60);
 /// After this, a check that hangs is ended, and the next start asks again.
 const LONGEST_CHECK: Duration = Duration::from_secs(600);
