@@ -28,9 +28,9 @@ pub use operations::{LINES, Line};
 use self::history::History;
 use self::status::Status;
 use crate::fleet::Fleet;
+use crate::fleet::Reloader;
 use crate::fleet::operation::{Operation, Request};
-use crate::listen::{self, Door, Threads};
-use crate::reload::Reloader;
+use crate::net::server::{self, Door, Threads};
 
 const MAX_CONNECTIONS: usize = 256;
 
@@ -81,7 +81,7 @@ pub async fn serve(listener: TcpListener, instance: Instance) {
 
     let mut connections: VecDeque<AbortHandle> = VecDeque::new();
     loop {
-        let (stream, peer) = listen::next_connection(&listener).await;
+        let (stream, peer) = server::next_connection(&listener).await;
         connections.retain(|connection| !connection.is_finished());
         // The oldest makes way, so that idle connections cannot shut a health check out.
         if connections.len() >= MAX_CONNECTIONS
@@ -91,7 +91,7 @@ pub async fn serve(listener: TcpListener, instance: Instance) {
         }
         let service = Extension(peer).layer(router.clone());
         connections.push_back(
-            tokio::spawn(listen::serve(stream, Door::default(), service, std::future::pending())).abort_handle(),
+            tokio::spawn(server::serve(stream, Door::default(), service, std::future::pending())).abort_handle(),
         );
     }
 }

@@ -1,5 +1,6 @@
 //! Arguments and exit codes.
 
+mod app;
 mod check;
 mod client;
 mod doctor;
@@ -9,7 +10,10 @@ mod host;
 mod inspect;
 mod operate;
 mod overview;
+mod reload;
 mod run;
+mod source;
+mod systemd;
 mod top;
 
 use std::io::{self, Write};
@@ -19,7 +23,7 @@ use clap::error::{ContextKind, ContextValue, ErrorKind};
 use clap::{CommandFactory, Parser};
 
 use crate::config::{self, MAX_SIMULATED_GPUS};
-use crate::gpu;
+use crate::host::gpu;
 use crate::supervisor::keeper;
 use crate::telemetry::{self, printable};
 
@@ -143,7 +147,7 @@ fn completions(shell: clap_complete::Shell) -> String {
 }
 
 fn block_on<T, E: Into<Error>>(work: impl Future<Output = Result<T, E>>) -> Result<T, Error> {
-    let runtime = crate::runtime::new()?;
+    let runtime = crate::host::runtime::new()?;
     let outcome = runtime.block_on(work);
     // A name lookup in progress must not hold up the exit.
     runtime.shutdown_background();

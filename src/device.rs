@@ -1,11 +1,13 @@
 //! GPU identity, and the one grammar for naming a GPU.
 
+mod condition;
 mod inventory;
 mod name;
 
 use std::fmt;
 use std::sync::{Arc, OnceLock};
 
+pub use condition::{Condition, Monitoring, Outage};
 pub use inventory::{Card, Inventory};
 pub use name::{GpuName, NameError, PciAddress};
 

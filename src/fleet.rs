@@ -1,7 +1,11 @@
 //! What runs at this moment: where the proxy, the supervisor and the admin port meet.
 
+mod credentials;
+pub mod dispatch;
+mod edit;
 pub mod operation;
-mod readiness;
+mod reloader;
+pub mod replicas;
 
 use std::fmt;
 use std::ops::RangeInclusive;
@@ -12,16 +16,18 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio_rustls::TlsAcceptor;
 
-pub use readiness::Readiness;
+pub use edit::Edit;
+pub use reloader::Reloader;
 
 use crate::config::{self, Affinity, Config, Listeners, Shutdown, WorkerPlan};
-use crate::credentials::Credentials;
 use crate::device::DeviceSet;
-use crate::dispatch::Dispatcher;
-use crate::gpu::Gpus;
+use crate::fleet::credentials::Credentials;
+use crate::fleet::dispatch::Dispatcher;
+use crate::fleet::replicas::Replicas;
+use crate::health::Readiness;
+use crate::host::gpu::Gpus;
 use crate::lifecycle::{Progress, State};
-use crate::listen::Door;
-use crate::replicas::Replicas;
+use crate::net::server::Door;
 use crate::telemetry::{Meter, Meters, Transcript};
 
 pub struct Fleet {

@@ -2,7 +2,6 @@
 
 mod backoff;
 pub mod rollout;
-pub mod silence;
 
 use std::time::{Duration, Instant};
 

@@ -1,6 +1,7 @@
-//! Wire formats. Nothing here does I/O.
+//! Wire formats, the servers' APIs, and gpulb's own error codes. Nothing here does I/O.
 
 pub mod change;
+pub mod failure;
 pub mod grpc;
 pub mod health;
 pub mod inflate;

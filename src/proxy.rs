@@ -40,15 +40,15 @@ use self::reading::{Intent, Reader};
 use self::record::Recorded;
 use self::route::Candidates;
 use self::survey::Survey;
-use crate::budget::Budget;
 use crate::config::Api;
-use crate::dispatch::{Kind, Lease};
-use crate::failure::Failure;
+use crate::fleet::dispatch::{Kind, Lease};
 use crate::fleet::{Fleet, Routing, Upstream};
-use crate::listen::{Drain, Incoming, Peer, Service};
+use crate::net::budget::Budget;
+use crate::net::client::ResponseBody;
+use crate::net::server::{Drain, Incoming, Peer, Service};
+use crate::protocol::failure::Failure;
 use crate::protocol::grpc;
 use crate::protocol::inflate::Encoding;
-use crate::upstream::ResponseBody;
 
 /// For all bodies that an `api` holds. One more of up to `limits.inspect` may come on top.
 const INSPECT_BUDGET_BYTES: usize = 256 << 20;

@@ -7,7 +7,6 @@ mod pace;
 mod pool;
 mod prefix;
 mod queue;
-mod suspicion;
 mod ties;
 mod worker;
 
@@ -29,6 +28,7 @@ use self::queue::Lanes;
 use self::ties::Ties;
 use self::worker::Start;
 use crate::config::{self, Balance};
+use crate::health::Outcome;
 
 /// How often [`Scheduler::observe`] expects to be called.
 pub const TICK: Duration = Duration::from_millis(100);
@@ -89,18 +89,6 @@ impl Reason {
             Self::Prefix => "prefix",
         }
     }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Outcome {
-    /// It ran to a successful end, so its duration says how fast the worker is.
-    Served,
-    /// It timed out, or its client left, before the worker answered. It would have taken at least this long.
-    Abandoned,
-    /// It ended in an error that a sick worker would give. A worker that fails at once must not look fast.
-    Failed,
-    /// Any other error, or a tunnel.
-    Other,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

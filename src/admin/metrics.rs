@@ -11,8 +11,8 @@ use http::header::CONTENT_TYPE;
 use self::page::{Kind, Page};
 use super::Instance;
 use super::status::{Gpu, Status, Worker};
+use crate::device::Condition;
 use crate::fleet::Upstream;
-use crate::gpu::Condition;
 use crate::lifecycle;
 use crate::telemetry::{self, tally::Histogram, tally::Tally};
 

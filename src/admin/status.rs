@@ -11,7 +11,7 @@ use super::history::History;
 use crate::config::Origin;
 use crate::device::Device;
 use crate::fleet::{self, Fleet, WorkerStatus};
-use crate::gpu::Readings;
+use crate::host::gpu::Readings;
 use crate::lifecycle::State;
 
 #[derive(Serialize, Deserialize)]

@@ -4,9 +4,10 @@ use std::path::PathBuf;
 
 use super::host::{config_path, host_for, plan};
 use super::{Error, Simulate, own_path, print, tell};
+use crate::cli::source::{Files, Source};
 use crate::config::UpstreamPlan;
-use crate::gpu::NO_LIBRARY;
-use crate::source::{Edit, Files, Source};
+use crate::fleet::Edit;
+use crate::host::gpu::NO_LIBRARY;
 
 #[derive(clap::Args)]
 pub(super) struct Arguments {

@@ -18,8 +18,8 @@ use super::Error;
 use crate::admin::Line;
 use crate::config::{Address, listen_address};
 use crate::fleet::operation::Fault;
-use crate::listen::reachable;
-use crate::upstream::connect;
+use crate::net::client::connect;
+use crate::net::server::reachable;
 
 const TOKEN_VARIABLE: &str = "GPULB_ADMIN_TOKEN";
 

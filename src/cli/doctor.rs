@@ -18,9 +18,9 @@ use tokio::time::{Instant, timeout_at};
 use self::findings::{Check, Finding, Report};
 use super::host::{DEFAULT_CONFIG, named_config};
 use super::{Error, own_path, print};
+use crate::cli::source::{Files, Source};
 use crate::config::{Config, Flags, UpstreamPlan};
-use crate::gpu::Host;
-use crate::source::{Files, Source};
+use crate::host::gpu::Host;
 
 /// Both count from the start, so the command ends within 10 s whatever hangs.
 const FIND_WITHIN: Duration = Duration::from_secs(7);

@@ -13,8 +13,8 @@ use http_body_util::{BodyExt, Full};
 
 use serde_json::json;
 
-use crate::failure::GrpcStatus;
-use crate::listen::{self, Incoming};
+use crate::net::server::{self, Incoming};
+use crate::protocol::failure::GrpcStatus;
 use crate::protocol::grpc;
 use crate::protocol::health::{CHECK_PATH, HealthResponse};
 
@@ -29,15 +29,15 @@ pub(super) struct Arguments {
 
 pub(super) async fn serve(arguments: Arguments) -> anyhow::Result<()> {
     let address = SocketAddr::from(([127, 0, 0, 1], arguments.port));
-    let listener = listen::bind(address, &[]).with_context(|| format!("cannot listen on {address}"))?;
+    let listener = server::bind(address, &[]).with_context(|| format!("cannot listen on {address}"))?;
     let listener = tokio::net::TcpListener::from_std(listener)?;
     let gpu: Option<&'static str> = std::env::var("CUDA_VISIBLE_DEVICES").ok().map(|gpu| &*gpu.leak());
     let (address, pin) = (listener.local_addr()?, gpu.unwrap_or("unset"));
     super::tell("echo-worker", &format!("listening on {address}; CUDA_VISIBLE_DEVICES is {pin}"));
     loop {
-        let (stream, _) = listen::next_connection(&listener).await;
+        let (stream, _) = server::next_connection(&listener).await;
         let service = tower::service_fn(move |request| async move { Ok::<_, Infallible>(answer(request, gpu).await) });
-        tokio::spawn(listen::serve(stream, listen::Door::default(), service, pending()));
+        tokio::spawn(server::serve(stream, server::Door::default(), service, pending()));
     }
 }
 

@@ -9,10 +9,11 @@ use humantime::format_duration;
 use tokio::time::timeout;
 
 use super::{Error, Simulate, block_on, tell};
+use crate::cli::source::{PlanError, Source};
 use crate::config::Config;
 use crate::device::GpuName;
-use crate::gpu::{Host, LONGEST_DISCOVERY, NO_LIBRARY};
-use crate::source::{Edit, PlanError, Source};
+use crate::fleet::Edit;
+use crate::host::gpu::{Host, LONGEST_DISCOVERY, NO_LIBRARY};
 
 pub(super) const DEFAULT_CONFIG: &str = "config.yaml";
 const SILENT_WAIT: Duration = Duration::from_secs(5);

@@ -4,10 +4,11 @@ use std::path::PathBuf;
 
 use super::host::{config_path, host_for, no_library, plan};
 use super::{Error, Simulate, block_on, own_path};
+use crate::cli::app;
+use crate::cli::reload::ConfigFile;
+use crate::cli::source::{Files, Source};
 use crate::config::Flags;
-use crate::reload::ConfigFile;
-use crate::source::{Files, Source};
-use crate::{app, telemetry};
+use crate::telemetry;
 
 const ONE_LINE: &str = "Without a file";
 

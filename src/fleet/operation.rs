@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::{mpsc, oneshot};
 
 use crate::device::DeviceSet;
-use crate::source::Edit;
+use crate::fleet::Edit;
 
 /// Progress that its reader does not take is dropped. The verdict never is.
 const UNREAD_PROGRESS: usize = 256;

@@ -7,10 +7,11 @@ mod member;
 
 use std::collections::BTreeMap;
 
-pub use member::{Id, Member, Outage, Place};
+pub use member::{Id, Member, Place};
 
 use self::member::{Order, Step};
 use super::{Epoch, Progress, State};
+use crate::device::Outage;
 
 /// `S` says what a worker runs. Two are equal if a process started for one will do for the other.
 pub struct Rollout<S> {

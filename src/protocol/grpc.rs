@@ -8,7 +8,7 @@ use http::{HeaderMap, HeaderName, HeaderValue, Method, Request, Version};
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 use prost::Message;
 
-use crate::failure::GrpcStatus;
+use crate::protocol::failure::GrpcStatus;
 
 pub const CONTENT_TYPE_VALUE: HeaderValue = HeaderValue::from_static("application/grpc");
 pub const STATUS: HeaderName = HeaderName::from_static("grpc-status");

@@ -7,11 +7,11 @@ use http_body::Body;
 
 use super::exchange::Exchange;
 use super::survey::Survey;
-use crate::dispatch::Kind;
-use crate::failure::{Code, Failure};
+use crate::fleet::dispatch::Kind;
 use crate::fleet::{Settings, Upstream};
-use crate::listen::Peer;
-use crate::upstream::too_large;
+use crate::net::client::too_large;
+use crate::net::server::Peer;
+use crate::protocol::failure::{Code, Failure};
 
 /// No public DNS server answers for these.
 const LOCAL_DOMAINS: [&str; 3] = ["localhost", "local", "internal"];

@@ -4,8 +4,8 @@ use http::{HeaderMap, HeaderName};
 
 use crate::config::{Affinity, AffinityMode};
 use crate::device::{DeviceSet, GpuName, Inventory, MAX_DEVICES, join_ids};
-use crate::failure::{Code, Failure};
 use crate::fleet::Upstream;
+use crate::protocol::failure::{Code, Failure};
 use crate::schedule::Demand;
 
 static MODE: HeaderName = HeaderName::from_static("x-gpu-affinity-mode");

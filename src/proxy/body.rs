@@ -12,11 +12,11 @@ use http_body_util::{BodyExt, Full};
 
 use super::exchange::Exchange;
 use super::reply;
-use crate::dispatch::{Alarm, Kind, Lease};
-use crate::failure::{BoxError, Code, Failure, GrpcStatus, describe};
+use crate::fleet::dispatch::{Alarm, Kind, Lease};
+use crate::health::Outcome;
+use crate::net::client::{ClientWait, ResponseBody};
+use crate::protocol::failure::{BoxError, Code, Failure, GrpcStatus, describe};
 use crate::protocol::grpc;
-use crate::schedule::Outcome;
-use crate::upstream::{ClientWait, ResponseBody};
 
 pub enum ProxyBody {
     /// Also what a worker's body becomes at its end, which gives up the lease before the last bytes leave.

@@ -9,7 +9,7 @@ use http::HeaderMap;
 use humantime::format_duration;
 use tokio::time::sleep_until;
 
-use crate::failure::{Code, Failure};
+use crate::protocol::failure::{Code, Failure};
 use crate::protocol::grpc;
 
 #[derive(Clone, Copy)]

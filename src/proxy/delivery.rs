@@ -13,11 +13,12 @@ use super::exchange::Exchange;
 use super::guard::Guard;
 use super::reading::Intent;
 use super::{Proxy, affinity, locality, refusal};
-use crate::dispatch::{Alarm, Kind, Lease, PlaceInQueue, Posting};
-use crate::failure::{Code, Failure};
+use crate::fleet::dispatch::{Alarm, Kind, Lease, PlaceInQueue, Posting};
 use crate::fleet::{Routing, Upstream};
-use crate::schedule::{self, Demand, Outcome, Prefix, Reason, Tie};
-use crate::upstream::{Obstacle, Outgoing, ResponseBody, SendError};
+use crate::health::Outcome;
+use crate::net::client::{Obstacle, Outgoing, ResponseBody, SendError};
+use crate::protocol::failure::{Code, Failure};
+use crate::schedule::{self, Demand, Prefix, Reason, Tie};
 
 /// Tries beyond one per worker, for a request that reached none. Bounded, since a port that the
 /// probe does not use may refuse for ever.

@@ -10,13 +10,13 @@ use super::reply::{self, Shape};
 use super::report::Report;
 use super::{Client, headers};
 use crate::config::Api;
-use crate::dispatch::Kind;
-use crate::failure::{Code, Failure};
+use crate::fleet::dispatch::Kind;
 use crate::fleet::{Routing, Upstream};
-use crate::listen::Incoming;
+use crate::net::client::RequestBody;
+use crate::net::server::Incoming;
+use crate::protocol::failure::{Code, Failure};
 use crate::protocol::grpc;
 use crate::schedule::Reason;
-use crate::upstream::RequestBody;
 
 /// Each step borrows it. Passing a request by value would copy it into the future of every step.
 pub(super) struct Exchange {

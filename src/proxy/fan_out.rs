@@ -12,11 +12,11 @@ use super::delivery::Delivery;
 use super::reading::Intent;
 use super::{headers, reply};
 use crate::device::{DeviceId, DeviceSet, GpuName, join_ids};
-use crate::failure::{Code, Failure};
 use crate::fleet::Upstream;
+use crate::fleet::replicas::{Answer, Call, Entry, QUICK_CALL, already_registered, apply_to_all};
 use crate::protocol::change::Change;
+use crate::protocol::failure::{Code, Failure};
 use crate::protocol::{kserve, openai};
-use crate::replicas::{Answer, Call, Entry, QUICK_CALL, already_registered, apply_to_all};
 use crate::schedule::{Demand, Reason};
 
 /// An upstream that is slower is listed by its `match.models` alone.

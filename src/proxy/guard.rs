@@ -17,15 +17,15 @@ use parking_lot::Mutex;
 use super::body::ProxyBody;
 use super::peek::{FREE_BYTES, INFLATING_STEP, too_much_to_inspect};
 use super::{locality, refusal, reply};
-use crate::dispatch::{Dispatcher, Posting};
-use crate::failure::{Code, Failure};
 use crate::fleet::Upstream;
+use crate::fleet::dispatch::{Dispatcher, Posting};
+use crate::fleet::replicas::Replicas;
+use crate::net::client::RequestBody;
+use crate::protocol::failure::{Code, Failure};
 use crate::protocol::grpc;
 use crate::protocol::inflate::Encoding;
 use crate::protocol::scan::{Facts, Knowledge, Scanner, Schema};
-use crate::replicas::Replicas;
 use crate::schedule::Refusal;
-use crate::upstream::RequestBody;
 
 /// Each piece keeps a read buffer alive, however small it is.
 const MOST_HELD_PIECES: usize = 128;

@@ -5,8 +5,8 @@ use http::uri::Authority;
 use http::{HeaderMap, HeaderName, HeaderValue, Method, Response, StatusCode, Version, request};
 
 use super::survey::{Survey, is_hop_by_hop};
-use crate::dispatch::Kind;
-use crate::failure::{Code, Failure};
+use crate::fleet::dispatch::Kind;
+use crate::protocol::failure::{Code, Failure};
 use crate::schedule::Reason;
 
 const GPU_REASON: HeaderName = HeaderName::from_static("x-gpu-reason");

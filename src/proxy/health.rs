@@ -12,13 +12,13 @@ use http_body_util::{BodyExt, StreamBody};
 use super::body::ProxyBody;
 use super::exchange::Exchange;
 use super::{Proxy, reply};
-use crate::dispatch::Kind;
-use crate::failure::GrpcStatus;
-use crate::fleet::Readiness;
+use crate::fleet::dispatch::Kind;
+use crate::health::Readiness;
+use crate::protocol::failure::GrpcStatus;
 
+use crate::net::client::RequestBody;
 use crate::protocol::grpc::{self, Decoded};
 use crate::protocol::health::{CHECK_PATH, HealthRequest, HealthResponse, WATCH_PATH};
-use crate::upstream::RequestBody;
 
 /// No upstream has a name that long, so a bigger request is for a worker.
 const MAX_REQUEST_BYTES: usize = 4096;

@@ -7,12 +7,12 @@ use http::{HeaderMap, Response};
 
 use super::reading::Intent;
 use crate::device::Inventory;
-use crate::dispatch::Dispatcher;
-use crate::failure::{Code, Failure};
 use crate::fleet::Upstream;
+use crate::fleet::dispatch::Dispatcher;
+use crate::fleet::replicas::Replicas;
+use crate::protocol::failure::{Code, Failure};
 use crate::protocol::grpc;
 use crate::protocol::scan::Facts;
-use crate::replicas::Replicas;
 use crate::schedule::{Demand, Tie};
 
 /// Keyed, so that no client can make its key collide with another's.

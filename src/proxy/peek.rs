@@ -9,13 +9,13 @@ use bytesize::ByteSize;
 use http_body::Body;
 use http_body_util::BodyExt;
 
-use crate::budget::Share;
 use crate::config::Limits;
-use crate::failure::{Code, Failure};
+use crate::net::budget::Share;
+use crate::net::client::RequestBody;
+use crate::protocol::failure::{Code, Failure};
 use crate::protocol::grpc::PREFIX_BYTES;
 use crate::protocol::inflate::{Encoding, Inflater};
 use crate::protocol::scan::{Facts, Knowledge, Scanner, Schema};
-use crate::upstream::RequestBody;
 
 /// Any request may hold this much, as it may in a connection's buffers.
 pub(super) const FREE_BYTES: usize = 256 << 10;

@@ -5,13 +5,13 @@ use http::{Method, request};
 
 use super::peek::{Peek, too_much_to_inspect};
 use crate::config::Api;
-use crate::failure::Failure;
+use crate::fleet::replicas::Call;
 use crate::protocol::change::Change;
+use crate::protocol::failure::Failure;
 use crate::protocol::inflate::Encoding;
 use crate::protocol::kserve::{self, Meaning, Route};
 use crate::protocol::scan::{Facts, Schema};
 use crate::protocol::{grpc, openai, tfserving};
-use crate::replicas::Call;
 use crate::schedule::Prefix;
 
 /// A prompt's start is enough to find its cache.

@@ -3,9 +3,9 @@
 use humantime::format_duration;
 
 use super::delivery::Delivery;
-use crate::failure::{Code, Failure};
 use crate::fleet::Worker;
 use crate::lifecycle::State;
+use crate::protocol::failure::{Code, Failure};
 use crate::schedule::{Demand, Refusal};
 
 pub(super) fn state_lost() -> Failure {

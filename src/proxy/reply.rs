@@ -7,7 +7,7 @@ use serde_json::json;
 use super::body::ProxyBody;
 use super::headers::ERROR_CODE;
 use crate::config::Api;
-use crate::failure::{Code, Failure};
+use crate::protocol::failure::{Code, Failure};
 use crate::protocol::grpc;
 
 const RETRY_AFTER_SECONDS: HeaderValue = HeaderValue::from_static("1");

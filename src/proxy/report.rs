@@ -8,8 +8,8 @@ use opentelemetry::KeyValue;
 use opentelemetry::trace::{Span as _, Status};
 
 use super::headers::REQUEST_ID;
-use crate::failure::Code;
-use crate::listen::Peer;
+use crate::net::server::Peer;
+use crate::protocol::failure::Code;
 use crate::schedule::Reason;
 use crate::telemetry::tally::Ending;
 use crate::telemetry::traces::{self, Span};

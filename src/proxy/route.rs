@@ -5,8 +5,8 @@ use http::uri::Authority;
 
 use super::reading::{Intent, Reader, Reading};
 use crate::config::Api;
-use crate::failure::{Code, Failure};
 use crate::fleet::{Routing, Upstream};
+use crate::protocol::failure::{Code, Failure};
 
 const MOST_LISTED: usize = 50;
 

@@ -9,8 +9,8 @@ use tokio::io::{AsyncReadExt, copy, split};
 use super::body::ProxyBody;
 use super::headers::has_token;
 use super::survey::Survey;
-use crate::dispatch::Lease;
-use crate::upstream::ResponseBody;
+use crate::fleet::dispatch::Lease;
+use crate::net::client::ResponseBody;
 
 /// The client's half, if it asks for a WebSocket.
 pub(super) fn requested(head: &mut request::Parts, survey: &Survey) -> Option<OnUpgrade> {

@@ -3,10 +3,11 @@
 use std::time::{Duration, Instant};
 
 use super::pace::Pace;
-use super::suspicion::Suspicion;
 use super::worker::Worker;
-use super::{Demand, Grant, Outcome, Policy, Presence, Reason};
+use super::{Demand, Grant, Policy, Presence, Reason};
 use crate::config::Balance;
+use crate::health::Outcome;
+use crate::health::suspicion::Suspicion;
 
 /// The arrival rate is averaged over about this many requests' durations.
 const ARRIVAL_MEMORY: f64 = 100.0;

@@ -2,8 +2,8 @@
 
 use std::time::{Duration, Instant};
 
-use super::suspicion::ChosenBy;
 use super::{Demand, Presence};
+use crate::health::suspicion::ChosenBy;
 
 pub(super) struct Worker {
     pub number: usize,

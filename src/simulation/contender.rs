@@ -6,9 +6,8 @@ use std::time::{Duration, Instant};
 use super::Scenario;
 use super::machine::Machine;
 use crate::config::Balance;
-use crate::schedule::{
-    self, Admission, Demand, ForeignLoad, Grant, Outcome, Policy, Presence, Refusal, Scheduler, Ticket,
-};
+use crate::health::Outcome;
+use crate::schedule::{self, Admission, Demand, ForeignLoad, Grant, Policy, Presence, Refusal, Scheduler, Ticket};
 
 /// A request's number, with its worker or why it got none.
 pub(super) type Placement = (usize, Result<usize, Refusal>);

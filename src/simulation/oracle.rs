@@ -6,7 +6,8 @@ use std::collections::VecDeque;
 use super::Scenario;
 use super::contender::{Contender, Placement};
 use super::machine::Machine;
-use crate::schedule::{Demand, Outcome};
+use crate::health::Outcome;
+use crate::schedule::Demand;
 
 pub(super) struct Oracle<'a> {
     scenario: &'a Scenario,

@@ -5,7 +5,8 @@ use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 
-use crate::lifecycle::rollout::{Id, Outage, Place, Rollout};
+use crate::device::Outage;
+use crate::lifecycle::rollout::{Id, Place, Rollout};
 use crate::lifecycle::{Action, Event, Lifecycle, State, Timeouts};
 
 const TICK: Duration = Duration::from_millis(500);

@@ -8,7 +8,8 @@ use fastrand::Rng;
 use super::Scenario;
 use super::contender::Contender;
 use super::machine::Machine;
-use crate::schedule::{Demand, Outcome, Refusal, TICK};
+use crate::health::Outcome;
+use crate::schedule::{Demand, Refusal, TICK};
 
 /// The share of requests, at the start, that the latencies leave out.
 const WARM_UP: f64 = 0.1;

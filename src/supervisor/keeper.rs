@@ -17,8 +17,8 @@ use rustix::thread::{CpuSet, sched_setaffinity};
 use serde::{Deserialize, Serialize};
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::processes;
-use crate::processes::link::{Receiver, send};
+use crate::host::processes;
+use crate::host::processes::link::{Receiver, send};
 
 pub const SUBCOMMAND: &str = "keep-worker";
 /// Of the process, as `ps` shows it.

@@ -9,13 +9,13 @@ use super::blueprint::Blueprint;
 use super::probe::Miss;
 use super::{Foreman, Phase};
 use crate::config::UpstreamPlan;
+use crate::device::Monitoring;
 use crate::device::{Device, DeviceSet, join_ids};
+use crate::fleet::Edit;
 use crate::fleet::Settings;
 use crate::fleet::operation::{Fault, Operation, Reporter, Request, Verdict};
-use crate::gpu::Monitoring;
 use crate::lifecycle::State;
 use crate::lifecycle::rollout::{Id, Place};
-use crate::source::Edit;
 use crate::telemetry;
 
 /// Short, since everything else waits. A probe that takes longer gets the benefit of the doubt.

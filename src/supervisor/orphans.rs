@@ -7,7 +7,8 @@ use rustix::process::{Signal, WaitOptions, getpid, kill_process, set_child_subre
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::keeper::KILL_AGAIN_AFTER;
-use crate::{gpu, processes};
+use crate::host::gpu;
+use crate::host::processes;
 
 /// Reaps every child from now on. That steals no exit status, since gpulb's own children report over their link.
 pub(super) fn adopt() -> io::Result<()> {

@@ -12,8 +12,8 @@ use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout_at};
 use tracing::warn;
 
-use crate::gpu::Gpus;
-use crate::gpu::pin::{Question, Verdict};
+use crate::host::gpu::Gpus;
+use crate::host::gpu::pin::{Question, Verdict};
 
 /// The most that the check adds to a GPU's first start.
 const PATIENCE: Duration = Duration::from_millis(1600);

@@ -11,7 +11,7 @@ use rustix::process::Pid;
 use socket2::{Domain, Socket, Type};
 
 use crate::config::PortLayout;
-use crate::processes;
+use crate::host::processes;
 
 /// These have a daemon run the server, so its socket belongs to no descendant of the command.
 const LAUNCHERS: [&str; 10] =

@@ -8,10 +8,10 @@ use http::{HeaderValue, Method, Request, Response};
 use http_body_util::{BodyExt, Limited};
 
 use crate::config::{Address, Protocol, Ready};
-use crate::failure::{Failure, GrpcStatus};
+use crate::net::client::{Channel, Endpoint, Obstacle, Outgoing, RequestBody, ResponseBody, SendError, connect};
+use crate::protocol::failure::{Failure, GrpcStatus};
 use crate::protocol::grpc::{self, Decoded};
 use crate::protocol::health::{CHECK_PATH, HealthRequest, HealthResponse};
-use crate::upstream::{Channel, Endpoint, Obstacle, Outgoing, RequestBody, ResponseBody, SendError, connect};
 
 /// SGLang's `/health` generates a token, which may take 20 s.
 const TIMEOUT: Duration = Duration::from_secs(30);

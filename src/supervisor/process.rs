@@ -10,7 +10,7 @@ use rustix::process::Pid;
 use super::keeper::{self, Job, Order, Report};
 use super::orphans;
 use super::output::Output;
-use crate::processes::{self, OwnChild, link};
+use crate::host::processes::{self, OwnChild, link};
 use crate::telemetry::Transcript;
 
 pub(super) struct Process {

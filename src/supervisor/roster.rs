@@ -12,11 +12,11 @@ use super::worker::{self, Orders};
 use super::{Context, Phase};
 use crate::config::{self, UpstreamPlan, WorkerPlan};
 use crate::device::join_ids;
-use crate::dispatch::Dispatcher;
+use crate::fleet::dispatch::Dispatcher;
+use crate::fleet::replicas::Replicas;
 use crate::fleet::{self, Routing, Settings, Worker};
 use crate::lifecycle::rollout::{Id, Place, Rollout};
 use crate::lifecycle::{State, Wish};
-use crate::replicas::Replicas;
 use crate::schedule::{Policy, Presence};
 use crate::telemetry::Meters;
 

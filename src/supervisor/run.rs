@@ -17,12 +17,12 @@ use super::probe::{Miss, Probe};
 use super::process::Process;
 use crate::config::{CpuAffinity, Launch, Listeners, Origin, Ready, Supervised, WorkerPlan};
 use crate::device::join_ids;
-use crate::dispatch::{Alarm, Generation, Posting};
 use crate::fleet::Worker;
-use crate::gpu::pin::VISIBLE_DEVICES;
-use crate::gpu::{InUse, cores};
-use crate::processes;
-use crate::upstream::Endpoint;
+use crate::fleet::dispatch::{Alarm, Generation, Posting};
+use crate::host::gpu::pin::VISIBLE_DEVICES;
+use crate::host::gpu::{InUse, cores};
+use crate::host::processes;
+use crate::net::client::Endpoint;
 
 /// A socket that is being handed from one of the worker's processes to another can be missed once.
 const SECOND_LOOK_AFTER: Duration = Duration::from_millis(200);

@@ -3,8 +3,8 @@
 use std::time::{Duration, Instant};
 
 use super::run::Run;
-use crate::lifecycle::silence::{Signs, Silence, Verdict};
-use crate::processes;
+use crate::health::silence::{Signs, Silence, Verdict};
+use crate::host::processes;
 
 const LOOK_EVERY: Duration = Duration::from_secs(1);
 /// Between two looks. Idle threads that wake now and then stay well below it.

@@ -23,10 +23,10 @@ use super::process::Process;
 use super::run::Run;
 use super::vigil::Vigil;
 use crate::device::join_ids;
-use crate::dispatch::{Alarm, Dispatcher};
 use crate::fleet::Worker;
+use crate::fleet::dispatch::{Alarm, Dispatcher};
+use crate::fleet::replicas::Replicas;
 use crate::lifecycle::{Action, Event, Lifecycle, State, Wish};
-use crate::replicas::Replicas;
 use crate::schedule::Presence;
 
 /// After a broken connection a worker gets no requests until its probe passes, or for this long. A

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::failure::Code;
+use crate::protocol::failure::Code;
 use crate::schedule::Reason;
 
 /// Ten to a decade, so that a percentile is right to about 12%.

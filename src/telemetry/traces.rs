@@ -24,7 +24,7 @@ use tracing::{info, warn};
 
 pub use opentelemetry_sdk::trace::Span;
 
-use crate::runtime;
+use crate::host::runtime;
 
 const USUAL_TIMEOUT: Duration = Duration::from_secs(10);
 /// A collector that is down must not hold up the exit.

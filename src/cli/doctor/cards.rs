@@ -13,8 +13,8 @@ use super::driver::{GPU, reset_advice};
 use super::findings::{Check, Finding};
 use crate::config::{CpuAffinity, UpstreamPlan};
 use crate::device::Device;
-use crate::gpu::{ComputeMode, Examination, OPENED_ALL, Readings, Recovery, cores};
-use crate::processes;
+use crate::host::gpu::{ComputeMode, Examination, OPENED_ALL, Readings, Recovery, cores};
+use crate::host::processes;
 use crate::supervisor::keeper;
 
 const READINGS: Check = Check::new("readings");

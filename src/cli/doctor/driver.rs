@@ -5,7 +5,7 @@ use rustix::system::uname;
 use super::findings::{Check, Finding, Report};
 use crate::config::Config;
 use crate::device::join_ids;
-use crate::gpu::{Fault, Host, NO_LIBRARY, device_files};
+use crate::host::gpu::{Fault, Host, NO_LIBRARY, device_files};
 
 const GPULB: Check = Check::new("gpulb");
 const DRIVER: Check = Check::new("driver");

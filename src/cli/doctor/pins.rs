@@ -5,7 +5,7 @@ use tokio::time::{Instant, timeout_at};
 
 use super::Subject;
 use super::findings::{Check, Finding};
-use crate::gpu::pin::{Question, Verdict};
+use crate::host::gpu::pin::{Question, Verdict};
 
 const PIN: Check = Check::new("pin");
 const MOST_AT_ONCE: usize = 32;

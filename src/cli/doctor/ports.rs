@@ -13,7 +13,8 @@ use super::driver::GPU;
 use super::findings::{Check, Finding};
 use crate::cli::client::Admin;
 use crate::config::ports_needed;
-use crate::{listen, processes};
+use crate::host::processes;
+use crate::net::server;
 
 const PORTS: Check = Check::new("ports");
 const ANSWER_WITHIN: Duration = Duration::from_secs(2);
@@ -21,7 +22,7 @@ const ANSWER_WITHIN: Duration = Duration::from_secs(2);
 pub(super) async fn check(subject: &Subject, deadline: Instant) -> Vec<Finding> {
     let (config, admin) = (&subject.config, subject.config.admin.listen);
     // It never listens, so it takes no client, and a gpulb that starts just now can still bind.
-    let try_to_bind = |address| listen::reserve(address, &config.listen).map(drop);
+    let try_to_bind = |address| server::reserve(address, &config.listen).map(drop);
     let metrics = match try_to_bind(admin) {
         Err(error) if error.kind() == ErrorKind::AddrInUse => {
             timeout_at(deadline.min(Instant::now() + ANSWER_WITHIN), metrics_of_a_gpulb(admin)).await.ok().flatten()
@@ -74,7 +75,7 @@ fn check_worker_ports(Subject { config, plans, .. }: &Subject, is_running: bool)
     }
     let lowest = SocketAddr::from((Ipv4Addr::LOCALHOST, *range.start()));
     // Only a privileged port is tried, since a worker may be about to bind any other.
-    if lowest.port() < 1024 && listen::reserve(lowest, &[]).is_err_and(|it| it.kind() == ErrorKind::PermissionDenied) {
+    if lowest.port() < 1024 && server::reserve(lowest, &[]).is_err_and(|it| it.kind() == ErrorKind::PermissionDenied) {
         return PORTS.fail(
             format!("{text}; this user may not bind {}", lowest.port()),
             "start `worker_ports` at 1024 or above",

@@ -6,8 +6,8 @@ use bytesize::ByteSize;
 
 use super::Subject;
 use super::findings::{Check, Finding};
-use crate::gpu::cores;
-use crate::listen::Door;
+use crate::host::gpu::cores;
+use crate::net::server::Door;
 
 const CPU: Check = Check::new("cpu");
 const CGROUP: Check = Check::new("cgroup");

@@ -1,5 +1,6 @@
 //! One worker as a rollout sees it.
 
+use crate::device::Outage;
 use crate::lifecycle::{Epoch, Progress, State, Wish};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -18,13 +19,6 @@ pub struct Place {
     pub devices: Vec<usize>,
     /// The addresses of a server that something else runs.
     pub server: Option<String>,
-}
-
-/// Why a worker's GPU is out.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Outage {
-    Drained,
-    Broken,
 }
 
 #[derive(Clone)]

@@ -6,7 +6,7 @@ use futures_util::FutureExt;
 use tracing::Instrument;
 
 use super::Task;
-use crate::lifecycle::silence::Verdict;
+use crate::health::silence::Verdict;
 use crate::lifecycle::{Event, State};
 use crate::supervisor::folder::RunFolder;
 use crate::supervisor::probe::Miss;

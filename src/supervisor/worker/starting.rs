@@ -4,7 +4,7 @@ use futures_util::FutureExt;
 use tracing::Instrument;
 
 use super::Task;
-use crate::gpu::pin::Question;
+use crate::host::gpu::pin::Question;
 use crate::lifecycle::Event;
 use crate::supervisor::pin_check::Clearance;
 use crate::supervisor::run::Run;

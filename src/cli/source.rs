@@ -1,0 +1,93 @@
+//! Gets a config from a file or from flags, with the files that it names, and lays it over this host.
+
+mod files;
+
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+
+use tokio_rustls::TlsAcceptor;
+
+pub use files::Files;
+
+use crate::config::{Config, ConfigError, Document, Flags, Placed, Workers};
+use crate::device::Inventory;
+use crate::fleet::Edit;
+use crate::net::server::tls::{self, Pem};
+
+pub struct Source {
+    pub config: Config,
+    tls: Option<TlsAcceptor>,
+    /// `None` for the one-line form.
+    document: Option<Document>,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum PlanError {
+    /// The host lacks the GPUs that the config asks for. Either may be at fault.
+    #[error("{0}")]
+    Gpus(String),
+    #[error("{0}")]
+    Config(String),
+}
+
+fn environment(name: &str) -> Option<String> {
+    std::env::var_os(name).map(|value| value.to_string_lossy().into_owned())
+}
+
+impl Source {
+    /// `files` learns of every file that was tried, also if this fails.
+    pub fn from_file(path: &Path, files: &mut Files) -> Result<Self, String> {
+        let name = path.display().to_string();
+        let bytes = files.read(path).map_err(|error| {
+            let hint = match error.kind() {
+                ErrorKind::NotFound => "; name a file with -c, or do without one: gpulb run -- COMMAND --port {port}",
+                _ => "",
+            };
+            format!("cannot read {name}: {error}{hint}")
+        })?;
+        let document = Document::decode(&name, &bytes)?;
+        // Not canonical: a ConfigMap's file is a link into a folder that each update deletes.
+        let path = std::path::absolute(path).map_err(|error| format!("cannot find the folder of {name}: {error}"))?;
+        let config = Config::from_document(&document, path.parent().unwrap_or(Path::new("/")), &environment);
+        let config = config.map_err(|error| document.explain(&error))?;
+        let mut source = Self { config, tls: None, document: Some(document) };
+        source.tls = source.read_tls(files).map_err(|error| source.explain(&error))?;
+        Ok(source)
+    }
+
+    pub fn from_flags(flags: &Flags, folder: &Path) -> Result<Self, String> {
+        let config = flags.to_config(folder, &environment).map_err(|error| Flags::explain(&error))?;
+        Ok(Self { config, tls: None, document: None })
+    }
+
+    pub fn plan(self, inventory: &Inventory) -> Result<Edit, PlanError> {
+        for upstream in &self.config.upstreams {
+            if let Workers::Supervised(workers) = &upstream.workers
+                && !workers.workdir.value.is_dir()
+            {
+                let folder = workers.workdir.value.display();
+                let message =
+                    format!("there is no folder {folder}; a relative path starts at the config file's folder");
+                return Err(PlanError::Config(self.explain(&workers.workdir.place.error(message))));
+            }
+        }
+        let plans = self.config.plan(inventory).map_err(|error| PlanError::Gpus(self.explain(&error)))?;
+        self.config.check_worker_ports(&plans).map_err(|error| PlanError::Config(self.explain(&error)))?;
+        Ok(Edit { config: self.config, plans, tls: self.tls })
+    }
+
+    fn read_tls<'a>(&'a self, files: &mut Files) -> Result<Option<TlsAcceptor>, ConfigError> {
+        let Some(config) = &self.config.tls else { return Ok(None) };
+        let mut read = |Placed { value: path, place }: &'a Placed<PathBuf>| match files.read(path) {
+            Ok(bytes) => Ok(Pem { bytes, place }),
+            Err(error) => Err(place.error(format!("cannot read {}: {error}", path.display()))),
+        };
+        let (cert, key, client_ca) = (read(&config.cert), read(&config.key), config.client_ca.as_ref().map(read));
+        tls::acceptor(&cert?, &key?, client_ca.transpose()?.as_ref()).map(Some)
+    }
+
+    fn explain(&self, error: &ConfigError) -> String {
+        let text = self.document.as_ref().map_or_else(|| Flags::explain(error), |document| document.explain(error));
+        self.config.secrets.hide(&text).into_owned()
+    }
+}

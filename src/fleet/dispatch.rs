@@ -1,0 +1,255 @@
+//! The lock around one upstream's scheduler, and the wait for a worker.
+
+mod generation;
+mod lease;
+mod posting;
+
+use std::ops::ControlFlow::{self, Break, Continue};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use tokio::sync::{Notify, oneshot};
+
+pub use generation::{Alarm, Generation};
+pub use lease::Lease;
+pub use posting::{Kind, Posting};
+
+use crate::health::Outcome;
+use crate::host::gpu::Gpus;
+use crate::schedule::{
+    Admission, Demand, Grant, Policy, Prefix, Presence, Refusal, Request, Scheduler, TICK, Ticket, Tie,
+};
+
+/// With no request for this long, every pooled connection has expired, and a tick is needed only as often.
+const DOZE_AFTER: Duration = Duration::from_secs(2);
+
+type Waiter = oneshot::Sender<Result<Lease, Refusal>>;
+
+/// It outlives edits of the config, and so do its queue and what it has learned.
+pub struct Dispatcher {
+    state: Mutex<State>,
+    gpus: Arc<Gpus>,
+    /// Wakes [`Self::drive`] when a deadline comes before it meant to wake.
+    reschedule: Notify,
+}
+
+struct State {
+    scheduler: Scheduler<Waiter>,
+    /// `Some` exactly for the workers that the scheduler may grant.
+    serving: Vec<Option<Arc<Posting>>>,
+    next_tick: Instant,
+    next_wake: Instant,
+    last_busy: Instant,
+}
+
+impl Dispatcher {
+    pub fn new(policy: Policy, gpus: Arc<Gpus>) -> Arc<Self> {
+        let now = Instant::now();
+        let state = State {
+            scheduler: Scheduler::new(now, policy, fastrand::u64(..)),
+            serving: Vec::new(),
+            next_tick: now,
+            next_wake: now,
+            last_busy: now,
+        };
+        Arc::new(Self { state: Mutex::new(state), gpus, reschedule: Notify::new() })
+    }
+
+    pub fn set_policy(self: &Arc<Self>, policy: Policy) {
+        self.update(|state, now| state.scheduler.set_policy(now, policy));
+    }
+
+    /// Makes room for a worker on these inventory slots.
+    pub fn seat(self: &Arc<Self>, worker: usize, slots: Vec<usize>) {
+        self.update(|state, now| {
+            state.serving.resize(state.serving.len().max(worker + 1), None);
+            state.scheduler.seat(now, worker, slots);
+        });
+    }
+
+    /// Most requests are decided at once, and so need no future.
+    pub fn submit(self: &Arc<Self>, request: &Request) -> ControlFlow<Result<Lease, Refusal>, PlaceInQueue<'_>> {
+        let mut answer = None;
+        let ticket = self.update(|state, now| {
+            self.end_a_doze(state, now);
+            let waiter = || {
+                let (sender, receiver) = oneshot::channel();
+                answer = Some(receiver);
+                sender
+            };
+            match state.scheduler.submit(now, *request, waiter) {
+                Admission::Granted(grant) => Break(Ok(self.lease(state, grant, now))),
+                Admission::Refused(refusal) => Break(Err(refusal)),
+                Admission::Queued(ticket) => Continue(ticket),
+            }
+        })?;
+        Continue(PlaceInQueue {
+            dispatcher: self,
+            ticket: Some(ticket),
+            answer: answer.expect("a queued request has a waiter"),
+        })
+    }
+
+    /// `presence` is `Ready` or `Draining`.
+    pub fn serve(self: &Arc<Self>, posting: Arc<Posting>, presence: Presence) {
+        self.update(|state, now| {
+            let worker = posting.number;
+            state.serving[worker] = Some(posting);
+            state.scheduler.set_presence(now, worker, presence);
+        });
+    }
+
+    /// Stops sending a worker requests. `presence` is one that takes none, and says which may wait for it.
+    pub fn withdraw(self: &Arc<Self>, worker: usize, presence: Presence) {
+        self.update(|state, now| {
+            state.serving[worker] = None;
+            state.scheduler.set_presence(now, worker, presence);
+        });
+    }
+
+    pub fn bury(self: &Arc<Self>, worker: usize) {
+        self.update(|state, now| state.scheduler.bury(now, worker));
+    }
+
+    pub fn steer(&self, prefix: &Prefix) -> Demand {
+        self.state.lock().scheduler.steer(prefix)
+    }
+
+    pub fn note_prefix(&self, prefix: &Prefix, worker: usize) {
+        self.state.lock().scheduler.note_prefix(prefix, worker);
+    }
+
+    pub fn adopt(&self, tie: Tie, worker: usize) -> Result<(), Refusal> {
+        self.state.lock().scheduler.adopt(Instant::now(), tie, worker)
+    }
+
+    pub fn undo_start(&self, key: u64) {
+        self.state.lock().scheduler.undo_start(Instant::now(), key);
+    }
+
+    pub fn has_open_sequences(&self, worker: usize) -> bool {
+        self.state.lock().scheduler.has_open_sequences(Instant::now(), worker)
+    }
+
+    /// For gpulb's own small requests, which take no place in the queue.
+    pub fn any_worker(self: &Arc<Self>) -> Option<Arc<Posting>> {
+        self.update(|state, now| {
+            self.end_a_doze(state, now);
+            fastrand::choice(state.serving.iter().flatten().collect::<Vec<_>>()).cloned()
+        })
+    }
+
+    pub fn in_flight(&self, worker: usize) -> usize {
+        self.state.lock().scheduler.in_flight(worker)
+    }
+
+    pub fn queued(&self) -> usize {
+        self.state.lock().scheduler.queued()
+    }
+
+    pub fn queued_for(&self, slot: usize) -> usize {
+        self.state.lock().scheduler.queued_for(slot)
+    }
+
+    /// Gives the scheduler its readings and its deadlines, for as long as it is polled.
+    pub async fn drive(self: Arc<Self>) {
+        loop {
+            let mut serving = Vec::new();
+            let wake = self.update(|state, now| {
+                if now >= state.next_tick {
+                    self.tick(state, now);
+                    serving.extend(state.serving.iter().flatten().cloned());
+                } else {
+                    state.scheduler.advance(now);
+                }
+                let is_dozing = state.scheduler.is_idle() && now >= state.last_busy + DOZE_AFTER;
+                let tick = if is_dozing { now + DOZE_AFTER } else { state.next_tick };
+                state.next_wake = state.scheduler.next_deadline().map_or(tick, |due| due.min(tick));
+                state.next_wake
+            });
+            // Outside the lock, since a burst's connections all expire together.
+            for posting in serving {
+                posting.generation.endpoint.close_expired_connections(Instant::now());
+            }
+            let _ = tokio::time::timeout_at(wake.into(), self.reschedule.notified()).await;
+        }
+    }
+
+    fn tick(&self, state: &mut State, now: Instant) {
+        state.next_tick = now + TICK;
+        if !state.scheduler.is_idle() {
+            state.last_busy = now;
+        }
+        let foreign = |slot| self.gpus.readings(slot, now).foreign_utilization.unwrap_or(0);
+        state.scheduler.observe(now, |slot| f64::from(foreign(slot)) / 100.0);
+    }
+
+    /// So that the first request after one is placed by fresh readings too.
+    fn end_a_doze(&self, state: &mut State, now: Instant) {
+        if now >= state.last_busy + DOZE_AFTER {
+            self.tick(state, now);
+            self.reschedule.notify_one();
+        }
+        state.last_busy = now;
+    }
+
+    /// Changes the state under the lock, then delivers what the scheduler decided.
+    fn update<T>(self: &Arc<Self>, change: impl FnOnce(&mut State, Instant) -> T) -> T {
+        let mut state = self.state.lock();
+        let now = Instant::now();
+        let result = change(&mut state, now);
+        if let Some(due) = state.scheduler.next_deadline().filter(|due| *due < state.next_wake) {
+            state.next_wake = due;
+            self.reschedule.notify_one();
+        }
+        let decisions = state.scheduler.take_decisions().into_iter();
+        let answers: Vec<_> = decisions
+            .map(|(waiter, decision)| (waiter, decision.map(|grant| self.lease(&state, grant, now))))
+            .collect();
+        // A lease for a client that has left is dropped on delivery, which takes the lock again.
+        drop(state);
+        for (waiter, answer) in answers {
+            let _ = waiter.send(answer);
+        }
+        result
+    }
+
+    fn lease(self: &Arc<Self>, state: &State, grant: Grant, now: Instant) -> Lease {
+        let posting = state.serving[grant.worker].clone().expect("the scheduler grants only ready workers");
+        posting.slots.iter().for_each(|slot| self.gpus.request_began(*slot, now));
+        Lease { dispatcher: self.clone(), grant: Some(grant), posting, outcome: Outcome::Other }
+    }
+}
+
+/// Dropping it leaves the queue.
+pub struct PlaceInQueue<'a> {
+    dispatcher: &'a Arc<Dispatcher>,
+    ticket: Option<Ticket>,
+    answer: oneshot::Receiver<Result<Lease, Refusal>>,
+}
+
+impl PlaceInQueue<'_> {
+    /// `request` is the one that was submitted.
+    pub async fn wait(&mut self, request: &Request) -> Result<Lease, Refusal> {
+        loop {
+            let decision = (&mut self.answer).await.expect("only this place takes its waiter out unanswered");
+            self.ticket = None;
+            if !matches!(decision, Err(Refusal::Rehome)) {
+                return decision;
+            }
+            match self.dispatcher.submit(request) {
+                Break(decision) => return decision,
+                Continue(place) => *self = place,
+            }
+        }
+    }
+}
+
+impl Drop for PlaceInQueue<'_> {
+    fn drop(&mut self) {
+        if let Some(ticket) = self.ticket {
+            self.dispatcher.update(|state, _| state.scheduler.cancel(ticket));
+        }
+    }
+}

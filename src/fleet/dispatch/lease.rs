@@ -1,0 +1,67 @@
+//! One request's place on a worker.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use super::{Alarm, Dispatcher, Generation, Posting};
+use crate::health::Outcome;
+use crate::schedule::{Grant, Presence, Reason};
+
+/// Dropping it is the only way to give the place up, so no exit path leaks one.
+pub struct Lease {
+    pub(super) dispatcher: Arc<Dispatcher>,
+    /// `None` only while being dropped.
+    pub(super) grant: Option<Grant>,
+    pub(super) posting: Arc<Posting>,
+    pub(super) outcome: Outcome,
+}
+
+impl Lease {
+    pub fn reason(&self) -> Reason {
+        self.grant.as_ref().map_or(Reason::Load, |grant| grant.reason)
+    }
+
+    /// What the scheduler is told if the lease is dropped from now on.
+    pub fn set_outcome(&mut self, outcome: Outcome) {
+        self.outcome = outcome;
+    }
+
+    pub fn posting(&self) -> &Arc<Posting> {
+        &self.posting
+    }
+
+    pub fn generation(&self) -> &Generation {
+        &self.posting.generation
+    }
+
+    /// Takes the worker out until the supervisor has had a look, so that the next request goes elsewhere.
+    pub fn raise(&self, alarm: Alarm) {
+        let Posting { number, generation, .. } = &*self.posting;
+        if alarm == Alarm::Broke && !generation.claim_a_pause(Instant::now()) {
+            return;
+        }
+        self.dispatcher.update(|state, now| {
+            if state.serving[*number].take_if(|serving| Arc::ptr_eq(&serving.generation, generation)).is_some() {
+                state.scheduler.set_presence(now, *number, Presence::Paused);
+                generation.raise(alarm);
+            }
+        });
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        let (dispatcher, Some(grant)) = (&self.dispatcher, self.grant.take()) else { return };
+        dispatcher.update(|state, now| {
+            self.posting.slots.iter().for_each(|slot| dispatcher.gpus.request_ended(*slot, now));
+            let serving = state.serving[grant.worker].as_ref();
+            let is_successor = serving.is_some_and(|new| !Arc::ptr_eq(&new.generation, &self.posting.generation));
+            let is_convicted =
+                state.scheduler.release(now, grant, if is_successor { Outcome::Other } else { self.outcome });
+            if is_convicted {
+                state.serving[self.posting.number] = None;
+                self.posting.generation.raise(Alarm::Failing);
+            }
+        });
+    }
+}

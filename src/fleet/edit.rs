@@ -1,0 +1,12 @@
+//! A config on its way from the file to the supervisor.
+
+use tokio_rustls::TlsAcceptor;
+
+use crate::config::{Config, UpstreamPlan};
+
+/// A config that has passed every check that needs no running worker.
+pub struct Edit {
+    pub config: Config,
+    pub plans: Vec<UpstreamPlan>,
+    pub tls: Option<TlsAcceptor>,
+}

@@ -1,0 +1,215 @@
+//! Keeps the workers of one upstream alike: tells them all of a change, and tells a new one of every change so far.
+
+mod call;
+mod family;
+mod journal;
+mod ledger;
+mod replay;
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use parking_lot::Mutex;
+use tokio::sync::OwnedMutexGuard;
+
+pub use call::{Answer, Call, NoAnswer};
+pub use family::apply_to_all;
+pub use journal::{Entry, already_registered};
+
+use self::ledger::{CudaRegion, Ledger};
+use crate::device::DeviceSet;
+use crate::fleet::dispatch::{Alarm, Generation, Posting};
+use crate::protocol::change::Change;
+use crate::protocol::failure::{Code, Failure};
+use crate::protocol::{kserve, tfserving};
+
+pub const QUICK_CALL: Duration = Duration::from_secs(30);
+const LOADING_CALL: Duration = Duration::from_secs(3600);
+
+#[derive(Default)]
+pub struct Replicas {
+    /// Apart, so that a load that takes minutes holds up no registration.
+    memory: Topic,
+    models: Topic,
+}
+
+#[derive(Default)]
+struct Topic {
+    /// One change goes out at a time, so that every worker gets them in one order.
+    turn: Arc<tokio::sync::Mutex<()>>,
+    ledger: Mutex<Ledger>,
+}
+
+impl Topic {
+    /// A worker that may have missed a change gets no traffic until it has caught up again.
+    fn falls_behind(&self, worker: &Posting) {
+        self.ledger.lock().falls_behind(&worker.generation);
+        worker.generation.raise(Alarm::Behind);
+    }
+}
+
+impl Replicas {
+    pub fn cuda_region(&self, name: &str) -> Option<CudaRegion> {
+        self.memory.ledger.lock().cuda_regions.get(name).copied()
+    }
+
+    pub fn devices_with(&self, regions: &BTreeSet<String>) -> Option<DeviceSet> {
+        if regions.is_empty() { None } else { self.memory.ledger.lock().devices_with(regions) }
+    }
+
+    pub fn holders_of_memory(&self, device: Option<usize>) -> Vec<Arc<Posting>> {
+        self.memory.ledger.lock().current(device)
+    }
+
+    pub fn has_a_worker_for(&self, entry: &Entry) -> bool {
+        !self.topic(&entry.change).ledger.lock().current(entry.device).is_empty()
+    }
+
+    pub fn is_current(&self, generation: &Arc<Generation>) -> bool {
+        [&self.models, &self.memory].iter().all(|topic| topic.ledger.lock().is_current(generation))
+    }
+
+    /// Does nothing for a worker that is current. The error says why it must not take traffic yet. Safe to cancel.
+    pub async fn restore(&self, worker: Arc<Posting>) -> Result<(), String> {
+        while !self.is_current(&worker.generation) {
+            replay::catch_up(&self.models.ledger, &worker).await?;
+            replay::catch_up(&self.memory.ledger, &worker).await?;
+            if worker.generation.ended.is_cancelled() {
+                return Err("it is being stopped".to_owned());
+            }
+        }
+        Ok(())
+    }
+
+    async fn turn(&self, change: &Change) -> OwnedMutexGuard<()> {
+        self.topic(change).turn.clone().lock_owned().await
+    }
+
+    /// Gives the first worker's answer, which is also what a client gets if that worker refuses. With
+    /// `may_defer`, a change that finds no worker is only noted. This must run to its end.
+    async fn apply(
+        &self,
+        _turn: OwnedMutexGuard<()>,
+        entry: &Arc<Entry>,
+        thread: usize,
+        may_defer: bool,
+    ) -> Result<Option<Answer>, Failure> {
+        let (topic, what) = (self.topic(&entry.change), entry.change.describe());
+        topic.ledger.lock().journal.admit(entry)?;
+        let (mut accepted, mut asked, mut setbacks) = (Vec::new(), Vec::<Arc<Posting>>::new(), Vec::new());
+        let mut first_answer = None;
+        loop {
+            // Asked anew each time, since a worker that starts meanwhile has caught up without this.
+            let workers = {
+                let mut ledger = topic.ledger.lock();
+                let mut workers = ledger.current(entry.device);
+                workers.retain(|worker| asked.iter().all(|other| !Arc::ptr_eq(&other.generation, &worker.generation)));
+                let stands =
+                    (first_answer.is_some() || may_defer) && (setbacks.is_empty() || entry.change.region().is_none());
+                if workers.is_empty() && stands {
+                    ledger.record(entry);
+                }
+                // One first, and always the same: a load that fails makes a Triton unready, and one that runs out of memory kills it.
+                workers.truncate(if first_answer.is_none() { 1 } else { usize::MAX });
+                workers
+            };
+            if workers.is_empty() {
+                break;
+            }
+            let results = join_all(workers.iter().map(|worker| entry.tell(worker, thread))).await;
+            for (worker, result) in workers.into_iter().zip(results) {
+                match result {
+                    Ok((answer, None)) => {
+                        first_answer.get_or_insert(answer);
+                        accepted.push(worker.clone());
+                    }
+                    Ok((answer, Some(_))) if first_answer.is_none() => return Ok(Some(answer)),
+                    Ok((_, Some(objection))) => setbacks.push(format!("{} refused: {objection}", worker.location)),
+                    Err(NoAnswer { cause, may_have_run }) => {
+                        topic.falls_behind(&worker);
+                        if may_have_run && first_answer.is_none() {
+                            if let Some(undoing) = entry.undoing() {
+                                topic.ledger.lock().owe(&undoing);
+                            }
+                            let message = format!(
+                                "the worker on {} failed while {what}: {cause}; no other was asked",
+                                worker.location
+                            );
+                            return Err(Code::WorkerFailed.because(message));
+                        }
+                        // Any other change is quick, so it is not what broke the worker, which will be told again.
+                        setbacks.extend(
+                            (may_have_run && entry.change.adds_models())
+                                .then(|| format!("{} failed: {cause}", worker.location)),
+                        );
+                    }
+                }
+                asked.push(worker);
+            }
+        }
+        match first_answer {
+            None if !may_defer => {
+                Err(Code::WorkerFailed.because(format!("no worker could be reached for {what}; try again")))
+            }
+            answer if setbacks.is_empty() => Ok(answer),
+            _ => Err(self.partly_failed(entry, thread, &accepted, &setbacks).await),
+        }
+    }
+
+    /// A region that stayed on some workers could not be registered again, so it is taken back.
+    async fn partly_failed(
+        &self,
+        entry: &Entry,
+        thread: usize,
+        accepted: &[Arc<Posting>],
+        setbacks: &[String],
+    ) -> Failure {
+        let mut advice = "it stands where it succeeded, so send it again or take it back";
+        if let Some(undoing) = entry.undoing() {
+            let results = join_all(accepted.iter().map(|worker| undoing.tell(worker, thread))).await;
+            accepted
+                .iter()
+                .zip(results)
+                .filter(|(_, result)| result.is_err())
+                .for_each(|(worker, _)| self.memory.falls_behind(worker));
+            self.memory.ledger.lock().owe(&undoing);
+            advice = "it has been taken back everywhere";
+        }
+        let accepted: Vec<_> = accepted.iter().map(|worker| worker.location.as_str()).collect();
+        let message = format!(
+            "{} succeeded on {}, but {}; {advice}",
+            entry.change.describe(),
+            accepted.join(" and "),
+            setbacks.join("; ")
+        );
+        tracing::warn!("{message}");
+        Code::WorkerFailed.because(message)
+    }
+
+    fn topic(&self, change: &Change) -> &Topic {
+        if change.is_about_memory() { &self.memory } else { &self.models }
+    }
+}
+
+impl Entry {
+    /// Gives the worker's answer, and its objection if it had one.
+    async fn tell(&self, worker: &Posting, thread: usize) -> Result<(Answer, Option<String>), NoAnswer> {
+        let own_number = worker.slots.iter().position(|slot| Some(*slot) == self.device);
+        let call = match (&self.change, own_number) {
+            (Change::RegisterCuda(..), Some(number)) => &self.call.with_message(&kserve::memory::with_device_id(
+                self.call.is_grpc,
+                self.call.message(),
+                number as i64,
+            )),
+            _ => &self.call,
+        };
+        let patience =
+            if self.change.is_about_memory() || self.change == Change::Setting { QUICK_CALL } else { LOADING_CALL };
+        let answer = call.send(worker, thread, patience).await?;
+        let in_message = || (self.change == Change::Configure).then(|| tfserving::reload_error(answer.payload()))?;
+        let objection = answer.objection().or_else(in_message);
+        Ok((answer, objection))
+    }
+}

@@ -1,0 +1,127 @@
+//! What holds for an upstream, and what each of its workers has yet to be told of that.
+
+use std::collections::{BTreeSet, HashMap};
+use std::sync::{Arc, Weak};
+
+use super::journal::{Entry, Journal};
+use crate::device::DeviceSet;
+use crate::fleet::dispatch::{Generation, Posting};
+use crate::protocol::change::{Change, Memory};
+
+#[derive(Clone, Copy)]
+pub struct CudaRegion {
+    pub slot: usize,
+    /// As its client numbers the GPUs.
+    pub device_id: i64,
+}
+
+struct Member {
+    worker: Arc<Posting>,
+    /// `None` for one that is current: it is sent each change as that happens, ready or not.
+    backlog: Option<Journal>,
+    /// Regions that it refused to open again, as it must once their client has unlinked them.
+    lacks: Vec<Weak<Entry>>,
+}
+
+#[derive(Default)]
+pub(super) struct Ledger {
+    pub journal: Journal,
+    pub cuda_regions: HashMap<String, CudaRegion>,
+    members: Vec<Member>,
+}
+
+impl Ledger {
+    pub fn current(&self, device: Option<usize>) -> Vec<Arc<Posting>> {
+        let current = self.members.iter().filter(|member| member.backlog.is_none()).map(|member| &member.worker);
+        let is_concerned = |worker: &&Arc<Posting>| device.is_none_or(|slot| worker.slots.contains(&slot));
+        current.filter(|worker| !worker.generation.ended.is_cancelled()).filter(is_concerned).cloned().collect()
+    }
+
+    pub fn is_current(&mut self, generation: &Arc<Generation>) -> bool {
+        self.member(generation).is_some_and(|member| member.backlog.is_none())
+    }
+
+    pub fn record(&mut self, entry: &Arc<Entry>) {
+        self.journal.add(entry);
+        match (&entry.change, entry.device) {
+            (Change::RegisterCuda(name, device_id), Some(slot)) => {
+                self.cuda_regions.insert(name.clone(), CudaRegion { slot, device_id: *device_id });
+            }
+            (Change::Unregister(memory, name), _) => {
+                // Only a worker that has the region needs to hear of this.
+                self.journal.remove(entry);
+                match name.as_ref() {
+                    _ if *memory == Memory::System => {}
+                    Some(name) => self.cuda_regions.retain(|other, _| other != name),
+                    None => self.cuda_regions.clear(),
+                }
+            }
+            _ => {}
+        }
+        self.owe(entry);
+    }
+
+    /// Adds to the backlog of every worker that has one.
+    pub fn owe(&mut self, entry: &Arc<Entry>) {
+        let concerned = self.members.iter_mut().filter(|member| entry.is_for(&member.worker.slots));
+        concerned.filter_map(|member| member.backlog.as_mut()).for_each(|backlog| backlog.add(entry));
+    }
+
+    /// For a change that no worker has, or will take.
+    pub fn forget(&mut self, entry: &Arc<Entry>) {
+        if let Change::RegisterCuda(name, _) = &entry.change
+            && self.journal.0.iter().any(|other| Arc::ptr_eq(other, entry))
+        {
+            self.cuda_regions.remove(name);
+        }
+        self.journal.remove(entry);
+        self.members.iter_mut().filter_map(|member| member.backlog.as_mut()).for_each(|backlog| backlog.remove(entry));
+    }
+
+    pub fn falls_behind(&mut self, generation: &Arc<Generation>) {
+        if let Some(member) = self.member(generation) {
+            member.backlog.get_or_insert_default();
+        }
+    }
+
+    /// What a worker has yet to be told. If that is nothing, it is current from now on.
+    pub fn backlog_of(&mut self, worker: &Arc<Posting>) -> Vec<Arc<Entry>> {
+        self.members.retain(|member| !member.worker.generation.ended.is_cancelled());
+        if self.member(&worker.generation).is_none() {
+            let backlog = self.journal.0.iter().filter(|entry| entry.is_for(&worker.slots)).cloned().collect();
+            self.members.push(Member { worker: worker.clone(), backlog: Some(Journal(backlog)), lacks: Vec::new() });
+        }
+        let Some(member) = self.member(&worker.generation) else { return Vec::new() };
+        member.worker = worker.clone();
+        member.backlog.take_if(|backlog| backlog.0.is_empty());
+        member.backlog.clone().unwrap_or_default().0
+    }
+
+    pub fn note_lack(&mut self, generation: &Arc<Generation>, entry: &Arc<Entry>) {
+        if let Some(member) = self.member(generation) {
+            member.lacks.push(Arc::downgrade(entry));
+        }
+    }
+
+    /// `None` unless some workers lack one of these regions, and others have them all.
+    pub fn devices_with(&self, regions: &BTreeSet<String>) -> Option<DeviceSet> {
+        let is_needed = |entry: Arc<Entry>| entry.change.region().is_some_and(|(_, name)| regions.contains(name));
+        let has_all = |member: &&Member| !member.lacks.iter().filter_map(Weak::upgrade).any(is_needed);
+        if self.members.iter().all(|member| has_all(&member)) {
+            return None;
+        }
+        let devices: DeviceSet =
+            self.members.iter().filter(has_all).flat_map(|member| member.worker.slots.clone()).collect();
+        Some(devices).filter(|devices| !devices.is_empty())
+    }
+
+    pub fn tick_off(&mut self, generation: &Arc<Generation>, entry: &Arc<Entry>) {
+        if let Some(Member { backlog: Some(backlog), .. }) = self.member(generation) {
+            backlog.remove(entry);
+        }
+    }
+
+    fn member(&mut self, generation: &Arc<Generation>) -> Option<&mut Member> {
+        self.members.iter_mut().find(|member| Arc::ptr_eq(&member.worker.generation, generation))
+    }
+}

@@ -1,0 +1,5 @@
+//! This machine: its GPUs through NVML and CUDA, its processes, and gpulb's own threads.
+
+pub mod gpu;
+pub mod processes;
+pub mod runtime;

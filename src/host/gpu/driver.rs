@@ -1,0 +1,100 @@
+//! The inside of a helper process. Only the code below this module calls NVML or CUDA.
+
+mod cuda;
+mod nvml;
+mod sampler;
+mod xids;
+
+use std::io::{self, BufRead};
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use rustix::process::{Signal, getpid, kill_process};
+use serde::Serialize;
+
+use self::nvml::OpenCard;
+use super::helper::HELPER_NAME;
+use super::messages::{Event, Examination, Fault, Job, Listing, Sample, Target};
+use crate::host::processes::link;
+
+/// A helper's whole life. Its standard input is the link to gpulb.
+pub fn serve() -> io::Result<()> {
+    // With a name of its own it outlives `pkill gpulb`, and gives readings until the drain ends.
+    rustix::thread::set_name(HELPER_NAME)?;
+    let job: Job = serde_json::from_str(&io::stdin().lock().lines().next().transpose()?.unwrap_or_default())?;
+    let reporter = Reporter(Mutex::new(io::stdin().as_fd().try_clone_to_owned()?.into()));
+    let current_poll = Arc::new(Mutex::new(None));
+    let new_poll = current_poll.clone();
+    std::thread::Builder::new().spawn(move || {
+        io::stdin().lines().map_while(Result::ok).for_each(|line| *new_poll.lock() = serde_json::from_str(&line).ok());
+        end();
+    })?;
+    match job {
+        Job::List => list(&reporter),
+        Job::Identify { card } => reporter.send(&nvml::identify(&card).map_or_else(Event::Failed, Event::Identified)),
+        Job::Monitor { card, poll } => match OpenCard::open(&card) {
+            Ok(card) => {
+                sampler::monitor(&card, &|| current_poll.lock().unwrap_or(poll), &|event| reporter.send(&event), end)
+            }
+            Err(fault) => reporter.send(&Event::Failed(fault)),
+        },
+        Job::Examine { card } => reporter.send(&examine(&card)),
+        Job::AskCuda { workdir } => {
+            // Here and not at the spawn, where a mount that hangs would stop gpulb. The worker's start reports a failure.
+            let _ = std::env::set_current_dir(workdir);
+            reporter.send(&cuda::visible_devices());
+        }
+    }
+    end();
+    Ok(())
+}
+
+/// Not `exit`, which runs the libraries' own cleanup, and would wait for a call that hangs.
+fn end() {
+    let _ = kill_process(getpid(), Signal::KILL);
+}
+
+struct Reporter(Mutex<UnixStream>);
+
+impl Reporter {
+    fn send(&self, message: &impl Serialize) {
+        if link::send(&self.0.lock(), message).is_err() {
+            end();
+        }
+    }
+}
+
+/// Each card has a thread, so that a card that hangs does not hide the cards after it.
+fn list(reporter: &Reporter) {
+    let (driver, cards) = match nvml::Driver::load() {
+        Ok(Some(loaded)) => loaded,
+        Ok(None) => return reporter.send(&Listing::NoLibrary),
+        Err(cause) => return reporter.send(&Listing::Broken(cause)),
+    };
+    reporter.send(&Listing::Driver { versions: driver.versions(), cards });
+    std::thread::scope(|threads| {
+        for index in 0..cards {
+            threads.spawn(move || {
+                reporter.send(&Listing::Card(index, driver.describe(index).map_err(nvml::lookup_fault)))
+            });
+        }
+    });
+}
+
+fn examine(target: &Target) -> Result<Examination, Fault> {
+    let (card, mut sample) = (OpenCard::open(target)?, Sample::default());
+    card.read_utilization(&mut sample)?;
+    card.read_the_rest(&mut sample)?;
+    Ok(Examination {
+        devices: sample.devices,
+        recovery: sample.recovery,
+        has_unknown_error: sample.has_unknown_error,
+        opened_all: card.opened_all,
+        xids: xids::Xids::register(&card).map(|xids| xids.is_some()).map_err(|error| error.to_string()),
+        compute_mode: card.compute_mode(),
+        is_persistent: card.card.is_in_persistent_mode().ok(),
+        processes: card.processes(),
+    })
+}

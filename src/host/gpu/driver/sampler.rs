@@ -1,0 +1,91 @@
+//! The two loops of a monitor: readings, and Xid errors.
+
+use std::thread::sleep;
+use std::time::Duration;
+
+use super::nvml::OpenCard;
+use super::xids::Xids;
+use crate::host::gpu::messages::{Event, Fault, Sample, monotonic_time};
+
+/// Memory, temperature and power only go on display, so they need not follow `nvml.poll`. Since
+/// asking for them also finds a lost GPU, a long poll does not delay that.
+const SLOW_READINGS_EVERY: Duration = Duration::from_secs(1);
+const XIDS_EVERY: Duration = Duration::from_millis(500);
+
+type Report<'a> = &'a (dyn Fn(Event) + Sync);
+
+/// Calls `end`, which ends the process, once the card has failed.
+pub(super) fn monitor(card: &OpenCard, poll: &dyn Fn() -> Duration, report: Report, end: fn()) {
+    if card.opened_all {
+        report(Event::OpenedAll);
+    }
+    std::thread::scope(|threads| {
+        // Apart from the readings, since the faults that matter most are those that make a reading hang.
+        threads.spawn(|| watch_xids(card, report));
+        report(Event::Failed(sample_until_fault(card, poll, report)));
+        // The Xid that explains the fault may not have been read yet.
+        sleep(XIDS_EVERY.mul_f32(1.2));
+        end();
+    });
+}
+
+/// The next multiple of `period`. All monitors then wake at the same time, and a core leaves its idle state only once.
+fn next_tick(now: Duration, period: Duration) -> Duration {
+    now + period - Duration::from_nanos_u128(now.as_nanos() % period.as_nanos())
+}
+
+fn sleep_until(time: Duration) {
+    sleep(time.saturating_sub(monotonic_time()));
+}
+
+fn sample_until_fault(card: &OpenCard, poll: &dyn Fn() -> Duration, report: Report) -> Fault {
+    let (mut sample, mut next_poll, mut next_slow) = (Sample::default(), Duration::ZERO, Duration::ZERO);
+    loop {
+        sample.asked = monotonic_time();
+        let poll = poll();
+        // An edit may have shortened it.
+        next_poll = next_poll.min(next_tick(sample.asked, poll));
+        sample.is_poll = sample.asked >= next_poll;
+        let mut read = || {
+            let is_slow_turn = sample.asked >= next_slow;
+            sample.has_unknown_error &= !is_slow_turn;
+            if sample.is_poll {
+                next_poll = next_tick(sample.asked, poll);
+                card.read_utilization(&mut sample)?;
+            }
+            if is_slow_turn {
+                next_slow = next_tick(sample.asked, SLOW_READINGS_EVERY);
+                card.read_the_rest(&mut sample)?;
+            }
+            Ok(())
+        };
+        if let Err(fault) = read() {
+            return fault;
+        }
+        report(Event::Sample(sample.clone()));
+        sleep_until(next_poll.min(next_slow));
+    }
+}
+
+fn watch_xids(card: &OpenCard, report: Report) {
+    let pause = || sleep_until(next_tick(monotonic_time(), XIDS_EVERY));
+    let mut has_failed = false;
+    loop {
+        let error = match Xids::register(card) {
+            Ok(None) => return,
+            Ok(Some(xids)) => loop {
+                match xids.next() {
+                    Ok(Some(event)) => report(event),
+                    Ok(None) => pause(),
+                    Err(error) => break error,
+                }
+                has_failed = false;
+            },
+            Err(error) => error,
+        };
+        if !std::mem::replace(&mut has_failed, true) {
+            report(Event::XidsFailed(error.to_string()));
+        }
+        pause();
+    }
+}

@@ -1,0 +1,70 @@
+//! gpulb's end of a helper: a child process, this binary again, that calls NVML or CUDA.
+//!
+//! gpulb never loads those libraries itself. A call into them can hang or crash, and a process that
+//! has opened a card blocks the card's reset. The end of a helper undoes all three.
+
+use std::ffi::CStr;
+use std::io;
+use std::marker::PhantomData;
+use std::net::Shutdown;
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::process::Stdio;
+
+use serde::Serialize;
+use serde::de::{DeserializeOwned, IgnoredAny};
+
+use super::messages::Job;
+use crate::host::processes::{OwnChild, link};
+
+pub const SUBCOMMAND: &str = "ask-driver";
+/// Of the process, as `ps` shows it.
+pub const HELPER_NAME: &CStr = c"gpu-helper";
+pub(super) const LIBRARY_PATH: &str = "LD_LIBRARY_PATH";
+
+/// Variables to add to gpulb's own. Of two with one name, the later wins.
+pub type Variables = Vec<(String, String)>;
+
+/// Answers with messages of type `M`. The process ends when this is dropped, or when gpulb dies.
+pub(super) struct Helper<M> {
+    link: UnixStream,
+    messages: link::Receiver,
+    _child: OwnChild,
+    _message: PhantomData<fn() -> M>,
+}
+
+impl<M: DeserializeOwned> Helper<M> {
+    pub fn start(job: &Job, env: &Variables) -> io::Result<Self> {
+        Self::start_with(job, |command| command.envs(env.iter().cloned()))
+    }
+
+    pub fn start_with(
+        job: &Job,
+        configure: impl FnOnce(&mut std::process::Command) -> &mut std::process::Command,
+    ) -> io::Result<Self> {
+        let (ours, theirs) = UnixStream::pair()?;
+        link::send(&ours, job)?;
+        // A helper that is stuck in the driver must not keep the pipe of `gpulb doctor | less` open.
+        let child = OwnChild::spawn(SUBCOMMAND, |command| {
+            configure(command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).stderr(Stdio::null()))
+        })?;
+        Ok(Self { messages: link::Receiver::new(&ours)?, link: ours, _child: child, _message: PhantomData })
+    }
+
+    /// A failure shows in [`Self::next`], since it means that the process has ended.
+    pub fn send(&self, message: &impl Serialize) {
+        let _ = link::send(&self.link, message);
+    }
+
+    /// `None` once the process has ended. Safe to cancel.
+    pub async fn next(&mut self) -> Option<M> {
+        self.messages.next().await
+    }
+
+    /// Resolves when the process has ended, which it cannot do while it is stuck in the kernel.
+    pub async fn stop(&mut self) {
+        // This fails only if the helper has ended already.
+        let _ = self.link.shutdown(Shutdown::Write);
+        while self.messages.next::<IgnoredAny>().await.is_some() {}
+    }
+}

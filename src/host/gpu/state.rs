@@ -1,0 +1,189 @@
+//! The GPUs' live readings and conditions, which monitors write and everything else reads.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use arc_swap::ArcSwap;
+use parking_lot::Mutex;
+use tokio::sync::watch;
+
+use super::discovery::{Host, Libraries};
+use super::messages::{OPENED_ALL, Readings};
+use crate::config;
+use crate::device::{Condition, Device, DeviceSet, Inventory, Monitoring};
+use crate::schedule::ForeignLoad;
+
+/// How much later than its poll a reading may be before it is stale.
+const STALE_MARGIN: Duration = Duration::from_secs(2);
+
+/// The inventory with its live readings. Asking for one never calls NVML.
+pub struct Gpus {
+    pub inventory: Inventory,
+    pub libraries: Libraries,
+    pub settings: ArcSwap<config::Nvml>,
+    /// By inventory slot.
+    pub conditions: watch::Sender<Vec<Condition>>,
+    /// Whether some monitor has opened its card alone, which shows that this driver can.
+    pub(super) opens_cards_alone: AtomicBool,
+    /// Whether some monitor had to open every card.
+    pub(super) has_opened_all: AtomicBool,
+    live: Vec<Live>,
+}
+
+struct Live {
+    sample: ArcSwap<(Instant, Readings)>,
+    load: Mutex<ForeignLoad>,
+    /// What the monitor has found wrong.
+    reason: Mutex<Option<String>>,
+}
+
+/// While a worker has this, gpulb goes on reading the worker's GPUs, even if they are drained.
+pub struct InUse(Arc<Gpus>, DeviceSet);
+
+impl Drop for InUse {
+    fn drop(&mut self) {
+        self.0.change(&self.1, |condition| condition.workers -= 1);
+    }
+}
+
+impl Gpus {
+    pub(super) fn new(host: Host, settings: config::Nvml) -> Self {
+        let (now, devices) = (Instant::now(), host.inventory.devices());
+        let live = |device: &Device| Live {
+            sample: ArcSwap::from_pointee((now, Readings::default())),
+            load: Mutex::new(ForeignLoad::new(now)),
+            reason: Mutex::new(host.faults.get(&device.id.card).map(ToString::to_string)),
+        };
+        let condition = |device: &Device| Condition {
+            is_lost: !device.is_identified(),
+            monitor: if device.simulated { Monitoring::Open } else { Monitoring::Opening },
+            ..Condition::default()
+        };
+        Self {
+            live: devices.iter().map(live).collect(),
+            conditions: watch::Sender::new(devices.iter().map(condition).collect()),
+            opens_cards_alone: AtomicBool::new(false),
+            has_opened_all: AtomicBool::new(false),
+            inventory: host.inventory,
+            libraries: host.libraries,
+            settings: ArcSwap::from_pointee(settings),
+        }
+    }
+
+    pub fn readings(&self, slot: usize, now: Instant) -> Readings {
+        let (taken, readings) = **self.live[slot].sample.load();
+        if self.is_stale(taken, now) { Readings::default() } else { readings }
+    }
+
+    fn is_stale(&self, taken: Instant, now: Instant) -> bool {
+        now.saturating_duration_since(taken) > self.settings.load().poll + STALE_MARGIN
+    }
+
+    /// `is_poll` says that the utilization is new.
+    pub(super) fn record(&self, slot: usize, taken: Instant, mut readings: Readings, is_poll: bool) {
+        let (live, now) = (&self.live[slot], Instant::now());
+        readings.foreign_utilization = readings.utilization.and_then(|percent| {
+            // Samples wait in the link while gpulb is suspended, and must not all count as new.
+            if is_poll && !self.is_stale(taken, now) {
+                Some((live.load.lock().observe(now, percent) * 100.0).round() as u32)
+            } else {
+                live.sample.load().1.foreign_utilization
+            }
+        });
+        live.sample.store(Arc::new((taken, readings)));
+    }
+
+    /// In percent. It needs no NVML, so a simulated GPU has it too.
+    pub fn own_utilization(&self, slot: usize, now: Instant) -> u32 {
+        (self.live[slot].load.lock().own_share(now) * 100.0).round() as u32
+    }
+
+    pub fn condition(&self, slot: usize) -> Condition {
+        self.conditions.borrow()[slot]
+    }
+
+    /// What is wrong with the GPU, if anything.
+    pub fn reason(&self, slot: usize) -> Option<String> {
+        let xid = self.condition(slot).fatal_xid.map(|xid| format!("it reported Xid {xid}"));
+        let reasons: Vec<_> = xid.into_iter().chain(self.live[slot].reason.lock().clone()).collect();
+        Some(reasons.join("; ")).filter(|text| !text.is_empty())
+    }
+
+    /// Returns whether that is a change.
+    pub(super) fn set_reason(&self, slots: &[usize], reason: Option<&str>) -> bool {
+        let set = |slot: &&usize| {
+            let before = std::mem::replace(&mut *self.live[**slot].reason.lock(), reason.map(str::to_owned));
+            before.as_deref() != reason
+        };
+        slots.iter().filter(set).count() > 0
+    }
+
+    pub fn change(&self, devices: &DeviceSet, change: impl Fn(&mut Condition)) {
+        self.conditions
+            .send_modify(|conditions| self.among(devices).for_each(|device| change(&mut conditions[device.slot])));
+    }
+
+    /// Ends a drain or a fault. If the driver still asks for a reset, the card's next sample faults it again.
+    pub fn undrain(&self, devices: &DeviceSet) {
+        self.change(devices, |condition| {
+            if condition.monitor.has_stopped() || condition.needs_reset {
+                condition.monitor = Monitoring::Opening;
+            }
+            (condition.is_drained, condition.fatal_xid, condition.needs_reset) = (false, None, false);
+        });
+    }
+
+    pub fn begin_use(self: &Arc<Self>, devices: DeviceSet) -> InUse {
+        self.change(&devices, |condition| condition.workers += 1);
+        InUse(self.clone(), devices)
+    }
+
+    /// Whether gpulb is about to let go of this device's card.
+    pub fn is_being_released(&self, device: &Device) -> bool {
+        let all = self.conditions.borrow();
+        !device.simulated && !all[device.slot].monitor.has_stopped() && self.is_out_of_use(&all, device.id.card)
+    }
+
+    /// Why gpulb may still hold the cards of these devices, though it has let go of them.
+    pub fn obstacle_to_reset(&self, devices: &DeviceSet) -> Option<&'static str> {
+        let monitor = |device: &Device| self.condition(device.slot).monitor;
+        if self.among(devices).any(|device| monitor(device) == Monitoring::Stuck) {
+            return Some("gpulb's monitor is stuck in the driver, and may block a reset");
+        }
+        let has_a_monitor = self.inventory.usable().any(|device| !monitor(device).has_stopped());
+        (has_a_monitor && self.has_opened_all.load(Ordering::Relaxed)).then_some(OPENED_ALL)
+    }
+
+    pub(super) fn is_out_of_use(&self, all: &[Condition], card: u32) -> bool {
+        self.inventory.usable().filter(|device| device.id.card == card).all(|device| all[device.slot].is_out_of_use())
+    }
+
+    /// Resolves once the monitors of these devices have reported, and have found no fault.
+    pub async fn until_sound(&self, slots: &[usize]) {
+        let is_sound = |condition: Condition| condition.monitor == Monitoring::Open && condition.outage().is_none();
+        let _ = self.conditions.subscribe().wait_for(|all| slots.iter().all(|slot| is_sound(all[*slot]))).await;
+    }
+
+    /// Resolves once one of these devices is lost, faulted or drained.
+    pub async fn until_one_is_out(&self, slots: &[usize]) {
+        let _ =
+            self.conditions.subscribe().wait_for(|all| slots.iter().any(|slot| all[*slot].outage().is_some())).await;
+    }
+
+    pub fn among(&self, devices: &DeviceSet) -> impl Iterator<Item = &Device> {
+        self.inventory.devices().iter().filter(|device| devices.contains(device.slot))
+    }
+
+    pub(super) fn slots_of_card(&self, card: u32) -> DeviceSet {
+        self.inventory.of_card(card).map(|device| device.slot).collect()
+    }
+
+    pub fn request_began(&self, slot: usize, now: Instant) {
+        self.live[slot].load.lock().request_began(now);
+    }
+
+    pub fn request_ended(&self, slot: usize, now: Instant) {
+        self.live[slot].load.lock().request_ended(now);
+    }
+}

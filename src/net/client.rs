@@ -1,0 +1,129 @@
+//! Connections to one generation of one worker.
+
+mod dial;
+mod http1;
+mod http2;
+mod intake;
+mod request;
+mod response;
+mod waits;
+
+use std::sync::OnceLock;
+use std::time::{Duration, Instant};
+
+use futures_util::future::Either;
+use http::Response;
+use http::uri::Authority;
+
+pub use dial::{Obstacle, connect};
+pub use intake::too_large;
+pub use request::RequestBody;
+pub use response::ResponseBody;
+pub use waits::{ClientWait, ClientWaits};
+
+use self::dial::Dialer;
+use crate::config::{Address, Protocol};
+use crate::protocol::failure::Failure;
+
+/// Below the 2 s after which gunicorn closes, and uvicorn's 5 s, so that a request does not race that close.
+const IDLE_LIMIT: Duration = Duration::from_millis(1500);
+
+/// How a request travels to a worker.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Channel {
+    Http(Protocol),
+    Grpc,
+}
+
+/// Lent to each try, so that nothing is copied or given back.
+pub struct Outgoing<'a> {
+    /// Of its URI only the path and the query count.
+    pub head: &'a mut http::request::Parts,
+    pub body: &'a mut RequestBody,
+    /// What the worker is told that it is called, if not its own address.
+    pub host: Option<&'a Authority>,
+}
+
+pub enum SendError {
+    /// The request is as it was, and may go to any worker.
+    Unsent(Obstacle),
+    /// The worker may have seen the request. [`RequestBody::rewind`] says whether it can be sent again.
+    Failed(String),
+    /// The client's own body broke, or went over a limit.
+    Upload(Failure),
+}
+
+/// A restarted worker gets a new endpoint, so no connection outlives the process that it led to.
+pub struct Endpoint {
+    http: Address,
+    grpc: Address,
+    /// One set per traffic thread: a connection's events arrive where it was dialled, and its requests should too.
+    pools: Box<[Pools]>,
+    dialer: Dialer,
+    why_severed: OnceLock<&'static str>,
+}
+
+#[derive(Default)]
+struct Pools {
+    http1: http1::Pool,
+    http2: http2::Pool,
+    grpc: http2::Pool,
+}
+
+impl Endpoint {
+    pub fn new(http: Address, grpc: Address, threads: usize) -> Self {
+        Self {
+            http,
+            grpc,
+            pools: (0..threads).map(|_| Pools::default()).collect(),
+            dialer: Dialer::default(),
+            why_severed: OnceLock::new(),
+        }
+    }
+
+    /// A success uses up the head's headers and the body. After `Unsent` or `Failed` the head is as it was.
+    pub fn send<'a>(
+        &'a self,
+        thread: usize,
+        channel: Channel,
+        request: Outgoing<'a>,
+    ) -> impl Future<Output = Result<Response<ResponseBody>, SendError>> {
+        let pools = &self.pools[thread];
+        match channel {
+            Channel::Http(Protocol::Http1) => Either::Left(pools.http1.send(self, request)),
+            Channel::Http(Protocol::Http2) => Either::Right(pools.http2.send(&self.dialer, &self.http, request)),
+            Channel::Grpc => Either::Right(pools.grpc.send(&self.dialer, &self.grpc, request)),
+        }
+    }
+
+    pub fn close_expired_connections(&self, now: Instant) {
+        self.retain(|idle_since| now.saturating_duration_since(idle_since) < IDLE_LIMIT);
+    }
+
+    /// Triton waits for idle connections before it exits.
+    pub fn close_idle_connections(&self) {
+        self.retain(|_| false);
+    }
+
+    /// Breaks every connection, so that no stream outlasts its worker's time or is ended by it as if complete.
+    pub fn sever(&self, cause: &'static str) {
+        self.why_severed.get_or_init(|| cause);
+        self.dialer.sever();
+    }
+
+    pub fn why_severed(&self) -> Option<&'static str> {
+        self.why_severed.get().copied()
+    }
+
+    pub async fn severed(&self) {
+        self.dialer.severed.cancelled().await;
+    }
+
+    fn retain(&self, keep: impl Fn(Instant) -> bool + Copy) {
+        for pools in &self.pools {
+            pools.http1.retain(keep);
+            pools.http2.retain(keep);
+            pools.grpc.retain(keep);
+        }
+    }
+}

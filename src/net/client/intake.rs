@@ -1,0 +1,109 @@
+//! A client's body as it comes in, held to `limits`.
+
+use std::io::{self, ErrorKind};
+use std::pin::Pin;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use bytes::Bytes;
+use bytesize::ByteSize;
+use http_body::{Body, Frame};
+use http_body_util::BodyExt;
+use humantime::format_duration;
+
+use crate::config::Limits;
+use crate::net::server::Incoming;
+use crate::net::stall::Stall;
+use crate::protocol::failure::{BoxError, Code, Failure, describe};
+use crate::protocol::grpc::Framing;
+
+/// How much of an upload that nobody wants any more is still read.
+const MOST_DISCARDED_BYTES: usize = 64 << 20;
+const LONGEST_DISCARDING: Duration = Duration::from_secs(10);
+
+pub(super) struct Intake {
+    /// `None` only while being dropped.
+    body: Option<Incoming>,
+    limit: u64,
+    meter: Meter,
+    /// Only for a body of known length. A stream may rightly be quiet for hours.
+    stall: Option<Stall>,
+}
+
+enum Meter {
+    Total(u64),
+    PerMessage(Framing),
+}
+
+pub fn too_large(what: &str, limit: u64) -> Failure {
+    Code::TooLarge.because(format!("{what} is over {} (limits.body); send less, or raise the limit", ByteSize(limit)))
+}
+
+fn broke(error: BoxError) -> Failure {
+    let is_malformed = |cause: &io::Error| matches!(cause.kind(), ErrorKind::InvalidData | ErrorKind::InvalidInput);
+    let is_malformed = error.source().and_then(|cause| cause.downcast_ref()).is_some_and(is_malformed);
+    let code = if is_malformed { Code::BadRequest } else { Code::ClientLeft };
+    code.because(format!("the request's body broke: {}", describe(&*error)))
+}
+
+impl Intake {
+    pub fn new(body: Incoming, limits: &Limits, is_grpc: bool) -> Self {
+        let meter = if is_grpc { Meter::PerMessage(Framing::default()) } else { Meter::Total(0) };
+        let stall = body.size_hint().exact().map(|_| Stall::new(limits.stall_timeout));
+        Self { body: Some(body), limit: limits.body, meter, stall }
+    }
+
+    pub fn is_end_stream(&self) -> bool {
+        self.body.as_ref().is_none_or(Body::is_end_stream)
+    }
+
+    pub fn length_left(&self) -> Option<u64> {
+        self.body.as_ref()?.size_hint().exact()
+    }
+
+    pub fn poll_frame(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<Frame<Bytes>>, Failure>> {
+        let Some(body) = &mut self.body else { return Poll::Ready(Ok(None)) };
+        let Poll::Ready(polled) = Pin::new(body).poll_frame(cx) else {
+            let Some(stall) = &mut self.stall else { return Poll::Pending };
+            if !stall.has_lasted_too_long(cx) {
+                return Poll::Pending;
+            }
+            let limit = format_duration(stall.limit);
+            let message = format!("the request's body paused for {limit} (limits.stall_timeout); send it in one go");
+            return Poll::Ready(Err(Code::BadRequest.because(message)));
+        };
+        self.stall.iter_mut().for_each(Stall::note_progress);
+        let frame = polled.transpose().map_err(broke)?;
+        if let Some(chunk) = frame.as_ref().and_then(Frame::data_ref) {
+            let (size, what) = match &mut self.meter {
+                Meter::Total(total) => {
+                    *total += chunk.len() as u64;
+                    (*total, "the request's body")
+                }
+                Meter::PerMessage(framing) => (framing.longest_in(chunk).into(), "a message"),
+            };
+            if size > self.limit {
+                return Poll::Ready(Err(too_large(what, self.limit)));
+            }
+        }
+        Poll::Ready(Ok(frame))
+    }
+}
+
+impl Drop for Intake {
+    /// Dropping an HTTP/2 upload resets its stream, and some clients, httpx among them, then wait for ever
+    /// to send the rest and never read their answer. gRPC's clients know better.
+    /// Dropping an HTTP/1 upload closes its connection.
+    fn drop(&mut self) {
+        let (Some(mut body), Meter::Total(_)) = (self.body.take(), &self.meter) else { return };
+        let Some(Ok(runtime)) = body.should_be_read_on().then(tokio::runtime::Handle::try_current) else { return };
+        runtime.spawn(tokio::time::timeout(LONGEST_DISCARDING, async move {
+            let mut discarded = 0;
+            while discarded < MOST_DISCARDED_BYTES
+                && let Some(Ok(frame)) = body.frame().await
+            {
+                discarded += frame.data_ref().map_or(0, Bytes::len);
+            }
+        }));
+    }
+}

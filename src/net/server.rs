@@ -1,0 +1,201 @@
+//! Accepts connections and hands each to one of the traffic threads.
+
+mod activity;
+mod connection;
+mod door;
+mod held_body;
+mod http1;
+mod http2;
+mod incoming;
+mod preface;
+mod socket;
+pub mod tls;
+mod watchdog;
+
+use std::io;
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Context;
+
+use socket2::{Domain, Socket, TcpKeepalive, Type};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::runtime::Handle;
+
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+pub use connection::{Service, serve};
+pub use door::Door;
+pub use incoming::Incoming;
+
+use crate::host::runtime;
+
+const BACKLOG: i32 = 4096;
+/// How long a connection beyond `limits.connections` is kept, to be told so.
+const SURPLUS_LIFE: Duration = Duration::from_secs(1);
+/// Running out of descriptors fails again at once, so accepting pauses.
+const PAUSE_AFTER_ERROR: Duration = Duration::from_millis(100);
+/// Finds clients whose machine vanished while their stream was quiet.
+const TCP_KEEPALIVE: Duration = Duration::from_secs(60);
+
+/// Ends connections politely, and knows when the last is gone.
+#[derive(Clone, Default)]
+pub struct Drain {
+    pub closing: CancellationToken,
+    /// Tells requests that still wait for a worker that none will come.
+    pub out_of_time: CancellationToken,
+    open: TaskTracker,
+}
+
+impl Drain {
+    /// Stops accepting, and resolves once every running request is done.
+    pub async fn run(&self) {
+        self.closing.cancel();
+        self.open.close();
+        self.open.wait().await;
+    }
+
+    pub fn give_up(&self) {
+        self.closing.cancel();
+        self.out_of_time.cancel();
+    }
+}
+
+pub fn bind(address: SocketAddr, others: &[SocketAddr]) -> io::Result<std::net::TcpListener> {
+    let socket = reserve(address, others)?;
+    socket.listen(BACKLOG)?;
+    Ok(socket.into())
+}
+
+/// Binds, but does not listen. `[::]` also takes IPv4, unless one of `others` needs that for itself.
+pub fn reserve(address: SocketAddr, others: &[SocketAddr]) -> io::Result<Socket> {
+    let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+    if address.is_ipv6() {
+        socket.set_only_v6(others.iter().any(|other| other.is_ipv4() && other.port() == address.port()))?;
+    }
+    socket.set_reuse_address(true)?;
+    // Accepted sockets inherit these.
+    socket.set_tcp_nodelay(true)?;
+    socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(TCP_KEEPALIVE))?;
+    socket.set_nonblocking(true)?;
+    socket.bind(&address.into())?;
+    Ok(socket)
+}
+
+/// Where a client on this host finds a listener.
+pub fn reachable(mut address: SocketAddr) -> SocketAddr {
+    if address.ip().is_unspecified() {
+        address.set_ip(if address.is_ipv4() { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() });
+    }
+    address
+}
+
+/// What a service is told of its connection.
+#[derive(Clone, Copy)]
+pub struct Peer {
+    pub thread: usize,
+    pub address: SocketAddr,
+    pub is_encrypted: bool,
+    /// It is beyond `limits.connections`, and was taken only to be refused in words.
+    pub is_surplus: bool,
+}
+
+/// The threads that carry traffic.
+pub struct Threads {
+    runtimes: Vec<Handle>,
+    /// Each open connection holds a clone.
+    connections: Arc<()>,
+}
+
+impl Threads {
+    /// The threads run until the process ends.
+    pub fn start(count: usize) -> anyhow::Result<Arc<Self>> {
+        let start = |number| runtime::on_its_own_thread(format!("traffic-{number}"));
+        let runtimes = (0..count).map(start).collect::<io::Result<_>>().context("cannot start the traffic threads")?;
+        Ok(Arc::new(Self { runtimes, connections: Arc::default() }))
+    }
+
+    pub fn open_connections(&self) -> usize {
+        Arc::strong_count(&self.connections) - 1
+    }
+
+    /// Serves `listener` until the drain begins. A connection keeps the door that it came in by.
+    pub fn accept<S: Service>(
+        self: &Arc<Self>,
+        listener: std::net::TcpListener,
+        drain: Drain,
+        door: impl Fn() -> Door + Send + 'static,
+        service_for: impl Fn(Peer) -> S + Send + 'static,
+    ) -> io::Result<()> {
+        let first = &self.runtimes[0];
+        let listener = {
+            let _inside = first.enter();
+            TcpListener::from_std(listener)?
+        };
+        let (threads, open) = (self.clone(), drain.open.clone());
+        let accepting = async move {
+            for (thread, runtime) in threads.runtimes.iter().enumerate().cycle() {
+                let Some((stream, address)) = drain.closing.run_until_cancelled(next_connection(&listener)).await
+                else {
+                    return;
+                };
+                let (door, counted) = (door(), threads.connections.clone());
+                let count = threads.open_connections();
+                if count > door.limits.connections + door.surplus {
+                    continue;
+                }
+                // Registered anew on its own thread, whose reactor then serves it.
+                let Ok(stream) = stream.into_std() else { continue };
+                let is_surplus = count > door.limits.connections;
+                let service = service_for(Peer { thread, address, is_encrypted: door.tls.is_some(), is_surplus });
+                let closing = drain.closing.clone();
+                let serving = async move {
+                    let _counted = counted;
+                    let closing = async {
+                        if is_surplus { tokio::time::sleep(SURPLUS_LIFE).await } else { closing.cancelled().await }
+                    };
+                    if let Ok(stream) = TcpStream::from_std(stream) {
+                        serve(stream, door, service, closing).await;
+                    }
+                };
+                drain.open.spawn_on(serving, runtime);
+            }
+        };
+        open.spawn_on(accepting, first);
+        Ok(())
+    }
+}
+
+pub async fn next_connection(listener: &TcpListener) -> (TcpStream, SocketAddr) {
+    let mut reported = false;
+    loop {
+        match listener.accept().await {
+            Ok(accepted) => return accepted,
+            Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
+            Err(error) => {
+                if !std::mem::replace(&mut reported, true) {
+                    tracing::warn!("cannot accept connections for now: {error}");
+                }
+                tokio::time::sleep(PAUSE_AFTER_ERROR).await;
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn both_sides_of_the_proxy_send_small_writes_at_once() {
+        let listener = TcpListener::from_std(bind(([127, 0, 0, 1], 0).into(), &[]).unwrap()).unwrap();
+        let dialled = crate::net::client::connect(&crate::config::Address::Tcp(
+            listener.local_addr().unwrap().to_string().parse().unwrap(),
+        ))
+        .await
+        .unwrap();
+        assert!(dialled.nodelay().unwrap() && next_connection(&listener).await.0.nodelay().unwrap());
+    }
+}
