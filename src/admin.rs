@@ -30,7 +30,7 @@ use self::status::Status;
 use crate::fleet::Fleet;
 use crate::fleet::Reloader;
 use crate::fleet::operation::{Operation, Request};
-use crate::net::server::{self, Door, Threads};
+use crate::net::server::{self, ListenerSettings, Threads};
 
 const MAX_CONNECTIONS: usize = 256;
 
@@ -91,7 +91,8 @@ pub async fn serve(listener: TcpListener, instance: Instance) {
         }
         let service = Extension(peer).layer(router.clone());
         connections.push_back(
-            tokio::spawn(server::serve(stream, Door::default(), service, std::future::pending())).abort_handle(),
+            tokio::spawn(server::serve(stream, ListenerSettings::default(), service, std::future::pending()))
+                .abort_handle(),
         );
     }
 }

@@ -2,7 +2,7 @@
 
 mod credentials;
 pub mod dispatch;
-mod edit;
+mod loaded_config;
 pub mod operation;
 mod reloader;
 pub mod replicas;
@@ -16,7 +16,7 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio_rustls::TlsAcceptor;
 
-pub use edit::Edit;
+pub use loaded_config::LoadedConfig;
 pub use reloader::Reloader;
 
 use crate::config::{self, Affinity, Config, Listeners, Shutdown, WorkerPlan};
@@ -27,8 +27,8 @@ use crate::fleet::replicas::Replicas;
 use crate::health::Readiness;
 use crate::host::gpu::Gpus;
 use crate::lifecycle::{Progress, State};
-use crate::net::server::Door;
-use crate::telemetry::{Meter, Meters, Transcript};
+use crate::net::server::ListenerSettings;
+use crate::telemetry::{Meter, Meters, OutputBuffer};
 
 pub struct Fleet {
     /// Replaced whole, so a request sees one config from its start to its end.
@@ -61,7 +61,7 @@ pub struct Settings {
     pub affinity: Affinity,
     pub api_keys: Credentials,
     pub admin_token: Credentials,
-    pub door: Door,
+    pub listener_settings: ListenerSettings,
     pub shutdown: Shutdown,
     pub logs_requests: bool,
     pub worker_ports: RangeInclusive<u16>,
@@ -84,7 +84,7 @@ pub struct Worker {
     pub plan: WorkerPlan,
     pub status: Mutex<WorkerStatus>,
     pub meter: Arc<Meter>,
-    pub transcript: Arc<Transcript>,
+    pub output_buffer: Arc<OutputBuffer>,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -95,28 +95,28 @@ pub struct WorkerStatus {
     pub restarts: u64,
     pub failures: u64,
     pub listeners: Listeners,
-    pub last_failure: Option<Mishap>,
+    pub last_failure: Option<WorkerFailure>,
     /// By the stop that ended its last drain.
     pub requests_cut: usize,
 }
 
 /// Why a worker failed.
 #[derive(Clone, Debug, Default)]
-pub struct Mishap {
+pub struct WorkerFailure {
     /// Completes a sentence about the worker.
     pub cause: String,
     /// Of its output, where that could help.
     pub last_lines: Option<Vec<String>>,
 }
 
-impl Mishap {
+impl WorkerFailure {
     /// Empty if there are none, and otherwise to follow a colon.
     pub fn quoted_lines(&self) -> String {
         self.last_lines.iter().flatten().map(|line| format!("\n    | {line}")).collect()
     }
 }
 
-impl fmt::Display for Mishap {
+impl fmt::Display for WorkerFailure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.last_lines.as_deref() {
             None => write!(f, "{}", self.cause),
@@ -146,7 +146,7 @@ impl Settings {
             affinity: config.affinity.clone(),
             api_keys: Credentials::new(&config.api_keys),
             admin_token: Credentials::new(config.admin.token.as_slice()),
-            door: Door::new(config.limits, tls),
+            listener_settings: ListenerSettings::new(config.limits, tls),
             shutdown: config.shutdown,
             logs_requests: config.log.requests,
             worker_ports: config.worker_ports.value.clone(),

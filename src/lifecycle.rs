@@ -12,7 +12,7 @@ use self::backoff::Backoff;
 /// One failed probe may be a hiccup.
 const FAILED_PROBES_TO_EJECT: u32 = 3;
 /// For the requests on a worker that is known to be broken. They may still end well, or hang for ever.
-const LAST_CHANCE: Duration = Duration::from_secs(5);
+const FAULTY_WORKER_DRAIN: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -42,7 +42,7 @@ pub type Epoch = u64;
 
 /// What the worker should be doing. The lifecycle finds the way there from any state.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Wish {
+pub enum DesiredState {
     Run(Epoch),
     /// Finish running requests, then stop.
     Rest,
@@ -54,7 +54,7 @@ pub enum Wish {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Event {
-    Wish(Wish),
+    DesiredState(DesiredState),
     ProbePassed,
     ProbeFailed,
     /// A request could not connect.
@@ -104,12 +104,12 @@ pub struct Lifecycle {
     pub timeouts: Timeouts,
     /// A server that something else runs is waited for without end.
     is_supervised: bool,
-    wish: Wish,
+    desired: DesiredState,
     progress: Progress,
     before: State,
     entered: Instant,
     /// Why this run must end, whatever is wished, and since when.
-    doom: Option<(Doom, Instant)>,
+    stop_reason: Option<(StopReason, Instant)>,
     is_killed: bool,
     /// Such a worker is given up only when it is found frozen.
     is_quiet: bool,
@@ -119,7 +119,7 @@ pub struct Lifecycle {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Doom {
+enum StopReason {
     OwnFault,
     GpuFault,
 }
@@ -129,11 +129,11 @@ impl Lifecycle {
         Self {
             timeouts,
             is_supervised,
-            wish: Wish::Rest,
+            desired: DesiredState::Rest,
             progress: Progress::default(),
             before: State::Stopped,
             entered: now,
-            doom: None,
+            stop_reason: None,
             is_killed: false,
             is_quiet: false,
             failed_probes: 0,
@@ -162,8 +162,8 @@ impl Lifecycle {
         self.is_quiet
     }
 
-    pub fn is_doomed(&self) -> bool {
-        self.doom.is_some()
+    pub fn must_stop(&self) -> bool {
+        self.stop_reason.is_some()
     }
 
     /// Whether a probe has failed since the last that passed.
@@ -177,7 +177,9 @@ impl Lifecycle {
         match self.state() {
             State::Starting if self.is_supervised || !self.progress.start_failed => Some(after(start)),
             State::Unhealthy if self.is_supervised && !self.is_quiet => Some(after(start)),
-            State::Draining => self.doom.map(|(_, since)| since + LAST_CHANCE).into_iter().chain([after(drain)]).min(),
+            State::Draining => {
+                self.stop_reason.map(|(_, since)| since + FAULTY_WORKER_DRAIN).into_iter().chain([after(drain)]).min()
+            }
             State::Stopping if !self.is_killed => Some(after(stop)),
             State::Backoff => Some(after(self.backoff.pause())),
             _ => None,
@@ -187,7 +189,7 @@ impl Lifecycle {
     pub fn handle(&mut self, now: Instant, event: Event) -> Option<Action> {
         use State::{Backoff, Draining, Ready, Starting, Stopped, Stopping, Unhealthy};
         match event {
-            Event::Wish(wish) => self.wish = wish,
+            Event::DesiredState(desired) => self.desired = desired,
             Event::ProbePassed => (self.failed_probes, self.is_quiet) = (0, false),
             Event::ProbeFailed => (self.failed_probes, self.is_quiet) = (self.failed_probes.saturating_add(1), false),
             Event::Quiet => self.is_quiet = true,
@@ -199,19 +201,19 @@ impl Lifecycle {
             (Ready, Event::ProbeFailed) if self.failed_probes >= FAILED_PROBES_TO_EJECT => self.enter(now, Unhealthy),
             (Ready, Event::Failing) => {
                 self.backoff.note_bad_answers();
-                self.doom = Some((Doom::OwnFault, now));
+                self.stop_reason = Some((StopReason::OwnFault, now));
                 self.enter(now, Draining);
             }
             (Starting, Event::Deadline) if !self.is_supervised => self.progress.start_failed = true,
             (Starting | Ready | Unhealthy | Draining, Event::Exited | Event::Unusable)
             | (Starting | Unhealthy, Event::Deadline) => {
                 self.progress.start_failed |= self.state() == Starting;
-                self.doom.get_or_insert((Doom::OwnFault, now));
+                self.stop_reason.get_or_insert((StopReason::OwnFault, now));
                 return self.stop(now, Action::Terminate);
             }
             (Draining, Event::Idle | Event::Deadline) => return self.stop(now, Action::Terminate),
             (Stopping, Event::Deadline) => return self.stop(now, Action::Kill),
-            (Stopping, Event::Gone) if matches!(self.doom, Some((Doom::OwnFault, _))) => {
+            (Stopping, Event::Gone) if matches!(self.stop_reason, Some((StopReason::OwnFault, _))) => {
                 self.backoff.lengthen();
                 self.enter(now, Backoff);
             }
@@ -219,28 +221,28 @@ impl Lifecycle {
             (Backoff, Event::Deadline) => return self.start(now),
             _ => {}
         }
-        self.follow_wish(now)
+        self.follow_desired_state(now)
     }
 
-    fn follow_wish(&mut self, now: Instant) -> Option<Action> {
+    fn follow_desired_state(&mut self, now: Instant) -> Option<Action> {
         use State::{Backoff, Draining, Ready, Starting, Stopped, Stopping, Unhealthy};
-        let is_current = self.progress.epoch.map(Wish::Run) == Some(self.wish);
-        if self.wish == Wish::Evacuate {
-            self.doom.get_or_insert((Doom::GpuFault, now));
+        let is_current = self.progress.epoch.map(DesiredState::Run) == Some(self.desired);
+        if self.desired == DesiredState::Evacuate {
+            self.stop_reason.get_or_insert((StopReason::GpuFault, now));
         }
-        match (self.state(), self.wish) {
-            (Draining, _) if is_current && self.doom.is_none() => self.enter(now, self.before),
+        match (self.state(), self.desired) {
+            (Draining, _) if is_current && self.stop_reason.is_none() => self.enter(now, self.before),
             (Starting | Ready | Unhealthy | Draining | Backoff, _) if is_current => {}
-            (Stopped | Backoff, Wish::Run(_)) => {
+            (Stopped | Backoff, DesiredState::Run(_)) => {
                 self.backoff.reset();
                 self.progress.start_failed = false;
                 return self.start(now);
             }
             (Backoff, _) => self.enter(now, Stopped),
             (Stopped, _) => {}
-            (_, Wish::Kill) if !self.is_killed => return self.stop(now, Action::Kill),
+            (_, DesiredState::Kill) if !self.is_killed => return self.stop(now, Action::Kill),
             (Stopping, _) => {}
-            (Starting, _) | (_, Wish::Stop) => return self.stop(now, Action::Terminate),
+            (Starting, _) | (_, DesiredState::Stop) => return self.stop(now, Action::Terminate),
             (Ready | Unhealthy, _) => self.enter(now, Draining),
             (Draining, _) => {}
         }
@@ -248,8 +250,8 @@ impl Lifecycle {
     }
 
     fn start(&mut self, now: Instant) -> Option<Action> {
-        let Wish::Run(epoch) = self.wish else { return None };
-        (self.progress.epoch, self.doom, self.is_killed) = (Some(epoch), None, false);
+        let DesiredState::Run(epoch) = self.desired else { return None };
+        (self.progress.epoch, self.stop_reason, self.is_killed) = (Some(epoch), None, false);
         self.starts += 1;
         self.enter(now, State::Starting);
         Some(Action::Spawn)

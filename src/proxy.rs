@@ -3,23 +3,23 @@
 mod admission;
 mod affinity;
 mod body;
+mod body_buffer;
+mod broadcast;
 mod deadline;
-mod delivery;
 mod exchange;
-mod fan_out;
-mod guard;
+mod forwarder;
+mod header_summary;
 mod headers;
-mod health;
+mod health_check;
+mod inspection;
 mod locality;
-mod peek;
-mod reading;
 mod record;
 mod refusal;
 mod reply;
 mod report;
 mod request_id;
 mod route;
-mod survey;
+mod stream_validator;
 mod tunnel;
 
 use std::convert::Infallible;
@@ -30,16 +30,16 @@ use http::header::CONTENT_LENGTH;
 use http::{HeaderValue, Request, Response, StatusCode};
 
 use self::body::ProxyBody;
-use self::delivery::Delivery;
+use self::body_buffer::BodyBuffer;
+use self::broadcast::Broadcast;
 use self::exchange::Exchange;
-use self::fan_out::FanOut;
-use self::guard::Guard;
+use self::forwarder::Forwarder;
+use self::header_summary::HeaderSummary;
+use self::inspection::{Inspector, Intent};
 use self::locality::SequenceStart;
-use self::peek::Peek;
-use self::reading::{Intent, Reader};
 use self::record::Recorded;
 use self::route::Candidates;
-use self::survey::Survey;
+use self::stream_validator::StreamValidator;
 use crate::config::Api;
 use crate::fleet::dispatch::{Kind, Lease};
 use crate::fleet::{Fleet, Routing, Upstream};
@@ -97,8 +97,8 @@ impl Client {
         mut exchange: Box<Exchange>,
         routing: Arc<Routing>,
     ) -> Result<Response<Recorded>, Infallible> {
-        if health::may_be_a_check(&exchange.head)
-            && let Some(answer) = Box::pin(health::answer(&self.proxy, &mut exchange)).await
+        if health_check::may_be_a_check(&exchange.head)
+            && let Some(answer) = Box::pin(health_check::answer(&self.proxy, &mut exchange)).await
         {
             return Ok(answer.map(Recorded::not));
         }
@@ -109,21 +109,21 @@ impl Client {
 
     async fn serve(&self, routing: &Routing, exchange: &mut Exchange) -> Result<Response<ProxyBody>, Failure> {
         let (upstream, candidates) = self.admit(routing, exchange)?;
-        let mut delivery = Delivery::new(&self.proxy, upstream, self.peer.thread, exchange);
+        let mut forwarder = Forwarder::new(&self.proxy, upstream, self.peer.thread, exchange);
         match candidates {
-            None => delivery.place(Intent::Plain, routing, exchange)?,
+            None => forwarder.place(Intent::Plain, routing, exchange)?,
             Some(candidates) => {
-                if let Some(answer) = Box::pin(self.read(&candidates, &mut delivery, routing, exchange)).await? {
+                if let Some(answer) = Box::pin(self.read(&candidates, &mut forwarder, routing, exchange)).await? {
                     return Ok(answer);
                 }
             }
         }
-        let start = SequenceStart::of(delivery.wanted.tie, &delivery.upstream.dispatcher);
-        let (response, lease) = delivery.send(exchange).await?;
-        let response = relay(response, lease, &delivery, exchange)?;
+        let start = SequenceStart::of(forwarder.wanted.sticky, &forwarder.upstream.dispatcher);
+        let (response, lease) = forwarder.send(exchange).await?;
+        let response = relay(response, lease, &forwarder, exchange)?;
         start.settle(&response);
-        Ok(match delivery.guard {
-            Some(guard) => guard.conclude(response),
+        Ok(match forwarder.validator {
+            Some(validator) => validator.conclude(response),
             None => response,
         })
     }
@@ -134,29 +134,29 @@ impl Client {
         routing: &'a Routing,
         exchange: &mut Exchange,
     ) -> Result<(&'a Upstream, Option<Candidates<'a>>), Failure> {
-        let survey = Survey::of(&exchange.head.headers);
+        let summary = HeaderSummary::of(&exchange.head.headers);
         // A bad head is refused only below, so that it is counted under its upstream.
-        let validity = headers::validate(&exchange.head, &survey).map(|host| exchange.host = host);
+        let validity = headers::validate(&exchange.head, &summary).map(|host| exchange.host = host);
         let matching = route::matching(routing, exchange.host.as_ref(), self.peer.is_encrypted, &exchange.head);
         let first = matching.clone().next();
         let candidates = first.filter(|first| first.config.api != Api::None).map(|_| Candidates::new(matching));
         if let Some(upstream) = first {
             exchange.routed_to(upstream);
         }
-        admission::check(&routing.settings, &self.peer, exchange, &survey)?;
+        admission::check(&routing.settings, &self.peer, exchange, &summary)?;
         validity?;
         let first = first.ok_or_else(|| route::no_upstream(routing))?;
         if candidates.is_none() {
             admission::check_host(first, exchange)?;
         }
 
-        exchange.upgrade = tunnel::requested(&mut exchange.head, &survey);
+        exchange.upgrade = tunnel::requested(&mut exchange.head, &summary);
         if exchange.upgrade.is_some() {
             exchange.kind = Kind::WebSocket;
         }
         headers::prepare_request(
             &mut exchange.head,
-            &survey,
+            &summary,
             self.address.as_ref(),
             self.peer.is_encrypted,
             exchange.kind,
@@ -168,51 +168,54 @@ impl Client {
     async fn read<'a>(
         &'a self,
         candidates: &Candidates<'a>,
-        delivery: &mut Delivery<'a>,
+        forwarder: &mut Forwarder<'a>,
         routing: &Routing,
         exchange: &mut Exchange,
     ) -> Result<Option<Response<ProxyBody>>, Failure> {
-        let (limits, body) = (&routing.settings.door.limits, std::mem::take(&mut exchange.body));
-        let mut peek = Peek::new(body, self.proxy.inspect_budget.share(), limits);
-        let (upstream, reading) = {
-            let reader = Reader { head: &exchange.head, is_grpc: exchange.kind == Kind::Grpc, peek: &mut peek };
-            let choosing = pin!(candidates.choose(delivery.upstream, reader));
-            let chosen = delivery.before_shutdown(pin!(delivery.deadline.limit(choosing))).await?;
-            chosen.ok_or_else(|| delivery.deadline.failure("before the request had arrived"))??
+        let (limits, body) = (&routing.settings.listener_settings.limits, std::mem::take(&mut exchange.body));
+        let mut buffer = BodyBuffer::new(body, self.proxy.inspect_budget.share(), limits);
+        let (upstream, inspection) = {
+            let inspector =
+                Inspector { head: &exchange.head, is_grpc: exchange.kind == Kind::Grpc, buffer: &mut buffer };
+            let choosing = pin!(candidates.choose(forwarder.upstream, inspector));
+            let chosen = forwarder.before_shutdown(pin!(forwarder.deadline.limit(choosing))).await?;
+            chosen.ok_or_else(|| forwarder.deadline.failure("before the request had arrived"))??
         };
-        exchange.body = peek.into_body();
+        exchange.body = buffer.into_body();
         exchange.routed_to(upstream);
         admission::check_host(upstream, exchange)?;
-        *delivery = Delivery::new(&self.proxy, upstream, self.peer.thread, exchange);
+        *forwarder = Forwarder::new(&self.proxy, upstream, self.peer.thread, exchange);
 
-        if reading.intent.concerns_several_workers() {
-            let family = if reading.is_for_all_models() { candidates.family(upstream) } else { vec![upstream] };
-            family.iter().try_for_each(|upstream| admission::check_host(upstream, exchange))?;
+        if inspection.intent.is_broadcast() {
+            let model_group =
+                if inspection.is_for_all_models() { candidates.model_group(upstream) } else { vec![upstream] };
+            model_group.iter().try_for_each(|upstream| admission::check_host(upstream, exchange))?;
             let inventory = &self.proxy.fleet.gpus.inventory;
-            let named = affinity::demand(&exchange.head.headers, &routing.settings.affinity, inventory, &family)?;
-            return Box::pin(FanOut { delivery, family }.perform(reading.intent, &exchange.head, named))
+            let named = affinity::demand(&exchange.head.headers, &routing.settings.affinity, inventory, &model_group)?;
+            return Box::pin(Broadcast { forwarder, model_group }.perform(inspection.intent, &exchange.head, named))
                 .await
                 .map(Some);
         }
-        if let Intent::Infer { has_more: true, .. } = reading.intent {
+        if let Intent::Infer { has_more: true, .. } = inspection.intent {
             // The guard may end the body early.
             exchange.head.headers.remove(CONTENT_LENGTH);
-            let guard = delivery.guard.insert(Guard::new(upstream, candidates.claimed_before(upstream)));
+            let validator =
+                forwarder.validator.insert(StreamValidator::new(upstream, candidates.claimed_before(upstream)));
             let encoding = Encoding::named(exchange.head.headers.get(grpc::ENCODING));
-            exchange.body = guard.watch(std::mem::take(&mut exchange.body), encoding, limits.inspect);
+            exchange.body = validator.watch(std::mem::take(&mut exchange.body), encoding, limits.inspect);
         }
-        delivery.place(reading.intent, routing, exchange).map(|()| None)
+        forwarder.place(inspection.intent, routing, exchange).map(|()| None)
     }
 }
 
 fn relay(
     mut response: Response<ResponseBody>,
     lease: Lease,
-    delivery: &Delivery,
+    forwarder: &Forwarder,
     exchange: &mut Exchange,
 ) -> Result<Response<ProxyBody>, Failure> {
     headers::prepare_response(&mut response, exchange.upgrade.is_some())
-        .map_err(|cause| delivery.worker_failed(&lease, cause, true))?;
+        .map_err(|cause| forwarder.worker_failed(&lease, cause, true))?;
     Ok(match exchange.upgrade.take() {
         Some(client) if response.status() == StatusCode::SWITCHING_PROTOCOLS => tunnel::open(client, response, lease),
         _ => ProxyBody::relay(response, lease, exchange),

@@ -1,14 +1,14 @@
 //! Decides which worker takes a request, and when. It does no I/O and reads no clock.
 
+mod bindings;
 mod demand;
 mod foreign;
-mod homes;
-mod pace;
-mod pool;
+mod latency;
 mod prefix;
 mod queue;
-mod ties;
+mod sticky;
 mod worker;
+mod worker_set;
 
 #[cfg(test)]
 mod tests;
@@ -17,16 +17,16 @@ use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 use std::time::{Duration, Instant};
 
-pub use demand::{Demand, Tie};
+pub use demand::{Demand, StickyKey};
 pub use foreign::ForeignLoad;
 pub use prefix::Prefix;
 pub use queue::Ticket;
 
-use self::pool::{Choice, Pool};
 use self::prefix::Index;
 use self::queue::Lanes;
-use self::ties::Ties;
+use self::sticky::StickyRouter;
 use self::worker::Start;
+use self::worker_set::{Choice, WorkerSet};
 use crate::config::{self, Balance};
 use crate::health::Outcome;
 
@@ -46,7 +46,7 @@ pub struct Policy {
 #[derive(Clone, Copy, Debug)]
 pub struct Request {
     pub demand: Demand,
-    pub tie: Option<Tie>,
+    pub sticky: Option<StickyKey>,
     /// A request that is placed again keeps this, and with it its turn and its time limit.
     pub arrived: Instant,
     /// Where `queue.timeout` counts from, for one that has run before and so has not waited since it arrived.
@@ -99,11 +99,11 @@ pub enum Refusal {
     /// Every worker that may take it is absent.
     Unavailable,
     /// It waited with a tie whose home has changed. Submit it again.
-    Rehome,
+    Rebind,
     /// Its sequence was on a process that is gone.
     StateLost,
     /// Its sequence is on this worker, which it may not go to.
-    HomeIsElsewhere(usize),
+    BoundElsewhere(usize),
     TooManySequences,
 }
 
@@ -140,8 +140,8 @@ pub type Decision<W> = (W, Result<Grant, Refusal>);
 
 /// The scheduler of one upstream. `W` is whatever the caller needs to find a waiting request again.
 pub struct Scheduler<W> {
-    pool: Pool,
-    ties: Ties,
+    worker_set: WorkerSet,
+    sticky_router: StickyRouter,
     prefixes: Index,
     waiting: Lanes<W>,
     decisions: Vec<Decision<W>>,
@@ -162,8 +162,8 @@ impl<W> Scheduler<W> {
     /// Clients must not be able to guess `seed`.
     pub fn new(now: Instant, policy: Policy, seed: u64) -> Self {
         Self {
-            pool: Pool::new(now, policy, seed),
-            ties: Ties::new(),
+            worker_set: WorkerSet::new(now, policy, seed),
+            sticky_router: StickyRouter::new(),
             prefixes: Index::new(),
             waiting: Lanes::default(),
             decisions: Vec::new(),
@@ -172,13 +172,13 @@ impl<W> Scheduler<W> {
     }
 
     /// Puts a worker on these inventory slots, in a new seat or one that another has left. It is absent at first.
-    pub fn seat(&mut self, now: Instant, worker: usize, devices: Vec<usize>) {
-        self.pool.seat(now, worker, devices);
+    pub fn add_worker(&mut self, now: Instant, worker: usize, devices: Vec<usize>) {
+        self.worker_set.add_worker(now, worker, devices);
     }
 
     /// Requests that already wait keep their place and their time limit.
     pub fn set_policy(&mut self, now: Instant, policy: Policy) {
-        self.pool.set_policy(now, policy);
+        self.worker_set.set_policy(now, policy);
         self.advance(now);
     }
 
@@ -187,29 +187,30 @@ impl<W> Scheduler<W> {
         if request.deadline.is_some_and(|deadline| deadline <= now) {
             return Admission::Refused(Refusal::Deadline);
         }
-        if let Some(tie) = request.tie {
-            match self.ties.resolve(now, &self.pool, tie, request.demand) {
+        if let Some(sticky) = request.sticky {
+            match self.sticky_router.resolve(now, &self.worker_set, sticky, request.demand) {
                 Ok(demand) => request.demand = demand,
                 Err(refusal) => return Admission::Refused(refusal),
             }
             // One that goes by its named GPU has no more use for its tie.
-            request.tie = request
-                .tie
-                .filter(|_| matches!(request.demand, Demand::Home { .. }) || !self.pool.has_ready(&request.demand));
+            request.sticky = request.sticky.filter(|_| {
+                matches!(request.demand, Demand::Binding { .. }) || !self.worker_set.has_ready(&request.demand)
+            });
         }
-        self.pool.count_arrival();
+        self.worker_set.count_arrival();
         if self.waiting.lane_len(&request.demand) == 0
-            && let Some(choice) = self.pool.choose(now, &request.demand).filter(|choice| choice.better_off_waiting == 0)
+            && let Some(choice) =
+                self.worker_set.choose(now, &request.demand).filter(|choice| choice.better_off_waiting == 0)
         {
-            return Admission::Granted(self.pool.grant(now, &request.demand, choice.worker));
+            return Admission::Granted(self.worker_set.grant(now, &request.demand, choice.worker));
         }
-        if !self.pool.expects_a_worker_for(&request.demand) {
+        if !self.worker_set.expects_a_worker_for(&request.demand) {
             return Admission::Refused(Refusal::Unavailable);
         }
-        let limit = request.requeued.unwrap_or(request.arrived) + self.pool.policy.queue.timeout;
+        let limit = request.requeued.unwrap_or(request.arrived) + self.worker_set.policy.queue.timeout;
         let ticket = self.waiting.push(request, limit, waiter());
         self.advance(now);
-        if self.waiting.len() > self.pool.policy.queue.size
+        if self.waiting.len() > self.worker_set.policy.queue.size
             && let Some(surplus) = self.waiting.surplus(ticket)
         {
             self.stop_waiting(now, surplus, Refusal::QueueFull);
@@ -224,27 +225,27 @@ impl<W> Scheduler<W> {
 
     /// True if the worker is now found to fail its requests while its peers succeed. It has been made to wait.
     pub fn release(&mut self, now: Instant, grant: Grant, outcome: Outcome) -> bool {
-        let is_convicted = self.pool.release(now, grant, outcome);
+        let is_ejected = self.worker_set.release(now, grant, outcome);
         self.advance(now);
-        is_convicted
+        is_ejected
     }
 
     pub fn set_presence(&mut self, now: Instant, worker: usize, presence: Presence) {
-        self.pool.set_presence(worker, presence);
-        self.refuse_the_hopeless(now);
+        self.worker_set.set_presence(worker, presence);
+        self.refuse_the_unservable(now);
     }
 
     /// The worker's process is gone, and with it its sequences and its cache.
-    pub fn bury(&mut self, now: Instant, worker: usize) {
-        self.pool.workers[worker].life = self.pool.workers[worker].life.wrapping_add(1);
-        self.refuse_the_hopeless(now);
+    pub fn clear_worker_state(&mut self, now: Instant, worker: usize) {
+        self.worker_set.workers[worker].generation = self.worker_set.workers[worker].generation.wrapping_add(1);
+        self.refuse_the_unservable(now);
     }
 
-    fn refuse_the_hopeless(&mut self, now: Instant) {
-        let hopeless: Vec<_> =
-            self.waiting.demands().filter(|demand| !self.pool.expects_a_worker_for(demand)).collect();
-        for demand in hopeless {
-            let refusal = if matches!(demand, Demand::Home { .. }) { Refusal::Rehome } else { Refusal::Unavailable };
+    fn refuse_the_unservable(&mut self, now: Instant) {
+        let unservable: Vec<_> =
+            self.waiting.demands().filter(|demand| !self.worker_set.expects_a_worker_for(demand)).collect();
+        for demand in unservable {
+            let refusal = if matches!(demand, Demand::Binding { .. }) { Refusal::Rebind } else { Refusal::Unavailable };
             while let Some(ticket) = self.waiting.nth(&demand, 0) {
                 self.stop_waiting(now, ticket, refusal);
             }
@@ -254,32 +255,36 @@ impl<W> Scheduler<W> {
 
     /// The demand for a prompt that may go anywhere. [`Self::note_prefix`] is to be told where it went.
     pub fn steer(&self, prefix: &Prefix) -> Demand {
-        if self.pool.policy.balance == Balance::Gpu { self.prefixes.steer(&self.pool, prefix) } else { Demand::Any }
+        if self.worker_set.policy.balance == Balance::Gpu {
+            self.prefixes.steer(&self.worker_set, prefix)
+        } else {
+            Demand::Any
+        }
     }
 
     pub fn note_prefix(&mut self, prefix: &Prefix, worker: usize) {
-        self.prefixes.note(&self.pool, prefix, worker);
+        self.prefixes.note(&self.worker_set, prefix, worker);
     }
 
     /// Notes a sequence's request that is going to `worker` by another way than [`Self::submit`].
-    pub fn adopt(&mut self, now: Instant, tie: Tie, worker: usize) -> Result<(), Refusal> {
-        self.ties.adopt(now, &self.pool, tie, worker)
+    pub fn adopt(&mut self, now: Instant, sticky: StickyKey, worker: usize) -> Result<(), Refusal> {
+        self.sticky_router.adopt(now, &self.worker_set, sticky, worker)
     }
 
     pub fn undo_start(&mut self, now: Instant, key: u64) {
-        self.ties.undo_start(now, key);
+        self.sticky_router.undo_start(now, key);
     }
 
     pub fn has_open_sequences(&self, now: Instant, worker: usize) -> bool {
-        self.ties.has_open_sequences(now, &self.pool, worker)
+        self.sticky_router.has_open_sequences(now, &self.worker_set, worker)
     }
 
     /// Brings the estimates up to date. `foreign` gives, for an inventory slot, the share of time that others use it.
     pub fn observe(&mut self, now: Instant, foreign: impl Fn(usize) -> f64) {
-        self.pool.observe(now, foreign);
-        self.ties.expire(now);
+        self.worker_set.observe(now, foreign);
+        self.sticky_router.expire(now);
         if self.waiting.demands().any(|demand| demand.is_free()) {
-            self.pool.suspicion.requests_are_waiting(now);
+            self.worker_set.outliers.requests_are_waiting(now);
         }
         self.advance(now);
     }
@@ -290,7 +295,7 @@ impl<W> Scheduler<W> {
         while let Some(ticket) = self.waiting.expired(now) {
             self.stop_waiting(now, ticket, Refusal::QueueTimeout);
         }
-        if self.waiting.len() == 0 || !self.pool.has_room() {
+        if self.waiting.len() == 0 || !self.worker_set.has_room() {
             return;
         }
         let claims = self.waiting.demands().flat_map(|demand| [(demand, false), (demand, true)]);
@@ -314,11 +319,11 @@ impl<W> Scheduler<W> {
     }
 
     pub fn in_flight(&self, worker: usize) -> usize {
-        self.pool.workers[worker].in_flight
+        self.worker_set.workers[worker].in_flight
     }
 
     pub fn is_idle(&self) -> bool {
-        self.pool.in_flight == 0 && self.waiting.len() == 0
+        self.worker_set.in_flight == 0 && self.waiting.len() == 0
     }
 
     pub fn queued(&self) -> usize {
@@ -329,7 +334,7 @@ impl<W> Scheduler<W> {
     pub fn queued_for(&self, slot: usize) -> usize {
         let is_for_it = |demand: &Demand| match demand {
             Demand::Only(devices) | Demand::Prefer(devices) => devices.contains(slot),
-            Demand::Home { worker, .. } => self.pool.workers[*worker].devices.contains(&slot),
+            Demand::Binding { worker, .. } => self.worker_set.workers[*worker].devices.contains(&slot),
             Demand::Any | Demand::Near { .. } => false,
         };
         self.waiting.demands().filter(is_for_it).map(|demand| self.waiting.lane_len(&demand)).sum()
@@ -338,7 +343,7 @@ impl<W> Scheduler<W> {
     /// A claim on another GPU ranks `spill_after` later than one on its own. Otherwise, with every
     /// GPU busy, lanes would swap requests for no gain.
     fn turn(&self, demand: Demand, may_spill: bool) -> Option<Reverse<Turn>> {
-        let handicap = if may_spill { demand.spill_cost(self.pool.policy.spill_after)? } else { Duration::ZERO };
+        let handicap = if may_spill { demand.spill_cost(self.worker_set.policy.spill_after)? } else { Duration::ZERO };
         let head = self.waiting.nth(&demand, 0)?;
         let since = head.arrived() + handicap;
         Some(Reverse(Turn { since, may_spill, head, demand }))
@@ -346,7 +351,7 @@ impl<W> Scheduler<W> {
 
     /// Gives a free worker to one request of the lane, unless all of them do better to wait.
     fn take_turn(&mut self, now: Instant, turn: Turn) -> bool {
-        let choice = self.pool.choose(now, &turn.demand).filter(|choice| turn.may_spill || !choice.spills);
+        let choice = self.worker_set.choose(now, &turn.demand).filter(|choice| turn.may_spill || !choice.spills);
         let Some(Choice { worker, duration, better_off_waiting, patience, .. }) = choice else { return false };
         // Estimates can be wrong, so none waits longer than the wait could have saved it, nor until
         // this worker could no longer meet its deadline with a margin.
@@ -366,10 +371,10 @@ impl<W> Scheduler<W> {
 
     /// A tie that found no worker ready has no home yet, and others with its key may be waiting too.
     fn grant_after_a_wait(&mut self, now: Instant, request: &Request, worker: usize) -> Result<Grant, Refusal> {
-        if request.tie.is_some() && !matches!(request.demand, Demand::Home { .. }) {
-            return Err(Refusal::Rehome);
+        if request.sticky.is_some() && !matches!(request.demand, Demand::Binding { .. }) {
+            return Err(Refusal::Rebind);
         }
-        Ok(self.pool.grant(now, &request.demand, worker))
+        Ok(self.worker_set.grant(now, &request.demand, worker))
     }
 
     /// Ends a wait. A request that was only holding out for a better worker takes the free one.
@@ -378,7 +383,7 @@ impl<W> Scheduler<W> {
         let decision = if request.deadline.is_some_and(|deadline| deadline <= now) {
             Err(Refusal::Deadline)
         } else {
-            let choice = self.pool.choose(now, &request.demand);
+            let choice = self.worker_set.choose(now, &request.demand);
             choice.ok_or(refusal).and_then(|choice| self.grant_after_a_wait(now, &request, choice.worker))
         };
         self.decisions.push((waiter, decision));

@@ -1,6 +1,6 @@
 //! Runs the workers: decides what each should be doing, and has a task per worker do it.
 
-mod blueprint;
+mod activity_monitor;
 mod folder;
 pub mod keeper;
 mod operations;
@@ -10,9 +10,9 @@ mod pin_check;
 mod ports;
 mod probe;
 mod process;
-mod roster;
+mod registry;
 mod run;
-mod vigil;
+mod spec;
 mod worker;
 
 use std::sync::Arc;
@@ -23,16 +23,16 @@ use tokio::sync::{Notify, mpsc, watch};
 use tokio_util::task::TaskTracker;
 use tracing::error;
 
-use self::blueprint::Blueprint;
 use self::operations::Pending;
 use self::pin_check::PinChecks;
 use self::ports::Ports;
-use self::roster::Roster;
+use self::registry::Registry;
+use self::spec::WorkerSpec;
 use crate::config::UpstreamPlan;
 use crate::fleet::Fleet;
 use crate::fleet::operation::Request;
-use crate::lifecycle::rollout::{Id, Rollout, Setback};
-use crate::lifecycle::{State, Wish};
+use crate::lifecycle::rollout::{Id, Rollout, RolloutFailure};
+use crate::lifecycle::{DesiredState, State};
 
 /// A process stuck in the driver survives SIGKILL. Its keeper stays with it; gpulb need not.
 const KILL_PATIENCE: Duration = Duration::from_secs(5);
@@ -59,7 +59,7 @@ enum Phase {
     Serving,
     /// Requests are finishing, so no more workers are taken away.
     Closing,
-    Ending(Wish),
+    Ending(DesiredState),
 }
 
 pub struct Supervisor {
@@ -68,16 +68,16 @@ pub struct Supervisor {
 }
 
 /// The one task that changes what should run.
-struct Foreman {
+struct Reconciler {
     context: Arc<Context>,
-    roster: Roster,
-    rollout: Rollout<Arc<Blueprint>>,
+    registry: Registry,
+    rollout: Rollout<Arc<WorkerSpec>>,
     phase: Phase,
     pending: Vec<Pending>,
     /// Why the file was last refused.
     refusal: Option<String>,
     /// The worker with which the last accepted edit failed, and how.
-    setback: Option<(Id, String)>,
+    rollout_failure: Option<(Id, String)>,
 }
 
 impl Supervisor {
@@ -100,21 +100,21 @@ impl Supervisor {
             changed: Notify::new(),
             longest_stop: Mutex::new(Duration::ZERO),
         });
-        let mut roster = Roster::new(context.clone());
-        let rollout = Rollout::new(roster.configure(settings, plans));
+        let mut registry = Registry::new(context.clone());
+        let rollout = Rollout::new(registry.configure(settings, plans));
         let phase = Phase::Serving;
-        let mut foreman = Foreman {
+        let mut reconciler = Reconciler {
             context: context.clone(),
-            roster,
+            registry,
             rollout,
             phase,
             pending: Vec::new(),
             refusal: None,
-            setback: None,
+            rollout_failure: None,
         };
-        foreman.reconcile();
+        reconciler.reconcile();
         let phase = watch::Sender::new(phase);
-        tokio::spawn(foreman.work(requests, phase.subscribe()));
+        tokio::spawn(reconciler.work(requests, phase.subscribe()));
         Ok(Self { phase, context })
     }
 
@@ -125,15 +125,15 @@ impl Supervisor {
     /// SIGTERM, then SIGKILL after `stop_timeout`. Resolves when every descendant is gone.
     pub async fn stop(&self) {
         let patience = *self.context.longest_stop.lock() + KILL_PATIENCE;
-        self.end(Wish::Stop, patience).await;
+        self.end(DesiredState::Stop, patience).await;
     }
 
     pub async fn kill(&self) {
-        self.end(Wish::Kill, KILL_PATIENCE).await;
+        self.end(DesiredState::Kill, KILL_PATIENCE).await;
     }
 
-    async fn end(&self, wish: Wish, patience: Duration) {
-        self.phase.send_replace(Phase::Ending(wish));
+    async fn end(&self, desired: DesiredState, patience: Duration) {
+        self.phase.send_replace(Phase::Ending(desired));
         let tasks = &self.context.tasks;
         tasks.close();
         if tokio::time::timeout(patience, tasks.wait()).await.is_err() {
@@ -142,13 +142,13 @@ impl Supervisor {
     }
 }
 
-impl Foreman {
+impl Reconciler {
     async fn work(mut self, mut requests: mpsc::Receiver<Request>, mut phase: watch::Receiver<Phase>) {
         let context = self.context.clone();
         let mut conditions = context.fleet.gpus.conditions.subscribe();
         conditions.mark_changed();
         loop {
-            let has_leavers = self.roster.upstreams().iter().any(|upstream| upstream.is_leaving);
+            let has_leavers = self.registry.upstreams().iter().any(|upstream| upstream.is_leaving);
             tokio::select! {
                 Ok(()) = phase.changed() => self.phase = *phase.borrow_and_update(),
                 Some(request) = requests.recv() => self.begin(request).await,
@@ -163,14 +163,14 @@ impl Foreman {
     fn reconcile(&mut self) {
         self.observe();
         if self.phase == Phase::Serving {
-            self.rollout.advance().into_iter().for_each(|setback| self.note(setback));
+            self.rollout.advance().into_iter().for_each(|rollout_failure| self.note(rollout_failure));
         }
-        self.roster.follow(&self.rollout, self.phase);
+        self.registry.follow(&self.rollout, self.phase);
 
         let is_mended = |id: Id| self.rollout.get(id).is_some_and(|member| member.is_up_to_date_and_ready());
-        self.setback.take_if(|(id, _)| is_mended(*id));
-        let setback = self.setback.as_ref().map(|(_, message)| message);
-        *self.context.fleet.config_error.lock() = self.refusal.as_ref().or(setback).cloned();
+        self.rollout_failure.take_if(|(id, _)| is_mended(*id));
+        let rollout_failure = self.rollout_failure.as_ref().map(|(_, message)| message);
+        *self.context.fleet.config_error.lock() = self.refusal.as_ref().or(rollout_failure).cloned();
         self.conclude_operations();
     }
 
@@ -179,11 +179,11 @@ impl Foreman {
         for id in ids {
             let Some(member) = self.rollout.get(id) else { continue };
             let progress =
-                self.roster.hands.get(&id).map(|hand| hand.worker.status.lock().progress).unwrap_or_default();
+                self.registry.handles.get(&id).map(|handle| handle.worker.status.lock().progress).unwrap_or_default();
             let outages =
                 member.place.devices.iter().filter_map(|slot| self.context.fleet.gpus.condition(*slot).outage());
             if (progress.state, progress.epoch) != (member.progress.state, member.progress.epoch) {
-                let news = format!("{}: {}", self.roster.describe(id), self.describe_state(id, progress.state));
+                let news = format!("{}: {}", self.registry.describe(id), self.describe_state(id, progress.state));
                 self.pending.iter().for_each(|pending| pending.tell(&member.place, &news));
             }
             self.rollout.observe(id, progress, outages.max());
@@ -191,8 +191,9 @@ impl Foreman {
     }
 
     fn describe_state(&self, id: Id, state: State) -> String {
-        let running = self.roster.upstream(id.upstream).map_or(0, |upstream| upstream.dispatcher.in_flight(id.number));
-        let cut = self.roster.hands.get(&id).map_or(0, |hand| hand.worker.status.lock().requests_cut);
+        let running =
+            self.registry.upstream(id.upstream).map_or(0, |upstream| upstream.dispatcher.in_flight(id.number));
+        let cut = self.registry.handles.get(&id).map_or(0, |handle| handle.worker.status.lock().requests_cut);
         match state {
             State::Draining if running > 0 => format!("draining, {running} still running"),
             State::Stopping if cut > 0 => format!("stopping, which cuts {cut} still running"),
@@ -202,16 +203,17 @@ impl Foreman {
 
     /// A sentence, and the worker's last lines to follow it.
     fn why_it_did_not_start(&self, id: Id, consequence: &str) -> [String; 2] {
-        let mishap = self.roster.hands.get(&id).and_then(|hand| hand.worker.status.lock().last_failure.clone());
-        let mishap = mishap.unwrap_or_default();
-        let lines = Some(mishap.quoted_lines()).filter(|lines| !lines.is_empty());
+        let failure =
+            self.registry.handles.get(&id).and_then(|handle| handle.worker.status.lock().last_failure.clone());
+        let failure = failure.unwrap_or_default();
+        let lines = Some(failure.quoted_lines()).filter(|lines| !lines.is_empty());
         [
-            format!("{} did not start: it {}{consequence}", self.roster.describe(id), mishap.cause),
+            format!("{} did not start: it {}{consequence}", self.registry.describe(id), failure.cause),
             lines.map(|lines| format!(". Its last lines:{lines}")).unwrap_or_default(),
         ]
     }
 
-    fn note(&mut self, Setback { id, was_edit, halts }: Setback) {
+    fn note(&mut self, RolloutFailure { id, was_edit, halts }: RolloutFailure) {
         let is_a_server = self.rollout.get(id).is_some_and(|member| member.place.server.is_some());
         let consequence = match (was_edit, halts) {
             _ if is_a_server => ". It gets traffic once its probe passes",
@@ -226,9 +228,9 @@ impl Foreman {
         let [sentence, last_lines] = self.why_it_did_not_start(id, consequence);
         error!("{sentence}");
         let message = sentence + &last_lines;
-        self.pending.iter_mut().for_each(|pending| pending.note_setback(&message));
+        self.pending.iter_mut().for_each(|pending| pending.note_rollout_failure(&message));
         if was_edit {
-            self.setback = Some((id, message));
+            self.rollout_failure = Some((id, message));
         }
     }
 }

@@ -2,10 +2,10 @@
 
 mod format;
 mod meter;
+mod output_buffer;
 mod queue;
 pub mod tally;
 pub mod traces;
-mod transcript;
 
 use std::io::{self, IsTerminal};
 use std::sync::OnceLock;
@@ -17,8 +17,8 @@ use tracing_subscriber::prelude::*;
 use tracing_subscriber::{Registry, reload};
 
 pub use meter::{Meter, Meters, Shard};
+pub use output_buffer::{OutputBuffer, Printed};
 pub use queue::dropped_lines;
-pub use transcript::{Printed, Transcript};
 
 use self::format::Style;
 use crate::config::{Config, LogFormat, SecretHistory, Secrets};

@@ -80,12 +80,12 @@ fn after_any_edits_and_faults_the_last_config_is_what_runs() {
             match draw.u8(..6) {
                 0 => host.restart(0.3),
                 1 | 2 => host.edit(&random_layout(draw, any)),
-                _ => host.strike(),
+                _ => host.inject_fault(),
             }
             (0..draw.usize(..40)).for_each(|_| host.tick());
         }
         host.settle();
-        host.mend_gpus();
+        host.repair_gpus();
         let last = random_layout(draw, working);
         host.edit(&last);
         assert_eq!(host.settle(), last);

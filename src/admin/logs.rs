@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::query::{devices, parameters};
 use super::{Instance, Line};
 use crate::fleet::operation::Fault;
-use crate::telemetry::{Printed, Transcript};
+use crate::telemetry::{OutputBuffer, Printed};
 
 const USUAL_LINES: usize = 1000;
 pub const MOST_LINES: usize = 10_000;
@@ -47,7 +47,7 @@ fn gather(instance: &Instance, query: Option<String>) -> Result<Logs, String> {
     let [name, gpus, lines, after] = parameters(query, ["upstream", "gpu", "lines", "after"])?;
     let gpus = gpus.map(|names| devices(instance, &names)).transpose()?;
     let most = number("lines", lines)?.map_or(USUAL_LINES, |lines| lines.min(MOST_LINES as u64) as usize);
-    let next = Transcript::latest_number();
+    let next = OutputBuffer::latest_number();
     // A number from the future was given out before gpulb restarted.
     let after = number("after", after)?.filter(|after| *after <= next).unwrap_or(0);
 
@@ -62,7 +62,7 @@ fn gather(instance: &Instance, query: Option<String>) -> Result<Logs, String> {
     let workers = named.into_iter().flat_map(|upstream| upstream.workers.iter().map(move |worker| (upstream, worker)));
     for (upstream, worker) in workers {
         if gpus.is_none_or(|gpus| worker.plan.devices.iter().any(|device| gpus.contains(device.slot))) {
-            let (lines, has_more) = worker.transcript.between(after, next, most);
+            let (lines, has_more) = worker.output_buffer.between(after, next, most);
             printed.extend(lines.into_iter().map(|line| (line, upstream, worker)));
             truncated |= has_more;
         }

@@ -130,7 +130,7 @@ fn workers_of(upstream: &fleet::Upstream) -> impl Iterator<Item = Worker> {
             failures,
             ports: listeners.ports,
             socket: listeners.socket.map(|path| path.display().to_string()),
-            last_failure: last_failure.map(|mishap| mishap.to_string()),
+            last_failure: last_failure.map(|failure| failure.to_string()),
         }
     })
 }

@@ -16,7 +16,7 @@ use crate::admin;
 use crate::cli::reload::{self, ConfigFile};
 use crate::cli::systemd;
 use crate::config::{Config, Shutdown, UpstreamPlan};
-use crate::fleet::{Edit, Fleet, Reloader, Settings, operation};
+use crate::fleet::{Fleet, LoadedConfig, Reloader, Settings, operation};
 use crate::health::Readiness;
 use crate::host::gpu::{self, Host, device_files};
 use crate::net::server::{self, Drain, Threads, reachable};
@@ -31,8 +31,8 @@ const LAST_REPLIES_PATIENCE: Duration = Duration::from_millis(250);
 const CHECK_ACCESS_EVERY: Duration = Duration::from_secs(2);
 
 /// Serves until SIGTERM or SIGINT, or until the GPUs are taken away. The caller's runtime runs the supervisor and the admin port.
-pub async fn run(edit: Edit, file: Option<ConfigFile>, host: Host, own_path: String) -> anyhow::Result<()> {
-    let Edit { config, plans, tls } = edit;
+pub async fn run(edit: LoadedConfig, file: Option<ConfigFile>, host: Host, own_path: String) -> anyhow::Result<()> {
+    let LoadedConfig { config, plans, tls } = edit;
     let (mut signals, hangups) = (Signals::new()?, signal(SignalKind::hangup())?);
     // Every port is bound before any worker starts, so that a taken one costs no model load.
     let bind = |address: SocketAddr, key: &str| {
@@ -67,8 +67,8 @@ pub async fn run(edit: Edit, file: Option<ConfigFile>, host: Host, own_path: Str
     let proxy = Proxy::new(fleet.clone(), drain.clone());
     for listener in listeners {
         let (fleet, proxy) = (fleet.clone(), proxy.clone());
-        let door = move || fleet.routing.load().settings.door.clone();
-        threads.accept(listener, drain.clone(), door, move |peer| proxy.service(peer))?;
+        let listener_settings = move || fleet.routing.load().settings.listener_settings.clone();
+        threads.accept(listener, drain.clone(), listener_settings, move |peer| proxy.service(peer))?;
     }
 
     let outcome = tokio::select! {

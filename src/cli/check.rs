@@ -6,7 +6,7 @@ use super::host::{config_path, host_for, plan};
 use super::{Error, Simulate, own_path, print, tell};
 use crate::cli::source::{Files, Source};
 use crate::config::UpstreamPlan;
-use crate::fleet::Edit;
+use crate::fleet::LoadedConfig;
 use crate::host::gpu::NO_LIBRARY;
 
 #[derive(clap::Args)]
@@ -27,7 +27,7 @@ pub(super) fn check(arguments: Arguments) -> Result<(), Error> {
         ));
     };
     host.all_warnings().for_each(|warning| tell("warning", &warning));
-    let (Edit { config, plans, .. }, own_path) = (plan(source, &host)?, own_path()?);
+    let (LoadedConfig { config, plans, .. }, own_path) = (plan(source, &host)?, own_path()?);
 
     let tls = if config.tls.is_some() { " with TLS" } else { "" };
     let listen: String = config.listen.iter().map(|address| format!("listen {address}{tls}\n")).collect();

@@ -27,7 +27,7 @@ const TOKEN_VARIABLE: &str = "GPULB_ADMIN_TOKEN";
 const PATIENCE: Duration = Duration::from_secs(10);
 const LONGEST_ANSWER: usize = 256 << 20;
 
-pub(super) fn stranger(status: StatusCode) -> Error {
+pub(super) fn not_gpulb(status: StatusCode) -> Error {
     anyhow!("what answered ({status}) is not gpulb's admin port; name that with --admin or $GPULB_ADMIN").into()
 }
 
@@ -73,7 +73,7 @@ impl Admin {
         match (serde_json::from_slice(&body), serde_json::from_slice(&body)) {
             (Ok(answer), _) if status.is_success() => Ok((answer, body)),
             (_, Ok(Line::Failed { error, code })) => Err(refusal(error, code)),
-            _ => Err(stranger(status)),
+            _ => Err(not_gpulb(status)),
         }
     }
 

@@ -37,7 +37,7 @@ pub(super) async fn serve(arguments: Arguments) -> anyhow::Result<()> {
     loop {
         let (stream, _) = server::next_connection(&listener).await;
         let service = tower::service_fn(move |request| async move { Ok::<_, Infallible>(answer(request, gpu).await) });
-        tokio::spawn(server::serve(stream, server::Door::default(), service, pending()));
+        tokio::spawn(server::serve(stream, server::ListenerSettings::default(), service, pending()));
     }
 }
 

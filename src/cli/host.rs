@@ -12,7 +12,7 @@ use super::{Error, Simulate, block_on, tell};
 use crate::cli::source::{PlanError, Source};
 use crate::config::Config;
 use crate::device::GpuName;
-use crate::fleet::Edit;
+use crate::fleet::LoadedConfig;
 use crate::host::gpu::{Host, LONGEST_DISCOVERY, NO_LIBRARY};
 
 pub(super) const DEFAULT_CONFIG: &str = "config.yaml";
@@ -61,7 +61,7 @@ pub(super) fn visible(mut host: Host, named: &[GpuName]) -> Result<Host, Error> 
     Ok(host)
 }
 
-pub(super) fn plan(source: Source, host: &Host) -> Result<Edit, Error> {
+pub(super) fn plan(source: Source, host: &Host) -> Result<LoadedConfig, Error> {
     source.plan(&host.inventory).map_err(|error| match error {
         PlanError::Gpus(cause) => missing_gpu(host, cause),
         PlanError::Config(cause) => Error::Usage(cause),

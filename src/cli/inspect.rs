@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::anyhow;
 use http::StatusCode;
 
-use super::client::{Admin, stranger, target};
+use super::client::{Admin, not_gpulb, target};
 use super::{Error, overview, print, print_if_read, tell};
 use crate::admin::logs::{self, MOST_LINES, WorkerLine};
 use crate::admin::status;
@@ -79,6 +79,6 @@ pub(super) async fn health(admin: &Admin) -> Result<(), Error> {
     match (status, String::from_utf8_lossy(&text).trim()) {
         (StatusCode::OK, "ready") => print("ready\n"),
         (StatusCode::SERVICE_UNAVAILABLE, cause) if cause.starts_with("not ready") => Err(anyhow!("{cause}").into()),
-        _ => Err(stranger(status)),
+        _ => Err(not_gpulb(status)),
     }
 }

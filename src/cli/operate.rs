@@ -7,7 +7,7 @@ use http::Request;
 use http::header::ACCEPT;
 use http_body_util::BodyExt;
 
-use super::client::{Admin, refusal, stranger, target};
+use super::client::{Admin, not_gpulb, refusal, target};
 use super::{Error, print};
 use crate::admin::{LINES, Line};
 
@@ -65,7 +65,7 @@ async fn perform(admin: &Admin, operation: &str, query: &[(&str, &str)]) -> Resu
                 Ok(Line::Done { done }) => return print(&format!("{done}\n")),
                 Ok(Line::Failed { error, code }) => return Err(refusal(error, code)),
                 Err(incomplete) if incomplete.is_eof() && unread.len() < LONGEST_LINE => break,
-                Err(_) => return Err(stranger(status)),
+                Err(_) => return Err(not_gpulb(status)),
             }
         }
         let read = lines.byte_offset();
@@ -74,6 +74,6 @@ async fn perform(admin: &Admin, operation: &str, query: &[(&str, &str)]) -> Resu
     Err(if status.is_success() {
         anyhow!("gpulb went away before the {operation} was done").into()
     } else {
-        stranger(status)
+        not_gpulb(status)
     })
 }

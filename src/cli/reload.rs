@@ -10,11 +10,11 @@ use tokio::sync::mpsc;
 use crate::cli::source::{Files, Source};
 use crate::config::{Config, Reload};
 use crate::fleet::operation::{self, Operation, Reporter, Request};
-use crate::fleet::{Edit, Reloader};
+use crate::fleet::{LoadedConfig, Reloader};
 use crate::host::gpu::Gpus;
 use crate::host::processes;
 
-const LOOK_EVERY: Duration = Duration::from_millis(250);
+const CHECK_EVERY: Duration = Duration::from_millis(250);
 /// The first half of a config can be valid, and would stop the workers of the second.
 const REST: Duration = Duration::from_secs(1);
 /// Whoever asks for a reload has finished writing, or nearly.
@@ -62,7 +62,7 @@ impl Watcher {
             if asker.is_some() {
                 std::thread::sleep(REST_WHEN_ASKED);
             } else {
-                asker = match requests.recv_timeout(LOOK_EVERY) {
+                asker = match requests.recv_timeout(CHECK_EVERY) {
                     Err(RecvTimeoutError::Disconnected) => return,
                     asked => asked.ok(),
                 };
@@ -95,7 +95,7 @@ impl Watcher {
         }
     }
 
-    fn read(&self, files: &mut Files) -> Result<Box<Edit>, String> {
+    fn read(&self, files: &mut Files) -> Result<Box<LoadedConfig>, String> {
         let name = self.config_file.path.display();
         let source = Source::from_file(&self.config_file.path, files)?;
         // Not applied in part: an edit that drops `api_keys` may count on its new `listen`.

@@ -11,7 +11,7 @@ pub use files::Files;
 
 use crate::config::{Config, ConfigError, Document, Flags, Placed, Workers};
 use crate::device::Inventory;
-use crate::fleet::Edit;
+use crate::fleet::LoadedConfig;
 use crate::net::server::tls::{self, Pem};
 
 pub struct Source {
@@ -60,7 +60,7 @@ impl Source {
         Ok(Self { config, tls: None, document: None })
     }
 
-    pub fn plan(self, inventory: &Inventory) -> Result<Edit, PlanError> {
+    pub fn plan(self, inventory: &Inventory) -> Result<LoadedConfig, PlanError> {
         for upstream in &self.config.upstreams {
             if let Workers::Supervised(workers) = &upstream.workers
                 && !workers.workdir.value.is_dir()
@@ -73,7 +73,7 @@ impl Source {
         }
         let plans = self.config.plan(inventory).map_err(|error| PlanError::Gpus(self.explain(&error)))?;
         self.config.check_worker_ports(&plans).map_err(|error| PlanError::Config(self.explain(&error)))?;
-        Ok(Edit { config: self.config, plans, tls: self.tls })
+        Ok(LoadedConfig { config: self.config, plans, tls: self.tls })
     }
 
     fn read_tls<'a>(&'a self, files: &mut Files) -> Result<Option<TlsAcceptor>, ConfigError> {

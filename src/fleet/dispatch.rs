@@ -1,8 +1,8 @@
 //! The lock around one upstream's scheduler, and the wait for a worker.
 
+mod backend;
 mod generation;
 mod lease;
-mod posting;
 
 use std::ops::ControlFlow::{self, Break, Continue};
 use std::sync::Arc;
@@ -11,18 +11,18 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, oneshot};
 
+pub use backend::{Backend, Kind};
 pub use generation::{Alarm, Generation};
 pub use lease::Lease;
-pub use posting::{Kind, Posting};
 
 use crate::health::Outcome;
 use crate::host::gpu::Gpus;
 use crate::schedule::{
-    Admission, Demand, Grant, Policy, Prefix, Presence, Refusal, Request, Scheduler, TICK, Ticket, Tie,
+    Admission, Demand, Grant, Policy, Prefix, Presence, Refusal, Request, Scheduler, StickyKey, TICK, Ticket,
 };
 
 /// With no request for this long, every pooled connection has expired, and a tick is needed only as often.
-const DOZE_AFTER: Duration = Duration::from_secs(2);
+const IDLE_AFTER: Duration = Duration::from_secs(2);
 
 type Waiter = oneshot::Sender<Result<Lease, Refusal>>;
 
@@ -37,7 +37,7 @@ pub struct Dispatcher {
 struct State {
     scheduler: Scheduler<Waiter>,
     /// `Some` exactly for the workers that the scheduler may grant.
-    serving: Vec<Option<Arc<Posting>>>,
+    serving: Vec<Option<Arc<Backend>>>,
     next_tick: Instant,
     next_wake: Instant,
     last_busy: Instant,
@@ -61,10 +61,10 @@ impl Dispatcher {
     }
 
     /// Makes room for a worker on these inventory slots.
-    pub fn seat(self: &Arc<Self>, worker: usize, slots: Vec<usize>) {
+    pub fn add_worker(self: &Arc<Self>, worker: usize, slots: Vec<usize>) {
         self.update(|state, now| {
             state.serving.resize(state.serving.len().max(worker + 1), None);
-            state.scheduler.seat(now, worker, slots);
+            state.scheduler.add_worker(now, worker, slots);
         });
     }
 
@@ -72,7 +72,7 @@ impl Dispatcher {
     pub fn submit(self: &Arc<Self>, request: &Request) -> ControlFlow<Result<Lease, Refusal>, PlaceInQueue<'_>> {
         let mut answer = None;
         let ticket = self.update(|state, now| {
-            self.end_a_doze(state, now);
+            self.leave_idle_mode(state, now);
             let waiter = || {
                 let (sender, receiver) = oneshot::channel();
                 answer = Some(receiver);
@@ -92,10 +92,10 @@ impl Dispatcher {
     }
 
     /// `presence` is `Ready` or `Draining`.
-    pub fn serve(self: &Arc<Self>, posting: Arc<Posting>, presence: Presence) {
+    pub fn serve(self: &Arc<Self>, backend: Arc<Backend>, presence: Presence) {
         self.update(|state, now| {
-            let worker = posting.number;
-            state.serving[worker] = Some(posting);
+            let worker = backend.number;
+            state.serving[worker] = Some(backend);
             state.scheduler.set_presence(now, worker, presence);
         });
     }
@@ -108,8 +108,8 @@ impl Dispatcher {
         });
     }
 
-    pub fn bury(self: &Arc<Self>, worker: usize) {
-        self.update(|state, now| state.scheduler.bury(now, worker));
+    pub fn clear_worker_state(self: &Arc<Self>, worker: usize) {
+        self.update(|state, now| state.scheduler.clear_worker_state(now, worker));
     }
 
     pub fn steer(&self, prefix: &Prefix) -> Demand {
@@ -120,8 +120,8 @@ impl Dispatcher {
         self.state.lock().scheduler.note_prefix(prefix, worker);
     }
 
-    pub fn adopt(&self, tie: Tie, worker: usize) -> Result<(), Refusal> {
-        self.state.lock().scheduler.adopt(Instant::now(), tie, worker)
+    pub fn adopt(&self, sticky: StickyKey, worker: usize) -> Result<(), Refusal> {
+        self.state.lock().scheduler.adopt(Instant::now(), sticky, worker)
     }
 
     pub fn undo_start(&self, key: u64) {
@@ -133,9 +133,9 @@ impl Dispatcher {
     }
 
     /// For gpulb's own small requests, which take no place in the queue.
-    pub fn any_worker(self: &Arc<Self>) -> Option<Arc<Posting>> {
+    pub fn any_worker(self: &Arc<Self>) -> Option<Arc<Backend>> {
         self.update(|state, now| {
-            self.end_a_doze(state, now);
+            self.leave_idle_mode(state, now);
             fastrand::choice(state.serving.iter().flatten().collect::<Vec<_>>()).cloned()
         })
     }
@@ -163,14 +163,14 @@ impl Dispatcher {
                 } else {
                     state.scheduler.advance(now);
                 }
-                let is_dozing = state.scheduler.is_idle() && now >= state.last_busy + DOZE_AFTER;
-                let tick = if is_dozing { now + DOZE_AFTER } else { state.next_tick };
+                let is_idle = state.scheduler.is_idle() && now >= state.last_busy + IDLE_AFTER;
+                let tick = if is_idle { now + IDLE_AFTER } else { state.next_tick };
                 state.next_wake = state.scheduler.next_deadline().map_or(tick, |due| due.min(tick));
                 state.next_wake
             });
             // Outside the lock, since a burst's connections all expire together.
-            for posting in serving {
-                posting.generation.endpoint.close_expired_connections(Instant::now());
+            for backend in serving {
+                backend.generation.endpoint.close_expired_connections(Instant::now());
             }
             let _ = tokio::time::timeout_at(wake.into(), self.reschedule.notified()).await;
         }
@@ -186,8 +186,8 @@ impl Dispatcher {
     }
 
     /// So that the first request after one is placed by fresh readings too.
-    fn end_a_doze(&self, state: &mut State, now: Instant) {
-        if now >= state.last_busy + DOZE_AFTER {
+    fn leave_idle_mode(&self, state: &mut State, now: Instant) {
+        if now >= state.last_busy + IDLE_AFTER {
             self.tick(state, now);
             self.reschedule.notify_one();
         }
@@ -216,9 +216,9 @@ impl Dispatcher {
     }
 
     fn lease(self: &Arc<Self>, state: &State, grant: Grant, now: Instant) -> Lease {
-        let posting = state.serving[grant.worker].clone().expect("the scheduler grants only ready workers");
-        posting.slots.iter().for_each(|slot| self.gpus.request_began(*slot, now));
-        Lease { dispatcher: self.clone(), grant: Some(grant), posting, outcome: Outcome::Other }
+        let backend = state.serving[grant.worker].clone().expect("the scheduler grants only ready workers");
+        backend.slots.iter().for_each(|slot| self.gpus.request_began(*slot, now));
+        Lease { dispatcher: self.clone(), grant: Some(grant), backend, outcome: Outcome::Other }
     }
 }
 
@@ -235,7 +235,7 @@ impl PlaceInQueue<'_> {
         loop {
             let decision = (&mut self.answer).await.expect("only this place takes its waiter out unanswered");
             self.ticket = None;
-            if !matches!(decision, Err(Refusal::Rehome)) {
+            if !matches!(decision, Err(Refusal::Rebind)) {
                 return decision;
             }
             match self.dispatcher.submit(request) {

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::{mpsc, oneshot};
 
 use crate::device::DeviceSet;
-use crate::fleet::Edit;
+use crate::fleet::LoadedConfig;
 
 /// Progress that its reader does not take is dropped. The verdict never is.
 const UNREAD_PROGRESS: usize = 256;
@@ -17,7 +17,7 @@ pub struct Request {
 pub enum Operation {
     /// The file as it has just been read, or why that failed.
     Reload {
-        edit: Result<Box<Edit>, String>,
+        edit: Result<Box<LoadedConfig>, String>,
         was_asked_for: bool,
     },
     Restart {

@@ -1,9 +1,9 @@
 //! Keeps the workers of one upstream alike: tells them all of a change, and tells a new one of every change so far.
 
 mod call;
-mod family;
 mod journal;
 mod ledger;
+mod model_group;
 mod replay;
 
 use std::collections::BTreeSet;
@@ -15,12 +15,12 @@ use parking_lot::Mutex;
 use tokio::sync::OwnedMutexGuard;
 
 pub use call::{Answer, Call, NoAnswer};
-pub use family::apply_to_all;
 pub use journal::{Entry, already_registered};
+pub use model_group::apply_to_all;
 
 use self::ledger::{CudaRegion, Ledger};
 use crate::device::DeviceSet;
-use crate::fleet::dispatch::{Alarm, Generation, Posting};
+use crate::fleet::dispatch::{Alarm, Backend, Generation};
 use crate::protocol::change::Change;
 use crate::protocol::failure::{Code, Failure};
 use crate::protocol::{kserve, tfserving};
@@ -44,7 +44,7 @@ struct Topic {
 
 impl Topic {
     /// A worker that may have missed a change gets no traffic until it has caught up again.
-    fn falls_behind(&self, worker: &Posting) {
+    fn falls_behind(&self, worker: &Backend) {
         self.ledger.lock().falls_behind(&worker.generation);
         worker.generation.raise(Alarm::Behind);
     }
@@ -59,7 +59,7 @@ impl Replicas {
         if regions.is_empty() { None } else { self.memory.ledger.lock().devices_with(regions) }
     }
 
-    pub fn holders_of_memory(&self, device: Option<usize>) -> Vec<Arc<Posting>> {
+    pub fn holders_of_memory(&self, device: Option<usize>) -> Vec<Arc<Backend>> {
         self.memory.ledger.lock().current(device)
     }
 
@@ -72,7 +72,7 @@ impl Replicas {
     }
 
     /// Does nothing for a worker that is current. The error says why it must not take traffic yet. Safe to cancel.
-    pub async fn restore(&self, worker: Arc<Posting>) -> Result<(), String> {
+    pub async fn restore(&self, worker: Arc<Backend>) -> Result<(), String> {
         while !self.is_current(&worker.generation) {
             replay::catch_up(&self.models.ledger, &worker).await?;
             replay::catch_up(&self.memory.ledger, &worker).await?;
@@ -98,7 +98,7 @@ impl Replicas {
     ) -> Result<Option<Answer>, Failure> {
         let (topic, what) = (self.topic(&entry.change), entry.change.describe());
         topic.ledger.lock().journal.admit(entry)?;
-        let (mut accepted, mut asked, mut setbacks) = (Vec::new(), Vec::<Arc<Posting>>::new(), Vec::new());
+        let (mut accepted, mut asked, mut rollout_failures) = (Vec::new(), Vec::<Arc<Backend>>::new(), Vec::new());
         let mut first_answer = None;
         loop {
             // Asked anew each time, since a worker that starts meanwhile has caught up without this.
@@ -106,8 +106,8 @@ impl Replicas {
                 let mut ledger = topic.ledger.lock();
                 let mut workers = ledger.current(entry.device);
                 workers.retain(|worker| asked.iter().all(|other| !Arc::ptr_eq(&other.generation, &worker.generation)));
-                let stands =
-                    (first_answer.is_some() || may_defer) && (setbacks.is_empty() || entry.change.region().is_none());
+                let stands = (first_answer.is_some() || may_defer)
+                    && (rollout_failures.is_empty() || entry.change.region().is_none());
                 if workers.is_empty() && stands {
                     ledger.record(entry);
                 }
@@ -126,12 +126,14 @@ impl Replicas {
                         accepted.push(worker.clone());
                     }
                     Ok((answer, Some(_))) if first_answer.is_none() => return Ok(Some(answer)),
-                    Ok((_, Some(objection))) => setbacks.push(format!("{} refused: {objection}", worker.location)),
+                    Ok((_, Some(objection))) => {
+                        rollout_failures.push(format!("{} refused: {objection}", worker.location))
+                    }
                     Err(NoAnswer { cause, may_have_run }) => {
                         topic.falls_behind(&worker);
                         if may_have_run && first_answer.is_none() {
                             if let Some(undoing) = entry.undoing() {
-                                topic.ledger.lock().owe(&undoing);
+                                topic.ledger.lock().add_to_backlog(&undoing);
                             }
                             let message = format!(
                                 "the worker on {} failed while {what}: {cause}; no other was asked",
@@ -140,7 +142,7 @@ impl Replicas {
                             return Err(Code::WorkerFailed.because(message));
                         }
                         // Any other change is quick, so it is not what broke the worker, which will be told again.
-                        setbacks.extend(
+                        rollout_failures.extend(
                             (may_have_run && entry.change.adds_models())
                                 .then(|| format!("{} failed: {cause}", worker.location)),
                         );
@@ -153,8 +155,8 @@ impl Replicas {
             None if !may_defer => {
                 Err(Code::WorkerFailed.because(format!("no worker could be reached for {what}; try again")))
             }
-            answer if setbacks.is_empty() => Ok(answer),
-            _ => Err(self.partly_failed(entry, thread, &accepted, &setbacks).await),
+            answer if rollout_failures.is_empty() => Ok(answer),
+            _ => Err(self.partly_failed(entry, thread, &accepted, &rollout_failures).await),
         }
     }
 
@@ -163,8 +165,8 @@ impl Replicas {
         &self,
         entry: &Entry,
         thread: usize,
-        accepted: &[Arc<Posting>],
-        setbacks: &[String],
+        accepted: &[Arc<Backend>],
+        rollout_failures: &[String],
     ) -> Failure {
         let mut advice = "it stands where it succeeded, so send it again or take it back";
         if let Some(undoing) = entry.undoing() {
@@ -174,7 +176,7 @@ impl Replicas {
                 .zip(results)
                 .filter(|(_, result)| result.is_err())
                 .for_each(|(worker, _)| self.memory.falls_behind(worker));
-            self.memory.ledger.lock().owe(&undoing);
+            self.memory.ledger.lock().add_to_backlog(&undoing);
             advice = "it has been taken back everywhere";
         }
         let accepted: Vec<_> = accepted.iter().map(|worker| worker.location.as_str()).collect();
@@ -182,7 +184,7 @@ impl Replicas {
             "{} succeeded on {}, but {}; {advice}",
             entry.change.describe(),
             accepted.join(" and "),
-            setbacks.join("; ")
+            rollout_failures.join("; ")
         );
         tracing::warn!("{message}");
         Code::WorkerFailed.because(message)
@@ -195,7 +197,7 @@ impl Replicas {
 
 impl Entry {
     /// Gives the worker's answer, and its objection if it had one.
-    async fn tell(&self, worker: &Posting, thread: usize) -> Result<(Answer, Option<String>), NoAnswer> {
+    async fn tell(&self, worker: &Backend, thread: usize) -> Result<(Answer, Option<String>), NoAnswer> {
         let own_number = worker.slots.iter().position(|slot| Some(*slot) == self.device);
         let call = match (&self.change, own_number) {
             (Change::RegisterCuda(..), Some(number)) => &self.call.with_message(&kserve::memory::with_device_id(

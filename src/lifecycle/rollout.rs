@@ -23,7 +23,7 @@ pub struct Rollout<S> {
 
 /// A worker that did not start when its turn came.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Setback {
+pub struct RolloutFailure {
     pub id: Id,
     /// As opposed to a restart with the same command.
     pub was_edit: bool,
@@ -110,9 +110,9 @@ impl<S: Clone + PartialEq> Rollout<S> {
     }
 
     /// Makes every move that the last observations allow.
-    pub fn advance(&mut self) -> Vec<Setback> {
-        let setbacks = self.conclude_steps();
-        if setbacks.iter().any(|setback| setback.halts) {
+    pub fn advance(&mut self) -> Vec<RolloutFailure> {
+        let rollout_failures = self.conclude_steps();
+        if rollout_failures.iter().any(|rollout_failure| rollout_failure.halts) {
             self.go_back();
         }
 
@@ -133,11 +133,11 @@ impl<S: Clone + PartialEq> Rollout<S> {
         if is_quiet {
             self.members.values_mut().filter(|member| member.step == Some(Step::Failed)).for_each(Member::conclude);
         }
-        setbacks
+        rollout_failures
     }
 
-    fn conclude_steps(&mut self) -> Vec<Setback> {
-        let mut setbacks = Vec::new();
+    fn conclude_steps(&mut self) -> Vec<RolloutFailure> {
+        let mut rollout_failures = Vec::new();
         for id in self.ids() {
             let member = self.member(id);
             let Some(step) = member.step else { continue };
@@ -149,17 +149,17 @@ impl<S: Clone + PartialEq> Rollout<S> {
                 // There is no way back for the workers whose GPU it has taken.
                 self.rivals(id).into_iter().for_each(|rival| self.member(rival).settled = None);
             } else if step == Step::Trial && member.has_failed_as_assigned() {
-                let setback = Setback {
+                let rollout_failure = RolloutFailure {
                     id,
                     was_edit: !member.is_assigned_what_it_ran(),
                     halts: !member.was_failing && member.place.server.is_none(),
                 };
                 member.step = Some(Step::Failed);
-                self.is_halted |= setback.halts && setback.was_edit;
-                setbacks.push(setback);
+                self.is_halted |= rollout_failure.halts && rollout_failure.was_edit;
+                rollout_failures.push(rollout_failure);
             }
         }
-        setbacks
+        rollout_failures
     }
 
     /// Workers that have already started with the new command keep it: they work, and a restart takes minutes.

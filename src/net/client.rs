@@ -3,7 +3,7 @@
 mod dial;
 mod http1;
 mod http2;
-mod intake;
+mod limited_body;
 mod request;
 mod response;
 mod waits;
@@ -15,8 +15,8 @@ use futures_util::future::Either;
 use http::Response;
 use http::uri::Authority;
 
-pub use dial::{Obstacle, connect};
-pub use intake::too_large;
+pub use dial::{UnsentReason, connect};
+pub use limited_body::too_large;
 pub use request::RequestBody;
 pub use response::ResponseBody;
 pub use waits::{ClientWait, ClientWaits};
@@ -46,7 +46,7 @@ pub struct Outgoing<'a> {
 
 pub enum SendError {
     /// The request is as it was, and may go to any worker.
-    Unsent(Obstacle),
+    Unsent(UnsentReason),
     /// The worker may have seen the request. [`RequestBody::rewind`] says whether it can be sent again.
     Failed(String),
     /// The client's own body broke, or went over a limit.

@@ -2,12 +2,12 @@
 
 mod activity;
 mod connection;
-mod door;
 mod held_body;
 mod http1;
 mod http2;
 mod incoming;
 mod preface;
+mod settings;
 mod socket;
 pub mod tls;
 mod watchdog;
@@ -27,8 +27,8 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 pub use connection::{Service, serve};
-pub use door::Door;
 pub use incoming::Incoming;
+pub use settings::ListenerSettings;
 
 use crate::host::runtime;
 
@@ -126,7 +126,7 @@ impl Threads {
         self: &Arc<Self>,
         listener: std::net::TcpListener,
         drain: Drain,
-        door: impl Fn() -> Door + Send + 'static,
+        listener_settings: impl Fn() -> ListenerSettings + Send + 'static,
         service_for: impl Fn(Peer) -> S + Send + 'static,
     ) -> io::Result<()> {
         let first = &self.runtimes[0];
@@ -141,15 +141,16 @@ impl Threads {
                 else {
                     return;
                 };
-                let (door, counted) = (door(), threads.connections.clone());
+                let (listener_settings, counted) = (listener_settings(), threads.connections.clone());
                 let count = threads.open_connections();
-                if count > door.limits.connections + door.surplus {
+                if count > listener_settings.limits.connections + listener_settings.surplus {
                     continue;
                 }
                 // Registered anew on its own thread, whose reactor then serves it.
                 let Ok(stream) = stream.into_std() else { continue };
-                let is_surplus = count > door.limits.connections;
-                let service = service_for(Peer { thread, address, is_encrypted: door.tls.is_some(), is_surplus });
+                let is_surplus = count > listener_settings.limits.connections;
+                let service =
+                    service_for(Peer { thread, address, is_encrypted: listener_settings.tls.is_some(), is_surplus });
                 let closing = drain.closing.clone();
                 let serving = async move {
                     let _counted = counted;
@@ -157,7 +158,7 @@ impl Threads {
                         if is_surplus { tokio::time::sleep(SURPLUS_LIFE).await } else { closing.cancelled().await }
                     };
                     if let Ok(stream) = TcpStream::from_std(stream) {
-                        serve(stream, door, service, closing).await;
+                        serve(stream, listener_settings, service, closing).await;
                     }
                 };
                 drain.open.spawn_on(serving, runtime);

@@ -6,7 +6,7 @@ use bytesize::ByteSize;
 use http_body::Body;
 
 use super::exchange::Exchange;
-use super::survey::Survey;
+use super::header_summary::HeaderSummary;
 use crate::fleet::dispatch::Kind;
 use crate::fleet::{Settings, Upstream};
 use crate::net::client::too_large;
@@ -20,9 +20,9 @@ pub(super) fn check(
     settings: &Settings,
     peer: &Peer,
     Exchange { head, body, kind, .. }: &Exchange,
-    survey: &Survey,
+    summary: &HeaderSummary,
 ) -> Result<(), Failure> {
-    let limits = &settings.door.limits;
+    let limits = &settings.listener_settings.limits;
     if peer.is_surplus {
         return Err(Code::TooManyConnections.because(format!(
             "all {} connections are in use (limits.connections); reuse one, or try again later",
@@ -30,7 +30,7 @@ pub(super) fn check(
         )));
     }
     let target = head.uri.path_and_query().map_or(0, |target| target.as_str().len());
-    if (target + survey.bytes) as u64 > limits.headers {
+    if (target + summary.bytes) as u64 > limits.headers {
         return Err(Code::HeadersTooLarge.because(format!(
             "the request's path and headers are over {} (limits.headers); move data to the body, or raise the limit",
             ByteSize(limits.headers)

@@ -40,7 +40,7 @@ impl Exchange {
         let (head, body) = request.into_parts();
         Box::new(Self {
             head,
-            body: RequestBody::streaming(body, &routing.settings.door.limits, is_grpc),
+            body: RequestBody::streaming(body, &routing.settings.listener_settings.limits, is_grpc),
             kind: if is_grpc { Kind::Grpc } else { Kind::Http },
             host: None,
             upgrade: None,

@@ -4,7 +4,7 @@ use http::header::{CONNECTION, CONTENT_LENGTH, COOKIE, EXPECT, HOST, TE, TRAILER
 use http::uri::Authority;
 use http::{HeaderMap, HeaderName, HeaderValue, Method, Response, StatusCode, Version, request};
 
-use super::survey::{Survey, is_hop_by_hop};
+use super::header_summary::{HeaderSummary, is_hop_by_hop};
 use crate::fleet::dispatch::Kind;
 use crate::protocol::failure::{Code, Failure};
 use crate::schedule::Reason;
@@ -20,12 +20,12 @@ const HTTP: HeaderValue = HeaderValue::from_static("http");
 const HTTPS: HeaderValue = HeaderValue::from_static("https");
 
 /// Refuses what a worker could read otherwise than gpulb does, and gives the host that was asked for.
-pub(super) fn validate(head: &request::Parts, survey: &Survey) -> Result<Option<Authority>, Failure> {
+pub(super) fn validate(head: &request::Parts, summary: &HeaderSummary) -> Result<Option<Authority>, Failure> {
     let refuse = |message| Err(Code::BadRequest.because(message));
     if head.method == Method::CONNECT {
         return refuse("gpulb opens no tunnels with CONNECT; send the request itself");
     }
-    if survey.has_hop_by_hop && has_other_coding(&head.headers) {
+    if summary.has_hop_by_hop && has_other_coding(&head.headers) {
         return refuse("the only Transfer-Encoding that gpulb takes is chunked; compress with Content-Encoding");
     }
     let mut values = head.headers.get_all(HOST).iter();
@@ -48,7 +48,7 @@ pub(super) fn validate(head: &request::Parts, survey: &Survey) -> Result<Option<
 
 pub(super) fn prepare_request(
     head: &mut request::Parts,
-    survey: &Survey,
+    summary: &HeaderSummary,
     peer: Option<&HeaderValue>,
     is_encrypted: bool,
     kind: Kind,
@@ -60,29 +60,29 @@ pub(super) fn prepare_request(
     };
     let headers = &mut head.headers;
     let wants_trailers =
-        kind == Kind::Grpc || survey.has_te || (survey.has_hop_by_hop && has_token(headers, &TE, "trailers"));
-    if survey.has_hop_by_hop {
+        kind == Kind::Grpc || summary.has_te || (summary.has_hop_by_hop && has_token(headers, &TE, "trailers"));
+    if summary.has_hop_by_hop {
         strip_hop_by_hop(headers);
     }
-    if wants_trailers && (survey.has_hop_by_hop || !survey.has_te) {
+    if wants_trailers && (summary.has_hop_by_hop || !summary.has_te) {
         headers.insert(TE, HeaderValue::from_static("trailers"));
     }
     if kind == Kind::WebSocket {
         restore_upgrade(headers);
     }
     // hyper answers it when the body is first read, which is once the request has a worker or a place in the queue.
-    if survey.has_expect && has_token(headers, &EXPECT, "100-continue") {
+    if summary.has_expect && has_token(headers, &EXPECT, "100-continue") {
         headers.remove(EXPECT);
     }
     // HTTP/2 clients split cookies, and HTTP/1 servers read only one line.
-    if survey.has_cookie {
+    if summary.has_cookie {
         join(headers, COOKIE, "; ");
     }
     if let Some(peer) = peer {
         headers.append(FORWARDED_FOR, peer.clone());
     }
     headers.append(VIA, via);
-    if survey.is_forwarded {
+    if summary.is_forwarded {
         join(headers, FORWARDED_FOR, ", ");
         join(headers, VIA, ", ");
     }
@@ -95,24 +95,24 @@ pub(super) fn prepare_response<B>(response: &mut Response<B>, may_switch: bool) 
     if switches_protocols && !may_switch {
         return Err("it switched protocols unasked");
     }
-    let survey = Survey::of(response.headers());
-    if survey.has_hop_by_hop && has_other_coding(response.headers()) {
+    let summary = HeaderSummary::of(response.headers());
+    if summary.has_hop_by_hop && has_other_coding(response.headers()) {
         return Err("it used a Transfer-Encoding other than chunked");
     }
     // An HTTP/1.0 worker must not cost the client its keep-alive and its chunked framing.
     *response.version_mut() = Version::HTTP_11;
     let headers = response.headers_mut();
-    if survey.has_hop_by_hop || survey.has_te {
+    if summary.has_hop_by_hop || summary.has_te {
         strip_hop_by_hop(headers);
     }
     if switches_protocols {
         restore_upgrade(headers);
     }
     // Trailers reach an HTTP/1.1 client only in a chunked body.
-    if survey.has_trailer && headers.contains_key(TRAILER) {
+    if summary.has_trailer && headers.contains_key(TRAILER) {
         headers.remove(CONTENT_LENGTH);
     }
-    if survey.has_own_header {
+    if summary.has_own_header {
         headers.remove(GPU_DEVICE);
         headers.remove(ERROR_CODE);
     }

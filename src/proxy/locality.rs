@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 
 use http::{HeaderMap, Response};
 
-use super::reading::Intent;
+use super::inspection::Intent;
 use crate::device::Inventory;
 use crate::fleet::Upstream;
 use crate::fleet::dispatch::Dispatcher;
@@ -13,14 +13,14 @@ use crate::fleet::replicas::Replicas;
 use crate::protocol::failure::{Code, Failure};
 use crate::protocol::grpc;
 use crate::protocol::scan::Facts;
-use crate::schedule::{Demand, Tie};
+use crate::schedule::{Demand, StickyKey};
 
 /// Keyed, so that no client can make its key collide with another's.
 static KEYS: LazyLock<RandomState> = LazyLock::new(RandomState::new);
 
 pub(super) struct Locality {
     pub demand: Demand,
-    pub tie: Option<Tie>,
+    pub sticky: Option<StickyKey>,
     pub follows_a_region: bool,
 }
 
@@ -34,13 +34,13 @@ pub(super) fn of(
 ) -> Result<Locality, Failure> {
     let session =
         upstream.config.session_header.as_ref().and_then(|name| headers.get(name)).filter(|id| !id.is_empty());
-    let session = session.map(|id| Tie::Session(KEYS.hash_one(id.as_bytes())));
+    let session = session.map(|id| StickyKey::Session(KEYS.hash_one(id.as_bytes())));
     let facts = match intent {
         Intent::Infer { facts, .. } => facts,
         Intent::Prompt(prefix) if named == Demand::Any && session.is_none() => {
-            return Ok(Locality { demand: upstream.dispatcher.steer(prefix), tie: None, follows_a_region: false });
+            return Ok(Locality { demand: upstream.dispatcher.steer(prefix), sticky: None, follows_a_region: false });
         }
-        _ => return Ok(Locality { demand: named, tie: session, follows_a_region: false }),
+        _ => return Ok(Locality { demand: named, sticky: session, follows_a_region: false }),
     };
     let (regions, sequence) = (cuda_regions(facts, &upstream.replicas), sequence(facts));
     // Neither a region nor a sequence can move.
@@ -48,7 +48,7 @@ pub(super) fn of(
     let Some((name, slot)) = regions.first() else {
         let holders = upstream.replicas.devices_with(&facts.regions).filter(|_| named == Demand::Any);
         let demand = holders.map_or(if sequence.is_some() { strict } else { named }, Demand::Only);
-        return Ok(Locality { demand, tie: sequence.or(session), follows_a_region: holders.is_some() });
+        return Ok(Locality { demand, sticky: sequence.or(session), follows_a_region: holders.is_some() });
     };
     let at = |name: &str, slot: usize| format!("region {name:?} is on GPU {}", inventory.devices()[slot].id);
     let holders: Vec<_> =
@@ -66,7 +66,7 @@ pub(super) fn of(
     }
     Ok(Locality {
         demand: Demand::Only([*slot].into_iter().collect()),
-        tie: sequence.or(session),
+        sticky: sequence.or(session),
         follows_a_region: true,
     })
 }
@@ -77,17 +77,21 @@ pub(super) fn cuda_regions<'a>(facts: &'a Facts, replicas: &Replicas) -> Vec<(&'
 }
 
 /// Each model has its own sequences.
-pub(super) fn sequence(facts: &Facts) -> Option<Tie> {
+pub(super) fn sequence(facts: &Facts) -> Option<StickyKey> {
     let key = KEYS.hash_one((&facts.model, facts.sequence.as_ref()?));
-    Some(Tie::Sequence { key, starts: facts.starts, ends: facts.ends })
+    Some(StickyKey::Sequence { key, starts: facts.starts, ends: facts.ends })
 }
 
 /// Takes a sequence's start back if it fails in any way.
 pub(super) struct SequenceStart<'a>(Option<(u64, &'a Dispatcher)>);
 
 impl<'a> SequenceStart<'a> {
-    pub fn of(tie: Option<Tie>, dispatcher: &'a Dispatcher) -> Self {
-        Self(if let Some(Tie::Sequence { key, starts: true, .. }) = tie { Some((key, dispatcher)) } else { None })
+    pub fn of(sticky: Option<StickyKey>, dispatcher: &'a Dispatcher) -> Self {
+        Self(if let Some(StickyKey::Sequence { key, starts: true, .. }) = sticky {
+            Some((key, dispatcher))
+        } else {
+            None
+        })
     }
 
     pub fn settle<B>(mut self, response: &Response<B>) {

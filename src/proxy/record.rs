@@ -12,7 +12,7 @@ use super::body::ProxyBody;
 use super::headers::ERROR_CODE;
 use super::report::Report;
 use crate::fleet::Upstream;
-use crate::fleet::dispatch::Posting;
+use crate::fleet::dispatch::Backend;
 use crate::protocol::failure::{BoxError, Code, Failure};
 use crate::protocol::grpc;
 use crate::schedule::Reason;
@@ -74,7 +74,7 @@ impl Record {
         self.ending.queue_wait += self.waiting_since.take().map_or(Duration::ZERO, |since| since.elapsed());
     }
 
-    pub fn placed_on(&mut self, worker: &Posting, reason: Reason) {
+    pub fn placed_on(&mut self, worker: &Backend, reason: Reason) {
         self.ending.retries += u32::from(self.ending.reason.is_some());
         (self.shard, self.ending.reason) = (Some(worker.meter.shard(self.thread).clone()), Some(reason));
         if let Some(report) = &mut self.report {

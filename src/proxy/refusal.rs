@@ -2,7 +2,7 @@
 
 use humantime::format_duration;
 
-use super::delivery::Delivery;
+use super::forwarder::Forwarder;
 use crate::fleet::Worker;
 use crate::lifecycle::State;
 use crate::protocol::failure::{Code, Failure};
@@ -17,7 +17,7 @@ pub(super) fn too_many_sequences() -> Failure {
     Code::QueueFull.because("too many sequences are open; end some with sequence_end, or try again later")
 }
 
-impl Delivery<'_> {
+impl Forwarder<'_> {
     pub(super) fn refused(&self, refusal: Refusal) -> Failure {
         let config = &self.upstream.config;
         match refusal {
@@ -27,14 +27,14 @@ impl Delivery<'_> {
                 config.queue.size,
                 self.why_none_is_free()
             )),
-            Refusal::Unavailable | Refusal::Rehome => self.unavailable(),
+            Refusal::Unavailable | Refusal::Rebind => self.unavailable(),
             Refusal::StateLost => state_lost(),
             Refusal::TooManySequences => too_many_sequences(),
-            Refusal::HomeIsElsewhere(number) => {
-                let home = self.upstream.workers.iter().find(|worker| worker.plan.number == number);
+            Refusal::BoundElsewhere(number) => {
+                let binding = self.upstream.workers.iter().find(|worker| worker.plan.number == number);
                 Code::BadAffinity.because(format!(
                     "the sequence is on {}, but the affinity header or a CUDA region names another GPU; a sequence cannot move",
-                    home.map(|worker| worker.plan.location()).unwrap_or_default()
+                    binding.map(|worker| worker.plan.location()).unwrap_or_default()
                 ))
             }
             Refusal::Deadline => self.deadline.failure("before the request ran"),

@@ -3,7 +3,7 @@
 use http::request;
 use http::uri::Authority;
 
-use super::reading::{Intent, Reader, Reading};
+use super::inspection::{Inspection, Inspector, Intent};
 use crate::config::Api;
 use crate::fleet::{Routing, Upstream};
 use crate::protocol::failure::{Code, Failure};
@@ -36,38 +36,38 @@ impl<'a> Candidates<'a> {
     pub async fn choose(
         &self,
         first: &'a Upstream,
-        mut reader: Reader<'_>,
-    ) -> Result<(&'a Upstream, Reading), Failure> {
-        let (mut last, mut unknown): (Option<(Api, Reading)>, _) = (None, None);
+        mut inspector: Inspector<'_>,
+    ) -> Result<(&'a Upstream, Inspection), Failure> {
+        let (mut last, mut unknown): (Option<(Api, Inspection)>, _) = (None, None);
         for upstream in &self.0 {
             let (api, models) = (upstream.config.api, &upstream.config.matches.models);
-            let reading = match last.take().filter(|(its_api, _)| *its_api == api) {
-                Some((_, reading)) => reading,
-                None => reader.read(api, !models.is_empty()).await?,
+            let inspection = match last.take().filter(|(its_api, _)| *its_api == api) {
+                Some((_, inspection)) => inspection,
+                None => inspector.read(api, !models.is_empty()).await?,
             };
-            if let Intent::Configure(names, _) = &reading.intent
+            if let Intent::Configure(names, _) = &inspection.intent
                 && let Some(owner) = self.owner_of(names)?
             {
-                return Ok((owner, reading));
+                return Ok((owner, inspection));
             }
             if models.is_empty()
-                || reading.is_for_all_models()
-                || reading.model.as_ref().is_some_and(|model| models.contains(model))
+                || inspection.is_for_all_models()
+                || inspection.model.as_ref().is_some_and(|model| models.contains(model))
             {
-                return Ok((upstream, reading));
+                return Ok((upstream, inspection));
             }
-            unknown = unknown.or(reading.model.clone());
-            last = Some((api, reading));
+            unknown = unknown.or(inspection.model.clone());
+            last = Some((api, inspection));
         }
         match (unknown, last) {
             (Some(model), _) => Err(self.unknown_model(&model)),
-            (None, Some((api, reading))) if api == first.config.api => Ok((first, reading)),
-            (None, _) => Ok((first, reader.read(first.config.api, true).await?)),
+            (None, Some((api, inspection))) if api == first.config.api => Ok((first, inspection)),
+            (None, _) => Ok((first, inspector.read(first.config.api, true).await?)),
         }
     }
 
     /// Those that together stand in for the one server that a client of `chosen` believes in.
-    pub fn family(&self, chosen: &'a Upstream) -> Vec<&'a Upstream> {
+    pub fn model_group(&self, chosen: &'a Upstream) -> Vec<&'a Upstream> {
         let has_models = |upstream: &Upstream| !upstream.config.matches.models.is_empty();
         if !has_models(chosen) {
             return vec![chosen];

@@ -7,14 +7,14 @@ use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncReadExt, copy, split};
 
 use super::body::ProxyBody;
+use super::header_summary::HeaderSummary;
 use super::headers::has_token;
-use super::survey::Survey;
 use crate::fleet::dispatch::Lease;
 use crate::net::client::ResponseBody;
 
 /// The client's half, if it asks for a WebSocket.
-pub(super) fn requested(head: &mut request::Parts, survey: &Survey) -> Option<OnUpgrade> {
-    let asks = survey.has_hop_by_hop
+pub(super) fn requested(head: &mut request::Parts, summary: &HeaderSummary) -> Option<OnUpgrade> {
+    let asks = summary.has_hop_by_hop
         && head.version == Version::HTTP_11
         && has_token(&head.headers, &UPGRADE, "websocket")
         && has_token(&head.headers, &CONNECTION, "upgrade");

@@ -18,9 +18,9 @@ pub enum Demand {
         is_cached: bool,
     },
     /// This process and no other. The scheduler makes it of a tie.
-    Home {
+    Binding {
         worker: usize,
-        life: u32,
+        generation: u32,
         is_sequence: bool,
     },
 }
@@ -51,7 +51,7 @@ impl Demand {
 
 /// Requests with one key belong on one worker.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Tie {
+pub enum StickyKey {
     /// It moves to another worker when its own stops taking requests.
     Session(u64),
     /// It never moves, since its worker holds its state.

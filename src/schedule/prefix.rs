@@ -6,7 +6,7 @@ use lru::LruCache;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::Demand;
-use super::pool::Pool;
+use super::worker_set::WorkerSet;
 
 /// Blocks grow with the prompt beyond this, so that a megabyte is about sixty hashes.
 const LEAST_BLOCK_BYTES: usize = 256;
@@ -70,8 +70,8 @@ pub(super) struct Index {
 }
 
 /// The ready workers that fit in [`Demand::Near`].
-fn indexed(pool: &Pool) -> impl Iterator<Item = usize> + Clone {
-    pool.workers.iter().take(u128::BITS as usize).filter(|worker| worker.is_ready()).map(|worker| worker.number)
+fn indexed(worker_set: &WorkerSet) -> impl Iterator<Item = usize> + Clone {
+    worker_set.workers.iter().take(u128::BITS as usize).filter(|worker| worker.is_ready()).map(|worker| worker.number)
 }
 
 impl Index {
@@ -80,13 +80,15 @@ impl Index {
     }
 
     /// The workers on which the prompt costs least to read, and by how much.
-    pub fn steer(&self, pool: &Pool, prefix: &Prefix) -> Demand {
-        let (mut cached, mut deepest) = (vec![0; pool.workers.len()], None);
+    pub fn steer(&self, worker_set: &WorkerSet, prefix: &Prefix) -> Demand {
+        let (mut cached, mut deepest) = (vec![0; worker_set.workers.len()], None);
         for (hash, end) in &prefix.blocks {
             let Some(block) = self.blocks.peek(hash) else { break };
             let mut copies = 0;
-            for (worker, _) in
-                block.holders.iter().filter(|(worker, life)| pool.workers[usize::from(*worker)].life == *life)
+            for (worker, _) in block
+                .holders
+                .iter()
+                .filter(|(worker, generation)| worker_set.workers[usize::from(*worker)].generation == *generation)
             {
                 (cached[usize::from(*worker)], copies) = (*end, copies + 1);
             }
@@ -96,26 +98,27 @@ impl Index {
             let unread = (prefix.bytes - cached[worker]) as f64;
             unread + CROWDING_A_CACHE * self.leads.get(worker).map_or(0.0, |lead| lead.min(unread))
         };
-        let Some(best) = indexed(pool).min_by(|a, b| cost(*a).total_cmp(&cost(*b))) else { return Demand::Any };
+        let Some(best) = indexed(worker_set).min_by(|a, b| cost(*a).total_cmp(&cost(*b))) else { return Demand::Any };
         let is_cached = cached[best] > 0;
         // Among workers with the same blocks, only load should decide, unless much is left to read.
         let is_as_good = |worker: &usize| cost(*worker) - cost(best) < LEAST_BLOCK_BYTES as f64 / 2.0;
-        let workers = indexed(pool).filter(is_as_good).fold(0, |set, worker| set | 1 << worker);
-        let others = indexed(pool).filter(|worker| !is_as_good(worker));
+        let workers = indexed(worker_set).filter(is_as_good).fold(0, |set, worker| set | 1 << worker);
+        let others = indexed(worker_set).filter(|worker| !is_as_good(worker));
         let extra_bytes =
             others.clone().map(|other| cost(other) - cost(best)).sum::<f64>() / others.count().max(1) as f64;
 
-        let is_hot = deepest.is_some_and(|(block, copies)| copies < block.deserved_copies(indexed(pool).count()));
-        let most = pool.typical_seconds() * if is_hot { SAVING_WHEN_HOT } else { GREATEST_SAVING };
+        let is_hot = deepest.is_some_and(|(block, copies)| copies < block.deserved_copies(indexed(worker_set).count()));
+        let most = worker_set.typical_seconds() * if is_hot { SAVING_WHEN_HOT } else { GREATEST_SAVING };
         // Rounded, so that waiting requests share a few lanes.
         let micros = ((extra_bytes / PREFILL_BYTES_PER_SECOND).min(most) * 1e6).log2().round().exp2();
         Demand::Near { workers, saving: Duration::from_micros(micros as u64), is_cached }
     }
 
     /// A block keeps only the holders that it deserves, so a prompt that had to go elsewhere once moves there.
-    pub fn note(&mut self, pool: &Pool, prefix: &Prefix, worker: usize) {
+    pub fn note(&mut self, worker_set: &WorkerSet, prefix: &Prefix, worker: usize) {
         let Some(number) = u8::try_from(worker).ok().filter(|number| u32::from(*number) < u128::BITS) else { return };
-        let (holder, workers, mut cached) = ((number, pool.workers[worker].life), indexed(pool).count(), 0);
+        let (holder, workers, mut cached) =
+            ((number, worker_set.workers[worker].generation), indexed(worker_set).count(), 0);
         self.requests += 1;
         // Backwards, so that a prompt's start is forgotten last.
         for (hash, end) in prefix.blocks.iter().rev() {
@@ -123,7 +126,9 @@ impl Index {
             let age = self.requests - std::mem::replace(&mut block.last_request, self.requests);
             block.heat = block.heat * (-(age as f64) / HEAT_MEMORY).exp() + 1.0;
             cached = cached.max(if block.holders.contains(&holder) { *end } else { 0 });
-            block.holders.retain(|(other, life)| *other != number && pool.workers[usize::from(*other)].life == *life);
+            block.holders.retain(|(other, generation)| {
+                *other != number && worker_set.workers[usize::from(*other)].generation == *generation
+            });
             block.holders.insert(0, holder);
             block.holders.truncate(block.deserved_copies(workers));
         }
@@ -131,9 +136,9 @@ impl Index {
             self.blocks.pop_lru();
         }
         // What follows the last whole block is never known to be cached, and is not counted as new.
-        self.leads.resize(pool.workers.len(), 0.0);
+        self.leads.resize(worker_set.workers.len(), 0.0);
         self.leads[worker] += (prefix.blocks.last().map_or(0, |(_, end)| *end) - cached) as f64;
-        let least = indexed(pool).map(|worker| self.leads[worker]).reduce(f64::min).unwrap_or(0.0);
+        let least = indexed(worker_set).map(|worker| self.leads[worker]).reduce(f64::min).unwrap_or(0.0);
         self.leads.iter_mut().for_each(|lead| *lead = (*lead - least).clamp(0.0, GREATEST_LEAD_BYTES));
     }
 

@@ -33,7 +33,7 @@ impl Bench {
     fn seeded(policy: Policy, workers: usize, seed: u64) -> Self {
         let now = Instant::now();
         let mut scheduler = Scheduler::new(now, policy, seed);
-        (0..workers).for_each(|worker| scheduler.seat(now, worker, vec![worker]));
+        (0..workers).for_each(|worker| scheduler.add_worker(now, worker, vec![worker]));
         (0..workers).for_each(|worker| scheduler.set_presence(now, worker, Presence::Ready));
         Self { scheduler, now }
     }
@@ -41,7 +41,7 @@ impl Bench {
     fn submit(&mut self, demand: Demand, waiter: u32) -> Admission {
         self.scheduler.submit(
             self.now,
-            Request { demand, arrived: self.now, tie: None, requeued: None, deadline: None },
+            Request { demand, arrived: self.now, sticky: None, requeued: None, deadline: None },
             || waiter,
         )
     }
@@ -230,7 +230,7 @@ fn a_request_does_not_hold_out_until_its_deadline_has_passed() {
     let deadline = bench.now + Duration::from_secs(1);
     bench.scheduler.submit(
         bench.now,
-        Request { demand: prefer(0), arrived: bench.now, tie: None, requeued: None, deadline: Some(deadline) },
+        Request { demand: prefer(0), arrived: bench.now, sticky: None, requeued: None, deadline: Some(deadline) },
         || 2,
     );
     bench.now = bench.scheduler.next_deadline().unwrap();
@@ -345,7 +345,7 @@ fn requests_wait_for_a_worker_that_is_expected_and_for_no_other() {
 #[test]
 fn suspects_keep_getting_requests_while_none_finishes() {
     let mut bench = Bench::new(POLICY, 4);
-    while (0..4).filter(|worker| bench.scheduler.pool.suspicion.sits_out(*worker)).count() < 3 {
+    while (0..4).filter(|worker| bench.scheduler.worker_set.outliers.is_excluded(*worker)).count() < 3 {
         let grant = bench.granted(Demand::Any);
         bench.scheduler.release(bench.now, grant, Outcome::Failed);
     }

@@ -3,12 +3,12 @@
 use std::time::{Duration, Instant};
 
 use super::{Demand, Presence};
-use crate::health::suspicion::ChosenBy;
+use crate::health::outlier::ChosenBy;
 
 pub(super) struct Worker {
     pub number: usize,
     /// Tells one process in this seat from the next.
-    pub life: u32,
+    pub generation: u32,
     pub devices: Vec<usize>,
     pub presence: Presence,
     pub in_flight: usize,
@@ -34,7 +34,7 @@ impl Worker {
     pub fn new(now: Instant, number: usize) -> Self {
         Self {
             number,
-            life: 0,
+            generation: 0,
             devices: Vec::new(),
             presence: Presence::Absent,
             in_flight: 0,
@@ -55,7 +55,7 @@ impl Worker {
     /// Room aside.
     pub fn takes_now(&self, demand: &Demand) -> bool {
         match demand {
-            Demand::Home { is_sequence, .. } => {
+            Demand::Binding { is_sequence, .. } => {
                 self.suits(demand)
                     && (self.is_ready() || (*is_sequence && matches!(self.presence, Presence::Draining { .. })))
             }
@@ -67,7 +67,7 @@ impl Worker {
     pub fn may_take(&self, demand: &Demand) -> bool {
         match (demand, self.presence) {
             (_, Presence::Absent) => false,
-            (Demand::Home { is_sequence, .. }, _) => self.suits(demand) && (*is_sequence || self.is_up()),
+            (Demand::Binding { is_sequence, .. }, _) => self.suits(demand) && (*is_sequence || self.is_up()),
             (_, Presence::Draining { is_expected: false }) => false,
             _ => demand.allows(&self.devices),
         }
@@ -79,7 +79,7 @@ impl Worker {
             Demand::Any => true,
             Demand::Only(wanted) | Demand::Prefer(wanted) => self.devices.iter().any(|slot| wanted.contains(*slot)),
             Demand::Near { workers, .. } => workers.checked_shr(self.number as u32).is_some_and(|bits| bits & 1 == 1),
-            Demand::Home { worker, life, .. } => (*worker, *life) == (self.number, self.life),
+            Demand::Binding { worker, generation, .. } => (*worker, *generation) == (self.number, self.generation),
         }
     }
 

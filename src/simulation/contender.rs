@@ -48,7 +48,7 @@ impl Real {
         let Scenario { concurrency, queue, spill_after, .. } = *scenario;
         let policy = Policy { balance, concurrency, queue, spill_after };
         let mut scheduler = Scheduler::new(origin, policy, scenario.seed);
-        (0..workers).for_each(|gpu| scheduler.seat(origin, gpu, vec![gpu]));
+        (0..workers).for_each(|gpu| scheduler.add_worker(origin, gpu, vec![gpu]));
         let watched = if balance == Balance::Gpu { workers } else { 0 };
         Self {
             origin,
@@ -71,7 +71,7 @@ impl Contender for Real {
         let wanted = schedule::Request {
             demand,
             arrived: self.at(now),
-            tie: None,
+            sticky: None,
             requeued: None,
             deadline: deadline.map(|at| self.at(at)),
         };

@@ -46,7 +46,7 @@ struct Process {
 }
 
 struct Worker {
-    life: Lifecycle,
+    lifecycle: Lifecycle,
     devices: Vec<usize>,
     /// As last told.
     command: Option<Command>,
@@ -89,7 +89,7 @@ impl Host {
     }
 
     /// A worker dies, freezes or gives bad answers, or a GPU goes out or comes back.
-    pub fn strike(&mut self) {
+    pub fn inject_fault(&mut self) {
         let gpu = self.draw.usize(..GPUS);
         let events = [Event::Exited, Event::Unusable, Event::Failing, Event::Quiet, Event::Unreachable];
         let victim = self.workers.iter().find(|(_, worker)| worker.devices.contains(&gpu)).map(|(id, _)| *id);
@@ -102,7 +102,7 @@ impl Host {
         }
     }
 
-    pub fn mend_gpus(&mut self) {
+    pub fn repair_gpus(&mut self) {
         self.outages = [None; GPUS];
     }
 
@@ -118,7 +118,7 @@ impl Host {
                 |command: Option<&Command>, state| matches!(command, Some(Command::Works(_))) && state != State::Ready;
             let mut members = self.rollout.members().filter(|(_, member)| member.outage.is_none());
             if self.rollout.is_settled()
-                && !members.any(|(id, member)| is_awaited(member.spec(), self.workers[&id].life.state()))
+                && !members.any(|(id, member)| is_awaited(member.spec(), self.workers[&id].lifecycle.state()))
             {
                 return self.ready();
             }
@@ -127,7 +127,7 @@ impl Host {
     }
 
     fn ready(&self) -> Layout {
-        let ready = self.workers.iter().filter(|(_, worker)| worker.life.state() == State::Ready);
+        let ready = self.workers.iter().filter(|(_, worker)| worker.lifecycle.state() == State::Ready);
         let mut layout: Layout = ready
             .filter_map(|(id, worker)| Some((id.upstream, worker.devices.clone(), worker.process.as_ref()?.command)))
             .collect();
@@ -145,29 +145,29 @@ impl Host {
         let places: Vec<_> = self.rollout.members().map(|(id, member)| (id, member.place.devices.clone())).collect();
         for (id, devices) in places {
             let outage = devices.iter().filter_map(|gpu| self.outages[*gpu]).max();
-            let life = Lifecycle::new(self.now, TIMEOUTS, true, self.draw.u64(..));
-            let worker = self.workers.entry(id).or_insert(Worker { life, devices, command: None, process: None });
-            self.rollout.observe(id, worker.life.progress(), outage);
+            let lifecycle = Lifecycle::new(self.now, TIMEOUTS, true, self.draw.u64(..));
+            let worker = self.workers.entry(id).or_insert(Worker { lifecycle, devices, command: None, process: None });
+            self.rollout.observe(id, worker.lifecycle.progress(), outage);
         }
         self.rollout.advance();
         for (_, removed) in self.workers.extract_if(.., |id, _| self.rollout.get(*id).is_none()) {
             assert!(removed.process.is_none(), "a worker was forgotten while it ran");
         }
-        let wishes: Vec<_> = self.rollout.members().map(|(id, member)| (id, member.wish())).collect();
-        wishes.into_iter().for_each(|(id, wish)| self.apply(id, Event::Wish(wish)));
+        let wishes: Vec<_> = self.rollout.members().map(|(id, member)| (id, member.desired())).collect();
+        wishes.into_iter().for_each(|(id, desired)| self.apply(id, Event::DesiredState(desired)));
         self.fewest_ready = self.fewest_ready.min(self.ready().len());
     }
 
     fn next_event(&mut self, id: Id) -> Option<Event> {
-        let (now, Worker { life, process, .. }) = (self.now, self.workers.get_mut(&id)?);
-        if life.deadline().is_some_and(|deadline| deadline <= now) {
+        let (now, Worker { lifecycle, process, .. }) = (self.now, self.workers.get_mut(&id)?);
+        if lifecycle.deadline().is_some_and(|deadline| deadline <= now) {
             return Some(Event::Deadline);
         }
         if process.take_if(|process| process.ends.is_some_and(|ends| ends <= now)).is_some() {
             return Some(Event::Gone);
         }
         let process = process.as_mut().filter(|process| process.loaded <= now)?;
-        match (life.state(), process.command) {
+        match (lifecycle.state(), process.command) {
             (State::Starting, Command::Exits) => Some(Event::Exited),
             (State::Starting | State::Unhealthy, Command::Works(_)) => Some(Event::ProbePassed),
             (State::Ready, _) => {
@@ -182,10 +182,10 @@ impl Host {
     fn apply(&mut self, id: Id, event: Event) {
         let (now, command) = (self.now, self.rollout.get(id).and_then(|member| member.spec().copied()));
         let Some(worker) = self.workers.get_mut(&id) else { return };
-        if matches!(event, Event::Wish(_)) {
+        if matches!(event, Event::DesiredState(_)) {
             worker.command = command;
         }
-        match (worker.life.handle(now, event), &mut worker.process) {
+        match (worker.lifecycle.handle(now, event), &mut worker.process) {
             (Some(Action::Spawn), process) => {
                 let command = worker.command.expect("a worker starts only with an order");
                 *process =
@@ -199,7 +199,7 @@ impl Host {
             }
             (Some(Action::Terminate), Some(process)) => {
                 assert!(
-                    !matches!(event, Event::Wish(_)) || process.busy_until <= now,
+                    !matches!(event, Event::DesiredState(_)) || process.busy_until <= now,
                     "a worker was stopped undrained"
                 );
                 process.ends = Some(now + TICK * self.draw.u32(..12));

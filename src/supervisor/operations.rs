@@ -5,13 +5,13 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use tracing::{error, info};
 
-use super::blueprint::Blueprint;
-use super::probe::Miss;
-use super::{Foreman, Phase};
+use super::probe::ProbeError;
+use super::spec::WorkerSpec;
+use super::{Phase, Reconciler};
 use crate::config::UpstreamPlan;
 use crate::device::Monitoring;
 use crate::device::{Device, DeviceSet, join_ids};
-use crate::fleet::Edit;
+use crate::fleet::LoadedConfig;
 use crate::fleet::Settings;
 use crate::fleet::operation::{Fault, Operation, Reporter, Request, Verdict};
 use crate::lifecycle::State;
@@ -25,7 +25,7 @@ const MOST_PENDING: usize = 256;
 pub(super) struct Pending {
     goal: Goal,
     reporter: Reporter,
-    setback: Option<String>,
+    rollout_failure: Option<String>,
 }
 
 enum Goal {
@@ -48,12 +48,12 @@ impl Pending {
         }
     }
 
-    pub fn note_setback(&mut self, message: &str) {
-        self.setback = Some(message.to_owned());
+    pub fn note_rollout_failure(&mut self, message: &str) {
+        self.rollout_failure = Some(message.to_owned());
     }
 }
 
-impl Foreman {
+impl Reconciler {
     pub(super) async fn begin(&mut self, Request { operation, reporter }: Request) {
         self.observe();
         let goal = match operation {
@@ -68,7 +68,7 @@ impl Foreman {
         };
         // The status must show the result by the time that the operator is told it.
         match goal {
-            Ok(goal) => self.pending.push(Pending { goal, reporter, setback: None }),
+            Ok(goal) => self.pending.push(Pending { goal, reporter, rollout_failure: None }),
             Err(fault) => {
                 self.reconcile();
                 reporter.finish(Err(fault));
@@ -76,12 +76,16 @@ impl Foreman {
         }
     }
 
-    async fn reload(&mut self, edit: Result<Box<Edit>, String>, was_asked_for: bool) -> Result<Goal, (Fault, String)> {
+    async fn reload(
+        &mut self,
+        edit: Result<Box<LoadedConfig>, String>,
+        was_asked_for: bool,
+    ) -> Result<Goal, (Fault, String)> {
         let checked = async {
             let edit = edit?;
             self.try_new_probes(&edit.plans).await.map(|()| edit)
         };
-        let Edit { config, plans, tls } = match checked.await {
+        let LoadedConfig { config, plans, tls } = match checked.await {
             Ok(edit) => *edit,
             Err(cause) => {
                 let cause = telemetry::without_secrets(&cause);
@@ -95,13 +99,13 @@ impl Foreman {
         self.context.fleet.reloads.lock().applied += 1;
         telemetry::configure(&config);
         self.context.fleet.gpus.settings.store(config.nvml.clone().into());
-        let has_changed = self.rollout.edit(self.roster.configure(Settings::new(&config, tls), plans));
+        let has_changed = self.rollout.edit(self.registry.configure(Settings::new(&config, tls), plans));
         if has_changed || (was_asked_for && self.rollout.is_halted()) {
             self.rollout.resume();
-            self.setback = None;
+            self.rollout_failure = None;
             for pending in self.pending.iter_mut().filter(|pending| matches!(pending.goal, Goal::Reloaded)) {
                 pending.reporter.tell("a newer edit takes over");
-                pending.setback = None;
+                pending.rollout_failure = None;
             }
         }
         info!(
@@ -123,25 +127,25 @@ impl Foreman {
                     .spec()
                     .filter(|old| (&old.ready, old.protocol) != (&plan.config.ready, plan.config.protocol))?;
                 let kept = plan.workers.iter().find(|worker| worker.starts_like(&old.plan))?;
-                let listeners = self.roster.hands.get(&id)?.worker.status.lock().listeners.clone();
-                Some((id, Blueprint::new(&plan.config, kept.clone()).probe(&listeners)?))
+                let listeners = self.registry.handles.get(&id)?.worker.status.lock().listeners.clone();
+                Some((id, WorkerSpec::new(&plan.config, kept.clone()).probe(&listeners)?))
             })?;
-            let (name, worker) = (plan.config.name.clone(), self.roster.describe(id));
+            let (name, worker) = (plan.config.name.clone(), self.registry.describe(id));
             Some(async move {
                 match tokio::time::timeout(TRIAL_PROBE_PATIENCE, probe.run()).await {
-                    Ok(Ok(()) | Err(Miss::NoAnswer)) | Err(_) => Ok(()),
-                    Ok(Err(miss)) => Err(format!(
+                    Ok(Ok(()) | Err(ProbeError::NoAnswer)) | Err(_) => Ok(()),
+                    Ok(Err(error)) => Err(format!(
                         "upstreams.{name}: the new `ready` or `protocol` would take every worker out, since {worker} \
-                         is healthy and fails it: {miss}"
+                         is healthy and fails it: {error}"
                     )),
                 }
             })
         };
-        join_all(plans.iter().zip(self.roster.continued_by(plans)).filter_map(trial)).await.into_iter().collect()
+        join_all(plans.iter().zip(self.registry.continued_by(plans)).filter_map(trial)).await.into_iter().collect()
     }
 
     fn restart(&mut self, name: Option<&str>, gpus: Option<DeviceSet>) -> Result<Goal, (Fault, String)> {
-        let current = || self.roster.upstreams().iter().filter(|upstream| !upstream.is_leaving);
+        let current = || self.registry.upstreams().iter().filter(|upstream| !upstream.is_leaving);
         let named: Vec<_> = current().filter(|u| name.is_none_or(|name| u.config.name == name)).map(|u| u.id).collect();
         if named.is_empty() {
             let known: Vec<_> = current().map(|upstream| upstream.config.name.as_str()).collect();
@@ -174,13 +178,13 @@ impl Foreman {
     }
 
     fn restarts(&self, id: Id) -> u64 {
-        self.roster.hands.get(&id).map_or(0, |hand| hand.worker.status.lock().restarts)
+        self.registry.handles.get(&id).map_or(0, |handle| handle.worker.status.lock().restarts)
     }
 
     /// A worker whose GPU is out was not restarted, but will be new when that returns.
     fn count_restarted(&self, before: &[(Id, u64)]) -> Verdict {
         let (done, others): (Vec<_>, Vec<_>) = before.iter().partition(|(id, restarts)| self.restarts(*id) > *restarts);
-        let stopped: Vec<_> = others.iter().map(|(id, _)| self.roster.describe(*id)).collect();
+        let stopped: Vec<_> = others.iter().map(|(id, _)| self.registry.describe(*id)).collect();
         let count = format!("restarted {} {}", done.len(), if done.len() == 1 { "worker" } else { "workers" });
         let account = if others.is_empty() {
             count
@@ -218,16 +222,18 @@ impl Foreman {
         let fail = |cause: String| Some(Err((Fault::Failed, cause)));
         let is_opening = |device: &Device| gpus.condition(device.slot).monitor == Monitoring::Opening;
         let is_rolling_back =
-            pending.setback.is_some() && self.rollout.members().any(|(_, member)| member.is_on_its_way());
+            pending.rollout_failure.is_some() && self.rollout.members().any(|(_, member)| member.is_on_its_way());
         match pending.goal {
             _ if self.phase != Phase::Serving => Some(Err(shutting_down())),
             Goal::Reloaded | Goal::Restarted(_) if !self.rollout.is_settled() || is_rolling_back => None,
-            Goal::Reloaded => match pending.setback.as_ref().or(self.setback.as_ref().map(|(_, message)| message)) {
-                Some(setback) => fail(setback.clone()),
-                None => Some(Ok("the config is in effect".to_owned())),
-            },
+            Goal::Reloaded => {
+                match pending.rollout_failure.as_ref().or(self.rollout_failure.as_ref().map(|(_, message)| message)) {
+                    Some(rollout_failure) => fail(rollout_failure.clone()),
+                    None => Some(Ok("the config is in effect".to_owned())),
+                }
+            }
             Goal::Restarted(ref before) => {
-                pending.setback.clone().map_or_else(|| Some(self.count_restarted(before)), fail)
+                pending.rollout_failure.clone().map_or_else(|| Some(self.count_restarted(before)), fail)
             }
             Goal::Drained(devices) if gpus.among(&devices).any(|device| !gpus.condition(device.slot).is_drained) => {
                 fail(format!("the drain of {} was called off by `undrain`", self.name(&devices)))
@@ -238,8 +244,8 @@ impl Foreman {
             Goal::Drained(devices) if on(devices).any(|(_, member)| member.place.server.is_some()) => Some(Ok(
                 format!("drained {}; its `servers` get no traffic, but gpulb cannot stop them", self.name(&devices)),
             )),
-            Goal::Drained(devices) if let Some(obstacle) = gpus.obstacle_to_reset(&devices) => {
-                Some(Ok(format!("drained {}; {obstacle}", self.name(&devices))))
+            Goal::Drained(devices) if let Some(reason) = gpus.obstacle_to_reset(&devices) => {
+                Some(Ok(format!("drained {}; {reason}", self.name(&devices))))
             }
             Goal::Drained(devices) => Some(Ok(format!("drained {}", self.name(&devices)))),
             // The card's first report says whether it is sound.
@@ -261,7 +267,9 @@ impl Foreman {
                         gpus.reason(out.slot).map(|reason| format!(": {reason}")).unwrap_or_default()
                     )),
                     (None, Some((id, _))) => fail(self.why_it_did_not_start(id, "").concat()),
-                    (None, None) if let Some(setback) = &pending.setback => fail(format!("it is back, but {setback}")),
+                    (None, None) if let Some(rollout_failure) = &pending.rollout_failure => {
+                        fail(format!("it is back, but {rollout_failure}"))
+                    }
                     (None, None) => Some(Ok(format!("undrained {}", self.name(&devices)))),
                 }
             }

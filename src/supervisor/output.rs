@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use tokio::sync::oneshot;
 
-use crate::telemetry::{Transcript, WORKER_OUTPUT, printable, without_secrets};
+use crate::telemetry::{OutputBuffer, WORKER_OUTPUT, printable, without_secrets};
 
 /// A longer line is logged in pieces.
 const MAX_LINE_BYTES: usize = 8 << 10;
@@ -15,7 +15,7 @@ const LAST_LINES: usize = 20;
 const LAST_WORDS_PATIENCE: Duration = Duration::from_millis(100);
 
 pub(super) struct Output {
-    transcript: Arc<Transcript>,
+    output_buffer: Arc<OutputBuffer>,
     /// Lines up to this number are from the worker's earlier runs.
     began_after: u64,
     closed: oneshot::Receiver<()>,
@@ -23,9 +23,9 @@ pub(super) struct Output {
 
 impl Output {
     /// A thread of its own, so that a flood takes no time from probes and the admin port.
-    pub fn follow(pipe: io::PipeReader, transcript: Arc<Transcript>) -> io::Result<Self> {
-        let ((open, closed), began_after) = (oneshot::channel(), Transcript::latest_number());
-        let (kept, worker) = (transcript.clone(), tracing::Span::current());
+    pub fn follow(pipe: io::PipeReader, output_buffer: Arc<OutputBuffer>) -> io::Result<Self> {
+        let ((open, closed), began_after) = (oneshot::channel(), OutputBuffer::latest_number());
+        let (kept, worker) = (output_buffer.clone(), tracing::Span::current());
         std::thread::Builder::new().name("worker-output".to_owned()).spawn(move || {
             let (_open, _tagged) = (open, worker.enter());
             for_each_line(pipe, |line| {
@@ -33,7 +33,7 @@ impl Output {
                 kept.push(without_secrets(&line));
             });
         })?;
-        Ok(Self { transcript, began_after, closed })
+        Ok(Self { output_buffer, began_after, closed })
     }
 
     pub async fn catch_up(&mut self) {
@@ -43,7 +43,7 @@ impl Output {
     }
 
     pub fn last_lines(&self) -> Vec<String> {
-        self.transcript.between(self.began_after, u64::MAX, LAST_LINES).0.into_iter().map(|line| line.text).collect()
+        self.output_buffer.between(self.began_after, u64::MAX, LAST_LINES).0.into_iter().map(|line| line.text).collect()
     }
 }
 

@@ -80,9 +80,9 @@ fn lock_if_free(port: u16, reuses_address: bool) -> io::Result<UnixDatagram> {
 }
 
 /// Whether a process that is not below `keeper` provably listens at this port. It blocks.
-pub(super) fn has_a_stranger(port: u16, keeper: Pid) -> bool {
-    let (mut listeners, family) = (processes::listeners(port), processes::descendants(keeper));
-    for member in &family {
+pub(super) fn has_a_foreign_listener(port: u16, keeper: Pid) -> bool {
+    let (mut listeners, descendants) = (processes::listeners(port), processes::descendants(keeper));
+    for member in &descendants {
         match processes::open_files(member.pid) {
             Ok(files) => listeners.retain(|listener| files.iter().all(|(_, target)| target != listener)),
             Err(error) if error.kind() == std::io::ErrorKind::NotFound => {}
@@ -90,8 +90,8 @@ pub(super) fn has_a_stranger(port: u16, keeper: Pid) -> bool {
             Err(_) => return false,
         }
     }
-    let may_have_delegated = family.iter().any(|member| LAUNCHERS.contains(&member.name.as_str()));
-    !listeners.is_empty() && !family.is_empty() && !may_have_delegated
+    let may_have_delegated = descendants.iter().any(|member| LAUNCHERS.contains(&member.name.as_str()));
+    !listeners.is_empty() && !descendants.is_empty() && !may_have_delegated
 }
 
 #[cfg(test)]

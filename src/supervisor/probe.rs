@@ -8,7 +8,7 @@ use http::{HeaderValue, Method, Request, Response};
 use http_body_util::{BodyExt, Limited};
 
 use crate::config::{Address, Protocol, Ready};
-use crate::net::client::{Channel, Endpoint, Obstacle, Outgoing, RequestBody, ResponseBody, SendError, connect};
+use crate::net::client::{Channel, Endpoint, Outgoing, RequestBody, ResponseBody, SendError, UnsentReason, connect};
 use crate::protocol::failure::{Failure, GrpcStatus};
 use crate::protocol::grpc::{self, Decoded};
 use crate::protocol::health::{CHECK_PATH, HealthRequest, HealthResponse};
@@ -18,7 +18,7 @@ const TIMEOUT: Duration = Duration::from_secs(30);
 const MAX_REPLY_BYTES: usize = 64 << 10;
 
 #[derive(Debug, thiserror::Error)]
-pub(super) enum Miss {
+pub(super) enum ProbeError {
     #[error("{0}")]
     NotListening(String),
     /// It listens, but in another protocol.
@@ -32,12 +32,12 @@ pub(super) enum Miss {
     PortTaken(u16),
 }
 
-impl From<Obstacle> for Miss {
-    fn from(obstacle: Obstacle) -> Self {
-        match obstacle {
-            Obstacle::Unreachable(cause) => Self::NotListening(cause),
-            Obstacle::Declined(cause) => Self::NotUnderstood(cause),
-            Obstacle::Busy(_) => Self::NoAnswer,
+impl From<UnsentReason> for ProbeError {
+    fn from(reason: UnsentReason) -> Self {
+        match reason {
+            UnsentReason::Unreachable(cause) => Self::NotListening(cause),
+            UnsentReason::Declined(cause) => Self::NotUnderstood(cause),
+            UnsentReason::Busy(_) => Self::NoAnswer,
         }
     }
 }
@@ -52,7 +52,7 @@ pub(super) struct Probe {
 
 impl Probe {
     /// Passes if the configured check does, and the worker's other port listens too.
-    pub async fn run(&self) -> Result<(), Miss> {
+    pub async fn run(&self) -> Result<(), ProbeError> {
         let checks = async {
             let checked = self.check().await?;
             for address in [Some(&self.grpc), self.has_http.then_some(&self.http)].into_iter().flatten() {
@@ -62,11 +62,11 @@ impl Probe {
             }
             Ok(())
         };
-        tokio::time::timeout(TIMEOUT, checks).await.unwrap_or(Err(Miss::NoAnswer))
+        tokio::time::timeout(TIMEOUT, checks).await.unwrap_or(Err(ProbeError::NoAnswer))
     }
 
     /// Gives the address that it has proved to listen.
-    async fn check(&self) -> Result<&Address, Miss> {
+    async fn check(&self) -> Result<&Address, ProbeError> {
         match &self.kind {
             Ready::Tcp => listens(&self.grpc).await.map(|()| &self.grpc),
             Ready::Path(path) => self.get(path.clone(), |status| status < 400).await.map(|()| &self.http),
@@ -74,9 +74,9 @@ impl Probe {
             Ready::Auto if !self.has_http => check_grpc(&self.grpc, "", true).await.map(|()| &self.grpc),
             Ready::Auto => match self.get(PathAndQuery::from_static("/health"), |status| status < 500).await {
                 // The port may speak only gRPC.
-                Err(first @ Miss::NotUnderstood(_)) => {
+                Err(first @ ProbeError::NotUnderstood(_)) => {
                     check_grpc(&self.http, "", true).await.map_err(|second| match second {
-                        Miss::NotReady(_) => second,
+                        ProbeError::NotReady(_) => second,
                         _ => first,
                     })
                 }
@@ -86,7 +86,7 @@ impl Probe {
         }
     }
 
-    async fn get(&self, path: PathAndQuery, passes: fn(u16) -> bool) -> Result<(), Miss> {
+    async fn get(&self, path: PathAndQuery, passes: fn(u16) -> bool) -> Result<(), ProbeError> {
         let mut request = Request::new(RequestBody::default());
         *request.uri_mut() = path.clone().into();
         let response = send(&self.http, Channel::Http(self.protocol), request).await?;
@@ -95,18 +95,18 @@ impl Probe {
         let _ = Limited::new(response.into_body(), MAX_REPLY_BYTES).collect().await;
         let answered = |what| format!("GET {} at {} answered {what}", path.path(), self.http);
         if is_grpc {
-            return Err(Miss::NotUnderstood(answered("in gRPC; use `ready: grpc`".to_owned())));
+            return Err(ProbeError::NotUnderstood(answered("in gRPC; use `ready: grpc`".to_owned())));
         }
-        if passes(status.as_u16()) { Ok(()) } else { Err(Miss::NotReady(answered(status.to_string()))) }
+        if passes(status.as_u16()) { Ok(()) } else { Err(ProbeError::NotReady(answered(status.to_string()))) }
     }
 }
 
-async fn listens(address: &Address) -> Result<(), Miss> {
+async fn listens(address: &Address) -> Result<(), ProbeError> {
     Ok(connect(address).await.map(drop)?)
 }
 
 /// With `is_optional`, a server that has no health service, or does not know the name, passes.
-async fn check_grpc(address: &Address, service: &str, is_optional: bool) -> Result<(), Miss> {
+async fn check_grpc(address: &Address, service: &str, is_optional: bool) -> Result<(), ProbeError> {
     let message = grpc::encode(&HealthRequest { service: service.to_owned() });
     let mut request = Request::new(RequestBody::default().preceded_by(message));
     (*request.method_mut(), *request.uri_mut()) = (Method::POST, PathAndQuery::from_static(CHECK_PATH).into());
@@ -115,10 +115,10 @@ async fn check_grpc(address: &Address, service: &str, is_optional: bool) -> Resu
 
     let (head, body) = send(address, Channel::Grpc, request).await?.into_parts();
     let reply = Limited::new(body, MAX_REPLY_BYTES).collect().await;
-    let reply =
-        reply.map_err(|error| Miss::NotUnderstood(format!("the gRPC health check at {address} broke: {error}")))?;
+    let reply = reply
+        .map_err(|error| ProbeError::NotUnderstood(format!("the gRPC health check at {address} broke: {error}")))?;
     let status = grpc::status_of(reply.trailers().unwrap_or(&head.headers));
-    let not_ready = |what: String| Err(Miss::NotReady(format!("the gRPC health check at {address} {what}")));
+    let not_ready = |what: String| Err(ProbeError::NotReady(format!("the gRPC health check at {address} {what}")));
     match (status, grpc::decode::<HealthResponse>(&reply.to_bytes())) {
         (Some(0), Decoded::Message(reply)) if reply.is_serving() => Ok(()),
         (Some(0), _) => not_ready("says that it is not serving".to_owned()),
@@ -138,14 +138,14 @@ async fn send(
     address: &Address,
     channel: Channel,
     mut request: Request<RequestBody>,
-) -> Result<Response<ResponseBody>, Miss> {
+) -> Result<Response<ResponseBody>, ProbeError> {
     request.headers_mut().insert(USER_AGENT, HeaderValue::from_static("gpulb-probe"));
     let endpoint = Endpoint::new(address.clone(), address.clone(), 1);
     let (head, body) = &mut request.into_parts();
     endpoint.send(0, channel, Outgoing { head, body, host: None }).await.map_err(|error| match error {
-        SendError::Unsent(obstacle) => obstacle.into(),
+        SendError::Unsent(reason) => reason.into(),
         SendError::Failed(cause) | SendError::Upload(Failure { message: cause, .. }) => {
-            Miss::NotUnderstood(format!("the probe of {address} failed: {cause}"))
+            ProbeError::NotUnderstood(format!("the probe of {address} failed: {cause}"))
         }
     })
 }

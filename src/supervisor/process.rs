@@ -11,7 +11,7 @@ use super::keeper::{self, Job, Order, Report};
 use super::orphans;
 use super::output::Output;
 use crate::host::processes::{self, OwnChild, link};
-use crate::telemetry::Transcript;
+use crate::telemetry::OutputBuffer;
 
 pub(super) struct Process {
     pub keeper: Pid,
@@ -28,10 +28,10 @@ pub(super) struct Process {
 }
 
 impl Process {
-    pub fn spawn(job: &Job, transcript: Arc<Transcript>) -> io::Result<Self> {
+    pub fn spawn(job: &Job, output_buffer: Arc<OutputBuffer>) -> io::Result<Self> {
         let (orders, theirs) = UnixStream::pair()?;
         let (printed, stdout) = io::pipe()?;
-        let (output, stderr) = (Output::follow(printed, transcript)?, stdout.try_clone()?);
+        let (output, stderr) = (Output::follow(printed, output_buffer)?, stdout.try_clone()?);
         let child = OwnChild::spawn(keeper::SUBCOMMAND, |command| {
             command.stdin(OwnedFd::from(theirs)).stdout(stdout).stderr(stderr)
         })?;

@@ -9,16 +9,16 @@ use tokio::sync::mpsc;
 use tracing::{info, warn};
 
 use super::Context;
-use super::blueprint::Blueprint;
 use super::folder::RunFolder;
 use super::keeper::Job;
 use super::ports::{self, Claim};
-use super::probe::{Miss, Probe};
+use super::probe::{Probe, ProbeError};
 use super::process::Process;
+use super::spec::WorkerSpec;
 use crate::config::{CpuAffinity, Launch, Listeners, Origin, Ready, Supervised, WorkerPlan};
 use crate::device::join_ids;
 use crate::fleet::Worker;
-use crate::fleet::dispatch::{Alarm, Generation, Posting};
+use crate::fleet::dispatch::{Alarm, Backend, Generation};
 use crate::host::gpu::pin::VISIBLE_DEVICES;
 use crate::host::gpu::{InUse, cores};
 use crate::host::processes;
@@ -42,13 +42,13 @@ impl Run {
     /// `visible` takes the place of the plan's `CUDA_VISIBLE_DEVICES`.
     pub fn start(
         context: &Context,
-        blueprint: &Blueprint,
+        spec: &WorkerSpec,
         worker: &Worker,
         visible: Option<String>,
     ) -> anyhow::Result<Self> {
         let (mut listeners, mut claims, mut folder) = (Listeners::default(), Vec::new(), None);
         let (mut process, mut in_use) = (None, None);
-        if let Origin::Supervised(config) = &blueprint.plan.origin {
+        if let Origin::Supervised(config) = &spec.plan.origin {
             for (name, layout) in config.ports_to_claim() {
                 let claim = context.ports.lock().claim(layout)?;
                 listeners.ports.insert(name.to_owned(), claim.port);
@@ -58,15 +58,15 @@ impl Run {
             listeners.socket = folder.as_ref().filter(|_| config.names_a_socket()).map(RunFolder::socket);
             listeners.scratch = folder.as_ref().map(RunFolder::scratch);
 
-            let (plan, gpus) = (blueprint.plan_for(worker), &context.fleet.gpus);
+            let (plan, gpus) = (spec.plan_for(worker), &context.fleet.gpus);
             let Launch { words, mut env } = plan.launch(config, &listeners, &context.own_path);
             env.extend(visible.map(|visible| (VISIBLE_DEVICES.to_owned(), visible)));
             let (env, workdir) = (gpus.libraries.add_to(env), config.workdir.value.clone().into());
             let job = Job { words, env, workdir, cores: cores_for(config, &plan) };
-            process = Some(Process::spawn(&job, worker.transcript.clone())?);
+            process = Some(Process::spawn(&job, worker.output_buffer.clone())?);
             in_use = Some(gpus.begin_use(plan.slots().into_iter().collect()));
         }
-        let Probe { http, grpc, .. } = blueprint.probe(&listeners).context("it has no port")?;
+        let Probe { http, grpc, .. } = spec.probe(&listeners).context("it has no port")?;
         let (generation, alarms) = Generation::new(Endpoint::new(http, grpc, context.traffic_threads).into());
         Ok(Self { generation, alarms, process, listeners, _claims: claims, folder, _in_use: in_use })
     }
@@ -76,14 +76,14 @@ impl Run {
         (self.generation, self.alarms) = Generation::new(self.generation.endpoint.clone());
     }
 
-    pub fn posting(&self, Worker { plan, meter, .. }: &Worker, blueprint: &Blueprint) -> Arc<Posting> {
-        Arc::new(Posting {
+    pub fn backend(&self, Worker { plan, meter, .. }: &Worker, spec: &WorkerSpec) -> Arc<Backend> {
+        Arc::new(Backend {
             number: plan.number,
             slots: plan.slots(),
             location: plan.location(),
             device_header: join_ids(&plan.devices).parse().ok().filter(|_| !plan.devices.is_empty()),
-            protocol: blueprint.protocol,
-            host_header: blueprint.host_header,
+            protocol: spec.protocol,
+            host_header: spec.host_header,
             generation: self.generation.clone(),
             meter: meter.clone(),
         })
@@ -94,26 +94,26 @@ impl Run {
     }
 
     /// With `checks_owner`, an answer counts only if the worker itself listens at its ports.
-    pub fn probe(&self, blueprint: &Blueprint, checks_owner: bool) -> impl Future<Output = Result<(), Miss>> + use<> {
-        let (probe, keeper) = (blueprint.probe(&self.listeners), self.keeper());
+    pub fn probe(&self, spec: &WorkerSpec, checks_owner: bool) -> impl Future<Output = Result<(), ProbeError>> + use<> {
+        let (probe, keeper) = (spec.probe(&self.listeners), self.keeper());
         let pid = self.process.as_ref().and_then(|process| Pid::from_raw(process.pid()?.try_into().ok()?));
         async move {
-            let probe = probe.ok_or(Miss::NoAnswer)?;
+            let probe = probe.ok_or(ProbeError::NoAnswer)?;
             // The kernel accepts connections for a process that is suspended.
             if probe.kind == Ready::Tcp && pid.and_then(processes::entry).is_some_and(|entry| entry.is_suspended) {
-                return Err(Miss::NoAnswer);
+                return Err(ProbeError::NoAnswer);
             }
             probe.run().await?;
             let Some(keeper) = keeper.filter(|_| checks_owner) else { return Ok(()) };
             let ports = [probe.grpc.port(), probe.http.port().filter(|_| probe.has_http && probe.http != probe.grpc)];
             let taken = tokio::task::spawn_blocking(move || {
-                let is_taken = |port: &u16| ports::has_a_stranger(*port, keeper);
+                let is_taken = |port: &u16| ports::has_a_foreign_listener(*port, keeper);
                 ports.into_iter().flatten().filter(is_taken).find(|port| {
                     std::thread::sleep(SECOND_LOOK_AFTER);
                     is_taken(port)
                 })
             });
-            taken.await.ok().flatten().map_or(Ok(()), |port| Err(Miss::PortTaken(port)))
+            taken.await.ok().flatten().map_or(Ok(()), |port| Err(ProbeError::PortTaken(port)))
         }
     }
 }

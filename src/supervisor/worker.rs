@@ -1,6 +1,6 @@
 //! The task that looks after one worker.
 
-mod commentary;
+mod event_log;
 mod probing;
 mod publishing;
 mod starting;
@@ -13,20 +13,20 @@ use futures_util::future::BoxFuture;
 use tokio::sync::watch;
 use tracing::{Instrument, Span, info};
 
-use self::commentary::Commentary;
+use self::event_log::EventLog;
 use super::Context;
-use super::blueprint::Blueprint;
+use super::activity_monitor::ActivityMonitor;
 use super::keeper::{Order, Report};
 use super::pin_check::Clearance;
-use super::probe::Miss;
+use super::probe::ProbeError;
 use super::process::Process;
 use super::run::Run;
-use super::vigil::Vigil;
+use super::spec::WorkerSpec;
 use crate::device::join_ids;
 use crate::fleet::Worker;
 use crate::fleet::dispatch::{Alarm, Dispatcher};
 use crate::fleet::replicas::Replicas;
-use crate::lifecycle::{Action, Event, Lifecycle, State, Wish};
+use crate::lifecycle::{Action, DesiredState, Event, Lifecycle, State};
 use crate::schedule::Presence;
 
 /// After a broken connection a worker gets no requests until its probe passes, or for this long. A
@@ -36,9 +36,9 @@ const COUNT_REQUESTS_EVERY: Duration = Duration::from_millis(20);
 
 #[derive(Clone)]
 pub(super) struct Orders {
-    pub wish: Wish,
-    /// For the run that `wish` calls for.
-    pub blueprint: Arc<Blueprint>,
+    pub desired: DesiredState,
+    /// For the run that `desired` calls for.
+    pub spec: Arc<WorkerSpec>,
     /// Whether requests should wait for it while it is not ready.
     pub is_expected: bool,
     pub upstream: String,
@@ -53,29 +53,29 @@ struct Task {
     replicas: Arc<Replicas>,
     orders: Orders,
     /// Of the current or last run.
-    blueprint: Arc<Blueprint>,
-    life: Lifecycle,
+    spec: Arc<WorkerSpec>,
+    lifecycle: Lifecycle,
     /// Present from the order to start until the process is spawned.
     pin_check: Option<BoxFuture<'static, Result<Clearance, String>>>,
     /// From the check of the current run.
     late_refusal: Option<BoxFuture<'static, String>>,
     run: Option<Run>,
     /// Present in the states that probe.
-    probing: Option<BoxFuture<'static, Result<(), Miss>>>,
-    vigil: Option<Vigil>,
+    probing: Option<BoxFuture<'static, Result<(), ProbeError>>>,
+    activity_monitor: Option<ActivityMonitor>,
     paused_until: Option<Instant>,
     /// Since it last caught up with the changes that clients make.
     is_behind: bool,
-    commentary: Commentary,
+    event_log: EventLog,
 }
 
-enum Happening {
+enum Input {
     Orders(Orders),
     PinChecked(Result<Clearance, String>),
     PinRefused(String),
     Report(Report),
     Alarm(Alarm),
-    Probed(Result<(), Miss>),
+    Probed(Result<(), ProbeError>),
     Time,
 }
 
@@ -89,31 +89,31 @@ pub(super) async fn supervise(
 ) {
     inbox.mark_changed();
     let orders = inbox.borrow().clone();
-    let blueprint = orders.blueprint.clone();
-    let timeouts = blueprint.timeouts(orders.drain_timeout);
-    let life = Lifecycle::new(Instant::now(), timeouts, blueprint.is_supervised(), fastrand::u64(..));
+    let spec = orders.spec.clone();
+    let timeouts = spec.timeouts(orders.drain_timeout);
+    let lifecycle = Lifecycle::new(Instant::now(), timeouts, spec.is_supervised(), fastrand::u64(..));
     let mut task = Task {
         context,
         worker,
         dispatcher,
         replicas,
         orders,
-        blueprint,
-        life,
+        spec,
+        lifecycle,
         pin_check: None,
         late_refusal: None,
         run: None,
         probing: None,
-        vigil: None,
+        activity_monitor: None,
         paused_until: None,
         is_behind: false,
-        commentary: Commentary::default(),
+        event_log: EventLog::default(),
     };
     loop {
-        let happening = task.next(&mut inbox).await;
+        let input = task.next(&mut inbox).await;
         let tags = task.tags();
-        task.react(happening).instrument(tags).await;
-        if task.is_ending() && task.life.state() == State::Stopped {
+        task.react(input).instrument(tags).await;
+        if task.is_ending() && task.lifecycle.state() == State::Stopped {
             return;
         }
     }
@@ -136,7 +136,7 @@ impl Task {
     }
 
     fn is_ending(&self) -> bool {
-        matches!(self.orders.wish, Wish::Stop | Wish::Kill)
+        matches!(self.orders.desired, DesiredState::Stop | DesiredState::Kill)
     }
 
     fn process(&mut self) -> Option<&mut Process> {
@@ -147,49 +147,53 @@ impl Task {
         self.dispatcher.in_flight(self.worker.plan.number)
     }
 
-    async fn next(&mut self, inbox: &mut watch::Receiver<Orders>) -> Happening {
-        let recount = (self.life.state() == State::Draining).then(|| Instant::now() + COUNT_REQUESTS_EVERY);
-        let times =
-            [self.life.deadline(), self.paused_until, self.vigil.as_ref().map(|vigil| vigil.next_look), recount];
+    async fn next(&mut self, inbox: &mut watch::Receiver<Orders>) -> Input {
+        let recount = (self.lifecycle.state() == State::Draining).then(|| Instant::now() + COUNT_REQUESTS_EVERY);
+        let times = [
+            self.lifecycle.deadline(),
+            self.paused_until,
+            self.activity_monitor.as_ref().map(|activity_monitor| activity_monitor.next_check),
+            recount,
+        ];
         let timer = times.into_iter().flatten().min().map(|time| tokio::time::sleep_until(time.into()));
         let has_last_orders = self.is_ending() && inbox.has_changed().is_err();
         let (process, alarms) = self.run.as_mut().map(|run| (run.process.as_mut(), &mut run.alarms)).unzip();
         tokio::select! {
             // An exit explains a refused connection or a failed probe, so it goes before them.
             biased;
-            open = inbox.changed(), if !has_last_orders => Happening::Orders(match open {
+            open = inbox.changed(), if !has_last_orders => Input::Orders(match open {
                 Ok(()) => inbox.borrow_and_update().clone(),
-                Err(_) => Orders { wish: Wish::Stop, is_expected: false, ..self.orders.clone() },
+                Err(_) => Orders { desired: DesiredState::Stop, is_expected: false, ..self.orders.clone() },
             }),
-            result = if_any(self.pin_check.as_mut()) => Happening::PinChecked(result),
-            cause = if_any(self.late_refusal.as_mut()) => Happening::PinRefused(cause),
-            report = if_any(process.flatten().map(Process::next_report)) => Happening::Report(report),
-            Some(alarm) = if_any(alarms.map(|alarms| alarms.recv())) => Happening::Alarm(alarm),
-            result = if_any(self.probing.as_mut()) => Happening::Probed(result),
-            () = if_any(timer) => Happening::Time,
+            result = if_any(self.pin_check.as_mut()) => Input::PinChecked(result),
+            cause = if_any(self.late_refusal.as_mut()) => Input::PinRefused(cause),
+            report = if_any(process.flatten().map(Process::next_report)) => Input::Report(report),
+            Some(alarm) = if_any(alarms.map(|alarms| alarms.recv())) => Input::Alarm(alarm),
+            result = if_any(self.probing.as_mut()) => Input::Probed(result),
+            () = if_any(timer) => Input::Time,
         }
     }
 
-    async fn react(&mut self, happening: Happening) {
-        match happening {
-            Happening::Orders(orders) => self.on_orders(orders),
-            Happening::PinChecked(result) => self.on_pin_check(result),
-            Happening::PinRefused(cause) => self.on_late_refusal(&cause),
-            Happening::Report(report) => self.on_report(report).await,
+    async fn react(&mut self, input: Input) {
+        match input {
+            Input::Orders(orders) => self.on_orders(orders),
+            Input::PinChecked(result) => self.on_pin_check(result),
+            Input::PinRefused(cause) => self.on_late_refusal(&cause),
+            Input::Report(report) => self.on_report(report).await,
             // A drain has no unhealthy state to come back from.
-            Happening::Alarm(Alarm::Unreachable) if self.life.state() == State::Draining => {
+            Input::Alarm(Alarm::Unreachable) if self.lifecycle.state() == State::Draining => {
                 self.on_unreachable();
                 self.pause();
             }
-            Happening::Alarm(Alarm::Unreachable) => self.on_unreachable(),
-            Happening::Alarm(Alarm::Failing) => self.apply(Event::Failing),
-            Happening::Alarm(Alarm::Behind) => {
+            Input::Alarm(Alarm::Unreachable) => self.on_unreachable(),
+            Input::Alarm(Alarm::Failing) => self.apply(Event::Failing),
+            Input::Alarm(Alarm::Behind) => {
                 (self.is_behind, self.probing) = (true, None);
                 self.publish();
             }
-            Happening::Alarm(Alarm::Broke) => self.pause(),
-            Happening::Probed(result) => self.on_probe(result),
-            Happening::Time => self.on_time(Instant::now()),
+            Input::Alarm(Alarm::Broke) => self.pause(),
+            Input::Probed(result) => self.on_probe(result),
+            Input::Time => self.on_time(Instant::now()),
         }
         if self.probing.is_none() {
             self.schedule_probe();
@@ -202,25 +206,25 @@ impl Task {
     }
 
     fn on_orders(&mut self, orders: Orders) {
-        if self.life.progress().epoch.map(Wish::Run) == Some(orders.wish) && orders.blueprint == self.blueprint {
-            self.blueprint = orders.blueprint.clone();
+        if self.lifecycle.progress().epoch.map(DesiredState::Run) == Some(orders.desired) && orders.spec == self.spec {
+            self.spec = orders.spec.clone();
         }
-        self.life.timeouts = self.blueprint.timeouts(orders.drain_timeout);
+        self.lifecycle.timeouts = self.spec.timeouts(orders.drain_timeout);
         self.orders = orders;
-        self.apply(Event::Wish(self.orders.wish));
+        self.apply(Event::DesiredState(self.orders.desired));
         self.publish();
     }
 
     async fn on_report(&mut self, report: Report) {
         match report {
-            Report::Started { pid } => self.commentary.started(pid, &self.status().listeners),
-            Report::Ended { how } if self.life.state() == State::Stopping => info!("{how}"),
+            Report::Started { pid } => self.event_log.started(pid, &self.status().listeners),
+            Report::Ended { how } if self.lifecycle.state() == State::Stopping => info!("{how}"),
             Report::Ended { how } => {
                 // No request may be sent while its last words are awaited.
                 self.dispatcher.withdraw(self.worker.plan.number, Presence::away(self.orders.is_expected));
                 let Some(process) = self.process() else { return };
                 let last_lines = process.last_lines_after_exit().await;
-                self.commentary.failed(&how, Some(last_lines));
+                self.event_log.failed(&how, Some(last_lines));
                 self.apply(Event::Exited);
             }
             Report::Clean => {
@@ -235,32 +239,31 @@ impl Task {
 
     fn on_time(&mut self, now: Instant) {
         // During a pause, a sequence's last request may be waiting for it.
-        if self.life.state() == State::Draining
+        if self.lifecycle.state() == State::Draining
             && self.paused_until.is_none()
             && self.in_flight() == 0
             && !self.dispatcher.has_open_sequences(self.worker.plan.number)
         {
             self.apply(Event::Idle);
         }
-        if self.life.deadline().is_some_and(|deadline| deadline <= now) {
+        if self.lifecycle.deadline().is_some_and(|deadline| deadline <= now) {
             self.apply(Event::Deadline);
         }
         if self.paused_until.take_if(|until| *until <= now).is_some() {
             self.publish();
         }
-        if self.vigil.as_ref().is_some_and(|vigil| vigil.next_look <= now) {
-            self.look_for_life(now);
+        if self.activity_monitor.as_ref().is_some_and(|activity_monitor| activity_monitor.next_check <= now) {
+            self.check_activity(now);
         }
     }
 
     fn apply(&mut self, event: Event) {
-        let (before, entered, now) = (self.life.progress(), self.life.entered(), Instant::now());
-        let action = self.life.handle(now, event);
-        if self.life.progress() != before || action.is_some() {
+        let (before, entered, now) = (self.lifecycle.progress(), self.lifecycle.entered(), Instant::now());
+        let action = self.lifecycle.handle(now, event);
+        if self.lifecycle.progress() != before || action.is_some() {
             let (requests, last_lines) = (self.in_flight(), self.process().map(|process| process.last_lines()));
-            let change =
-                commentary::Change { before: before.state, lasted: now - entered, event, requests, last_lines };
-            self.commentary.changed(&self.life, change);
+            let change = event_log::Change { before: before.state, lasted: now - entered, event, requests, last_lines };
+            self.event_log.changed(&self.lifecycle, change);
             (self.probing, self.paused_until) = (None, None);
             self.publish();
         }
@@ -279,11 +282,11 @@ impl Task {
         if cause == Event::Exited {
             run.generation.endpoint.close_idle_connections();
         } else {
-            run.generation.endpoint.sever(match (cause, self.orders.wish) {
+            run.generation.endpoint.sever(match (cause, self.orders.desired) {
                 (Event::Unusable, _) => "the worker was frozen or unusable, and was stopped",
-                (_, Wish::Stop | Wish::Kill) => "gpulb is shutting down, and shutdown.grace ran out",
-                (_, Wish::Evacuate) => "the worker's GPU is lost or faulted",
-                _ if self.life.is_doomed() => "the worker had failed, and was stopped",
+                (_, DesiredState::Stop | DesiredState::Kill) => "gpulb is shutting down, and shutdown.grace ran out",
+                (_, DesiredState::Evacuate) => "the worker's GPU is lost or faulted",
+                _ if self.lifecycle.must_stop() => "the worker had failed, and was stopped",
                 _ => "the worker was to be stopped, and drain_timeout ran out",
             });
         }

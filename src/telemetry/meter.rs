@@ -17,11 +17,11 @@ pub struct Meter {
     pub gpu: String,
     pub slots: Vec<usize>,
     shards: Box<[Shard]>,
-    books: Mutex<Books>,
+    books: Mutex<Counters>,
 }
 
 #[derive(Default)]
-struct Books {
+struct Counters {
     total: Tally,
     news: Tally,
 }
@@ -51,7 +51,7 @@ impl Meter {
         std::mem::take(&mut self.collect().news)
     }
 
-    fn collect(&self) -> parking_lot::MutexGuard<'_, Books> {
+    fn collect(&self) -> parking_lot::MutexGuard<'_, Counters> {
         let mut books = self.books.lock();
         for shard in &self.shards {
             let fresh = std::mem::take(&mut *shard.lock());

@@ -7,7 +7,7 @@ use bytesize::ByteSize;
 use super::Subject;
 use super::findings::{Check, Finding};
 use crate::host::gpu::cores;
-use crate::net::server::Door;
+use crate::net::server::ListenerSettings;
 
 const CPU: Check = Check::new("cpu");
 const CGROUP: Check = Check::new("cgroup");
@@ -58,7 +58,7 @@ fn check_cgroup() -> Finding {
 
 fn check_descriptors(subject: &Subject) -> Finding {
     let wanted = subject.config.limits.connections;
-    match Door::capacity(wanted) {
+    match ListenerSettings::capacity(wanted) {
         (descriptors, room) if room < wanted => DESCRIPTORS.warn(
             format!("the limit of {descriptors} cuts limits.connections from {wanted} to {room}"),
             "raise `ulimit -Hn`, the unit's LimitNOFILE or Docker's --ulimit nofile; or lower limits.connections",

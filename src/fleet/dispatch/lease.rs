@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::{Alarm, Dispatcher, Generation, Posting};
+use super::{Alarm, Backend, Dispatcher, Generation};
 use crate::health::Outcome;
 use crate::schedule::{Grant, Presence, Reason};
 
@@ -12,7 +12,7 @@ pub struct Lease {
     pub(super) dispatcher: Arc<Dispatcher>,
     /// `None` only while being dropped.
     pub(super) grant: Option<Grant>,
-    pub(super) posting: Arc<Posting>,
+    pub(super) backend: Arc<Backend>,
     pub(super) outcome: Outcome,
 }
 
@@ -26,17 +26,17 @@ impl Lease {
         self.outcome = outcome;
     }
 
-    pub fn posting(&self) -> &Arc<Posting> {
-        &self.posting
+    pub fn backend(&self) -> &Arc<Backend> {
+        &self.backend
     }
 
     pub fn generation(&self) -> &Generation {
-        &self.posting.generation
+        &self.backend.generation
     }
 
     /// Takes the worker out until the supervisor has had a look, so that the next request goes elsewhere.
     pub fn raise(&self, alarm: Alarm) {
-        let Posting { number, generation, .. } = &*self.posting;
+        let Backend { number, generation, .. } = &*self.backend;
         if alarm == Alarm::Broke && !generation.claim_a_pause(Instant::now()) {
             return;
         }
@@ -53,14 +53,14 @@ impl Drop for Lease {
     fn drop(&mut self) {
         let (dispatcher, Some(grant)) = (&self.dispatcher, self.grant.take()) else { return };
         dispatcher.update(|state, now| {
-            self.posting.slots.iter().for_each(|slot| dispatcher.gpus.request_ended(*slot, now));
+            self.backend.slots.iter().for_each(|slot| dispatcher.gpus.request_ended(*slot, now));
             let serving = state.serving[grant.worker].as_ref();
-            let is_successor = serving.is_some_and(|new| !Arc::ptr_eq(&new.generation, &self.posting.generation));
-            let is_convicted =
+            let is_successor = serving.is_some_and(|new| !Arc::ptr_eq(&new.generation, &self.backend.generation));
+            let is_ejected =
                 state.scheduler.release(now, grant, if is_successor { Outcome::Other } else { self.outcome });
-            if is_convicted {
-                state.serving[self.posting.number] = None;
-                self.posting.generation.raise(Alarm::Failing);
+            if is_ejected {
+                state.serving[self.backend.number] = None;
+                self.backend.generation.raise(Alarm::Failing);
             }
         });
     }

@@ -8,7 +8,7 @@ use http::uri::Authority;
 use http::{HeaderMap, Method, Request, StatusCode, Uri, request, response};
 use http_body_util::{BodyExt, Limited};
 
-use crate::fleet::dispatch::{Kind, Posting};
+use crate::fleet::dispatch::{Backend, Kind};
 use crate::net::client::{Outgoing, RequestBody, SendError};
 use crate::protocol::change::Memory;
 use crate::protocol::failure::GrpcStatus;
@@ -88,7 +88,7 @@ impl Call {
         (&self.uri, &self.body) == (&other.uri, &other.body)
     }
 
-    pub async fn send(&self, worker: &Posting, thread: usize, patience: Duration) -> Result<Answer, NoAnswer> {
+    pub async fn send(&self, worker: &Backend, thread: usize, patience: Duration) -> Result<Answer, NoAnswer> {
         let (mut head, mut body) =
             (Request::new(()).into_parts().0, RequestBody::default().preceded_by(self.body.clone()));
         (head.method, head.uri, head.headers) = (self.method.clone(), self.uri.clone(), self.headers.clone());

@@ -5,7 +5,7 @@ use std::sync::{Arc, Weak};
 
 use super::journal::{Entry, Journal};
 use crate::device::DeviceSet;
-use crate::fleet::dispatch::{Generation, Posting};
+use crate::fleet::dispatch::{Backend, Generation};
 use crate::protocol::change::{Change, Memory};
 
 #[derive(Clone, Copy)]
@@ -16,7 +16,7 @@ pub struct CudaRegion {
 }
 
 struct Member {
-    worker: Arc<Posting>,
+    worker: Arc<Backend>,
     /// `None` for one that is current: it is sent each change as that happens, ready or not.
     backlog: Option<Journal>,
     /// Regions that it refused to open again, as it must once their client has unlinked them.
@@ -31,9 +31,9 @@ pub(super) struct Ledger {
 }
 
 impl Ledger {
-    pub fn current(&self, device: Option<usize>) -> Vec<Arc<Posting>> {
+    pub fn current(&self, device: Option<usize>) -> Vec<Arc<Backend>> {
         let current = self.members.iter().filter(|member| member.backlog.is_none()).map(|member| &member.worker);
-        let is_concerned = |worker: &&Arc<Posting>| device.is_none_or(|slot| worker.slots.contains(&slot));
+        let is_concerned = |worker: &&Arc<Backend>| device.is_none_or(|slot| worker.slots.contains(&slot));
         current.filter(|worker| !worker.generation.ended.is_cancelled()).filter(is_concerned).cloned().collect()
     }
 
@@ -58,11 +58,11 @@ impl Ledger {
             }
             _ => {}
         }
-        self.owe(entry);
+        self.add_to_backlog(entry);
     }
 
     /// Adds to the backlog of every worker that has one.
-    pub fn owe(&mut self, entry: &Arc<Entry>) {
+    pub fn add_to_backlog(&mut self, entry: &Arc<Entry>) {
         let concerned = self.members.iter_mut().filter(|member| entry.is_for(&member.worker.slots));
         concerned.filter_map(|member| member.backlog.as_mut()).for_each(|backlog| backlog.add(entry));
     }
@@ -85,7 +85,7 @@ impl Ledger {
     }
 
     /// What a worker has yet to be told. If that is nothing, it is current from now on.
-    pub fn backlog_of(&mut self, worker: &Arc<Posting>) -> Vec<Arc<Entry>> {
+    pub fn backlog_of(&mut self, worker: &Arc<Backend>) -> Vec<Arc<Entry>> {
         self.members.retain(|member| !member.worker.generation.ended.is_cancelled());
         if self.member(&worker.generation).is_none() {
             let backlog = self.journal.0.iter().filter(|entry| entry.is_for(&worker.slots)).cloned().collect();
@@ -115,7 +115,7 @@ impl Ledger {
         Some(devices).filter(|devices| !devices.is_empty())
     }
 
-    pub fn tick_off(&mut self, generation: &Arc<Generation>, entry: &Arc<Entry>) {
+    pub fn mark_applied(&mut self, generation: &Arc<Generation>, entry: &Arc<Entry>) {
         if let Some(Member { backlog: Some(backlog), .. }) = self.member(generation) {
             backlog.remove(entry);
         }

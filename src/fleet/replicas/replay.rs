@@ -8,7 +8,7 @@ use tracing::{info, warn};
 
 use super::journal::Entry;
 use super::ledger::Ledger;
-use crate::fleet::dispatch::Posting;
+use crate::fleet::dispatch::Backend;
 
 /// A change that no worker has, and that has ended this many in a row, would keep them all down.
 const MOST_UNANSWERED: u32 = 3;
@@ -23,7 +23,7 @@ impl Drop for Attempt<'_> {
 }
 
 /// It holds no lock while it waits, so changes go on meanwhile and join its backlog.
-pub(super) async fn catch_up(ledger: &Mutex<Ledger>, worker: &Arc<Posting>) -> Result<(), String> {
+pub(super) async fn catch_up(ledger: &Mutex<Ledger>, worker: &Arc<Backend>) -> Result<(), String> {
     loop {
         let backlog = ledger.lock().backlog_of(worker);
         if backlog.is_empty() {
@@ -43,7 +43,7 @@ pub(super) async fn catch_up(ledger: &Mutex<Ledger>, worker: &Arc<Posting>) -> R
                 Some(objection) if entry.change.adds_models() => refused_models.push((entry, objection)),
                 // A region goes with the client that made it.
                 Some(objection) => go_without(ledger, worker, entry, &objection),
-                None => ledger.lock().tick_off(&worker.generation, entry),
+                None => ledger.lock().mark_applied(&worker.generation, entry),
             }
         }
         if refused_models.len() < backlog.len() {
@@ -62,10 +62,10 @@ pub(super) async fn catch_up(ledger: &Mutex<Ledger>, worker: &Arc<Posting>) -> R
     }
 }
 
-fn go_without(ledger: &Mutex<Ledger>, worker: &Posting, entry: &Arc<Entry>, objection: &str) {
+fn go_without(ledger: &Mutex<Ledger>, worker: &Backend, entry: &Arc<Entry>, objection: &str) {
     warn!("goes on without {} again: {objection}", entry.change.describe());
     let mut ledger = ledger.lock();
-    ledger.tick_off(&worker.generation, entry);
+    ledger.mark_applied(&worker.generation, entry);
     if ledger.current(entry.device).is_empty() {
         ledger.forget(entry);
     } else {
@@ -74,7 +74,7 @@ fn go_without(ledger: &Mutex<Ledger>, worker: &Posting, entry: &Arc<Entry>, obje
 }
 
 /// Gives the worker's objection, if it has one.
-async fn replay(entry: &Entry, worker: &Posting) -> Result<Option<String>, String> {
+async fn replay(entry: &Entry, worker: &Backend) -> Result<Option<String>, String> {
     let tell = async |entry: &Entry| {
         let told = entry.tell(worker, 0).await;
         // These connections belong to the supervisor's thread, which must not carry traffic.

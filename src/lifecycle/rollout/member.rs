@@ -1,7 +1,7 @@
 //! One worker as a rollout sees it.
 
 use crate::device::Outage;
-use crate::lifecycle::{Epoch, Progress, State, Wish};
+use crate::lifecycle::{DesiredState, Epoch, Progress, State};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Id {
@@ -74,11 +74,11 @@ impl<S: Clone + PartialEq> Member<S> {
         }
     }
 
-    pub fn wish(&self) -> Wish {
+    pub fn desired(&self) -> DesiredState {
         match (self.outage, &self.assigned) {
-            (Some(Outage::Broken), _) => Wish::Evacuate,
-            (None, Some(order)) => Wish::Run(order.epoch),
-            _ => Wish::Rest,
+            (Some(Outage::Broken), _) => DesiredState::Evacuate,
+            (None, Some(order)) => DesiredState::Run(order.epoch),
+            _ => DesiredState::Rest,
         }
     }
 

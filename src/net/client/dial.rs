@@ -26,7 +26,7 @@ const PAUSE_IN_A_SHORTAGE: Duration = Duration::from_millis(100);
 
 /// What kept a request from a worker, which provably did not process it.
 #[derive(Clone, Debug, thiserror::Error)]
-pub enum Obstacle {
+pub enum UnsentReason {
     /// Nothing listens there.
     #[error("{0}")]
     Unreachable(String),
@@ -100,7 +100,7 @@ impl Open {
 
 /// A Unix socket comes as a `TcpStream` too. Reading, writing and closing are the same system calls,
 /// and so nothing above needs a second type.
-pub async fn connect(address: &Address) -> Result<TcpStream, Obstacle> {
+pub async fn connect(address: &Address) -> Result<TcpStream, UnsentReason> {
     let connecting = async {
         match address {
             Address::Tcp(authority) => {
@@ -125,14 +125,14 @@ pub async fn connect(address: &Address) -> Result<TcpStream, Obstacle> {
     };
     if Errno::from_io_error(&error).is_some_and(|errno| SHORTAGES.contains(&errno)) {
         tokio::time::sleep(PAUSE_IN_A_SHORTAGE).await;
-        return Err(Obstacle::Busy(cause));
+        return Err(UnsentReason::Busy(cause));
     }
     // On this host only a full listen backlog makes a connection time out.
     let is_local = |host: &str| host == "localhost" || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback());
     Err(if error.kind() == ErrorKind::TimedOut && is_local(bare_host(address.host())) {
-        Obstacle::Busy(cause)
+        UnsentReason::Busy(cause)
     } else {
-        Obstacle::Unreachable(cause)
+        UnsentReason::Unreachable(cause)
     })
 }
 

@@ -23,7 +23,7 @@ pub(super) use socket::Socket;
 
 use self::download::Reader;
 use self::upload::Upload;
-use super::{Endpoint, IDLE_LIMIT, Obstacle, Outgoing, ResponseBody, SendError, connect};
+use super::{Endpoint, IDLE_LIMIT, Outgoing, ResponseBody, SendError, UnsentReason, connect};
 
 const MAX_IDLE_CONNECTIONS: usize = 1024;
 
@@ -82,7 +82,7 @@ impl Pool {
 
 /// Before it dials it takes over an idle connection of another traffic thread: a worker with one
 /// thread serves no new connection while an idle one holds it.
-async fn open(endpoint: &Endpoint) -> Result<Arc<Socket>, Obstacle> {
+async fn open(endpoint: &Endpoint) -> Result<Arc<Socket>, UnsentReason> {
     // Registered anew, so that its events come to this thread.
     let take_over = |pool: &Pool| TcpStream::from_std(Socket::into_stream(pool.take()?)?.into_std().ok()?).ok();
     let stream = match endpoint.pools.iter().find_map(|pools| take_over(&pools.http1)) {
@@ -91,5 +91,5 @@ async fn open(endpoint: &Endpoint) -> Result<Arc<Socket>, Obstacle> {
     };
     let socket = Arc::new(Socket::new(stream));
     endpoint.dialer.watch(&socket);
-    endpoint.why_severed().map_or(Ok(socket), |cause| Err(Obstacle::Declined(cause.to_owned())))
+    endpoint.why_severed().map_or(Ok(socket), |cause| Err(UnsentReason::Declined(cause.to_owned())))
 }

@@ -21,7 +21,7 @@ use tokio::sync::oneshot;
 use self::spare::SpareHeaders;
 use super::dial::Dialer;
 use super::response::{BackgroundUpload, Polled};
-use super::{Obstacle, Outgoing, RequestBody, ResponseBody, SendError, connect};
+use super::{Outgoing, RequestBody, ResponseBody, SendError, UnsentReason, connect};
 use crate::config::Address;
 use crate::net::http2::{Gather, Inflow, MAX_FRAME_BYTES, Outflow, Stop};
 use crate::protocol::failure::{Failure, describe};
@@ -43,7 +43,7 @@ const SETTINGS_TIMEOUT: Duration = Duration::from_secs(10);
 pub(super) struct Pool {
     connections: Mutex<Vec<Connection>>,
     /// Held while dialling, so that a burst shares one new connection, or one failure.
-    dialling: tokio::sync::Mutex<Option<(Instant, Obstacle)>>,
+    dialling: tokio::sync::Mutex<Option<(Instant, UnsentReason)>>,
 }
 
 struct Connection {
@@ -124,7 +124,11 @@ impl Pool {
         self.connections.lock().iter_mut().find_map(|c| (has_room(c) && c.is_open()).then(|| c.reserve()))
     }
 
-    async fn dial(&self, dialer: &Dialer, address: &Address) -> Result<(SendRequest<Bytes>, StreamToken), Obstacle> {
+    async fn dial(
+        &self,
+        dialer: &Dialer,
+        address: &Address,
+    ) -> Result<(SendRequest<Bytes>, StreamToken), UnsentReason> {
         let asked = Instant::now();
         let mut last_failure = self.dialling.lock().await;
         if let Some(reserved) = self.reserve() {
@@ -144,10 +148,10 @@ impl Pool {
 }
 
 /// Waits for the worker's SETTINGS, which prove that it speaks HTTP/2 and tell its stream limit.
-async fn handshake(dialer: &Dialer, address: &Address) -> Result<SendRequest<Bytes>, Obstacle> {
+async fn handshake(dialer: &Dialer, address: &Address) -> Result<SendRequest<Bytes>, UnsentReason> {
     let stream = connect(address).await?;
     let not_http2 = || {
-        Obstacle::Declined(format!(
+        UnsentReason::Declined(format!(
             "{address} did not answer in HTTP/2; if it speaks HTTP/1.1, leave `protocol` at http1, \
              and give gRPC its own port with {{grpc_port}} or grpc_url"
         ))
@@ -176,7 +180,7 @@ async fn handshake(dialer: &Dialer, address: &Address) -> Result<SendRequest<Byt
         Ok(Err(_closed)) => Err(not_http2()),
         Err(_silent) => {
             task.abort();
-            Err(Obstacle::Busy(format!("{address} took the connection but does not answer")))
+            Err(UnsentReason::Busy(format!("{address} took the connection but does not answer")))
         }
     }
 }
@@ -188,7 +192,7 @@ fn was_never_processed(error: &h2::Error) -> bool {
 }
 
 fn declined(error: h2::Error) -> SendError {
-    SendError::Unsent(Obstacle::Declined(describe(&error)))
+    SendError::Unsent(UnsentReason::Declined(describe(&error)))
 }
 
 /// Takes the headers out of `head`.

@@ -10,7 +10,7 @@ use http_body::{Body, Frame, SizeHint};
 use http_body_util::combinators::UnsyncBoxBody;
 
 use super::ClientWait;
-use super::intake::Intake;
+use super::limited_body::LimitedBody;
 use crate::config::Limits;
 use crate::net::budget::Share;
 use crate::net::server::Incoming;
@@ -29,7 +29,7 @@ const LEAST_CHUNK_COST: usize = 4 << 10;
 #[derive(Default)]
 pub struct RequestBody {
     ahead: VecDeque<Frame<Bytes>>,
-    rest: Option<Intake>,
+    rest: Option<LimitedBody>,
     /// In place of `rest`, for a body that passes through a check.
     checked: Option<UnsyncBoxBody<Bytes, Failure>>,
     sent: Option<Sent>,
@@ -51,7 +51,7 @@ fn length(frame: &Frame<Bytes>) -> usize {
 
 impl RequestBody {
     pub fn streaming(body: Incoming, limits: &Limits, is_grpc: bool) -> Self {
-        Self { rest: Some(Intake::new(body, limits, is_grpc)), ..Self::default() }
+        Self { rest: Some(LimitedBody::new(body, limits, is_grpc)), ..Self::default() }
     }
 
     pub fn checked(body: UnsyncBoxBody<Bytes, Failure>) -> Self {

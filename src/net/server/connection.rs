@@ -18,7 +18,7 @@ use tokio_util::either::Either;
 use super::activity::Activity;
 use super::preface::Rewound;
 use super::socket::Socket;
-use super::{Door, Incoming, http1, http2, tls, watchdog};
+use super::{Incoming, ListenerSettings, http1, http2, tls, watchdog};
 use crate::config::Limits;
 use crate::protocol::failure::BoxError;
 
@@ -50,26 +50,33 @@ where
 
 /// Once `closing` resolves, the connection takes no new request and ends after its running ones.
 /// This resolves when the socket is closed, which for a WebSocket is when its tunnel ends.
-pub async fn serve(stream: TcpStream, door: Door, service: impl Service, closing: impl Future<Output = ()>) {
+pub async fn serve(
+    stream: TcpStream,
+    listener_settings: ListenerSettings,
+    service: impl Service,
+    closing: impl Future<Output = ()>,
+) {
     let (activity, closing) = (Activity::new(), pin!(closing));
-    let (socket, close) = Socket::lend(stream, activity.clone(), door.limits.stall_timeout);
-    let mut due = pin!(watchdog::until_due(&activity, &door.limits, closing));
+    let (socket, close) = Socket::lend(stream, activity.clone(), listener_settings.limits.stall_timeout);
+    let mut due = pin!(watchdog::until_due(&activity, &listener_settings.limits, closing));
     // Each stage is boxed, or every idle connection would carry the room for all of them.
     let transport = tokio::select! {
         biased;
-        transport = Box::pin(open(socket, &door)) => transport,
+        transport = Box::pin(open(socket, &listener_settings)) => transport,
         () = due.as_mut() => None,
     };
     match transport {
-        Some(it) if it.is_http2() => Box::pin(http2::serve(it, &activity, &door.limits, service, due)).await,
-        Some(it) => Box::pin(http1::serve(it, &activity, &door.limits, service, due)).await,
+        Some(it) if it.is_http2() => {
+            Box::pin(http2::serve(it, &activity, &listener_settings.limits, service, due)).await
+        }
+        Some(it) => Box::pin(http1::serve(it, &activity, &listener_settings.limits, service, due)).await,
         None => {}
     }
     Box::pin(close).await;
 }
 
-async fn open(socket: Socket, door: &Door) -> Option<Transport> {
-    let io = match &door.tls {
+async fn open(socket: Socket, listener_settings: &ListenerSettings) -> Option<Transport> {
+    let io = match &listener_settings.tls {
         None => Either::Left(socket),
         Some(acceptor) => Either::Right(Box::new(Box::pin(tls::accept(acceptor, socket)).await?)),
     };

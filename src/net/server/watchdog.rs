@@ -14,12 +14,12 @@ use tokio::time::{Instant, Sleep, sleep};
 use super::activity::Activity;
 use crate::config::Limits;
 
-struct Bell {
+struct TimerWaker {
     has_rung: AtomicBool,
     task: Waker,
 }
 
-impl Wake for Bell {
+impl Wake for TimerWaker {
     fn wake(self: Arc<Self>) {
         self.has_rung.store(true, Ordering::Release);
         self.task.wake_by_ref();
@@ -29,10 +29,11 @@ impl Wake for Bell {
 /// To be polled after the connection, whose reading moves the deadline, and always by one task.
 pub(super) async fn until_due(activity: &Activity, limits: &Limits, mut closing: Pin<&mut impl Future<Output = ()>>) {
     let task = poll_fn(|cx| Poll::Ready(cx.waker().clone())).await;
-    let bell = Arc::new(Bell { has_rung: true.into(), task });
-    let (ringer, mut timer) = (Waker::from(bell.clone()), pin!(sleep(limits.idle_timeout)));
+    let timer_waker = Arc::new(TimerWaker { has_rung: true.into(), task });
+    let (ringer, mut timer) = (Waker::from(timer_waker.clone()), pin!(sleep(limits.idle_timeout)));
     poll_fn(|_| {
-        let has_rung = bell.has_rung.load(Ordering::Relaxed) && bell.has_rung.swap(false, Ordering::Acquire);
+        let has_rung =
+            timer_waker.has_rung.load(Ordering::Relaxed) && timer_waker.has_rung.swap(false, Ordering::Acquire);
         if !has_rung && !activity.is_in_a_head() {
             return Poll::Pending;
         }

@@ -1,14 +1,14 @@
 use super::*;
 
 impl Bench {
-    fn tied(&mut self, tie: Tie, demand: Demand, waiter: u32) -> Admission {
-        let request = Request { demand, tie: Some(tie), arrived: self.now, requeued: None, deadline: None };
+    fn tied(&mut self, sticky: StickyKey, demand: Demand, waiter: u32) -> Admission {
+        let request = Request { demand, sticky: Some(sticky), arrived: self.now, requeued: None, deadline: None };
         self.scheduler.submit(self.now, request, || waiter)
     }
 
     #[track_caller]
-    fn home_of(&mut self, tie: Tie, demand: Demand) -> Result<usize, Refusal> {
-        match self.tied(tie, demand, 0) {
+    fn home_of(&mut self, sticky: StickyKey, demand: Demand) -> Result<usize, Refusal> {
+        match self.tied(sticky, demand, 0) {
             Admission::Granted(grant) => Ok(grant.worker).inspect(|_| self.release(grant)),
             Admission::Refused(refusal) => Err(refusal),
             Admission::Queued(_) => panic!("it had to wait"),
@@ -30,32 +30,32 @@ impl Bench {
     }
 }
 
-fn step(key: u64, starts: bool, ends: bool) -> Tie {
-    Tie::Sequence { key, starts, ends }
+fn step(key: u64, starts: bool, ends: bool) -> StickyKey {
+    StickyKey::Sequence { key, starts, ends }
 }
 
 #[test]
 fn sessions_spread_evenly_stay_and_move_only_when_their_worker_goes() {
     let mut bench = Bench::new(POLICY, 4);
-    let homes = |bench: &mut Bench| {
-        (0..40).map(|key| bench.home_of(Tie::Session(key), Demand::Any).unwrap()).collect::<Vec<_>>()
+    let bindings = |bench: &mut Bench| {
+        (0..40).map(|key| bench.home_of(StickyKey::Session(key), Demand::Any).unwrap()).collect::<Vec<_>>()
     };
-    let before = homes(&mut bench);
+    let before = bindings(&mut bench);
     assert_eq!(before, [0, 1, 2, 3].repeat(10));
-    assert_eq!((bench.home_of(Tie::Session(0), only(2)), homes(&mut bench)), (Ok(2), before.clone()));
+    assert_eq!((bench.home_of(StickyKey::Session(0), only(2)), bindings(&mut bench)), (Ok(2), before.clone()));
 
     bench.scheduler.set_presence(bench.now, 1, Presence::Draining { is_expected: true });
-    let after = homes(&mut bench);
+    let after = bindings(&mut bench);
     assert!(before.iter().zip(&after).all(|(before, after)| (*before == 1) == (before != after)));
     bench.scheduler.set_presence(bench.now, 1, Presence::Ready);
-    assert_eq!(homes(&mut bench), after);
+    assert_eq!(bindings(&mut bench), after);
 }
 
 #[test]
 fn a_sequence_outlasts_a_drain_but_not_its_process() {
     let mut bench = Bench::new(SERIAL, 2);
     assert_eq!([1, 2, 3].map(|key| bench.home_of(step(key, true, false), Demand::Any)), [Ok(0), Ok(1), Ok(0)]);
-    assert_eq!(bench.home_of(step(1, false, false), only(1)), Err(Refusal::HomeIsElsewhere(0)));
+    assert_eq!(bench.home_of(step(1, false, false), only(1)), Err(Refusal::BoundElsewhere(0)));
     bench.scheduler.set_presence(bench.now, 0, Presence::Draining { is_expected: false });
     assert_eq!(bench.home_of(step(4, true, true), Demand::Any), Ok(1));
     for key in [1, 3] {
@@ -66,8 +66,8 @@ fn a_sequence_outlasts_a_drain_but_not_its_process() {
 
     let _running = bench.granted(only(1));
     bench.tied(step(2, false, false), Demand::Any, 7);
-    bench.scheduler.bury(bench.now, 1);
-    assert_eq!(bench.decisions(), [(7, Err(Refusal::Rehome))]);
+    bench.scheduler.clear_worker_state(bench.now, 1);
+    assert_eq!(bench.decisions(), [(7, Err(Refusal::Rebind))]);
     assert_eq!(bench.home_of(step(2, false, false), Demand::Any), Err(Refusal::StateLost));
 }
 
@@ -76,25 +76,25 @@ fn requests_of_one_session_that_waited_for_the_first_worker_get_no_home_apart() 
     let mut bench = Bench::new(SERIAL, 2);
     (0..2).for_each(|worker| bench.scheduler.set_presence(bench.now, worker, Presence::Awaited));
     for waiter in [1, 2] {
-        bench.tied(Tie::Session(9), Demand::Any, waiter);
+        bench.tied(StickyKey::Session(9), Demand::Any, waiter);
     }
     (0..2).for_each(|worker| bench.scheduler.set_presence(bench.now, worker, Presence::Ready));
-    assert_eq!(bench.decisions(), [1, 2].map(|waiter| (waiter, Err(Refusal::Rehome))));
+    assert_eq!(bench.decisions(), [1, 2].map(|waiter| (waiter, Err(Refusal::Rebind))));
 }
 
 #[test]
 fn conversations_behind_one_system_prompt_spread_and_then_stay() {
     let mut bench = Bench::new(POLICY, 4);
     let mut texts: Vec<_> = (0..8).map(|number| "rules ".repeat(50) + &format!("{number} ").repeat(3000)).collect();
-    let homes: Vec<_> = texts.iter().map(|text| bench.prompt_alone(text).0).collect();
-    assert!((0..4).all(|worker| homes.iter().filter(|home| **home == worker).count() == 2), "{homes:?}");
+    let bindings: Vec<_> = texts.iter().map(|text| bench.prompt_alone(text).0).collect();
+    assert!((0..4).all(|worker| bindings.iter().filter(|binding| **binding == worker).count() == 2), "{bindings:?}");
     for _turn in 0..20 {
-        for (text, home) in texts.iter_mut().zip(&homes).rev() {
+        for (text, binding) in texts.iter_mut().zip(&bindings).rev() {
             text.push_str(&"and then? ".repeat(40));
-            assert_eq!(bench.prompt_alone(text), (*home, Reason::Prefix));
+            assert_eq!(bench.prompt_alone(text), (*binding, Reason::Prefix));
         }
     }
-    bench.scheduler.bury(bench.now, homes[0]);
+    bench.scheduler.clear_worker_state(bench.now, bindings[0]);
     assert!(matches!(
         bench.scheduler.steer(&Prefix::of("other", [texts[1].as_bytes()]).unwrap()),
         Demand::Near { is_cached: false, .. }
@@ -104,8 +104,8 @@ fn conversations_behind_one_system_prompt_spread_and_then_stay() {
 #[test]
 fn one_prompt_stays_put_while_it_is_alone_and_takes_every_worker_under_load() {
     let (mut bench, text) = (Bench::new(POLICY, 8), "x".repeat(100_000));
-    let home = bench.prompt_alone(&text).0;
-    assert!((0..300).all(|_| bench.prompt_alone(&text).0 == home));
+    let binding = bench.prompt_alone(&text).0;
+    assert!((0..300).all(|_| bench.prompt_alone(&text).0 == binding));
     let burst: Vec<_> = (0..32).map(|_| bench.prompt(&text).worker).collect();
     assert!((0..8).all(|worker| burst.iter().filter(|chosen| **chosen == worker).count() >= 3), "{burst:?}");
 }

@@ -6,11 +6,11 @@ use futures_util::FutureExt;
 use tracing::Instrument;
 
 use super::Task;
-use crate::health::silence::Verdict;
+use crate::health::hang::Verdict;
 use crate::lifecycle::{Event, State};
+use crate::supervisor::activity_monitor::{ActivityMonitor, Load};
 use crate::supervisor::folder::RunFolder;
-use crate::supervisor::probe::Miss;
-use crate::supervisor::vigil::{Load, Vigil};
+use crate::supervisor::probe::ProbeError;
 
 /// A worker that is not ready is probed after a tenth of the time that it has not been, within these.
 const QUICKEST_PROBE: Duration = Duration::from_millis(25);
@@ -22,60 +22,63 @@ const LONGEST_REQUEST: Duration = Duration::from_secs(600);
 
 impl Task {
     pub(super) fn schedule_probe(&mut self) {
-        let state = self.life.state();
+        let state = self.lifecycle.state();
         let Some(run) = self.run.as_ref().filter(|_| state != State::Stopping) else {
-            self.vigil = None;
+            self.activity_monitor = None;
             return;
         };
         let is_unproved = matches!(state, State::Starting | State::Unhealthy);
         let pause = if is_unproved {
-            (self.life.entered().elapsed() / 10).clamp(QUICKEST_PROBE, SLOWEST_PROBE)
-        } else if (self.paused_until.is_some() || self.is_behind) && !self.life.is_suspect() && !self.life.is_doomed() {
+            (self.lifecycle.entered().elapsed() / 10).clamp(QUICKEST_PROBE, SLOWEST_PROBE)
+        } else if (self.paused_until.is_some() || self.is_behind)
+            && !self.lifecycle.is_suspect()
+            && !self.lifecycle.must_stop()
+        {
             QUICKEST_PROBE
-        } else if self.life.is_suspect() || run.process.is_none() || self.vigil.is_some() {
+        } else if self.lifecycle.is_suspect() || run.process.is_none() || self.activity_monitor.is_some() {
             SLOWEST_PROBE
         } else {
             READY_PROBE
         };
         if state != State::Starting {
-            self.vigil.get_or_insert_with(|| Vigil::new(Instant::now() + pause));
+            self.activity_monitor.get_or_insert_with(|| ActivityMonitor::new(Instant::now() + pause));
         }
-        let probe = run.probe(&self.blueprint, is_unproved);
-        let (replicas, posting) = (self.replicas.clone(), run.posting(&self.worker, &self.blueprint));
+        let probe = run.probe(&self.spec, is_unproved);
+        let (replicas, backend) = (self.replicas.clone(), run.backend(&self.worker, &self.spec));
         let probing = async move {
             tokio::time::sleep(pause).await;
             probe.await?;
 
-            replicas.restore(posting).await.map_err(Miss::NotReady)
+            replicas.restore(backend).await.map_err(ProbeError::NotReady)
         };
         self.probing = Some(probing.in_current_span().boxed());
     }
 
-    pub(super) fn on_probe(&mut self, result: Result<(), Miss>) {
+    pub(super) fn on_probe(&mut self, result: Result<(), ProbeError>) {
         self.probing = None;
-        if let (Err(miss), Some(run)) = (&result, &self.run) {
-            let hint = self.blueprint.supervised().and_then(|config| config.port_hint.as_deref());
-            self.commentary.missed(miss, &self.life, &run.listeners, hint);
+        if let (Err(error), Some(run)) = (&result, &self.run) {
+            let hint = self.spec.supervised().and_then(|config| config.port_hint.as_deref());
+            self.event_log.probe_failed(error, &self.lifecycle, &run.listeners, hint);
         }
         let event = match result {
             // It may be busy with a long request. The vigil decides.
-            Err(Miss::NoAnswer) => return,
-            Err(miss @ Miss::PortTaken(_)) => {
-                self.commentary.failed(&format!("is given new ports, since {miss}"), None);
+            Err(ProbeError::NoAnswer) => return,
+            Err(error @ ProbeError::PortTaken(_)) => {
+                self.event_log.failed(&format!("is given new ports, since {error}"), None);
                 Event::Unusable
             }
-            Err(Miss::NotListening(_)) if self.in_flight() == 0 && self.has_lost_its_socket() => {
-                self.commentary.failed("is given a new socket, since something removed the folder of its own", None);
+            Err(ProbeError::NotListening(_)) if self.in_flight() == 0 && self.has_lost_its_socket() => {
+                self.event_log.failed("is given a new socket, since something removed the folder of its own", None);
                 Event::Unusable
             }
-            Err(Miss::NotListening(_)) if self.paused_until.is_some() || !self.blueprint.is_supervised() => {
+            Err(ProbeError::NotListening(_)) if self.paused_until.is_some() || !self.spec.is_supervised() => {
                 self.on_unreachable();
                 Event::ProbeFailed
             }
             Err(_) => Event::ProbeFailed,
             Ok(()) => Event::ProbePassed,
         };
-        self.vigil = None;
+        self.activity_monitor = None;
         self.apply(event);
         if event == Event::ProbePassed && (self.paused_until.is_some() || self.is_behind) {
             (self.paused_until, self.is_behind) = (None, false);
@@ -91,8 +94,8 @@ impl Task {
     /// That a server which something else runs has refused a connection is all that shows its restart.
     pub(super) fn on_unreachable(&mut self) {
         self.apply(Event::Unreachable);
-        if !self.blueprint.is_supervised() && matches!(self.life.state(), State::Unhealthy | State::Draining) {
-            self.bury();
+        if !self.spec.is_supervised() && matches!(self.lifecycle.state(), State::Unhealthy | State::Draining) {
+            self.clear_worker_state();
             if let Some(run) = &mut self.run {
                 run.renew();
             }
@@ -100,18 +103,18 @@ impl Task {
         }
     }
 
-    pub(super) fn look_for_life(&mut self, now: Instant) {
+    pub(super) fn check_activity(&mut self, now: Instant) {
         let utilization = |slot| self.context.fleet.gpus.readings(slot, now).utilization.unwrap_or(0);
         let load = Load {
             has_requests: self.in_flight() > 0,
             is_gpu_busy: self.worker.plan.slots().into_iter().any(|slot| utilization(slot) > 0),
             longest_request: self.orders.drain_timeout.max(LONGEST_REQUEST),
         };
-        let Some((vigil, run)) = self.vigil.as_mut().zip(self.run.as_ref()) else { return };
-        match vigil.look(now, run, load) {
+        let Some((activity_monitor, run)) = self.activity_monitor.as_mut().zip(self.run.as_ref()) else { return };
+        match activity_monitor.check(now, run, load) {
             Verdict::Alive => {}
-            Verdict::Frozen if self.blueprint.is_supervised() => {
-                self.commentary.failed("is frozen: it answers neither its probe nor a request", None);
+            Verdict::Frozen if self.spec.is_supervised() => {
+                self.event_log.failed("is frozen: it answers neither its probe nor a request", None);
                 self.apply(Event::Unusable);
             }
             Verdict::Quiet | Verdict::Frozen => self.apply(Event::Quiet),

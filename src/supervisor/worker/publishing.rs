@@ -8,13 +8,13 @@ use crate::schedule::Presence;
 impl Task {
     pub(super) fn status(&self) -> WorkerStatus {
         WorkerStatus {
-            progress: self.life.progress(),
+            progress: self.lifecycle.progress(),
             pid: self.run.as_ref().and_then(|run| run.process.as_ref()?.pid()),
-            restarts: self.life.restarts(),
-            failures: self.commentary.failures,
+            restarts: self.lifecycle.restarts(),
+            failures: self.event_log.failures,
             listeners: self.run.as_ref().map(|run| run.listeners.clone()).unwrap_or_default(),
-            last_failure: self.commentary.last_failure.clone(),
-            requests_cut: self.commentary.requests_cut,
+            last_failure: self.event_log.last_failure.clone(),
+            requests_cut: self.event_log.requests_cut,
         }
     }
 
@@ -23,12 +23,12 @@ impl Task {
         *self.worker.status.lock() = self.status();
         self.context.fleet.refresh_readiness();
         self.context.changed.notify_one();
-        let (number, is_expected, state) = (self.worker.plan.number, self.orders.is_expected, self.life.state());
+        let (number, is_expected, state) = (self.worker.plan.number, self.orders.is_expected, self.lifecycle.state());
         let presence = match state {
             State::Ready => Presence::Ready,
-            State::Draining if !self.life.is_doomed() => Presence::Draining { is_expected },
+            State::Draining if !self.lifecycle.must_stop() => Presence::Draining { is_expected },
             // Its sessions wait for a worker that may only be busy.
-            State::Unhealthy if self.life.is_quiet() && self.blueprint.is_supervised() => Presence::Paused,
+            State::Unhealthy if self.lifecycle.is_quiet() && self.spec.is_supervised() => Presence::Paused,
             _ => Presence::away(is_expected),
         };
         let takes_requests = matches!(presence, Presence::Ready | Presence::Draining { .. });
@@ -39,16 +39,16 @@ impl Task {
                 self.dispatcher.withdraw(number, Presence::Paused)
             }
             Some(_) if self.paused_until.is_some() => {}
-            Some(run) => self.dispatcher.serve(run.posting(&self.worker, &self.blueprint), presence),
+            Some(run) => self.dispatcher.serve(run.backend(&self.worker, &self.spec), presence),
         }
-        if state == State::Stopping || self.life.is_doomed() {
-            self.bury();
+        if state == State::Stopping || self.lifecycle.must_stop() {
+            self.clear_worker_state();
         }
     }
 
-    pub(super) fn bury(&self) {
+    pub(super) fn clear_worker_state(&self) {
         if let Some(run) = self.run.as_ref().filter(|run| !run.generation.ended.is_cancelled()) {
-            self.dispatcher.bury(self.worker.plan.number);
+            self.dispatcher.clear_worker_state(self.worker.plan.number);
             run.generation.ended.cancel();
         }
     }

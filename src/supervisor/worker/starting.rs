@@ -11,10 +11,10 @@ use crate::supervisor::run::Run;
 
 impl Task {
     pub(super) fn start(&mut self) {
-        self.blueprint = self.orders.blueprint.clone();
-        self.life.timeouts = self.blueprint.timeouts(self.orders.drain_timeout);
-        self.vigil = None;
-        let (context, plan) = (&self.context, self.blueprint.plan_for(&self.worker));
+        self.spec = self.orders.spec.clone();
+        self.lifecycle.timeouts = self.spec.timeouts(self.orders.drain_timeout);
+        self.activity_monitor = None;
+        let (context, plan) = (&self.context, self.spec.plan_for(&self.worker));
         match Question::about(&plan, context.fleet.gpus.libraries, &context.own_path) {
             Some(question) => {
                 self.pin_check = Some(context.pin_checks.clone().clear(question).in_current_span().boxed())
@@ -38,19 +38,19 @@ impl Task {
     /// The worker may be on the CPU or on another GPU, and would pass its probes there.
     pub(super) fn on_late_refusal(&mut self, cause: &str) {
         self.late_refusal = None;
-        self.commentary.failed(&format!("is stopped, since CUDA has answered only now: {cause}"), None);
+        self.event_log.failed(&format!("is stopped, since CUDA has answered only now: {cause}"), None);
         self.apply(Event::Unusable);
     }
 
     fn spawn(&mut self, visible: Option<String>) {
-        match Run::start(&self.context, &self.blueprint, &self.worker, visible) {
+        match Run::start(&self.context, &self.spec, &self.worker, visible) {
             Ok(run) => self.run = Some(run),
             Err(cause) => self.fail_to_start(&format!("could not be started: {cause:#}")),
         }
     }
 
     fn fail_to_start(&mut self, cause: &str) {
-        self.commentary.failed(cause, None);
+        self.event_log.failed(cause, None);
         self.apply(Event::Exited);
     }
 }

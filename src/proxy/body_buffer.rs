@@ -25,7 +25,7 @@ pub(super) const INFLATING_STEP: usize = 4 << 10;
 const LEAST_PIECE: usize = 8 << 10;
 const ASK_FOR_ROOM_EVERY: Duration = Duration::from_millis(10);
 
-pub(super) struct Peek {
+pub(super) struct BodyBuffer {
     body: RequestBody,
     /// Big pieces that a scan has passed, which come before the rest and are not copied.
     passed: Vec<Bytes>,
@@ -76,7 +76,7 @@ pub(super) fn too_much_to_inspect(limit: usize) -> Failure {
     ))
 }
 
-impl Peek {
+impl BodyBuffer {
     pub fn new(body: RequestBody, share: Share, limits: &Limits) -> Self {
         let (has_ended, limit, patience) = (body.is_end_stream(), limits.inspect, limits.stall_timeout);
         let (passed, passed_bytes, first, joined, copied_bytes) = Default::default();

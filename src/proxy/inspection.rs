@@ -3,7 +3,7 @@
 use http::header::{CONTENT_ENCODING, CONTENT_TYPE};
 use http::{Method, request};
 
-use super::peek::{Peek, too_much_to_inspect};
+use super::body_buffer::{BodyBuffer, too_much_to_inspect};
 use crate::config::Api;
 use crate::fleet::replicas::Call;
 use crate::protocol::change::Change;
@@ -20,7 +20,7 @@ const PROMPT_BYTES: usize = 1 << 20;
 const SMALL_CHANGE_BYTES: usize = 64 << 10;
 
 #[derive(Default)]
-pub(super) struct Reading {
+pub(super) struct Inspection {
     pub model: Option<String>,
     pub intent: Intent,
 }
@@ -43,12 +43,12 @@ pub(super) enum Intent {
 }
 
 impl Intent {
-    pub fn concerns_several_workers(&self) -> bool {
+    pub fn is_broadcast(&self) -> bool {
         matches!(self, Self::Change(..) | Self::Configure(..) | Self::CudaStatus(..) | Self::ListModels)
     }
 }
 
-impl Reading {
+impl Inspection {
     fn about(model: Option<String>) -> Self {
         Self { model, intent: Intent::Plain }
     }
@@ -63,17 +63,17 @@ impl Reading {
     }
 }
 
-pub(super) struct Reader<'a> {
+pub(super) struct Inspector<'a> {
     pub head: &'a request::Parts,
     pub is_grpc: bool,
-    pub peek: &'a mut Peek,
+    pub buffer: &'a mut BodyBuffer,
 }
 
-impl Reader<'_> {
+impl Inspector<'_> {
     /// A body that makes no sense is plain: a worker will say what is wrong with it.
-    pub async fn read(&mut self, api: Api, needs_model: bool) -> Result<Reading, Failure> {
+    pub async fn read(&mut self, api: Api, needs_model: bool) -> Result<Inspection, Failure> {
         match api {
-            Api::None => Ok(Reading::default()),
+            Api::None => Ok(Inspection::default()),
             Api::Kserve => self.kserve(needs_model).await,
             Api::Openai => self.openai(needs_model).await,
             Api::Tfserving => self.tfserving(needs_model).await,
@@ -84,27 +84,28 @@ impl Reader<'_> {
         Encoding::named(self.head.headers.get(if self.is_grpc { grpc::ENCODING } else { CONTENT_ENCODING }))
     }
 
-    async fn kserve(&mut self, needs_model: bool) -> Result<Reading, Failure> {
+    async fn kserve(&mut self, needs_model: bool) -> Result<Inspection, Failure> {
         let (path, encoding) = (self.head.uri.path(), self.encoding());
         match if self.is_grpc { kserve::grpc_route(path) } else { kserve::http_route(&self.head.method, path) } {
-            Route::Other => Ok(Reading::default()),
-            Route::About(model) => Ok(Reading::about(Some(model))),
+            Route::Other => Ok(Inspection::default()),
+            Route::About(model) => Ok(Inspection::about(Some(model))),
             Route::Infer(model) => self.infer_over_http(model).await,
-            Route::Scan { schema, .. } if schema != Schema::Infer && !needs_model => Ok(Reading::default()),
+            Route::Scan { schema, .. } if schema != Schema::Infer && !needs_model => Ok(Inspection::default()),
             Route::Scan { schema, is_stream } => {
-                let (facts, is_complete) = self.peek.scan(schema, encoding).await?;
+                let (facts, is_complete) = self.buffer.scan(schema, encoding).await?;
                 let model = facts.model.clone().filter(|model| !model.is_empty());
-                Ok(Reading { model, intent: Intent::Infer { facts, has_more: is_stream || !is_complete } })
+                Ok(Inspection { model, intent: Intent::Infer { facts, has_more: is_stream || !is_complete } })
             }
             Route::Admin(admin) => {
-                let most = if admin.is_a_load() { self.peek.limit } else { self.peek.limit.min(SMALL_CHANGE_BYTES) };
+                let most =
+                    if admin.is_a_load() { self.buffer.limit } else { self.buffer.limit.min(SMALL_CHANGE_BYTES) };
                 let call = self.whole(most).await?;
                 let message = if admin.needs_its_body(self.is_grpc) {
-                    self.peek.message(self.is_grpc, encoding, most).await?
+                    self.buffer.message(self.is_grpc, encoding, most).await?
                 } else {
                     Some(Vec::new())
                 };
-                let Some(message) = message else { return Ok(Reading::default()) };
+                let Some(message) = message else { return Ok(Inspection::default()) };
                 let (model, meaning) = kserve::read_admin(admin, self.is_grpc, &message);
                 let intent = match meaning {
                     Meaning::Plain => Intent::Plain,
@@ -114,49 +115,52 @@ impl Reader<'_> {
                     Meaning::Change(change) => Intent::Change(change, call),
                     Meaning::CudaStatus(name) => Intent::CudaStatus(name, call),
                 };
-                Ok(Reading { model, intent })
+                Ok(Inspection { model, intent })
             }
         }
     }
 
     /// All of the JSON is needed, since a sequence may be named after the tensors.
-    async fn infer_over_http(&mut self, model: String) -> Result<Reading, Failure> {
+    async fn infer_over_http(&mut self, model: String) -> Result<Inspection, Failure> {
         let (limit, encoding, json_length) =
-            (self.peek.limit, self.encoding(), kserve::json_length(&self.head.headers));
-        if json_length.map_or(self.peek.least_length(), |length| length as u64) > limit as u64 {
+            (self.buffer.limit, self.encoding(), kserve::json_length(&self.head.headers));
+        if json_length.map_or(self.buffer.least_length(), |length| length as u64) > limit as u64 {
             return Err(too_much_to_inspect(limit));
         }
-        let text = self.peek.text(encoding, json_length.unwrap_or(limit)).await?;
+        let text = self.buffer.text(encoding, json_length.unwrap_or(limit)).await?;
         if json_length.is_none() && !text.is_whole {
             return Err(too_much_to_inspect(limit));
         }
         let facts = kserve::read_infer(&text.bytes).map(|facts| Facts { model: Some(model.clone()), ..facts });
-        Ok(Reading {
+        Ok(Inspection {
             model: Some(model),
             intent: facts.map_or(Intent::Plain, |facts| Intent::Infer { facts, has_more: false }),
         })
     }
 
-    async fn tfserving(&mut self, needs_model: bool) -> Result<Reading, Failure> {
+    async fn tfserving(&mut self, needs_model: bool) -> Result<Inspection, Failure> {
         let (path, encoding) = (self.head.uri.path(), self.encoding());
         if !self.is_grpc {
-            return Ok(Reading::about(tfserving::model_in_path(path)));
+            return Ok(Inspection::about(tfserving::model_in_path(path)));
         }
         if path == tfserving::RELOAD_PATH {
-            let (limit, call) = (self.peek.limit, self.whole(self.peek.limit).await?);
-            let message = self.peek.message(true, encoding, limit).await?.unwrap_or_default();
-            return Ok(Reading { model: None, intent: Intent::Configure(tfserving::models_in_reload(&message), call) });
+            let (limit, call) = (self.buffer.limit, self.whole(self.buffer.limit).await?);
+            let message = self.buffer.message(true, encoding, limit).await?.unwrap_or_default();
+            return Ok(Inspection {
+                model: None,
+                intent: Intent::Configure(tfserving::models_in_reload(&message), call),
+            });
         }
         match tfserving::schema_of(path).filter(|_| needs_model) {
-            Some(schema) => Ok(Reading::about(self.peek.scan(schema, encoding).await?.0.model)),
-            None => Ok(Reading::default()),
+            Some(schema) => Ok(Inspection::about(self.buffer.scan(schema, encoding).await?.0.model)),
+            None => Ok(Inspection::default()),
         }
     }
 
-    async fn openai(&mut self, needs_model: bool) -> Result<Reading, Failure> {
-        let (path, encoding, limit) = (self.head.uri.path(), self.encoding(), self.peek.limit);
+    async fn openai(&mut self, needs_model: bool) -> Result<Inspection, Failure> {
+        let (path, encoding, limit) = (self.head.uri.path(), self.encoding(), self.buffer.limit);
         if needs_model && self.head.method == Method::GET && path.trim_end_matches('/') == openai::MODELS_PATH {
-            return Ok(Reading { model: None, intent: Intent::ListModels });
+            return Ok(Inspection { model: None, intent: Intent::ListModels });
         }
         let mut query = form_urlencoded::parse(self.head.uri.query().unwrap_or_default().as_bytes());
         let in_target = openai::model_in_path(path)
@@ -168,11 +172,11 @@ impl Reader<'_> {
             .iter()
             .any(|kind| content_type.starts_with(kind.as_bytes()));
         if self.is_grpc || is_media || (is_form && !needs_model) {
-            return Ok(Reading::about(in_target));
+            return Ok(Inspection::about(in_target));
         }
         let mut most = PROMPT_BYTES.min(limit);
         loop {
-            let text = self.peek.text(encoding, most).await?;
+            let text = self.buffer.text(encoding, most).await?;
             let found = if is_form { openai::read_form(&text.bytes) } else { openai::read_json(path, &text.bytes) };
             let model = found.model.or(in_target.clone());
             if model.is_some() || !needs_model || text.is_whole || !found.is_incomplete {
@@ -183,7 +187,7 @@ impl Reader<'_> {
                         .into_iter()
                         .map(|part| &text.bytes[part.start..part.end.min(part.start + PROMPT_BYTES)]),
                 );
-                return Ok(Reading { model, intent: prefix.map_or(Intent::Plain, Intent::Prompt) });
+                return Ok(Inspection { model, intent: prefix.map_or(Intent::Plain, Intent::Prompt) });
             }
             if most == limit {
                 return Err(too_much_to_inspect(limit));
@@ -193,8 +197,8 @@ impl Reader<'_> {
     }
 
     async fn whole(&mut self, most: usize) -> Result<Box<Call>, Failure> {
-        let text = self.peek.text(None, most).await?;
+        let text = self.buffer.text(None, most).await?;
         let call = Call::new(self.head, self.is_grpc, &text.whole(most)?);
-        self.peek.charge(call.size()).await.map(|()| call.into())
+        self.buffer.charge(call.size()).await.map(|()| call.into())
     }
 }

@@ -3,16 +3,16 @@
 use std::time::{Duration, Instant};
 
 use super::run::Run;
-use crate::health::silence::{Signs, Silence, Verdict};
+use crate::health::hang::{HangDetector, Signs, Verdict};
 use crate::host::processes;
 
-const LOOK_EVERY: Duration = Duration::from_secs(1);
+const CHECK_EVERY: Duration = Duration::from_secs(1);
 /// Between two looks. Idle threads that wake now and then stay well below it.
 const COMPUTING: Duration = Duration::from_millis(50);
 
-pub(super) struct Vigil {
-    pub next_look: Instant,
-    silence: Silence,
+pub(super) struct ActivityMonitor {
+    pub next_check: Instant,
+    hang_detector: HangDetector,
     cpu_time: Option<Duration>,
 }
 
@@ -23,23 +23,23 @@ pub(super) struct Load {
     pub longest_request: Duration,
 }
 
-impl Vigil {
+impl ActivityMonitor {
     pub fn new(asked: Instant) -> Self {
-        Self { next_look: asked + LOOK_EVERY, silence: Silence::new(asked), cpu_time: None }
+        Self { next_check: asked + CHECK_EVERY, hang_detector: HangDetector::new(asked), cpu_time: None }
     }
 
-    pub fn look(&mut self, now: Instant, run: &Run, load: Load) -> Verdict {
-        self.next_look = now + LOOK_EVERY;
-        let family = run.keeper().map(processes::descendants).unwrap_or_default();
-        let cpu_time = family.iter().map(|member| member.cpu_time).sum();
+    pub fn check(&mut self, now: Instant, run: &Run, load: Load) -> Verdict {
+        self.next_check = now + CHECK_EVERY;
+        let descendants = run.keeper().map(processes::descendants).unwrap_or_default();
+        let cpu_time = descendants.iter().map(|member| member.cpu_time).sum();
         let uses_cpu = self.cpu_time.replace(cpu_time).is_some_and(|before| cpu_time >= before + COMPUTING);
         let is_held_up = run.generation.client_waits.any();
         let signs = Signs {
             was_heard: run.generation.take_heard(),
             has_requests: load.has_requests || is_held_up,
             is_occupied: uses_cpu || load.is_gpu_busy || is_held_up,
-            is_suspended: family.iter().any(|member| member.is_suspended),
+            is_suspended: descendants.iter().any(|member| member.is_suspended),
         };
-        self.silence.judge(now, signs, load.longest_request)
+        self.hang_detector.judge(now, signs, load.longest_request)
     }
 }

@@ -6,7 +6,7 @@ use http::HeaderMap;
 const BYTES_AROUND_A_HEADER: usize = 4;
 
 #[derive(Debug, Default, PartialEq, Eq)]
-pub(super) struct Survey {
+pub(super) struct HeaderSummary {
     pub bytes: usize,
     /// Any that must stop at gpulb. `te: trailers` is always passed on.
     pub has_hop_by_hop: bool,
@@ -20,23 +20,23 @@ pub(super) struct Survey {
     pub has_trailer: bool,
 }
 
-impl Survey {
+impl HeaderSummary {
     pub fn of(headers: &HeaderMap) -> Self {
-        let mut survey = Self::default();
+        let mut summary = Self::default();
         for (name, value) in headers {
             let name = name.as_str();
-            survey.bytes += name.len() + value.len() + BYTES_AROUND_A_HEADER;
+            summary.bytes += name.len() + value.len() + BYTES_AROUND_A_HEADER;
             match name {
-                "te" if value == "trailers" && !survey.has_te => survey.has_te = true,
-                "expect" => survey.has_expect = true,
-                "cookie" => survey.has_cookie = true,
-                "trailer" => survey.has_trailer = true,
-                "via" | "x-forwarded-for" => survey.is_forwarded = true,
-                "x-gpu-device" | "x-gpulb-error" => survey.has_own_header = true,
-                _ => survey.has_hop_by_hop |= is_hop_by_hop(name),
+                "te" if value == "trailers" && !summary.has_te => summary.has_te = true,
+                "expect" => summary.has_expect = true,
+                "cookie" => summary.has_cookie = true,
+                "trailer" => summary.has_trailer = true,
+                "via" | "x-forwarded-for" => summary.is_forwarded = true,
+                "x-gpu-device" | "x-gpulb-error" => summary.has_own_header = true,
+                _ => summary.has_hop_by_hop |= is_hop_by_hop(name),
             }
         }
-        survey
+        summary
     }
 }
 
@@ -53,9 +53,10 @@ mod tests {
 
     #[test]
     fn only_one_plain_te_may_stay() {
-        let survey =
-            |values: &[&str]| Survey::of(&values.iter().map(|it| (http::header::TE, it.parse().unwrap())).collect());
-        assert_eq!(survey(&["trailers"]), Survey { bytes: 14, has_te: true, ..Survey::default() });
-        assert!(survey(&["trailers, gzip"]).has_hop_by_hop && survey(&["trailers", "trailers"]).has_hop_by_hop);
+        let summary = |values: &[&str]| {
+            HeaderSummary::of(&values.iter().map(|it| (http::header::TE, it.parse().unwrap())).collect())
+        };
+        assert_eq!(summary(&["trailers"]), HeaderSummary { bytes: 14, has_te: true, ..HeaderSummary::default() });
+        assert!(summary(&["trailers, gzip"]).has_hop_by_hop && summary(&["trailers", "trailers"]).has_hop_by_hop);
     }
 }

@@ -14,7 +14,7 @@ use crate::lifecycle::rollout::Place;
 const SERVER_PATIENCE: Duration = Duration::from_secs(30);
 
 /// The probe and the protocol stay with the command: a new command may need new ones, and the old still needs the old.
-pub(super) struct Blueprint {
+pub(super) struct WorkerSpec {
     pub plan: WorkerPlan,
     pub ready: Ready,
     pub protocol: Protocol,
@@ -22,15 +22,15 @@ pub(super) struct Blueprint {
 }
 
 /// Equal if a process that was started for one will do for the other.
-impl PartialEq for Blueprint {
+impl PartialEq for WorkerSpec {
     fn eq(&self, other: &Self) -> bool {
         self.plan.starts_like(&other.plan)
     }
 }
 
-impl Eq for Blueprint {}
+impl Eq for WorkerSpec {}
 
-impl Blueprint {
+impl WorkerSpec {
     pub fn new(config: &config::Upstream, plan: WorkerPlan) -> Self {
         Self { plan, ready: config.ready.clone(), protocol: config.protocol, host_header: config.host_header }
     }

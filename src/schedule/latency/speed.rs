@@ -16,13 +16,13 @@ const LEAST_DIFFERENCE: f64 = 0.15;
 const NEGLIGIBLE_DEPARTURE: f64 = 0.09;
 
 #[derive(Clone)]
-pub(super) struct Belief {
+pub(super) struct SpeedEstimate {
     as_presumed: f64,
     otherwise: [f64; VALUES],
 }
 
 /// What is believed of a worker about which nothing is known.
-pub(super) struct Prior(Belief);
+pub(super) struct Prior(SpeedEstimate);
 
 fn value(position: usize) -> f64 {
     FASTEST + STEP * position as f64
@@ -36,15 +36,15 @@ impl Prior {
             distance => (-distance / TYPICAL_DIFFERENCE).exp(),
         });
         let total: f64 = shape.iter().sum();
-        Self(Belief { as_presumed: 1.0 - odd, otherwise: shape.map(|weight| weight * odd / total) })
+        Self(SpeedEstimate { as_presumed: 1.0 - odd, otherwise: shape.map(|weight| weight * odd / total) })
     }
 
-    pub fn belief(&self) -> Belief {
+    pub fn estimate(&self) -> SpeedEstimate {
         self.0.clone()
     }
 }
 
-impl Belief {
+impl SpeedEstimate {
     /// Bayes' rule, for a request that showed `slowness`.
     pub fn update(&mut self, slowness: f64, presumed: f64, noise: &Noise) {
         self.as_presumed *= noise.likelihood(slowness - presumed);

@@ -28,12 +28,12 @@ pub enum Verdict {
 
 /// The time since a worker was asked something, for as long as it has said nothing.
 #[derive(Debug)]
-pub struct Silence {
+pub struct HangDetector {
     since: Instant,
     last_occupied: Instant,
 }
 
-impl Silence {
+impl HangDetector {
     pub fn new(now: Instant) -> Self {
         Self { since: now, last_occupied: now }
     }
@@ -65,8 +65,8 @@ mod tests {
     /// The seconds at which a worker that shows these signs is first found quiet or worse, and frozen.
     fn verdicts(signs: Signs) -> (Option<u64>, Option<u64>) {
         let start = Instant::now();
-        let mut silence = Silence::new(start);
-        let judge = |second| silence.judge(start + Duration::from_secs(second), signs, Duration::from_secs(600));
+        let mut detector = HangDetector::new(start);
+        let judge = |second| detector.judge(start + Duration::from_secs(second), signs, Duration::from_secs(600));
         let all: Vec<_> = (0..1000).map(judge).collect();
         let first = |test: fn(&Verdict) -> bool| all.iter().position(test).map(|second| second as u64);
         (first(|verdict| *verdict != Verdict::Alive), first(|verdict| *verdict == Verdict::Frozen))

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use super::Outcome;
 
-const FAILURES_TO_CONVICT: u32 = 9;
+const FAILURES_TO_EJECT: u32 = 9;
 /// The rest may have been on their way to the worker before the first came back.
 const LEAST_TRIALS: u32 = 6;
 /// A suspect gets one request in this many at the most. To frame it, a client must guess every draw.
@@ -18,8 +18,8 @@ const LEAST_PEER_SUCCESSES: u32 = 2;
 const SUCCESSES_PER_PEER_FAILURE: u32 = 8;
 /// While peers are full no request is placed, and so none is drawn. The suspect then gets one
 /// regardless, after this long for each of its failures.
-const SITTING_OUT_PER_FAILURE: Duration = Duration::from_millis(500);
-const LONGEST_SITTING_OUT: Duration = Duration::from_secs(10);
+const EXCLUSION_PER_FAILURE: Duration = Duration::from_millis(500);
+const LONGEST_EXCLUSION: Duration = Duration::from_secs(10);
 
 /// How a request came to its worker, which decides what its failure proves.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -46,7 +46,7 @@ struct Evidence {
     peer_failures: u32,
 }
 
-pub struct Suspicion {
+pub struct OutlierDetector {
     suspects: Vec<Suspect>,
     workers_up: usize,
     /// The suspect that is to take the next request, whatever the load.
@@ -54,7 +54,7 @@ pub struct Suspicion {
     draw: fastrand::Rng,
 }
 
-impl Suspicion {
+impl OutlierDetector {
     pub fn new(seed: u64) -> Self {
         Self { suspects: Vec::new(), workers_up: 0, drawn: None, draw: fastrand::Rng::with_seed(seed) }
     }
@@ -63,14 +63,14 @@ impl Suspicion {
     pub fn forget(&mut self, worker: usize, workers_up: usize) {
         self.suspects.retain(|suspect| suspect.worker != worker);
         self.workers_up = workers_up;
-        self.acquit_all_if_none_succeeds();
+        self.clear_suspects_if_none_succeeds();
     }
 
     pub fn has_suspects(&self) -> bool {
         !self.suspects.is_empty()
     }
 
-    pub fn sits_out(&self, worker: usize) -> bool {
+    pub fn is_excluded(&self, worker: usize) -> bool {
         self.suspects.iter().any(|suspect| suspect.worker == worker && !suspect.is_needed)
     }
 
@@ -101,13 +101,13 @@ impl Suspicion {
 
     pub fn requests_are_waiting(&mut self, now: Instant) {
         for suspect in &mut self.suspects {
-            let pause = SITTING_OUT_PER_FAILURE.saturating_mul(suspect.failures).min(LONGEST_SITTING_OUT);
+            let pause = EXCLUSION_PER_FAILURE.saturating_mul(suspect.failures).min(LONGEST_EXCLUSION);
             suspect.is_needed = now >= suspect.last_used + pause;
         }
     }
 
     /// Takes the end of a request, and says whether its worker is now proved sick.
-    pub fn convicts(&mut self, now: Instant, worker: usize, chosen_by: ChosenBy, outcome: Outcome) -> bool {
+    pub fn should_eject(&mut self, now: Instant, worker: usize, chosen_by: ChosenBy, outcome: Outcome) -> bool {
         let position = self.suspects.iter().position(|suspect| suspect.worker == worker);
         if outcome == Outcome::Served {
             let failures = position.map_or(0, |position| self.suspects.swap_remove(position).failures);
@@ -130,12 +130,12 @@ impl Suspicion {
             failures: 1,
             evidence: Evidence::default(),
         });
-        self.acquit_all_if_none_succeeds();
+        self.clear_suspects_if_none_succeeds();
         self.draw_for_next_request();
         false
     }
 
-    fn acquit_all_if_none_succeeds(&mut self) {
+    fn clear_suspects_if_none_succeeds(&mut self) {
         if self.suspects.len() >= self.workers_up {
             self.suspects.clear();
         }
@@ -147,8 +147,7 @@ impl Suspect {
         self.failures = self.failures.saturating_add(1);
         self.evidence.failed_trials += u32::from(chosen_by == ChosenBy::Draw);
         let Evidence { failed_trials, peer_successes, .. } = self.evidence;
-        if self.failures < FAILURES_TO_CONVICT || failed_trials < LEAST_TRIALS || peer_successes < LEAST_PEER_SUCCESSES
-        {
+        if self.failures < FAILURES_TO_EJECT || failed_trials < LEAST_TRIALS || peer_successes < LEAST_PEER_SUCCESSES {
             return false;
         }
         // If this round proves nothing, the next starts afresh.

@@ -2,12 +2,12 @@
 
 use std::time::{Duration, Instant};
 
-use super::pace::Pace;
+use super::latency::LatencyModel;
 use super::worker::Worker;
 use super::{Demand, Grant, Policy, Presence, Reason};
 use crate::config::Balance;
 use crate::health::Outcome;
-use crate::health::suspicion::Suspicion;
+use crate::health::outlier::OutlierDetector;
 
 /// The arrival rate is averaged over about this many requests' durations.
 const ARRIVAL_MEMORY: f64 = 100.0;
@@ -18,7 +18,7 @@ const PRESSURE_MEMORY: f64 = 100.0;
 /// The requests in flight per worker at which a serial worker is busy half of the time.
 const HALF_LOADED: f64 = 0.5;
 /// Of two idle GPUs the one without a tenant wins, however harmless the tenant has proved.
-const COURTESY: f64 = 1.01;
+const TENANT_PENALTY: f64 = 1.01;
 
 pub(super) struct Choice {
     /// The best worker with room.
@@ -39,11 +39,11 @@ impl Choice {
 }
 
 /// The workers of one upstream, with what has been learned of them.
-pub(super) struct Pool {
+pub(super) struct WorkerSet {
     pub policy: Policy,
     pub workers: Vec<Worker>,
-    pace: Pace,
-    pub suspicion: Suspicion,
+    latency: LatencyModel,
+    pub outliers: OutlierDetector,
     grants_made: u64,
     pub in_flight: usize,
     workers_up: usize,
@@ -58,13 +58,13 @@ pub(super) struct Pool {
     draw: fastrand::Rng,
 }
 
-impl Pool {
+impl WorkerSet {
     pub fn new(now: Instant, policy: Policy, seed: u64) -> Self {
-        let mut pool = Self {
+        let mut worker_set = Self {
             policy,
             workers: Vec::new(),
-            pace: Pace::new(now, policy.balance == Balance::Gpu),
-            suspicion: Suspicion::new(seed),
+            latency: LatencyModel::new(now, policy.balance == Balance::Gpu),
+            outliers: OutlierDetector::new(seed),
             grants_made: 0,
             in_flight: 0,
             workers_up: 0,
@@ -76,23 +76,23 @@ impl Pool {
             observed: now,
             draw: fastrand::Rng::with_seed(!seed),
         };
-        pool.observe(now, |_| 0.0);
-        pool
+        worker_set.observe(now, |_| 0.0);
+        worker_set
     }
 
     /// Requests that the seat's last worker left behind count until they end.
-    pub fn seat(&mut self, now: Instant, worker: usize, devices: Vec<usize>) {
+    pub fn add_worker(&mut self, now: Instant, worker: usize, devices: Vec<usize>) {
         let count = self.workers.len().max(worker + 1);
         self.workers.extend((self.workers.len()..count).map(|number| Worker::new(now, number)));
-        self.pace.grow_to(now, count);
+        self.latency.grow_to(now, count);
         self.workers[worker].devices = devices;
         self.reprice(worker);
     }
 
     pub fn set_policy(&mut self, now: Instant, policy: Policy) {
         if std::mem::replace(&mut self.policy, policy).balance != policy.balance {
-            self.pace = Pace::new(now, policy.balance == Balance::Gpu);
-            self.pace.grow_to(now, self.workers.len());
+            self.latency = LatencyModel::new(now, policy.balance == Balance::Gpu);
+            self.latency.grow_to(now, self.workers.len());
             self.refresh(now);
         }
     }
@@ -106,12 +106,12 @@ impl Pool {
     }
 
     pub fn typical_seconds(&self) -> f64 {
-        self.pace.typical_seconds()
+        self.latency.typical_seconds()
     }
 
     /// 1 for a worker of the usual speed.
     pub fn slowness(&self, worker: usize) -> f64 {
-        self.pace.seconds(worker, 0) / self.pace.typical_seconds()
+        self.latency.seconds(worker, 0) / self.latency.typical_seconds()
     }
 
     pub fn has_room(&self) -> bool {
@@ -125,8 +125,8 @@ impl Pool {
         self.workers[worker].presence = presence;
         if self.workers[worker].is_up() != was_up {
             self.workers_up = self.workers.iter().filter(|worker| worker.is_up()).count();
-            self.pace.forget(worker);
-            self.suspicion.forget(worker, self.workers_up);
+            self.latency.forget(worker);
+            self.outliers.forget(worker, self.workers_up);
         }
     }
 
@@ -139,21 +139,21 @@ impl Pool {
         self.samples_since_observed = 0;
         if seconds > 0.0 {
             let rate = f64::from(std::mem::take(&mut self.arrivals_since_observed)) / seconds;
-            let step = 1.0 - (-seconds / (ARRIVAL_MEMORY * self.pace.typical_seconds())).exp();
+            let step = 1.0 - (-seconds / (ARRIVAL_MEMORY * self.latency.typical_seconds())).exp();
             self.arrivals_per_second += (rate - self.arrivals_per_second) * step;
         }
         for (number, worker) in self.workers.iter().enumerate() {
             // A worker on several GPUs goes at the pace of the busiest.
-            self.pace.set_foreign(now, number, worker.devices.iter().map(|slot| foreign(*slot)).fold(0.0, f64::max));
+            self.latency.set_foreign(now, number, worker.devices.iter().map(|slot| foreign(*slot)).fold(0.0, f64::max));
             if worker.in_flight > 0 {
-                self.pace.still_running(worker.since_progress(now));
+                self.latency.still_running(worker.since_progress(now));
             }
         }
         self.refresh(now);
     }
 
     fn refresh(&mut self, now: Instant) {
-        self.pace.refresh(now);
+        self.latency.refresh(now);
         self.trust = 1.0 - self.pressure.powf(1.5);
         (0..self.workers.len()).for_each(|number| self.reprice(number));
     }
@@ -169,13 +169,13 @@ impl Pool {
         let reason = match demand {
             Demand::Near { is_cached: true, .. } if worker.suits(demand) => Reason::Prefix,
             Demand::Any | Demand::Near { .. } => Reason::Load,
-            Demand::Home { is_sequence: true, .. } => Reason::Sequence,
-            Demand::Home { .. } => Reason::Session,
+            Demand::Binding { is_sequence: true, .. } => Reason::Sequence,
+            Demand::Binding { .. } => Reason::Session,
             _ if worker.suits(demand) => Reason::Affinity,
             _ => Reason::Spill,
         };
-        let chosen_by = self.suspicion.granted(now, number, demand.is_free());
-        let start = worker.begin(now, matches!(demand, Demand::Only(_) | Demand::Home { .. }), chosen_by);
+        let chosen_by = self.outliers.granted(now, number, demand.is_free());
+        let start = worker.begin(now, matches!(demand, Demand::Only(_) | Demand::Binding { .. }), chosen_by);
         self.reprice(number);
         Grant { worker: number, reason, start }
     }
@@ -187,23 +187,23 @@ impl Pool {
         let is_telling = match outcome {
             Outcome::Served => true,
             // Or a worker too slow for the timeout would never be found slow.
-            Outcome::Abandoned => seconds > self.pace.seconds(worker, start.crowd),
+            Outcome::Abandoned => seconds > self.latency.seconds(worker, start.crowd),
             Outcome::Failed | Outcome::Other => false,
         };
-        let is_convicted =
-            self.workers[worker].is_up() && self.suspicion.convicts(now, worker, start.chosen_by, outcome);
-        if is_convicted {
+        let is_ejected =
+            self.workers[worker].is_up() && self.outliers.should_eject(now, worker, start.chosen_by, outcome);
+        if is_ejected {
             self.set_presence(worker, Presence::Awaited);
         }
         // Requests pinned to one GPU may be of another size than the rest, which says nothing of the GPU.
         if is_telling && !start.is_pinned && self.wants_a_sample() {
-            self.pace.learn(worker, start.at, seconds, start.crowd);
-            if self.pace.has_much_news() {
+            self.latency.learn(worker, start.at, seconds, start.crowd);
+            if self.latency.has_much_news() {
                 self.refresh(now);
             }
         }
         self.reprice(worker);
-        is_convicted
+        is_ejected
     }
 
     /// Learning costs more than choosing, and at thousands of requests a second a few say as much as all.
@@ -216,10 +216,10 @@ impl Pool {
     /// `None` if no worker that the demand allows has room.
     pub fn choose(&self, now: Instant, demand: &Demand) -> Option<Choice> {
         let is_free = |number: &usize| self.workers[*number].is_ready() && !self.is_full(&self.workers[*number]);
-        if let Some(suspect) = self.suspicion.drawn().filter(|_| demand.is_free()).filter(is_free) {
+        if let Some(suspect) = self.outliers.drawn().filter(|_| demand.is_free()).filter(is_free) {
             return Some(Choice::at_once(suspect, false));
         }
-        if *demand == Demand::Any && self.policy.concurrency.is_none() && !self.suspicion.has_suspects() {
+        if *demand == Demand::Any && self.policy.concurrency.is_none() && !self.outliers.has_suspects() {
             return cheapest(self.workers.iter().filter(|worker| worker.is_ready()))
                 .map(|worker| Choice::at_once(worker, false));
         }
@@ -245,7 +245,7 @@ impl Pool {
 
     fn candidates(&self, demand: &Demand) -> impl Iterator<Item = (usize, &Worker)> {
         self.workers.iter().enumerate().filter(move |(number, worker)| {
-            worker.takes_now(demand) && !(self.suspicion.sits_out(*number) && demand.is_free())
+            worker.takes_now(demand) && !(self.outliers.is_excluded(*number) && demand.is_free())
         })
     }
 
@@ -262,7 +262,7 @@ impl Pool {
             let saving = seconds_now - self.seconds_to_finish(number, limit - 1, demand);
             if saving > 0.0 {
                 // One that has finished nothing for longer than usual is on a long request.
-                let usual_gap = self.pace.seconds(number, limit - 1) / limit as f64;
+                let usual_gap = self.latency.seconds(number, limit - 1) / limit as f64;
                 let rate = 1.0 / usual_gap.max(worker.since_progress(now).as_secs_f64());
                 slots_per_second += rate;
                 saving_per_second += rate * saving;
@@ -276,7 +276,7 @@ impl Pool {
             let places = if choice.spills { saving * slots_per_second } else { (saving * spare).round() };
             choice.better_off_waiting = places as usize;
             choice.patience = bounded(saving);
-            choice.duration = bounded(self.pace.seconds(choice.worker, self.workers[choice.worker].in_flight));
+            choice.duration = bounded(self.latency.seconds(choice.worker, self.workers[choice.worker].in_flight));
         }
     }
 
@@ -285,7 +285,7 @@ impl Pool {
     fn note_pressure(&mut self, chosen: usize) {
         let workers = self.workers_up.max(1) as f64;
         let each = self.in_flight as f64 / workers;
-        let pressure = self.pace.saturation(self.workers[chosen].in_flight) * each / (each + HALF_LOADED);
+        let pressure = self.latency.saturation(self.workers[chosen].in_flight) * each / (each + HALF_LOADED);
         self.pressure += (pressure - self.pressure) / (self.grants_made as f64).min(PRESSURE_MEMORY * workers);
     }
 
@@ -294,13 +294,13 @@ impl Pool {
     fn overdue(&self, now: Instant, number: usize) -> f64 {
         let worker = &self.workers[number];
         let Some(crowd) = worker.in_flight.checked_sub(1) else { return 0.0 };
-        let late = worker.since_progress(now).as_secs_f64() - self.pace.seconds(number, crowd);
-        late.max(0.0) * self.pace.saturation(worker.in_flight)
+        let late = worker.since_progress(now).as_secs_f64() - self.latency.seconds(number, crowd);
+        late.max(0.0) * self.latency.saturation(worker.in_flight)
     }
 
     fn seconds_to_finish(&self, number: usize, crowd: usize, demand: &Demand) -> f64 {
         let moving = demand.spill_cost(self.policy.spill_after).filter(|_| !self.workers[number].suits(demand));
-        self.pace.seconds(number, crowd) + moving.unwrap_or_default().as_secs_f64()
+        self.latency.seconds(number, crowd) + moving.unwrap_or_default().as_secs_f64()
     }
 
     fn is_full(&self, worker: &Worker) -> bool {
@@ -310,10 +310,10 @@ impl Pool {
     fn reprice(&mut self, number: usize) {
         let worker = &mut self.workers[number];
         worker.cost = match self.policy.balance {
-            Balance::Gpu if worker.in_flight == 0 && self.pace.has_tenant(number) => {
-                self.pace.cost(number, 0, self.trust) * COURTESY
+            Balance::Gpu if worker.in_flight == 0 && self.latency.has_tenant(number) => {
+                self.latency.cost(number, 0, self.trust) * TENANT_PENALTY
             }
-            Balance::Gpu => self.pace.cost(number, worker.in_flight, self.trust),
+            Balance::Gpu => self.latency.cost(number, worker.in_flight, self.trust),
             Balance::LeastRequests => worker.in_flight as f64,
             Balance::RoundRobin => 0.0,
         };

@@ -13,7 +13,7 @@ const MOST_BYTES: usize = 256 << 10;
 static LINES_PRINTED: AtomicU64 = AtomicU64::new(0);
 
 #[derive(Default)]
-pub struct Transcript(Mutex<Kept>);
+pub struct OutputBuffer(Mutex<Kept>);
 
 #[derive(Default)]
 struct Kept {
@@ -29,7 +29,7 @@ pub struct Printed {
     pub text: String,
 }
 
-impl Transcript {
+impl OutputBuffer {
     /// Of the latest line of any worker.
     pub fn latest_number() -> u64 {
         LINES_PRINTED.load(Ordering::SeqCst)
@@ -63,14 +63,14 @@ mod tests {
 
     #[test]
     fn it_keeps_the_latest_within_both_bounds_and_tells_of_a_gap() {
-        let transcript = Transcript::default();
-        (0..MOST_LINES + 5).for_each(|line| transcript.push(line.to_string()));
-        let (all, has_gap) = transcript.between(0, u64::MAX, usize::MAX);
+        let output_buffer = OutputBuffer::default();
+        (0..MOST_LINES + 5).for_each(|line| output_buffer.push(line.to_string()));
+        let (all, has_gap) = output_buffer.between(0, u64::MAX, usize::MAX);
         assert_eq!((all.len(), all[0].text.as_str(), has_gap), (MOST_LINES, "5", true));
-        let (two, has_gap) = transcript.between(all[0].number, all[2].number, 2);
+        let (two, has_gap) = output_buffer.between(all[0].number, all[2].number, 2);
         assert_eq!((two.len(), two[0].text.as_str(), has_gap), (2, "6", false));
 
-        (0..100).for_each(|_| transcript.push("x".repeat(MOST_BYTES / 8)));
-        assert_eq!(transcript.between(0, u64::MAX, usize::MAX).0.len(), 8);
+        (0..100).for_each(|_| output_buffer.push("x".repeat(MOST_BYTES / 8)));
+        assert_eq!(output_buffer.between(0, u64::MAX, usize::MAX).0.len(), 8);
     }
 }

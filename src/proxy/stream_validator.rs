@@ -15,10 +15,10 @@ use http_body_util::BodyExt;
 use parking_lot::Mutex;
 
 use super::body::ProxyBody;
-use super::peek::{FREE_BYTES, INFLATING_STEP, too_much_to_inspect};
+use super::body_buffer::{FREE_BYTES, INFLATING_STEP, too_much_to_inspect};
 use super::{locality, refusal, reply};
 use crate::fleet::Upstream;
-use crate::fleet::dispatch::{Dispatcher, Posting};
+use crate::fleet::dispatch::{Backend, Dispatcher};
 use crate::fleet::replicas::Replicas;
 use crate::net::client::RequestBody;
 use crate::protocol::failure::{Code, Failure};
@@ -31,8 +31,8 @@ use crate::schedule::Refusal;
 const MOST_HELD_PIECES: usize = 128;
 
 /// What a stream's upload and its response share.
-pub(super) struct Guard {
-    pub worker: Mutex<Option<Arc<Posting>>>,
+pub(super) struct StreamValidator {
+    pub worker: Mutex<Option<Arc<Backend>>>,
     refusal: OnceLock<Failure>,
     dispatcher: Arc<Dispatcher>,
     replicas: Arc<Replicas>,
@@ -41,26 +41,26 @@ pub(super) struct Guard {
 }
 
 struct Upload {
-    guard: Arc<Guard>,
+    validator: Arc<StreamValidator>,
     body: RequestBody,
     encoding: Option<Encoding>,
     limit: usize,
     message: Scanner,
-    standing: Standing,
+    state: MessageState,
     unread: Bytes,
     held: Vec<Bytes>,
     passed: VecDeque<Bytes>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Standing {
+enum MessageState {
     Held,
     /// It was too long to hold, and is on its way unjudged.
     Leaving,
     Cleared,
 }
 
-impl Guard {
+impl StreamValidator {
     pub fn new(upstream: &Upstream, others_models: Vec<String>) -> Arc<Self> {
         Arc::new(Self {
             worker: Mutex::new(None),
@@ -75,12 +75,12 @@ impl Guard {
     pub fn watch(self: &Arc<Self>, body: RequestBody, encoding: Option<Encoding>, limit: usize) -> RequestBody {
         let message = Scanner::new(Schema::Infer, encoding, limit);
         let upload = Upload {
-            guard: self.clone(),
+            validator: self.clone(),
             body,
             encoding,
             limit,
             message,
-            standing: Standing::Held,
+            state: MessageState::Held,
             unread: Bytes::new(),
             held: Vec::new(),
             passed: VecDeque::new(),
@@ -102,7 +102,7 @@ impl Guard {
         response.map(|body| ProxyBody::own(body.map_frame(replace)))
     }
 
-    fn judge(&self, facts: &Facts) -> Result<(), Failure> {
+    fn validate(&self, facts: &Facts) -> Result<(), Failure> {
         let Some(worker) = self.worker.lock().clone() else { return Ok(()) };
         let elsewhere = |what: String| {
             Code::BadAffinity.because(format!(
@@ -121,11 +121,11 @@ impl Guard {
         {
             return Err(elsewhere(format!("region {name:?} is on another GPU")));
         }
-        let Some(tie) = locality::sequence(facts) else { return Ok(()) };
+        let Some(sticky) = locality::sequence(facts) else { return Ok(()) };
         if worker.generation.ended.is_cancelled() {
             return Err(refusal::state_lost());
         }
-        self.dispatcher.adopt(tie, worker.number).map_err(|refused| match refused {
+        self.dispatcher.adopt(sticky, worker.number).map_err(|refused| match refused {
             Refusal::StateLost => refusal::state_lost(),
             Refusal::TooManySequences => refusal::too_many_sequences(),
             _ => elsewhere("the sequence is on another worker".to_owned()),
@@ -140,21 +140,21 @@ impl Upload {
             let is_too_much =
                 self.held.len() >= MOST_HELD_PIECES || self.held.iter().map(Bytes::len).sum::<usize>() > FREE_BYTES;
             match self.message.knowledge() {
-                _ if self.standing == Standing::Cleared => {}
+                _ if self.state == MessageState::Cleared => {}
                 Knowledge::Complete => {
-                    self.guard.judge(self.message.facts())?;
-                    self.standing = Standing::Cleared;
+                    self.validator.validate(self.message.facts())?;
+                    self.state = MessageState::Cleared;
                 }
                 Knowledge::Unobtainable => return Err(too_much_to_inspect(self.limit)),
-                Knowledge::Lacking | Knowledge::Probable if is_too_much => self.standing = Standing::Leaving,
+                Knowledge::Lacking | Knowledge::Probable if is_too_much => self.state = MessageState::Leaving,
                 Knowledge::Lacking | Knowledge::Probable => {}
             }
-            if self.standing != Standing::Held {
+            if self.state != MessageState::Held {
                 self.passed.extend(self.held.drain(..));
             }
             if self.message.has_ended() {
-                (self.message, self.standing) =
-                    (Scanner::new(Schema::Infer, self.encoding, self.limit), Standing::Held);
+                (self.message, self.state) =
+                    (Scanner::new(Schema::Infer, self.encoding, self.limit), MessageState::Held);
             }
         }
         Ok(())
@@ -171,14 +171,14 @@ impl Body for Upload {
                 return Poll::Ready(Some(Ok(Frame::data(piece))));
             }
             // Half a message cannot be taken back, so then the stream is reset.
-            if let Some(refusal) = self.guard.refusal.get() {
-                return Poll::Ready((self.standing == Standing::Leaving).then(|| Err(refusal.clone())));
+            if let Some(refusal) = self.validator.refusal.get() {
+                return Poll::Ready((self.state == MessageState::Leaving).then(|| Err(refusal.clone())));
             }
             if !self.unread.is_empty() {
                 let most = self.unread.len().min(if self.encoding.is_some() { INFLATING_STEP } else { usize::MAX });
                 let step = self.unread.split_to(most);
                 if let Err(refusal) = self.take(step) {
-                    self.guard.refusal.get_or_init(|| refusal);
+                    self.validator.refusal.get_or_init(|| refusal);
                 }
                 if self.unread.is_empty() {
                     continue;

@@ -6,20 +6,20 @@ use humantime::format_duration;
 use tracing::{debug, error, info, warn};
 
 use crate::config::Listeners;
-use crate::fleet::Mishap;
+use crate::fleet::WorkerFailure;
 use crate::lifecycle::{Event, Lifecycle, State};
-use crate::supervisor::probe::Miss;
+use crate::supervisor::probe::ProbeError;
 use crate::telemetry::without_secrets;
 
 /// When the log first says why a worker is still not ready. It then doubles.
 const FIRST_REMINDER: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
-pub(super) struct Commentary {
-    pub last_failure: Option<Mishap>,
+pub(super) struct EventLog {
+    pub last_failure: Option<WorkerFailure>,
     pub failures: u64,
     pub requests_cut: usize,
-    last_miss: Option<String>,
+    last_probe_error: Option<String>,
     reminders: u32,
 }
 
@@ -32,9 +32,9 @@ pub(super) struct Change {
     pub last_lines: Option<Vec<String>>,
 }
 
-impl Commentary {
+impl EventLog {
     pub fn started(&mut self, pid: u32, Listeners { ports, socket, .. }: &Listeners) {
-        self.last_miss = None;
+        self.last_probe_error = None;
         let socket = socket.iter().map(|path| format!(", socket {}", path.display()));
         let ports = ports.iter().map(|(name, port)| format!(", {name} {port}"));
         info!("started: pid {pid}{}", socket.chain(ports).collect::<String>());
@@ -42,40 +42,46 @@ impl Commentary {
 
     /// `cause` completes a sentence about the worker.
     pub fn failed(&mut self, cause: &str, last_lines: Option<Vec<String>>) {
-        let mishap = self.last_failure.insert(Mishap { cause: without_secrets(cause), last_lines });
-        error!("{mishap}");
+        let failure = self.last_failure.insert(WorkerFailure { cause: without_secrets(cause), last_lines });
+        error!("{failure}");
         self.failures += 1;
     }
 
     /// `hint` is what the preset knows about a port that stays closed.
-    pub fn missed(&mut self, miss: &Miss, life: &Lifecycle, listeners: &Listeners, hint: Option<&str>) {
-        debug!("probe failed: {miss}");
-        let why = self.last_miss.insert(match miss {
-            Miss::NotListening(_) if let Some(hint) = hint => format!("{miss}; {hint}"),
-            Miss::NotListening(_) if listeners.socket.is_some() => {
-                format!("{miss}; it must listen at {{socket}}, and on 127.0.0.1 at any {{grpc_port}}")
+    pub fn probe_failed(
+        &mut self,
+        error: &ProbeError,
+        lifecycle: &Lifecycle,
+        listeners: &Listeners,
+        hint: Option<&str>,
+    ) {
+        debug!("probe failed: {error}");
+        let why = self.last_probe_error.insert(match error {
+            ProbeError::NotListening(_) if let Some(hint) = hint => format!("{error}; {hint}"),
+            ProbeError::NotListening(_) if listeners.socket.is_some() => {
+                format!("{error}; it must listen at {{socket}}, and on 127.0.0.1 at any {{grpc_port}}")
             }
-            Miss::NotListening(_) if !listeners.ports.is_empty() => {
-                format!("{miss}; it must listen on 127.0.0.1 at {{port}} or $PORT")
+            ProbeError::NotListening(_) if !listeners.ports.is_empty() => {
+                format!("{error}; it must listen on 127.0.0.1 at {{port}} or $PORT")
             }
-            _ => miss.to_string(),
+            _ => error.to_string(),
         });
-        let waited = life.entered().elapsed();
+        let waited = lifecycle.entered().elapsed();
         let is_due = waited >= FIRST_REMINDER.saturating_mul(2_u32.saturating_pow(self.reminders));
-        if is_due && matches!(life.state(), State::Starting | State::Unhealthy) {
+        if is_due && matches!(lifecycle.state(), State::Starting | State::Unhealthy) {
             info!("not ready after {}: {why}", format_duration(Duration::from_secs(waited.as_secs())));
             self.reminders += 1;
         }
     }
 
-    pub fn changed(&mut self, life: &Lifecycle, Change { before, lasted, event, requests, last_lines }: Change) {
+    pub fn changed(&mut self, lifecycle: &Lifecycle, Change { before, lasted, event, requests, last_lines }: Change) {
         self.reminders = 0;
-        if life.state() == State::Stopping && before != State::Stopping {
+        if lifecycle.state() == State::Stopping && before != State::Stopping {
             self.requests_cut = if before == State::Draining { requests } else { 0 };
         }
         let seconds = lasted.as_secs_f64();
-        let why = self.last_miss.clone().unwrap_or_else(|| Miss::NoAnswer.to_string());
-        match (before, life.state(), event) {
+        let why = self.last_probe_error.clone().unwrap_or_else(|| ProbeError::NoAnswer.to_string());
+        match (before, lifecycle.state(), event) {
             (State::Starting, State::Ready, _) => info!("ready after {seconds:.2}s"),
             (_, State::Ready, _) => info!("ready again"),
             (_, State::Unhealthy, Event::Unreachable) => {
@@ -102,7 +108,7 @@ impl Commentary {
                 self.failed(&format!("is not ready after {seconds:.1}s (start_timeout): {why}"), last_lines);
             }
             (_, State::Backoff, _) => {
-                let pause = life.deadline().map_or(0.0, |restart| (restart - life.entered()).as_secs_f64());
+                let pause = lifecycle.deadline().map_or(0.0, |restart| (restart - lifecycle.entered()).as_secs_f64());
                 info!("restarting in {pause:.1}s");
             }
             _ => {}

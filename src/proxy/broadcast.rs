@@ -8,8 +8,8 @@ use http::{HeaderValue, Response, StatusCode, request};
 use http_body_util::{BodyExt, Full};
 
 use super::body::ProxyBody;
-use super::delivery::Delivery;
-use super::reading::Intent;
+use super::forwarder::Forwarder;
+use super::inspection::Intent;
 use super::{headers, reply};
 use crate::device::{DeviceId, DeviceSet, GpuName, join_ids};
 use crate::fleet::Upstream;
@@ -22,10 +22,10 @@ use crate::schedule::{Demand, Reason};
 /// An upstream that is slower is listed by its `match.models` alone.
 const LISTING_PATIENCE: Duration = Duration::from_secs(3);
 
-/// `delivery` is for the upstream that the request was routed to, and `family` is all that it concerns.
-pub(super) struct FanOut<'a, 'b> {
-    pub delivery: &'b mut Delivery<'a>,
-    pub family: Vec<&'a Upstream>,
+/// `forwarder` is for the upstream that the request was routed to, and `model_group` is all that it concerns.
+pub(super) struct Broadcast<'a, 'b> {
+    pub forwarder: &'b mut Forwarder<'a>,
+    pub model_group: Vec<&'a Upstream>,
 }
 
 fn respond(Answer { head, body, trailers }: Answer) -> Result<Response<ProxyBody>, Failure> {
@@ -39,7 +39,7 @@ fn respond(Answer { head, body, trailers }: Answer) -> Result<Response<ProxyBody
     Ok(response)
 }
 
-impl FanOut<'_, '_> {
+impl Broadcast<'_, '_> {
     /// `named` is what the affinity header asks for.
     pub async fn perform(
         self,
@@ -69,26 +69,26 @@ impl FanOut<'_, '_> {
             _ => None,
         };
         if let Some((_, name)) = change.region()
-            && self.family.iter().any(|upstream| upstream.replicas.cuda_region(name).is_some())
+            && self.model_group.iter().any(|upstream| upstream.replicas.cuda_region(name).is_some())
         {
             return Err(already_registered(name));
         }
-        self.family.retain(|upstream| device.is_none_or(|slot| upstream.devices.contains(slot)));
+        self.model_group.retain(|upstream| device.is_none_or(|slot| upstream.devices.contains(slot)));
 
         let entry = Entry::new(change, call, device);
-        self.family.sort_by_key(|upstream| !upstream.replicas.has_a_worker_for(&entry));
-        if self.family.first().is_some_and(|upstream| !upstream.replicas.has_a_worker_for(&entry)) {
+        self.model_group.sort_by_key(|upstream| !upstream.replicas.has_a_worker_for(&entry));
+        if self.model_group.first().is_some_and(|upstream| !upstream.replicas.has_a_worker_for(&entry)) {
             self.wait_for_a_worker(device).await?;
         }
-        let all: Vec<_> = self.family.iter().map(|upstream| upstream.replicas.clone()).collect();
-        let applying = apply_to_all(all, entry, self.delivery.thread);
-        let applied = self.delivery.deadline.limit(pin!(applying)).await;
+        let all: Vec<_> = self.model_group.iter().map(|upstream| upstream.replicas.clone()).collect();
+        let applying = apply_to_all(all, entry, self.forwarder.thread);
+        let applied = self.forwarder.deadline.limit(pin!(applying)).await;
         let applied = applied.ok_or_else(|| {
-            self.delivery.deadline.failure("before the workers were done; if they had begun, they go on")
+            self.forwarder.deadline.failure("before the workers were done; if they had begun, they go on")
         })?;
         let mut response = respond(applied?)?;
         if let Some(slot) = device {
-            let id = self.delivery.proxy.fleet.gpus.inventory.devices()[slot].id;
+            let id = self.forwarder.proxy.fleet.gpus.inventory.devices()[slot].id;
             headers::add_placement(response.headers_mut(), id.to_string().try_into().ok(), Reason::Region);
         }
         Ok(response)
@@ -96,7 +96,7 @@ impl FanOut<'_, '_> {
 
     /// The header is for a client whose `device_id` is not the index that `nvidia-smi` shows.
     fn device_of(&self, region: &str, device_id: i64, named: Option<DeviceSet>) -> Result<usize, Failure> {
-        let gpus = &self.delivery.proxy.fleet.gpus;
+        let gpus = &self.forwarder.proxy.fleet.gpus;
         let by_id = u32::try_from(device_id)
             .ok()
             .and_then(|card| gpus.inventory.find(&GpuName::Id(DeviceId { card, slice: None })).ok());
@@ -106,7 +106,7 @@ impl FanOut<'_, '_> {
             Some(named) => by_id.into_iter().filter(|slot| named.contains(*slot)).collect(),
             None => by_id,
         };
-        let is_served = |slot: usize| self.family.iter().any(|upstream| upstream.devices.contains(slot));
+        let is_served = |slot: usize| self.model_group.iter().any(|upstream| upstream.devices.contains(slot));
         match slots.as_slice() {
             [slot] if is_served(*slot) => Ok(*slot),
             _ if named.is_some() => Err(Code::BadAffinity.because(format!("the affinity header must name the one GPU that holds region {region:?}"))),
@@ -119,31 +119,32 @@ impl FanOut<'_, '_> {
     }
 
     async fn wait_for_a_worker(&mut self, device: Option<usize>) -> Result<(), Failure> {
-        self.delivery.upstream = self.family.first().copied().unwrap_or(self.delivery.upstream);
-        self.delivery.wanted.demand = device.map_or(Demand::Any, |slot| Demand::Only([slot].into_iter().collect()));
-        self.delivery.until_a_worker_is_free().await
+        self.forwarder.upstream = self.model_group.first().copied().unwrap_or(self.forwarder.upstream);
+        self.forwarder.wanted.demand = device.map_or(Demand::Any, |slot| Demand::Only([slot].into_iter().collect()));
+        self.forwarder.until_a_worker_is_free().await
     }
 
     async fn cuda_status(mut self, name: Option<String>, call: Call) -> Result<Response<ProxyBody>, Failure> {
-        let region =
-            |family: &[&Upstream], name: &str| family.iter().find_map(|upstream| upstream.replicas.cuda_region(name));
-        let device = name.as_ref().and_then(|name| region(&self.family, name)).map(|region| region.slot);
-        self.family.retain(|upstream| device.is_none_or(|slot| upstream.devices.contains(slot)));
-        let holders = |family: &[&Upstream]| {
-            family.iter().flat_map(|upstream| upstream.replicas.holders_of_memory(device)).collect::<Vec<_>>()
+        let region = |model_group: &[&Upstream], name: &str| {
+            model_group.iter().find_map(|upstream| upstream.replicas.cuda_region(name))
         };
-        if holders(&self.family).is_empty() {
+        let device = name.as_ref().and_then(|name| region(&self.model_group, name)).map(|region| region.slot);
+        self.model_group.retain(|upstream| device.is_none_or(|slot| upstream.devices.contains(slot)));
+        let holders = |model_group: &[&Upstream]| {
+            model_group.iter().flat_map(|upstream| upstream.replicas.holders_of_memory(device)).collect::<Vec<_>>()
+        };
+        if holders(&self.model_group).is_empty() {
             self.wait_for_a_worker(device).await?;
         }
-        let workers = holders(&self.family);
-        let answers = join_all(workers.iter().map(|worker| call.send(worker, self.delivery.thread, QUICK_CALL))).await;
+        let workers = holders(&self.model_group);
+        let answers = join_all(workers.iter().map(|worker| call.send(worker, self.forwarder.thread, QUICK_CALL))).await;
         let answers = workers.iter().zip(answers).filter_map(|(worker, answer)| Some((worker, answer.ok()?)));
         let (mut found, refused): (Vec<_>, Vec<_>) = answers.partition(|(_, answer)| answer.objection().is_none());
-        let devices = self.delivery.proxy.fleet.gpus.inventory.devices();
+        let devices = self.forwarder.proxy.fleet.gpus.inventory.devices();
         let renumber = |position: usize, name: &str, own: u64| {
             let on_host =
                 || found[position].0.slots.get(own as usize).map_or(own, |slot| devices[*slot].id.card.into());
-            region(&self.family, name).map_or_else(on_host, |region| region.device_id as u64)
+            region(&self.model_group, name).map_or_else(on_host, |region| region.device_id as u64)
         };
         let payloads: Vec<_> = found.iter().map(|(_, answer)| answer.payload()).collect();
         match (kserve::memory::merge_status(call.is_grpc, &payloads, renumber), found.pop(), refused.into_iter().next())
@@ -160,9 +161,9 @@ impl FanOut<'_, '_> {
     async fn list_models(self, head: &request::Parts) -> Result<Response<ProxyBody>, Failure> {
         let call = Call::new(head, false, &[]);
         let ask = async |upstream: &Upstream| {
-            call.send(&*upstream.dispatcher.any_worker()?, self.delivery.thread, LISTING_PATIENCE).await.ok()
+            call.send(&*upstream.dispatcher.any_worker()?, self.forwarder.thread, LISTING_PATIENCE).await.ok()
         };
-        let mut answers = join_all(self.family.iter().map(|upstream| ask(upstream))).await;
+        let mut answers = join_all(self.model_group.iter().map(|upstream| ask(upstream))).await;
         // Workers may have keys of their own, and then the list is not for everybody.
         let is_refusal =
             |answer: &mut Answer| [StatusCode::UNAUTHORIZED, StatusCode::FORBIDDEN].contains(&answer.head.status);
@@ -171,7 +172,7 @@ impl FanOut<'_, '_> {
         }
         let lists = answers.iter().map(|answer| serde_json::from_slice(&answer.as_ref()?.body).ok());
         let merged = openai::merge_models(
-            self.family.iter().map(|upstream| upstream.config.matches.models.as_slice()).zip(lists),
+            self.model_group.iter().map(|upstream| upstream.config.matches.models.as_slice()).zip(lists),
         );
         Ok(reply::typed(
             StatusCode::OK,

@@ -12,7 +12,7 @@ const MOST_SURPLUS: u64 = 256;
 const MOST_SET_ASIDE: u64 = 8192;
 
 #[derive(Clone, Default)]
-pub struct Door {
+pub struct ListenerSettings {
     /// `connections` is cut to what the limit on descriptors allows.
     pub limits: Limits,
     pub tls: Option<TlsAcceptor>,
@@ -20,7 +20,7 @@ pub struct Door {
     pub(super) surplus: usize,
 }
 
-impl Door {
+impl ListenerSettings {
     /// Raises the limit on descriptors, and leaves a good part of them for connections to workers.
     pub fn new(mut limits: Limits, tls: Option<TlsAcceptor>) -> Self {
         let (wanted, _) = Self::capacity(limits.connections);

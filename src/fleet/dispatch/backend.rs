@@ -17,7 +17,7 @@ pub enum Kind {
 }
 
 /// All that a request needs to know of the worker that it was given.
-pub struct Posting {
+pub struct Backend {
     pub number: usize,
     pub slots: Vec<usize>,
     /// `GPU 2`, for messages.
@@ -31,7 +31,7 @@ pub struct Posting {
     pub meter: Arc<Meter>,
 }
 
-impl Posting {
+impl Backend {
     /// `request.host` is as the client named it.
     pub fn send<'a>(
         &'a self,

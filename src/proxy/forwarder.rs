@@ -10,15 +10,15 @@ use http::{Response, Version};
 
 use super::deadline::Deadline;
 use super::exchange::Exchange;
-use super::guard::Guard;
-use super::reading::Intent;
+use super::inspection::Intent;
+use super::stream_validator::StreamValidator;
 use super::{Proxy, affinity, locality, refusal};
-use crate::fleet::dispatch::{Alarm, Kind, Lease, PlaceInQueue, Posting};
+use crate::fleet::dispatch::{Alarm, Backend, Kind, Lease, PlaceInQueue};
 use crate::fleet::{Routing, Upstream};
 use crate::health::Outcome;
-use crate::net::client::{Obstacle, Outgoing, ResponseBody, SendError};
+use crate::net::client::{Outgoing, ResponseBody, SendError, UnsentReason};
 use crate::protocol::failure::{Code, Failure};
-use crate::schedule::{self, Demand, Prefix, Reason, Tie};
+use crate::schedule::{self, Demand, Prefix, Reason, StickyKey};
 
 /// Tries beyond one per worker, for a request that reached none. Bounded, since a port that the
 /// probe does not use may refuse for ever.
@@ -26,27 +26,27 @@ const SPARE_TRIES: usize = 3;
 /// A broken connection is seen before its worker's exit, and a sequence's client should be told which it was.
 const NEWS_OF_AN_EXIT: Duration = Duration::from_millis(500);
 
-pub(super) struct Delivery<'a> {
+pub(super) struct Forwarder<'a> {
     pub proxy: &'a Proxy,
     pub upstream: &'a Upstream,
     pub thread: usize,
     pub wanted: schedule::Request,
     pub deadline: Deadline,
-    pub guard: Option<Arc<Guard>>,
+    pub validator: Option<Arc<StreamValidator>>,
     /// For a prompt, so that the next like it can follow.
     prefix: Option<Prefix>,
     follows_a_region: bool,
     tries_left: usize,
 }
 
-impl<'a> Delivery<'a> {
+impl<'a> Forwarder<'a> {
     /// For a request that any worker may take.
     pub fn new(proxy: &'a Proxy, upstream: &'a Upstream, thread: usize, exchange: &Exchange) -> Self {
         let arrived = exchange.record.arrived;
         let deadline =
             Deadline::new(arrived, upstream.config.timeout, &exchange.head.headers, exchange.kind == Kind::Grpc);
         let wanted =
-            schedule::Request { demand: Demand::Any, tie: None, arrived, requeued: None, deadline: deadline.at() };
+            schedule::Request { demand: Demand::Any, sticky: None, arrived, requeued: None, deadline: deadline.at() };
         let tries_left = upstream.workers.len() + SPARE_TRIES;
         Self {
             proxy,
@@ -54,7 +54,7 @@ impl<'a> Delivery<'a> {
             thread,
             wanted,
             deadline,
-            guard: None,
+            validator: None,
             prefix: None,
             follows_a_region: false,
             tries_left,
@@ -66,7 +66,7 @@ impl<'a> Delivery<'a> {
         let (headers, inventory) = (&exchange.head.headers, &self.proxy.fleet.gpus.inventory);
         let named = affinity::demand(headers, &routing.settings.affinity, inventory, &[self.upstream])?;
         let locality = locality::of(&intent, named, headers, self.upstream, inventory)?;
-        (self.wanted.demand, self.wanted.tie) = (locality.demand, locality.tie);
+        (self.wanted.demand, self.wanted.sticky) = (locality.demand, locality.sticky);
         self.follows_a_region = locality.follows_a_region;
         if let Intent::Prompt(prefix) = intent {
             self.prefix = Some(prefix);
@@ -89,7 +89,7 @@ impl<'a> Delivery<'a> {
             let sent = {
                 let Exchange { head, body, host, kind, .. } = exchange;
                 let sending =
-                    pin!(lease.posting().send(self.thread, *kind, Outgoing { head, body, host: host.as_ref() }));
+                    pin!(lease.backend().send(self.thread, *kind, Outgoing { head, body, host: host.as_ref() }));
                 self.deadline.limit(sending).await
             };
             let sent = sent.ok_or_else(|| self.deadline.failure("before the worker answered"))?;
@@ -104,11 +104,11 @@ impl<'a> Delivery<'a> {
 
     fn begin_a_try(&self, lease: &mut Lease, exchange: &mut Exchange) {
         lease.set_outcome(Outcome::Abandoned);
-        let (worker, reason) = (lease.posting(), self.reason_for(lease));
+        let (worker, reason) = (lease.backend(), self.reason_for(lease));
         exchange.record.placed_on(worker, reason);
         exchange.placement = Some((worker.device_header.clone(), reason));
-        if let Some(guard) = &self.guard {
-            *guard.worker.lock() = Some(worker.clone());
+        if let Some(validator) = &self.validator {
+            *validator.worker.lock() = Some(worker.clone());
         }
         if let Some(prefix) = &self.prefix {
             self.upstream.dispatcher.note_prefix(prefix, worker.number);
@@ -131,12 +131,15 @@ impl<'a> Delivery<'a> {
     }
 
     fn is_sequence(&self) -> bool {
-        matches!(self.wanted.tie, Some(Tie::Sequence { .. }))
+        matches!(self.wanted.sticky, Some(StickyKey::Sequence { .. }))
     }
 
     /// Once at the most: it may be the request that killed the worker.
     fn may_be_resent(&self) -> bool {
-        self.upstream.config.idempotent && !self.is_sequence() && self.guard.is_none() && self.wanted.requeued.is_none()
+        self.upstream.config.idempotent
+            && !self.is_sequence()
+            && self.validator.is_none()
+            && self.wanted.requeued.is_none()
     }
 
     /// Fails if there is to be none.
@@ -166,11 +169,11 @@ impl<'a> Delivery<'a> {
         };
         let waited = self.wanted.requeued.unwrap_or(self.wanted.arrived).elapsed();
         match &obstacle {
-            Obstacle::Busy(_) if waited < self.upstream.config.queue.timeout => return Ok(()),
-            Obstacle::Busy(cause) => return Err(self.waited_too_long(cause)),
-            Obstacle::Unreachable(_) => lease.raise(Alarm::Unreachable),
+            UnsentReason::Busy(_) if waited < self.upstream.config.queue.timeout => return Ok(()),
+            UnsentReason::Busy(cause) => return Err(self.waited_too_long(cause)),
+            UnsentReason::Unreachable(_) => lease.raise(Alarm::Unreachable),
             // So that the next try goes elsewhere.
-            Obstacle::Declined(_) => lease.set_outcome(Outcome::Failed),
+            UnsentReason::Declined(_) => lease.set_outcome(Outcome::Failed),
         }
         self.tries_left -= 1;
         if self.tries_left == 0 {
@@ -219,7 +222,7 @@ impl<'a> Delivery<'a> {
     }
 
     fn describe_failure(&self, lease: &Lease, cause: &str) -> String {
-        let (name, Posting { number, location, .. }) = (&self.upstream.config.name, &**lease.posting());
+        let (name, Backend { number, location, .. }) = (&self.upstream.config.name, &**lease.backend());
         let cause = lease.generation().endpoint.why_severed().unwrap_or(cause);
         format!("worker {number} of upstream {name} ({location}) failed a request: {cause}")
     }

@@ -5,7 +5,7 @@ use tokio_rustls::TlsAcceptor;
 use crate::config::{Config, UpstreamPlan};
 
 /// A config that has passed every check that needs no running worker.
-pub struct Edit {
+pub struct LoadedConfig {
     pub config: Config,
     pub plans: Vec<UpstreamPlan>,
     pub tls: Option<TlsAcceptor>,

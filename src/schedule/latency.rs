@@ -10,17 +10,17 @@
 //!
 //! The constants come from `examples/explore.rs`; run it after changing one.
 
-mod belief;
 mod crowding;
 mod mean;
 mod noise;
+mod speed;
 
 use std::time::{Duration, Instant};
 
-use self::belief::{Belief, Prior};
 use self::crowding::Crowding;
 use self::mean::Mean;
 use self::noise::{Noise, STEP, Trail};
+use self::speed::{Prior, SpeedEstimate};
 
 /// A request's duration until one has finished. It matters only when weighed against `spill_after`.
 const FIRST_GUESS: Duration = Duration::from_millis(100);
@@ -49,10 +49,10 @@ const SKEW_MEMORY: f64 = 500.0;
 const GREATEST_SKEW: f64 = 50.0;
 const REFRESH_AFTER: usize = 128;
 
-pub(super) struct Pace {
+pub(super) struct LatencyModel {
     /// If not, only the upstream's own figures are learned, for `spill_after`.
     tells_workers_apart: bool,
-    workers: Vec<WorkerPace>,
+    workers: Vec<WorkerLatency>,
     level: Mean,
     crowding: Crowding,
     noise: Noise,
@@ -69,8 +69,8 @@ pub(super) struct Pace {
     refreshed: Instant,
 }
 
-struct WorkerPace {
-    belief: Belief,
+struct WorkerLatency {
+    estimate: SpeedEstimate,
     trail: Trail,
     is_warm: bool,
     foreign: f64,
@@ -81,7 +81,7 @@ struct WorkerPace {
     factor: f64,
 }
 
-impl Pace {
+impl LatencyModel {
     pub fn new(now: Instant, tells_workers_apart: bool) -> Self {
         let prior = Prior::new(0.0, 0.0);
         Self {
@@ -101,8 +101,8 @@ impl Pace {
     }
 
     pub fn grow_to(&mut self, now: Instant, workers: usize) {
-        self.workers.resize_with(workers, || WorkerPace {
-            belief: self.prior.belief(),
+        self.workers.resize_with(workers, || WorkerLatency {
+            estimate: self.prior.estimate(),
             trail: Trail::default(),
             is_warm: false,
             foreign: 0.0,
@@ -138,14 +138,14 @@ impl Pace {
     /// For a worker that went away or came back, and may now be another process.
     pub fn forget(&mut self, worker: usize) {
         let worker = &mut self.workers[worker];
-        (worker.belief, worker.trail, worker.is_warm) = (self.prior.belief(), Trail::default(), false);
+        (worker.estimate, worker.trail, worker.is_warm) = (self.prior.estimate(), Trail::default(), false);
     }
 
     pub fn set_foreign(&mut self, now: Instant, worker: usize, share: f64) {
         let worker = &mut self.workers[worker];
         worker.foreign = if share < NEGLIGIBLE_FOREIGN_LOAD { 0.0 } else { share };
         if (worker.foreign - worker.last_change.1).abs() >= TENANT_CHANGE {
-            worker.belief.doubt(DOUBT_AFTER_TENANT_CHANGE, &self.prior);
+            worker.estimate.doubt(DOUBT_AFTER_TENANT_CHANGE, &self.prior);
             (worker.trail, worker.last_change) = (Trail::default(), (now, worker.foreign));
         }
     }
@@ -175,7 +175,7 @@ impl Pace {
         let slowness = observed - self.level.value;
         let error = slowness - worker.slowness;
         if self.tells_workers_apart {
-            worker.belief.update(slowness, presumed, &self.noise);
+            worker.estimate.update(slowness, presumed, &self.noise);
             if worker.foreign > 0.0 {
                 let weight = self.noise.worth() * worker.foreign.powi(2);
                 self.tenant_effect.add((slowness - self.usual) / worker.foreign, weight);
@@ -207,9 +207,9 @@ impl Pace {
             self.unit_seconds = self.level.value.exp() * self.skew.value;
 
             // Where some workers differ, it takes less evidence that another does.
-            let odd: f64 = self.workers.iter().map(|worker| worker.belief.chance_of_being_odd()).sum();
+            let odd: f64 = self.workers.iter().map(|worker| worker.estimate.chance_of_being_odd()).sum();
             self.prior = Prior::new(self.usual, odd / (self.workers.len() + 1) as f64);
-            self.workers.iter_mut().for_each(|worker| worker.belief.doubt(1.0 - kept, &self.prior));
+            self.workers.iter_mut().for_each(|worker| worker.estimate.doubt(1.0 - kept, &self.prior));
         }
         (0..self.workers.len()).for_each(|number| self.judge(number));
     }
@@ -222,7 +222,7 @@ impl Pace {
             self.level.value += steps * STEP;
             self.crowding.raise_level(steps * STEP);
             for worker in &mut self.workers {
-                worker.belief.lower(steps as isize);
+                worker.estimate.lower(steps as isize);
                 worker.trail.lower(steps * STEP);
             }
         }
@@ -239,7 +239,7 @@ impl Pace {
         if self.tells_workers_apart {
             let presumed = self.presumed(number);
             let worker = &mut self.workers[number];
-            worker.slowness = presumed + worker.belief.departure(presumed);
+            worker.slowness = presumed + worker.estimate.departure(presumed);
             worker.factor = worker.slowness.exp();
         }
     }

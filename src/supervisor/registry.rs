@@ -7,7 +7,7 @@ use std::time::Duration;
 use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::blueprint::Blueprint;
+use super::spec::WorkerSpec;
 use super::worker::{self, Orders};
 use super::{Context, Phase};
 use crate::config::{self, UpstreamPlan, WorkerPlan};
@@ -16,17 +16,17 @@ use crate::fleet::dispatch::Dispatcher;
 use crate::fleet::replicas::Replicas;
 use crate::fleet::{self, Routing, Settings, Worker};
 use crate::lifecycle::rollout::{Id, Place, Rollout};
-use crate::lifecycle::{State, Wish};
+use crate::lifecycle::{DesiredState, State};
 use crate::schedule::{Policy, Presence};
 use crate::telemetry::Meters;
 
-type Likeness<'a> = &'a dyn Fn(&Upstream, &UpstreamPlan) -> bool;
+type SameUpstream<'a> = &'a dyn Fn(&Upstream, &UpstreamPlan) -> bool;
 
-pub(super) struct Roster {
+pub(super) struct Registry {
     context: Arc<Context>,
     /// Those of the config in its order, then those that are leaving.
     upstreams: Vec<Upstream>,
-    pub hands: BTreeMap<Id, Hand>,
+    pub handles: BTreeMap<Id, WorkerHandle>,
     settings: Arc<Settings>,
     upstreams_made: u64,
     must_publish: bool,
@@ -44,15 +44,22 @@ pub(super) struct Upstream {
 }
 
 /// A worker with a task.
-pub(super) struct Hand {
+pub(super) struct WorkerHandle {
     pub worker: Arc<Worker>,
     orders: watch::Sender<Orders>,
 }
 
-impl Roster {
+impl Registry {
     pub fn new(context: Arc<Context>) -> Self {
         let settings = context.fleet.routing.load().settings.clone();
-        Self { context, upstreams: Vec::new(), hands: BTreeMap::new(), settings, upstreams_made: 0, must_publish: true }
+        Self {
+            context,
+            upstreams: Vec::new(),
+            handles: BTreeMap::new(),
+            settings,
+            upstreams_made: 0,
+            must_publish: true,
+        }
     }
 
     pub fn upstreams(&self) -> &[Upstream] {
@@ -66,11 +73,11 @@ impl Roster {
     /// `resnet on GPU 2`, or for a server its address.
     pub fn describe(&self, id: Id) -> String {
         let name = self.upstream(id.upstream).map_or("", |upstream| &upstream.config.name);
-        match self.hands.get(&id).map(|hand| &hand.worker.plan) {
+        match self.handles.get(&id).map(|handle| &handle.worker.plan) {
             Some(WorkerPlan { origin: config::Origin::External { http, .. }, .. }) => format!("{name} at {http}"),
             Some(plan)
-                if self.hands.iter().any(|(other, hand)| {
-                    *other != id && other.upstream == id.upstream && hand.worker.plan.devices == plan.devices
+                if self.handles.iter().any(|(other, handle)| {
+                    *other != id && other.upstream == id.upstream && handle.worker.plan.devices == plan.devices
                 }) =>
             {
                 format!("{name} on {} (worker {})", plan.location(), id.number)
@@ -83,16 +90,16 @@ impl Roster {
     /// For each plan, the upstream that it continues. One that was renamed is known by its workers or its `match`.
     pub fn continued_by(&self, plans: &[UpstreamPlan]) -> Vec<Option<u64>> {
         let has_the_workers = |old: &Upstream, new: &UpstreamPlan| {
-            let hands = self.hands.iter().filter(|(id, _)| id.upstream == old.id);
-            let mut blueprints = hands.map(|(_, hand)| hand.orders.borrow().blueprint.clone());
-            blueprints.any(|blueprint| new.workers.iter().any(|worker| worker.starts_like(&blueprint.plan)))
+            let handles = self.handles.iter().filter(|(id, _)| id.upstream == old.id);
+            let mut specs = handles.map(|(_, handle)| handle.orders.borrow().spec.clone());
+            specs.any(|spec| new.workers.iter().any(|worker| worker.starts_like(&spec.plan)))
         };
-        let likenesses: [Likeness; 3] =
+        let comparisons: [SameUpstream; 3] =
             [&|old, new| old.config.name == new.config.name, &has_the_workers, &|old, new| {
                 old.config.matches == new.config.matches
             }];
         let mut ids = vec![None; plans.len()];
-        for is_like in likenesses {
+        for is_like in comparisons {
             for (position, plan) in plans.iter().enumerate() {
                 let found = self.upstreams.iter().find(|old| !ids.contains(&Some(old.id)) && is_like(old, plan));
                 ids[position] = ids[position].or(found.map(|old| old.id));
@@ -102,7 +109,7 @@ impl Roster {
     }
 
     /// Takes a config's upstreams, and gives the workers that they call for.
-    pub fn configure(&mut self, settings: Arc<Settings>, plans: Vec<UpstreamPlan>) -> Vec<(Place, Arc<Blueprint>)> {
+    pub fn configure(&mut self, settings: Arc<Settings>, plans: Vec<UpstreamPlan>) -> Vec<(Place, Arc<WorkerSpec>)> {
         let ids = self.continued_by(&plans);
         let (mut old, mut wanted) = (std::mem::take(&mut self.upstreams), Vec::new());
         for (UpstreamPlan { config, workers }, id) in plans.into_iter().zip(ids) {
@@ -113,20 +120,20 @@ impl Roster {
                 None => self.new_upstream(config, policy),
             };
             upstream.dispatcher.set_policy(policy);
-            let blueprints = workers.into_iter().map(|plan| Arc::new(Blueprint::new(&upstream.config, plan)));
-            wanted.extend(blueprints.map(|blueprint| (blueprint.place(upstream.id), blueprint)));
+            let specs = workers.into_iter().map(|plan| Arc::new(WorkerSpec::new(&upstream.config, plan)));
+            wanted.extend(specs.map(|spec| (spec.place(upstream.id), spec)));
             self.upstreams.push(upstream);
         }
         self.upstreams.extend(old.into_iter().map(|old| Upstream { is_leaving: true, ..old }));
         self.context.ports.lock().set_range(settings.worker_ports.clone());
         (self.settings, self.must_publish) = (settings, true);
 
-        let addresses = wanted.iter().flat_map(|(_, blueprint)| match &blueprint.plan.origin {
+        let addresses = wanted.iter().flat_map(|(_, spec)| match &spec.plan.origin {
             config::Origin::External { http, grpc } => [http.port(), grpc.port()],
             config::Origin::Supervised(_) => [None, None],
         });
         self.context.ports.lock().spoken_for = addresses.flatten().collect();
-        let stops = wanted.iter().map(|(_, blueprint)| blueprint.timeouts(Duration::ZERO).stop);
+        let stops = wanted.iter().map(|(_, spec)| spec.timeouts(Duration::ZERO).stop);
         let mut longest_stop = self.context.longest_stop.lock();
         *longest_stop = stops.fold(*longest_stop, Duration::max);
         wanted
@@ -134,7 +141,7 @@ impl Roster {
 
     fn new_upstream(&mut self, config: config::Upstream, policy: Policy) -> Upstream {
         self.upstreams_made += 1;
-        let is_untried = !self.hands.is_empty();
+        let is_untried = !self.handles.is_empty();
         let dispatcher = Dispatcher::new(policy, self.context.fleet.gpus.clone());
         let _driver = AbortOnDropHandle::new(tokio::spawn(dispatcher.clone().drive()));
         Upstream {
@@ -150,42 +157,42 @@ impl Roster {
     }
 
     /// Tells every worker what the rollout has for it.
-    pub fn follow(&mut self, rollout: &Rollout<Arc<Blueprint>>, phase: Phase) {
-        let count = self.hands.len();
-        self.hands.retain(|id, _| rollout.get(*id).is_some());
-        self.must_publish |= self.hands.len() != count;
+    pub fn follow(&mut self, rollout: &Rollout<Arc<WorkerSpec>>, phase: Phase) {
+        let count = self.handles.len();
+        self.handles.retain(|id, _| rollout.get(*id).is_some());
+        self.must_publish |= self.handles.len() != count;
         for (id, member) in rollout.members() {
             let Some(upstream) = self.upstream(id.upstream) else { continue };
-            let hand = self.hands.get(&id);
-            let last_blueprint = || Some(hand?.orders.borrow().blueprint.clone());
-            let Some(blueprint) = member.spec().or(member.wanted()).cloned().or_else(last_blueprint) else { continue };
+            let handle = self.handles.get(&id);
+            let last_spec = || Some(handle?.orders.borrow().spec.clone());
+            let Some(spec) = member.spec().or(member.wanted()).cloned().or_else(last_spec) else { continue };
             let orders = Orders {
-                wish: match (phase, member.wish(), member.progress.epoch) {
-                    (Phase::Ending(wish), ..) => wish,
+                desired: match (phase, member.desired(), member.progress.epoch) {
+                    (Phase::Ending(desired), ..) => desired,
                     // There is no sense in loading a model just to stop it.
-                    (Phase::Closing, Wish::Run(_), Some(running)) => Wish::Run(running),
-                    (_, wish, _) => wish,
+                    (Phase::Closing, DesiredState::Run(_), Some(running)) => DesiredState::Run(running),
+                    (_, desired, _) => desired,
                 },
-                blueprint,
+                spec,
                 is_expected: rollout.expects(member),
                 upstream: upstream.config.name.clone(),
                 drain_timeout: upstream.config.drain_timeout,
             };
             // Requests that an upstream took before it was removed are still served.
             let has_a_queue_to_finish = upstream.is_leaving
-                && (orders.wish, member.outage, member.progress.state) == (Wish::Rest, None, State::Ready)
+                && (orders.desired, member.outage, member.progress.state) == (DesiredState::Rest, None, State::Ready)
                 && upstream.dispatcher.queued() > 0;
-            match hand {
+            match handle {
                 Some(_) if has_a_queue_to_finish => {}
-                Some(hand) => hand.tell(orders),
+                Some(handle) => handle.tell(orders),
                 None => {
-                    let hand = upstream.hire(&self.context, id, orders);
-                    self.hands.insert(id, hand);
+                    let handle = upstream.spawn_worker(&self.context, id, orders);
+                    self.handles.insert(id, handle);
                     self.must_publish = true;
                 }
             }
         }
-        self.upstreams.retain(|upstream| self.hands.keys().any(|id| id.upstream == upstream.id));
+        self.upstreams.retain(|upstream| self.handles.keys().any(|id| id.upstream == upstream.id));
         for upstream in self.upstreams.iter_mut().filter(|upstream| upstream.is_untried) {
             upstream.is_untried =
                 !rollout.members().any(|(id, member)| id.upstream == upstream.id && member.is_ready_as_assigned());
@@ -198,8 +205,8 @@ impl Roster {
 
     fn publish(&self) {
         let snapshot = |upstream: &Upstream| {
-            let hands = self.hands.iter().filter(|(id, _)| id.upstream == upstream.id);
-            let workers: Vec<_> = hands.map(|(_, hand)| hand.worker.clone()).collect();
+            let handles = self.handles.iter().filter(|(id, _)| id.upstream == upstream.id);
+            let workers: Vec<_> = handles.map(|(_, handle)| handle.worker.clone()).collect();
             let devices = workers.iter().flat_map(|worker| worker.plan.slots()).collect();
             fleet::Upstream {
                 config: upstream.config.clone(),
@@ -219,12 +226,12 @@ impl Roster {
 }
 
 impl Upstream {
-    fn hire(&self, context: &Arc<Context>, id: Id, orders: Orders) -> Hand {
-        let plan = WorkerPlan { number: id.number, ..orders.blueprint.plan.clone() };
+    fn spawn_worker(&self, context: &Arc<Context>, id: Id, orders: Orders) -> WorkerHandle {
+        let plan = WorkerPlan { number: id.number, ..orders.spec.plan.clone() };
         let (dispatcher, meter) = (self.dispatcher.clone(), self.meters.of(join_ids(&plan.devices), plan.slots()));
-        dispatcher.seat(id.number, plan.slots());
+        dispatcher.add_worker(id.number, plan.slots());
         dispatcher.withdraw(id.number, Presence::away(orders.is_expected));
-        let worker = Arc::new(Worker { plan, status: Default::default(), meter, transcript: Arc::default() });
+        let worker = Arc::new(Worker { plan, status: Default::default(), meter, output_buffer: Arc::default() });
         let (orders, inbox) = watch::channel(orders);
         context.tasks.spawn(worker::supervise(
             context.clone(),
@@ -233,15 +240,15 @@ impl Upstream {
             self.replicas.clone(),
             inbox,
         ));
-        Hand { worker, orders }
+        WorkerHandle { worker, orders }
     }
 }
 
-impl Hand {
+impl WorkerHandle {
     /// The worker answers each order with a report, so only news may be sent.
     fn tell(&self, orders: Orders) {
         self.orders.send_if_modified(|old| {
-            let key = |o: &Orders| (o.wish, Arc::as_ptr(&o.blueprint), o.is_expected, o.drain_timeout);
+            let key = |o: &Orders| (o.desired, Arc::as_ptr(&o.spec), o.is_expected, o.drain_timeout);
             let is_news = key(old) != key(&orders) || old.upstream != orders.upstream;
             *old = orders;
             is_news

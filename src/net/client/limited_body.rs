@@ -21,7 +21,7 @@ use crate::protocol::grpc::Framing;
 const MOST_DISCARDED_BYTES: usize = 64 << 20;
 const LONGEST_DISCARDING: Duration = Duration::from_secs(10);
 
-pub(super) struct Intake {
+pub(super) struct LimitedBody {
     /// `None` only while being dropped.
     body: Option<Incoming>,
     limit: u64,
@@ -46,7 +46,7 @@ fn broke(error: BoxError) -> Failure {
     code.because(format!("the request's body broke: {}", describe(&*error)))
 }
 
-impl Intake {
+impl LimitedBody {
     pub fn new(body: Incoming, limits: &Limits, is_grpc: bool) -> Self {
         let meter = if is_grpc { Meter::PerMessage(Framing::default()) } else { Meter::Total(0) };
         let stall = body.size_hint().exact().map(|_| Stall::new(limits.stall_timeout));
@@ -90,7 +90,7 @@ impl Intake {
     }
 }
 
-impl Drop for Intake {
+impl Drop for LimitedBody {
     /// Dropping an HTTP/2 upload resets its stream, and some clients, httpx among them, then wait for ever
     /// to send the rest and never read their answer. gRPC's clients know better.
     /// Dropping an HTTP/1 upload closes its connection.

@@ -1,0 +1,151 @@
+//! Keeps sessions and sequences on their workers, and spreads new ones.
+
+use std::time::Instant;
+
+use super::bindings::{Binding, BindingTable};
+use super::worker_set::WorkerSet;
+use super::{Demand, Refusal, StickyKey};
+
+/// How many homes a worker may be behind the others. After a long busy spell it must not get every new one.
+const GREATEST_LEAD: f64 = 32.0;
+
+pub(super) struct StickyRouter {
+    sessions: BindingTable,
+    sequences: BindingTable,
+    /// Per worker, how many more new homes it has had than the one with the fewest, weighed by its slowness.
+    leads: Vec<f64>,
+}
+
+impl StickyRouter {
+    pub fn new() -> Self {
+        Self { sessions: BindingTable::new(), sequences: BindingTable::new(), leads: Vec::new() }
+    }
+
+    /// The demand for the tie's worker. It stays `within` while no worker that could become its home is ready.
+    pub fn resolve(
+        &mut self,
+        now: Instant,
+        worker_set: &WorkerSet,
+        sticky: StickyKey,
+        within: Demand,
+    ) -> Result<Demand, Refusal> {
+        let is_within = |binding: &Binding| worker_set.workers[binding.worker].suits(&within);
+        let is_up = |binding: &Binding| {
+            worker_set.workers[binding.worker].generation == binding.generation
+                && worker_set.workers[binding.worker].is_up()
+        };
+        let known = match sticky {
+            StickyKey::Session(key) => match self.sessions.get(key).filter(is_up) {
+                // A named GPU outranks the session, for this request only.
+                Some(binding) if !is_within(&binding) => return Ok(within),
+                binding => binding,
+            },
+            StickyKey::Sequence { key, starts: true, .. } => {
+                self.sequences.get(key).filter(|binding| binding.is_open && is_up(binding) && is_within(binding))
+            }
+            StickyKey::Sequence { key, .. } => self.binding_to_continue(worker_set, key, is_within)?,
+        };
+        let Some(worker) = known.map(|binding| binding.worker).or_else(|| self.new_binding(worker_set, &within)) else {
+            return Ok(within);
+        };
+        self.note(now, worker_set, sticky, worker)?;
+        Ok(Demand::Binding {
+            worker,
+            generation: worker_set.workers[worker].generation,
+            is_sequence: matches!(sticky, StickyKey::Sequence { .. }),
+        })
+    }
+
+    /// For a sequence in a stream, which is on `worker` already.
+    pub fn adopt(
+        &mut self,
+        now: Instant,
+        worker_set: &WorkerSet,
+        sticky: StickyKey,
+        worker: usize,
+    ) -> Result<(), Refusal> {
+        if let StickyKey::Sequence { key, starts: false, .. } = sticky {
+            self.binding_to_continue(worker_set, key, |binding| binding.worker == worker)?;
+        }
+        self.note(now, worker_set, sticky, worker)
+    }
+
+    fn binding_to_continue(
+        &self,
+        worker_set: &WorkerSet,
+        key: u64,
+        is_allowed: impl Fn(&Binding) -> bool,
+    ) -> Result<Option<Binding>, Refusal> {
+        match self.sequences.get(key) {
+            Some(binding) if worker_set.workers[binding.worker].generation != binding.generation => {
+                Err(Refusal::StateLost)
+            }
+            Some(binding) if !is_allowed(&binding) => Err(Refusal::BoundElsewhere(binding.worker)),
+            binding => Ok(binding),
+        }
+    }
+
+    fn note(&mut self, now: Instant, worker_set: &WorkerSet, sticky: StickyKey, worker: usize) -> Result<(), Refusal> {
+        let binding =
+            Binding { worker, generation: worker_set.workers[worker].generation, is_open: false, before: None };
+        let is_noted = match sticky {
+            StickyKey::Session(key) => self.sessions.set(now, key, binding),
+            StickyKey::Sequence { key, starts, ends } => {
+                let open = self.sequences.get(key).filter(|binding| {
+                    binding.is_open && worker_set.workers[binding.worker].generation == binding.generation
+                });
+                let (is_open, before) = (
+                    !ends && (starts || open.is_some()),
+                    open.filter(|_| starts).map(|binding| (binding.worker, binding.generation)),
+                );
+                let is_noted = self.sequences.set(now, key, Binding { is_open, before, ..binding });
+                if ends {
+                    self.sequences.forget_first(key);
+                }
+                is_noted
+            }
+        };
+        is_noted.then_some(()).ok_or(Refusal::TooManySequences)
+    }
+
+    /// A sequence whose start failed is as it was before: open where it ran, or no reason to hold up a drain.
+    pub fn undo_start(&mut self, now: Instant, key: u64) {
+        if let Some(binding) = self.sequences.get(key) {
+            let (worker, generation) = binding.before.unwrap_or((binding.worker, binding.generation));
+            self.sequences.set(
+                now,
+                key,
+                Binding { worker, generation, is_open: binding.before.is_some(), before: None },
+            );
+        }
+    }
+
+    pub fn has_open_sequences(&self, now: Instant, worker_set: &WorkerSet, worker: usize) -> bool {
+        self.sequences.has_open(now, worker, worker_set.workers[worker].generation)
+    }
+
+    pub fn expire(&mut self, now: Instant) {
+        self.sessions.expire(now);
+        self.sequences.expire(now);
+    }
+
+    /// In turn, but a busy worker is passed over until it is as many turns behind as it has requests.
+    fn new_binding(&mut self, worker_set: &WorkerSet, within: &Demand) -> Option<usize> {
+        self.leads.resize(worker_set.workers.len(), 0.0);
+        let ready = || worker_set.workers.iter().filter(|worker| worker.is_ready());
+        let rank = |number: usize| {
+            let worker = &worker_set.workers[number];
+            (
+                !worker.suits(within),
+                worker_set.outliers.is_excluded(number),
+                self.leads[number] + worker.in_flight as f64,
+            )
+        };
+        let allowed = ready().filter(|worker| within.allows(&worker.devices)).map(|worker| worker.number);
+        let chosen = allowed.min_by(|a, b| rank(*a).partial_cmp(&rank(*b)).unwrap_or(std::cmp::Ordering::Equal))?;
+        self.leads[chosen] += worker_set.slowness(chosen);
+        let least = ready().map(|worker| self.leads[worker.number]).fold(f64::MAX, f64::min);
+        self.leads.iter_mut().for_each(|lead| *lead = (*lead - least).clamp(0.0, GREATEST_LEAD));
+        Some(chosen)
+    }
+}
