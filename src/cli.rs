@@ -1,4 +1,4 @@
-//! Arguments and exit codes.
+//! Parses the command line, runs the command, and chooses the exit code.
 
 mod app;
 mod check;
@@ -139,7 +139,7 @@ fn completions(shell: clap_complete::Shell) -> String {
     let (all, mut script) = (Command::command(), Vec::new());
     let shown = all.get_subcommands().filter(|command| !command.is_hide_set()).cloned();
     let mut command = clap::Command::new("gpulb").version(env!("CARGO_PKG_VERSION")).subcommands(shown);
-    // Only here, since the config reader has a better answer to a misspelt preset.
+    // List the presets only for completions, since the config reader has a better error for a misspelt preset.
     command = command
         .mut_subcommand("run", |run| run.mut_arg("preset", |preset| preset.value_parser(config::preset_names())));
     clap_complete::generate(shell, &mut command, "gpulb", &mut script);
@@ -159,7 +159,7 @@ fn print(text: &str) -> Result<(), Error> {
     print_if_read(text).map(drop)
 }
 
-/// False if nobody reads any more.
+/// Prints `text`. Returns false if the reader has closed the pipe.
 fn print_if_read(text: &str) -> Result<bool, Error> {
     match io::stdout().write_all(text.as_bytes()) {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),

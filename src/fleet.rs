@@ -1,4 +1,4 @@
-//! What runs at this moment: where the proxy, the supervisor and the admin port meet.
+//! The live state that the proxy, the supervisor and the admin port share.
 
 mod credentials;
 pub mod dispatch;
@@ -35,10 +35,10 @@ pub struct Fleet {
     pub routing: ArcSwap<Routing>,
     pub gpus: Arc<Gpus>,
     pub readiness: watch::Sender<Readiness>,
-    /// Why what runs is not what the file says.
+    /// Why the running config differs from the config file.
     pub config_error: Mutex<Option<String>>,
     pub reloads: Mutex<Reloads>,
-    /// For requests that were given no upstream.
+    /// Counts the requests that were not routed to any upstream.
     pub unrouted: Meter,
 }
 
@@ -51,7 +51,7 @@ pub struct Reloads {
 pub struct Routing {
     /// Most specific `match` first.
     pub upstreams: Vec<Upstream>,
-    /// Those that the config no longer has, until their last worker has stopped.
+    /// Upstreams that were removed from the config. Each stays here until its last worker has stopped.
     pub leaving: Vec<Upstream>,
     pub settings: Arc<Settings>,
 }
@@ -70,17 +70,17 @@ pub struct Settings {
 pub struct Upstream {
     pub config: config::Upstream,
     pub workers: Vec<Arc<Worker>>,
-    /// The devices that it has a worker on.
+    /// The devices on which this upstream has a worker.
     pub devices: DeviceSet,
     pub dispatcher: Arc<Dispatcher>,
     pub replicas: Arc<Replicas>,
     pub meters: Arc<Meters>,
-    /// An edit added it, and it has yet to have a ready worker.
+    /// A config edit added this upstream, and none of its workers has been ready yet.
     pub is_untried: bool,
 }
 
 pub struct Worker {
-    /// As when it was added. Its number and devices never change.
+    /// The plan from when the worker was added. The worker's number and devices never change.
     pub plan: WorkerPlan,
     pub status: Mutex<WorkerStatus>,
     pub meter: Arc<Meter>,
@@ -90,27 +90,27 @@ pub struct Worker {
 #[derive(Clone, Debug, Default)]
 pub struct WorkerStatus {
     pub progress: Progress,
-    /// Of the command itself, not of its keeper.
+    /// The pid of the worker's command, not of its keeper.
     pub pid: Option<u32>,
     pub restarts: u64,
     pub failures: u64,
     pub listeners: Listeners,
     pub last_failure: Option<WorkerFailure>,
-    /// By the stop that ended its last drain.
+    /// How many requests were cut when the worker's last drain ended.
     pub requests_cut: usize,
 }
 
 /// Why a worker failed.
 #[derive(Clone, Debug, Default)]
 pub struct WorkerFailure {
-    /// Completes a sentence about the worker.
+    /// A phrase with the worker as its subject, such as "exited with status 1".
     pub cause: String,
-    /// Of its output, where that could help.
+    /// The last lines of the worker's output, if they could help to explain the failure.
     pub last_lines: Option<Vec<String>>,
 }
 
 impl WorkerFailure {
-    /// Empty if there are none, and otherwise to follow a colon.
+    /// Formats the last lines to follow a colon. Empty if there are no lines.
     pub fn quoted_lines(&self) -> String {
         self.last_lines.iter().flatten().map(|line| format!("\n    | {line}")).collect()
     }
@@ -127,14 +127,14 @@ impl fmt::Display for WorkerFailure {
 }
 
 impl Routing {
-    /// Those that are leaving too, by name.
+    /// Returns all upstreams, including those that are leaving, sorted by name.
     pub fn all_upstreams(&self) -> Vec<&Upstream> {
         let mut upstreams: Vec<_> = self.upstreams.iter().chain(&self.leaving).collect();
         upstreams.sort_by_key(|upstream| &upstream.config.name);
         upstreams
     }
 
-    /// The requests that wait for the GPU in this inventory slot, as opposed to for any.
+    /// Counts the queued requests that ask for the GPU in this inventory slot, and not those that accept any GPU.
     pub fn queued_for(&self, slot: usize) -> usize {
         self.upstreams.iter().chain(&self.leaving).map(|upstream| upstream.dispatcher.queued_for(slot)).sum()
     }
@@ -161,7 +161,7 @@ impl Worker {
 }
 
 impl Fleet {
-    /// With no upstream yet.
+    /// Creates a fleet with no upstreams.
     pub fn new(settings: Arc<Settings>, gpus: Arc<Gpus>, threads: usize) -> Self {
         let routing = Routing { upstreams: Vec::new(), leaving: Vec::new(), settings };
         Self {

@@ -1,4 +1,4 @@
-//! This machine: its GPUs through NVML and CUDA, its processes, and gpulb's own threads.
+//! Access to this machine: its GPUs through NVML and CUDA, its processes, and gpulb's own threads.
 
 pub mod gpu;
 pub mod processes;

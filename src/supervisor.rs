@@ -1,4 +1,4 @@
-//! Runs the workers: decides what each should be doing, and has a task per worker do it.
+//! Runs the workers: a reconciler decides each worker's desired state, and one task per worker applies it.
 
 mod activity_monitor;
 mod folder;
@@ -34,9 +34,9 @@ use crate::fleet::operation::Request;
 use crate::lifecycle::rollout::{Id, Rollout, RolloutFailure};
 use crate::lifecycle::{DesiredState, State};
 
-/// A process stuck in the driver survives SIGKILL. Its keeper stays with it; gpulb need not.
+/// How long to wait after SIGKILL. A process stuck in the driver survives it; then gpulb exits, and the keeper stays.
 const KILL_PATIENCE: Duration = Duration::from_secs(5);
-/// Nothing announces that the queue of a removed upstream has run dry.
+/// How often to check whether a removed upstream's queue is empty. No event reports that.
 const LOOK_AT_LEAVERS_EVERY: Duration = Duration::from_millis(100);
 
 /// What the workers' tasks share.
@@ -48,16 +48,16 @@ struct Context {
     own_path: String,
     traffic_threads: usize,
     tasks: TaskTracker,
-    /// A worker has published its status.
+    /// Notified when a worker publishes its status.
     changed: Notify,
-    /// Of any config so far, since a worker of an earlier one may still run.
+    /// The longest `stop_timeout` of any config so far, since a worker of an earlier config may still run.
     longest_stop: Mutex<Duration>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Phase {
     Serving,
-    /// Requests are finishing, so no more workers are taken away.
+    /// Shutdown has begun and requests are finishing, so the rollout stops no more workers.
     Closing,
     Ending(DesiredState),
 }
@@ -67,16 +67,16 @@ pub struct Supervisor {
     context: Arc<Context>,
 }
 
-/// The one task that changes what should run.
+/// The only task that changes the workers' desired state.
 struct Reconciler {
     context: Arc<Context>,
     registry: Registry,
     rollout: Rollout<Arc<WorkerSpec>>,
     phase: Phase,
     pending: Vec<Pending>,
-    /// Why the file was last refused.
+    /// Why the last reload of the config file was refused.
     refusal: Option<String>,
-    /// The worker with which the last accepted edit failed, and how.
+    /// The worker on which the last accepted config failed, and the error message.
     rollout_failure: Option<(Id, String)>,
 }
 
@@ -122,7 +122,7 @@ impl Supervisor {
         self.phase.send_replace(Phase::Closing);
     }
 
-    /// SIGTERM, then SIGKILL after `stop_timeout`. Resolves when every descendant is gone.
+    /// Sends SIGTERM to the workers, then SIGKILL after `stop_timeout`. Resolves when every descendant is gone.
     pub async fn stop(&self) {
         let patience = *self.context.longest_stop.lock() + KILL_PATIENCE;
         self.end(DesiredState::Stop, patience).await;
@@ -201,7 +201,7 @@ impl Reconciler {
         }
     }
 
-    /// A sentence, and the worker's last lines to follow it.
+    /// Returns a sentence that explains the failed start, and the worker's last output lines to append to it.
     fn why_it_did_not_start(&self, id: Id, consequence: &str) -> [String; 2] {
         let failure =
             self.registry.handles.get(&id).and_then(|handle| handle.worker.status.lock().last_failure.clone());
@@ -224,7 +224,7 @@ impl Reconciler {
             (false, true) => ". The restart is halted, and the other workers are left running",
             (_, false) => ". It was failing before, so the other workers are not held up",
         };
-        // The log has the worker's lines already.
+        // Log only the sentence: the worker's output is in the log already.
         let [sentence, last_lines] = self.why_it_did_not_start(id, consequence);
         error!("{sentence}");
         let message = sentence + &last_lines;

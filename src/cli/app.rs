@@ -1,4 +1,4 @@
-//! Wires the parts together, and takes them apart in the right order.
+//! Starts the parts of an instance, connects them, and shuts them down in the right order.
 
 use std::future::pending;
 use std::net::{SocketAddr, TcpListener};
@@ -26,15 +26,16 @@ use crate::supervisor::Supervisor;
 const WAITING_OPERATIONS: usize = 16;
 /// Few, since the proxy shares its cores with tokenizers and decoders.
 const MOST_AUTO_THREADS: usize = 4;
-/// Lets clients whose worker was stopped under them be told so.
+/// Time to send error responses to the clients whose requests were cut when the workers stopped.
 const LAST_REPLIES_PATIENCE: Duration = Duration::from_millis(250);
 const CHECK_ACCESS_EVERY: Duration = Duration::from_secs(2);
 
-/// Serves until SIGTERM or SIGINT, or until the GPUs are taken away. The caller's runtime runs the supervisor and the admin port.
+/// Serves until SIGTERM or SIGINT, or until gpulb loses access to the GPUs.
+/// The caller's runtime runs the supervisor and the admin port.
 pub async fn run(edit: LoadedConfig, file: Option<ConfigFile>, host: Host, own_path: String) -> anyhow::Result<()> {
     let LoadedConfig { config, plans, tls } = edit;
     let (mut signals, hangups) = (Signals::new()?, signal(SignalKind::hangup())?);
-    // Every port is bound before any worker starts, so that a taken one costs no model load.
+    // Bind every port before any worker starts, so that no model is loaded in vain if a port is in use.
     let bind = |address: SocketAddr, key: &str| {
         server::bind(address, &config.listen)
             .with_context(|| format!("cannot listen on {address} (set another with {key})"))
@@ -102,7 +103,7 @@ async fn until_access_is_revoked(fleet: &Fleet, files: Vec<PathBuf>) -> anyhow::
     }
     loop {
         sleep(CHECK_ACCESS_EVERY).await;
-        // Workers that have their GPU open go on working.
+        // Shut down only once all workers have failed: a worker that already has its GPU open keeps working.
         if fleet.has_only_failed_workers()
             && let Some((file, error)) = files.iter().find_map(|file| Some((file, device_files::may_open(file).err()?)))
         {

@@ -1,4 +1,4 @@
-//! `gpulb check`
+//! `gpulb check`: validates a config, and prints the workers that it would start.
 
 use std::path::PathBuf;
 

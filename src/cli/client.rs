@@ -49,7 +49,7 @@ pub(super) struct Admin {
 }
 
 impl Admin {
-    /// For a port that may be another program's.
+    /// Never sends the token. Use this for a port that may belong to another program.
     pub fn without_token(address: SocketAddr) -> Self {
         Self { admin: address.to_string(), keeps_token_back: true }
     }
@@ -67,7 +67,7 @@ impl Admin {
         tokio::time::timeout(PATIENCE, exchange).await.map_err(late)?
     }
 
-    /// The answer, and the JSON that it was read from.
+    /// Gets `target`, and returns both the parsed answer and its raw JSON.
     pub async fn read<T: DeserializeOwned>(&self, target: &str) -> Result<(T, Bytes), Error> {
         let (status, body) = self.get(target).await?;
         match (serde_json::from_slice(&body), serde_json::from_slice(&body)) {
@@ -103,7 +103,7 @@ impl Admin {
         Ok(response)
     }
 
-    /// Whatever `admin.listen` takes, or a URL, or a host name with a port.
+    /// Parses `--admin`: any form that `admin.listen` accepts, a URL, or a host name with a port.
     fn address(&self) -> Result<Authority, Error> {
         let text = self.admin.trim().trim_start_matches("http://").trim_end_matches('/');
         let text = listen_address(text).map_or_else(|_| text.to_owned(), |address| reachable(address).to_string());

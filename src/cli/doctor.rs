@@ -1,4 +1,4 @@
-//! `gpulb doctor`. It only reads, so it is safe beside a running gpulb.
+//! `gpulb doctor`: checks the host and the config. It changes nothing, so it is safe while gpulb runs.
 
 mod cards;
 mod commands;
@@ -22,7 +22,7 @@ use crate::cli::source::{Files, Source};
 use crate::config::{Config, Flags, UpstreamPlan};
 use crate::host::gpu::Host;
 
-/// Both count from the start, so the command ends within 10 s whatever hangs.
+/// Both deadlines count from the start, so the command ends within 10 s even if a check hangs.
 const FIND_WITHIN: Duration = Duration::from_secs(7);
 const END_WITHIN: Duration = Duration::from_millis(9400);
 const CONFIG: Check = Check::new("config");
@@ -108,7 +108,7 @@ async fn find_subject(given: Option<PathBuf>, started: Instant, report: &mut Rep
     Ok(Subject { host: host.unwrap_or_default(), config, has_config, plans, own_path })
 }
 
-/// With the file's name.
+/// Reads the config, and returns it with the file's name.
 fn read_config(given: Option<PathBuf>) -> Result<(String, Source), Finding> {
     let usual = || Some(PathBuf::from(DEFAULT_CONFIG)).filter(|path| path.is_symlink() || path.exists());
     let path = named_config(given).or_else(usual);
@@ -120,14 +120,14 @@ fn read_config(given: Option<PathBuf>) -> Result<(String, Source), Finding> {
     Ok((path.display().to_string(), source))
 }
 
-/// As `gpulb run -- COMMAND` has them.
+/// The default config, as `gpulb run -- COMMAND` uses it.
 fn defaults() -> Result<Config, Error> {
     let flags = Flags { command: vec!["server".to_owned()], ..Flags::default() };
     Ok(Source::from_flags(&flags, Path::new("/")).map_err(Error::Usage)?.config)
 }
 
 fn broken_config(cause: &str) -> Finding {
-    // An example of YAML follows an empty line, and would be wrong on one line.
+    // Drop the YAML example that follows an empty line: a finding is one line, which would break the YAML.
     match cause.split_once("\n\n") {
         Some((cause, _)) => CONFIG.fail(cause.trim_end_matches(", for example:"), "`gpulb check` prints an example"),
         None => CONFIG.fail(cause, "correct that, and run `gpulb check`"),
@@ -138,7 +138,7 @@ fn hung(check: Check) -> Finding {
     check.fail("a file or a folder does not answer", "look for a mount that hangs, or a pipe with no writer")
 }
 
-/// On a thread, since a file system can hang.
+/// Runs `work` on a thread, since a file system can hang. Returns `None` if the deadline passes first.
 async fn before<T: Send + 'static>(deadline: Instant, work: impl FnOnce() -> T + Send + 'static) -> Option<T> {
     timeout_at(deadline, tokio::task::spawn_blocking(work)).await.ok()?.ok()
 }

@@ -1,4 +1,4 @@
-//! `gpulb echo-worker`: something to put behind gpulb before there is a model.
+//! `gpulb echo-worker`: a small server for trying gpulb without a model.
 
 use std::convert::Infallible;
 use std::future::{pending, ready};
@@ -49,7 +49,7 @@ async fn answer(request: Request<Incoming>, gpu: Option<&str>) -> Response {
     response
 }
 
-/// Any method gets its own messages back as they come, which suits all four call shapes.
+/// Echoes a gRPC call's messages as they arrive, which works for unary calls and all three kinds of streaming.
 fn echo_messages(request: Request<Incoming>) -> Response {
     let status = ready(Some(Ok(grpc::status_headers(GrpcStatus::Ok, ""))));
     let (head, messages) = request.into_parts();

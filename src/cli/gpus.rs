@@ -1,4 +1,4 @@
-//! `gpulb gpus`
+//! `gpulb gpus`: lists the GPUs and their names.
 
 use super::host::{discover, no_library, visible};
 use super::{Error, Simulate, print, tell};

@@ -1,4 +1,4 @@
-//! Finds the config file and the GPUs for a command, and tells a bad config from bad hardware.
+//! Finds the config file and the GPUs for a command, and distinguishes config errors from hardware errors.
 
 use std::path::PathBuf;
 use std::pin::pin;
@@ -55,7 +55,7 @@ pub(super) fn host_for(config: &Config, flag: &Simulate) -> Result<Option<Host>,
     if host.has_a_working_gpu() { Ok(Some(host)) } else { Err(no_gpu(&host)) }
 }
 
-/// The host as far as an inherited `CUDA_VISIBLE_DEVICES` allows.
+/// Restricts the host to the GPUs that an inherited `CUDA_VISIBLE_DEVICES` allows.
 pub(super) fn visible(mut host: Host, named: &[GpuName]) -> Result<Host, Error> {
     host.keep_to_visible_devices(named).map_err(|cause| missing_gpu(&host, cause))?;
     Ok(host)
@@ -68,7 +68,7 @@ pub(super) fn plan(source: Source, host: &Host) -> Result<LoadedConfig, Error> {
     })
 }
 
-/// A card that is out may come back, so a service manager should try again.
+/// If a card is unavailable, this is not a usage error: the card may come back, so a service manager should retry.
 fn missing_gpu(host: &Host, cause: String) -> Error {
     if host.faults.is_empty() && host.uncounted.is_empty() {
         Error::Usage(cause)

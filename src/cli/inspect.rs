@@ -1,4 +1,4 @@
-//! `gpulb status`, `logs` and `health`
+//! `gpulb status`, `logs` and `health`: read from a running instance's admin port.
 
 use std::time::Duration;
 

@@ -1,4 +1,4 @@
-//! `gpulb reload`, `restart`, `drain` and `undrain`
+//! `gpulb reload`, `restart`, `drain` and `undrain`: send an operation to the admin port, and print its progress.
 
 use std::time::Instant;
 

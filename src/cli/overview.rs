@@ -1,4 +1,4 @@
-//! The status as lines for a terminal, which `status` prints once and `top` keeps current.
+//! Formats the status as lines for a terminal, which `status` prints once and `top` refreshes.
 
 use ratatui::style::{Color, Modifier, Style};
 use ratatui::text::{Line, Span};
@@ -124,7 +124,7 @@ fn worker_row(worker: &Worker) -> [Cell; 8] {
     ]
 }
 
-/// After an empty line. With no rows there is nothing.
+/// Formats a table, with an empty line before it. Returns no lines if there are no rows.
 fn table<const N: usize>(headings: [&str; N], rows: impl Iterator<Item = [Cell; N]>) -> Vec<Line<'static>> {
     let rows: Vec<_> = std::iter::once(headings.map(|heading| cell(heading, HEADING))).chain(rows).collect();
     let widths: [usize; N] = std::array::from_fn(|at| rows.iter().map(|row| row[at].width()).max().unwrap_or(0));

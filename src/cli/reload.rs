@@ -1,4 +1,4 @@
-//! Reads the config again: when asked, and when it or a certificate has changed and come to rest.
+//! Reloads the config on request, or when the config file or a certificate has changed and is no longer changing.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -15,11 +15,11 @@ use crate::host::gpu::Gpus;
 use crate::host::processes;
 
 const CHECK_EVERY: Duration = Duration::from_millis(250);
-/// The first half of a config can be valid, and would stop the workers of the second.
+/// How long the files must stay unchanged. A half-written config can be valid, and would stop the workers it lacks.
 const REST: Duration = Duration::from_secs(1);
-/// Whoever asks for a reload has finished writing, or nearly.
+/// Shorter, since an operator who asks for a reload has finished writing the file, or nearly.
 const REST_WHEN_ASKED: Duration = Duration::from_millis(100);
-/// Some programs keep a file open long after their last write.
+/// The longest wait for a writer to close a file. Some programs keep a file open long after their last write.
 const LONGEST_PAUSE_OF_A_WRITER: Duration = Duration::from_secs(30);
 
 /// The file that an instance was started from.
@@ -30,14 +30,14 @@ pub struct ConfigFile {
 
 struct Watcher {
     config_file: ConfigFile,
-    /// As at the start, for the keys that only a restart applies.
+    /// The config at startup, to detect changes to the keys that need a restart.
     first: Config,
     mode: Reload,
     gpus: Arc<Gpus>,
     supervisor: mpsc::Sender<Request>,
 }
 
-/// On a thread of its own, since a file system can hang.
+/// Starts the watcher on a separate thread, since a file system can hang.
 pub fn start(
     config_file: Option<ConfigFile>,
     config: &Config,
@@ -98,7 +98,7 @@ impl Watcher {
     fn read(&self, files: &mut Files) -> Result<Box<LoadedConfig>, String> {
         let name = self.config_file.path.display();
         let source = Source::from_file(&self.config_file.path, files)?;
-        // Not applied in part: an edit that drops `api_keys` may count on its new `listen`.
+        // Refuse the whole edit: an edit that removes `api_keys` may be safe only with its new `listen`.
         let keys = source.config.keys_that_need_a_restart(&self.first);
         if !keys.is_empty() {
             return Err(format!(

@@ -1,4 +1,4 @@
-//! `gpulb run`
+//! `gpulb run`: loads the config, finds the GPUs, and starts an instance.
 
 use std::path::PathBuf;
 

@@ -1,4 +1,4 @@
-//! Gets a config from a file or from flags, with the files that it names, and lays it over this host.
+//! Loads a config from a file or from flags, reads the files that it names, and plans its workers on this host.
 
 mod files;
 
@@ -17,13 +17,13 @@ use crate::net::server::tls::{self, Pem};
 pub struct Source {
     pub config: Config,
     tls: Option<TlsAcceptor>,
-    /// `None` for the one-line form.
+    /// `None` if the config came from flags.
     document: Option<Document>,
 }
 
 #[derive(Debug, thiserror::Error)]
 pub enum PlanError {
-    /// The host lacks the GPUs that the config asks for. Either may be at fault.
+    /// The host lacks the GPUs that the config asks for. The fault may be in the host or in the config.
     #[error("{0}")]
     Gpus(String),
     #[error("{0}")]
@@ -35,7 +35,7 @@ fn environment(name: &str) -> Option<String> {
 }
 
 impl Source {
-    /// `files` learns of every file that was tried, also if this fails.
+    /// Records in `files` every file that it tries to read, even if loading fails.
     pub fn from_file(path: &Path, files: &mut Files) -> Result<Self, String> {
         let name = path.display().to_string();
         let bytes = files.read(path).map_err(|error| {
@@ -46,7 +46,7 @@ impl Source {
             format!("cannot read {name}: {error}{hint}")
         })?;
         let document = Document::decode(&name, &bytes)?;
-        // Not canonical: a ConfigMap's file is a link into a folder that each update deletes.
+        // Do not resolve symlinks: a ConfigMap's file is a link into a folder that each update deletes.
         let path = std::path::absolute(path).map_err(|error| format!("cannot find the folder of {name}: {error}"))?;
         let config = Config::from_document(&document, path.parent().unwrap_or(Path::new("/")), &environment);
         let config = config.map_err(|error| document.explain(&error))?;

@@ -1,4 +1,4 @@
-//! Tells systemd how gpulb stands, for a unit of `Type=notify`. With no `$NOTIFY_SOCKET` it does nothing.
+//! Reports gpulb's state to systemd, for a unit of `Type=notify`. Does nothing without `$NOTIFY_SOCKET`.
 
 use std::sync::Arc;
 
@@ -6,7 +6,7 @@ use sd_notify::NotifyState;
 
 use crate::fleet::Fleet;
 
-/// Keeps the line in `systemctl status` current, and ends the unit's start once every upstream has a worker.
+/// Keeps the line in `systemctl status` current, and reports the unit as started once every upstream is ready.
 pub async fn follow(fleet: Arc<Fleet>) {
     if std::env::var_os("NOTIFY_SOCKET").is_none() {
         return;

@@ -1,4 +1,4 @@
-//! `gpulb top`
+//! `gpulb top`: shows the live status in the terminal.
 
 use std::io::{self, IsTerminal};
 use std::time::Duration;
@@ -22,7 +22,7 @@ use crate::admin::status::Status;
 use crate::telemetry::takes_colour;
 
 const REFRESH_EVERY: Duration = Duration::from_secs(1);
-/// What is older than this must not pass for live.
+/// After this time without an answer, show an error, so that an old status does not look live.
 const PATIENCE: Duration = Duration::from_secs(2);
 const SIDEWAYS_STEP: u16 = 8;
 const HELP: &str = "q quits, arrows scroll. RUN: in flight. WAIT: queued. Rates: last 10 s.";
@@ -34,7 +34,7 @@ pub(super) fn run(admin: Admin) -> Result<(), Error> {
         return block_on(inspect::status(&inspect::Status { json: false, admin }));
     }
     block_on(async {
-        // Before the screen is taken, so that a wrong address is an ordinary error.
+        // Connect before taking over the screen, so that a wrong address is an ordinary error.
         let (status, _) = admin.read::<Status>("/api/status").await?;
         let (latest, shown) = watch::channel(overview::of(&status));
         let mut terminal = ratatui::try_init()?;
@@ -48,7 +48,7 @@ pub(super) fn run(admin: Admin) -> Result<(), Error> {
     })
 }
 
-/// It goes on through a restart of gpulb.
+/// Polls the status, and keeps polling while gpulb restarts.
 async fn follow(admin: &Admin, latest: watch::Sender<Lines>) {
     loop {
         tokio::time::sleep(REFRESH_EVERY).await;

@@ -5,7 +5,7 @@ use http::HeaderMap;
 use http::header::AUTHORIZATION;
 use subtle::{Choice, ConstantTimeEq};
 
-/// Digests, so that the time taken tells nothing of a key's length either.
+/// Stores digests of the keys, so that the time of a comparison does not reveal a key's length either.
 pub struct Credentials(Vec<Digest>);
 
 impl Credentials {

@@ -1,4 +1,4 @@
-//! A config on its way from the file to the supervisor.
+//! A config that was read and checked, and is ready for the supervisor.
 
 use tokio_rustls::TlsAcceptor;
 

@@ -1,4 +1,4 @@
-//! What an operator can ask of a running instance, and how the answer gets back.
+//! Defines the operations that an operator can ask of a running instance, and the channels for their results.
 
 use serde::{Deserialize, Serialize};
 use tokio::sync::{mpsc, oneshot};
@@ -6,7 +6,7 @@ use tokio::sync::{mpsc, oneshot};
 use crate::device::DeviceSet;
 use crate::fleet::LoadedConfig;
 
-/// Progress that its reader does not take is dropped. The verdict never is.
+/// The most progress messages that wait for the reader. Further messages are dropped, but the verdict never is.
 const UNREAD_PROGRESS: usize = 256;
 
 pub struct Request {
@@ -15,7 +15,7 @@ pub struct Request {
 }
 
 pub enum Operation {
-    /// The file as it has just been read, or why that failed.
+    /// `edit` is the config that was just read from the file, or the error from reading it.
     Reload {
         edit: Result<Box<LoadedConfig>, String>,
         was_asked_for: bool,
@@ -35,14 +35,14 @@ pub enum Fault {
     BadConfig,
     Unauthorized,
     Forbidden,
-    /// It was begun, or could not be begun just now.
+    /// The operation began and failed, or could not begin at this time.
     Failed,
 }
 
 /// What was done, or why not.
 pub type Verdict = Result<String, (Fault, String)>;
 
-/// The operation goes on whether or not anybody listens.
+/// Reports an operation's progress and result. The operation continues even if the listener is dropped.
 pub struct Reporter {
     progress: mpsc::Sender<String>,
     verdict: oneshot::Sender<Verdict>,

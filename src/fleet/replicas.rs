@@ -1,4 +1,4 @@
-//! Keeps the workers of one upstream alike: tells them all of a change, and tells a new one of every change so far.
+//! Keeps an upstream's workers consistent: sends each change to all of them, and replays past changes to new workers.
 
 mod call;
 mod journal;
@@ -30,14 +30,14 @@ const LOADING_CALL: Duration = Duration::from_secs(3600);
 
 #[derive(Default)]
 pub struct Replicas {
-    /// Apart, so that a load that takes minutes holds up no registration.
+    /// Memory and models are separate topics, so that a load that takes minutes does not delay a registration.
     memory: Topic,
     models: Topic,
 }
 
 #[derive(Default)]
 struct Topic {
-    /// One change goes out at a time, so that every worker gets them in one order.
+    /// Only one change is sent at a time, so that every worker gets the changes in the same order.
     turn: Arc<tokio::sync::Mutex<()>>,
     ledger: Mutex<Ledger>,
 }
@@ -71,7 +71,8 @@ impl Replicas {
         [&self.models, &self.memory].iter().all(|topic| topic.ledger.lock().is_current(generation))
     }
 
-    /// Does nothing for a worker that is current. The error says why it must not take traffic yet. Safe to cancel.
+    /// Replays the changes that the worker has missed, if any. The error says why the worker must not get traffic yet.
+    /// Safe to cancel.
     pub async fn restore(&self, worker: Arc<Backend>) -> Result<(), String> {
         while !self.is_current(&worker.generation) {
             replay::catch_up(&self.models.ledger, &worker).await?;
@@ -87,8 +88,8 @@ impl Replicas {
         self.topic(change).turn.clone().lock_owned().await
     }
 
-    /// Gives the first worker's answer, which is also what a client gets if that worker refuses. With
-    /// `may_defer`, a change that finds no worker is only noted. This must run to its end.
+    /// Sends a change to all workers, and returns the first worker's answer, even if that is a refusal.
+    /// With `may_defer`, a change that finds no worker is only recorded for replay. Must not be cancelled.
     async fn apply(
         &self,
         _turn: OwnedMutexGuard<()>,
@@ -101,7 +102,7 @@ impl Replicas {
         let (mut accepted, mut asked, mut rollout_failures) = (Vec::new(), Vec::<Arc<Backend>>::new(), Vec::new());
         let mut first_answer = None;
         loop {
-            // Asked anew each time, since a worker that starts meanwhile has caught up without this.
+            // List the workers again in each round: a worker that started meanwhile has not replayed this change.
             let workers = {
                 let mut ledger = topic.ledger.lock();
                 let mut workers = ledger.current(entry.device);
@@ -111,7 +112,8 @@ impl Replicas {
                 if workers.is_empty() && stands {
                     ledger.record(entry);
                 }
-                // One first, and always the same: a load that fails makes a Triton unready, and one that runs out of memory kills it.
+                // Try the change on one worker first, and always on the same worker: a failed load makes Triton
+                // unready, and a load that runs out of memory kills it.
                 workers.truncate(if first_answer.is_none() { 1 } else { usize::MAX });
                 workers
             };
@@ -141,7 +143,8 @@ impl Replicas {
                             );
                             return Err(Code::WorkerFailed.because(message));
                         }
-                        // Any other change is quick, so it is not what broke the worker, which will be told again.
+                        // Only a model load counts as failed. Other changes are quick, so they did not break the
+                        // worker, and the worker gets them again in a replay.
                         rollout_failures.extend(
                             (may_have_run && entry.change.adds_models())
                                 .then(|| format!("{} failed: {cause}", worker.location)),
@@ -160,7 +163,8 @@ impl Replicas {
         }
     }
 
-    /// A region that stayed on some workers could not be registered again, so it is taken back.
+    /// Builds the error for a change that failed on some workers.
+    /// A registration is undone, because a region that stayed on some workers could not be registered again.
     async fn partly_failed(
         &self,
         entry: &Entry,
@@ -196,7 +200,7 @@ impl Replicas {
 }
 
 impl Entry {
-    /// Gives the worker's answer, and its objection if it had one.
+    /// Sends this change to a worker. Returns the worker's answer, and its error message if it refused.
     async fn tell(&self, worker: &Backend, thread: usize) -> Result<(Answer, Option<String>), NoAnswer> {
         let own_number = worker.slots.iter().position(|slot| Some(*slot) == self.device);
         let call = match (&self.change, own_number) {

@@ -1,4 +1,4 @@
-//! The host's GPUs: finding them, their live readings, and what CUDA makes of a pin.
+//! Discovers the host's GPUs, monitors their readings, and checks pins with CUDA.
 
 pub mod cores;
 pub mod device_files;

@@ -1,4 +1,4 @@
-//! Other processes: what `/proc` says of them, and the children that are this binary again.
+//! Reads information about other processes from `/proc`, and spawns children from gpulb's own binary.
 
 mod child;
 pub mod link;
@@ -40,14 +40,14 @@ pub fn entry(pid: Pid) -> Option<Entry> {
     })
 }
 
-/// Empty if `/proc` belongs to another PID namespace, whose numbers would name the wrong processes.
+/// Lists all pids. Empty if `/proc` belongs to another PID namespace, whose pids would name the wrong processes.
 fn pids() -> impl Iterator<Item = Pid> {
     let is_ours = fs::read_link("/proc/self").is_ok_and(|link| link.as_os_str() == getpid().to_string().as_str());
     let entries = fs::read_dir("/proc").ok().filter(|_| is_ours).into_iter().flatten();
     entries.filter_map(|entry| Pid::from_raw(entry.ok()?.file_name().to_str()?.parse().ok()?))
 }
 
-/// The processes that are roots, and all their descendants.
+/// Returns the processes that match `is_root`, and all their descendants.
 pub fn trees(is_root: impl Fn(&Entry) -> bool) -> Vec<Entry> {
     let (mut found, mut others): (Vec<_>, Vec<_>) = pids().filter_map(entry).partition(is_root);
     let mut visited = 0;
@@ -62,7 +62,7 @@ pub fn descendants(of: Pid) -> Vec<Entry> {
     trees(|entry| entry.parent == Some(of))
 }
 
-/// Each descriptor's own path, and what it leads to. It fails for a process of another user.
+/// Returns each file descriptor's path in `/proc`, and its target. Fails for another user's process.
 pub fn open_files(pid: Pid) -> io::Result<Vec<(PathBuf, PathBuf)>> {
     let links = fs::read_dir(format!("/proc/{pid}/fd"))?.flatten().map(|entry| entry.path());
     let targets = links.filter_map(|link| match fs::read_link(&link) {
@@ -72,10 +72,10 @@ pub fn open_files(pid: Pid) -> io::Result<Vec<(PathBuf, PathBuf)>> {
     targets.collect()
 }
 
-/// Whether a process that can be seen has one of these files open for writing.
+/// Whether any process that gpulb can inspect has one of these files open for writing.
 pub fn any_is_being_written(files: &[PathBuf]) -> bool {
     let files: Vec<_> = files.iter().filter_map(|file| file.canonicalize().ok()).collect();
-    // The link's own mode tells how the file was opened.
+    // The permissions of the symlink itself show how the file was opened.
     let writes = |link: &Path| link.symlink_metadata().is_ok_and(|link| link.permissions().mode() & 0o200 != 0);
     pids()
         .filter_map(|pid| open_files(pid).ok())
@@ -83,20 +83,20 @@ pub fn any_is_being_written(files: &[PathBuf]) -> bool {
         .any(|(link, target)| files.contains(&target) && writes(&link))
 }
 
-/// The sockets that would take a connection to 127.0.0.1 at this port, named as [`open_files`] names them.
+/// The sockets that would accept a connection to 127.0.0.1 on this port, named as [`open_files`] names them.
 pub fn listeners(port: u16) -> Vec<PathBuf> {
     all_listeners().filter(|(its_port, _)| *its_port == port).map(|(_, socket)| socket).collect()
 }
 
-/// The same for every port.
+/// Like [`listeners`], for every port.
 pub fn all_listeners() -> impl Iterator<Item = (u16, PathBuf)> {
     const LISTENING: &str = "0A";
-    // 127.0.0.1, 0.0.0.0, :: and ::ffff:127.0.0.1, in the kernel's spelling.
+    // 127.0.0.1, 0.0.0.0, :: and ::ffff:127.0.0.1, in the kernel's hex format.
     let is_reached = |ip: &str| ip.ends_with("0100007F") || ip.bytes().all(|digit| digit == b'0');
     let tables = ["/proc/net/tcp", "/proc/net/tcp6"].into_iter().filter_map(|table| File::open(table).ok());
     let rows = tables.flat_map(|table| {
         let rows = BufReader::new(table).lines().map_while(Result::ok).skip(1);
-        // Listeners come first, and there may be a great many connections after them.
+        // The table has the listeners first. Stop after them, since very many connections may follow.
         rows.take_while(|row| row.split_whitespace().nth(3) == Some(LISTENING))
     });
     let socket = move |row: String| {

@@ -1,17 +1,17 @@
-//! Single-threaded runtimes: a task never changes thread, which costs far less than work stealing.
+//! Builds single-threaded runtimes. A task never changes thread, which costs far less than work stealing.
 
 use std::io;
 
 use tokio::runtime::{Builder, Handle, Runtime};
 
-/// tokio's 61 would break into the middle of one HTTP/2 connection's batch of requests.
+/// tokio's default of 61 would poll for events in the middle of one HTTP/2 connection's batch of requests.
 const TASKS_BETWEEN_EVENTS: u32 = 255;
 
 pub fn new() -> io::Result<Runtime> {
     Builder::new_current_thread().event_interval(TASKS_BETWEEN_EVENTS).enable_all().build()
 }
 
-/// The thread runs until the process ends.
+/// Starts a runtime on a new thread, which runs until the process ends.
 pub fn on_its_own_thread(name: String) -> io::Result<Handle> {
     let runtime = new()?;
     let handle = runtime.handle().clone();

@@ -1,4 +1,4 @@
-//! Watches a worker for signs of life while its probe goes unanswered.
+//! Checks whether a worker is still active while its probe gets no answer.
 
 use std::time::{Duration, Instant};
 
@@ -7,7 +7,7 @@ use crate::health::hang::{HangDetector, Signs, Verdict};
 use crate::host::processes;
 
 const CHECK_EVERY: Duration = Duration::from_secs(1);
-/// Between two looks. Idle threads that wake now and then stay well below it.
+/// The CPU time between two checks that counts as computing. Idle threads that sometimes wake use far less.
 const COMPUTING: Duration = Duration::from_millis(50);
 
 pub(super) struct ActivityMonitor {
@@ -16,7 +16,7 @@ pub(super) struct ActivityMonitor {
     cpu_time: Option<Duration>,
 }
 
-/// What the worker's task knows itself.
+/// The worker's load, as the worker's task sees it.
 pub(super) struct Load {
     pub has_requests: bool,
     pub is_gpu_busy: bool,

@@ -1,4 +1,4 @@
-//! The folder behind `{socket}` and `{scratch}`.
+//! Creates the temporary folder for `{socket}` and `{scratch}`.
 
 use std::fs::Permissions;
 use std::os::unix::fs::PermissionsExt;
@@ -9,7 +9,7 @@ use tempfile::TempDir;
 
 use crate::config::LONGEST_SOCKET_PATH;
 
-/// New for each run, so that nothing stale is in the way, and closed to other users. Dropping it removes it.
+/// Each run gets a new folder, so there are no stale files. Other users have no access. Dropping this removes it.
 pub(super) struct RunFolder(TempDir);
 
 impl RunFolder {

@@ -1,8 +1,8 @@
-//! The keeper: a small process, this binary again, that stands between gpulb and one worker.
+//! The keeper: a small process, run from gpulb's own binary, that is the parent of one worker.
 //!
-//! A process group misses children that start their own, and the parent-death signal skips
-//! grandchildren. The keeper adopts every orphan below it and exits only when none is left, so its
-//! exit means that the GPU's memory is free. If gpulb dies, the keeper kills them all.
+//! A signal to a process group misses children that start their own group, and the parent-death signal misses
+//! grandchildren. The keeper adopts every orphaned descendant and exits only when none is left, so its
+//! exit means that the GPU's memory is free. If gpulb dies, the keeper kills all descendants.
 
 use std::ffi::{CStr, OsString};
 use std::io;
@@ -21,9 +21,9 @@ use crate::host::processes;
 use crate::host::processes::link::{Receiver, send};
 
 pub const SUBCOMMAND: &str = "keep-worker";
-/// Of the process, as `ps` shows it.
+/// The keeper's process name, as `ps` shows it.
 pub const NAME: &CStr = c"worker-keeper";
-/// A process may fork between being listed and being killed, so killing repeats.
+/// A process may fork after it is listed and before it is killed, so the kill is repeated at this interval.
 pub(super) const KILL_AGAIN_AFTER: Duration = Duration::from_millis(50);
 
 /// The first line that a keeper reads. Orders follow.
@@ -32,7 +32,7 @@ pub(super) struct Job {
     pub words: Vec<String>,
     pub env: Vec<(String, String)>,
     pub workdir: OsString,
-    /// Empty for no binding.
+    /// The cores to bind the worker to. Empty for no binding.
     pub cores: Vec<usize>,
 }
 
@@ -47,20 +47,20 @@ pub(super) enum Report {
     Started {
         pid: u32,
     },
-    /// `how` completes a sentence about the worker.
+    /// `how` has the worker as its subject, as in "exited with status 1".
     Ended {
         how: String,
     },
-    /// No descendant is left. A keeper that ends without saying this was killed.
+    /// No descendant is left. If a keeper ends without this report, it was killed.
     Clean,
 }
 
-/// The keeper's whole life. Its standard input is the link to gpulb.
+/// The keeper's main function. Its standard input is the socket to gpulb.
 pub async fn keep() -> io::Result<()> {
-    // `pkill gpulb` and systemd signal the keepers too, and that must not defeat the drain.
-    // Handlers, unlike ignored signals, are not inherited by the worker.
+    // `pkill gpulb` and systemd signal the keepers too. Ignore those signals, or they would cut the drain short.
+    // Use handlers for that, because the worker would inherit ignored signals.
     let _deaf = [signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?, signal(SignalKind::hangup())?];
-    // With a name of its own it also outlives `pkill -9 gpulb`, and cleans up after it.
+    // With a different process name, the keeper also survives `pkill -9 gpulb` and can kill the worker.
     rustix::thread::set_name(NAME)?;
     process::set_child_subreaper(Some(process::getpid()))?;
     let mut child_changed = signal(SignalKind::child())?;
@@ -75,7 +75,7 @@ pub async fn keep() -> io::Result<()> {
             return send(&link, &Report::Clean);
         }
     };
-    // From here on a broken link must not end the keeper: it still has to clean up.
+    // From here on, ignore send errors: the keeper must still clean up if gpulb is gone.
     let _ = send(&link, &Report::Started { pid: worker.as_raw_pid().unsigned_abs() });
 
     let mut killing = false;
@@ -111,11 +111,11 @@ fn start(job: &Job) -> io::Result<Pid> {
     let (program, arguments) = job.words.split_first().ok_or(io::ErrorKind::InvalidInput)?;
     let mut command = Command::new(program);
     command.args(arguments).current_dir(&job.workdir).stdin(Stdio::null()).process_group(0);
-    // Python holds its output back when it goes to a pipe, and loses it when killed.
+    // Python buffers output that goes to a pipe, and the buffer is lost when the process is killed.
     if std::env::var_os("PYTHONUNBUFFERED").is_none() {
         command.env("PYTHONUNBUFFERED", "1");
     }
-    // These are meant for gpulb.
+    // These variables are for gpulb only.
     command.env_remove("NOTIFY_SOCKET").env_remove("GPULB_ADMIN_TOKEN").envs(job.env.iter().cloned());
     if !job.cores.is_empty() {
         let mut cores = CpuSet::new();
@@ -148,14 +148,14 @@ fn describe_exit(status: ExitStatus) -> String {
     }
 }
 
-/// Signals the worker's group, and each descendant outside it. Each gets a signal once, since
-/// servers take a second SIGTERM for an order to hurry.
+/// Signals the worker's process group, and each descendant outside it. Each process gets a signal only once,
+/// since servers treat a second SIGTERM as a request to exit immediately.
 fn signal_all(worker: Pid, signals: &[Signal]) {
     let (inside, outside): (Vec<_>, Vec<_>) = processes::descendants(process::getpid())
         .into_iter()
         .map(|entry| entry.pid)
         .partition(|pid| process::getpgid(Some(*pid)) == Ok(worker));
-    // A process that is already gone is no failure.
+    // Ignore errors: a process may have exited already.
     for signal in signals {
         if !inside.is_empty() || outside.is_empty() {
             let _ = process::kill_process_group(worker, *signal);

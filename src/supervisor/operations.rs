@@ -1,4 +1,4 @@
-//! Begins what an operator asks for, and says when it is done.
+//! Starts an operator's reload, restart, drain or undrain, and reports when the operation is done.
 
 use std::time::Duration;
 
@@ -18,7 +18,7 @@ use crate::lifecycle::State;
 use crate::lifecycle::rollout::{Id, Place};
 use crate::telemetry;
 
-/// Short, since everything else waits. A probe that takes longer gets the benefit of the doubt.
+/// Short, since the reconciler does nothing else meanwhile. A trial probe that takes longer counts as passed.
 const TRIAL_PROBE_PATIENCE: Duration = Duration::from_secs(1);
 const MOST_PENDING: usize = 256;
 
@@ -30,7 +30,7 @@ pub(super) struct Pending {
 
 enum Goal {
     Reloaded,
-    /// Each worker with its count of restarts before.
+    /// Each worker, with its restart count from before the operation.
     Restarted(Vec<(Id, u64)>),
     Drained(DeviceSet),
     Undrained(DeviceSet),
@@ -66,7 +66,7 @@ impl Reconciler {
             Operation::Drain(devices) => Ok(self.drain(devices)),
             Operation::Undrain(devices) => Ok(self.undrain(devices)),
         };
-        // The status must show the result by the time that the operator is told it.
+        // Update the status before the operator gets the result, so that the two agree.
         match goal {
             Ok(goal) => self.pending.push(Pending { goal, reporter, rollout_failure: None }),
             Err(fault) => {
@@ -115,7 +115,8 @@ impl Reconciler {
         Ok(Goal::Reloaded)
     }
 
-    /// A new `ready` or `protocol` applies at once to workers that keep running, so a slip would take them all out.
+    /// Tries a changed `ready` or `protocol` on one healthy worker of each upstream.
+    /// The change applies at once to workers that keep running, so a mistake would make them all unhealthy.
     async fn try_new_probes(&self, plans: &[UpstreamPlan]) -> Result<(), String> {
         let trial = |(plan, upstream): (&UpstreamPlan, Option<u64>)| {
             let mut ready = self
@@ -181,7 +182,8 @@ impl Reconciler {
         self.registry.handles.get(&id).map_or(0, |handle| handle.worker.status.lock().restarts)
     }
 
-    /// A worker whose GPU is out was not restarted, but will be new when that returns.
+    /// Reports how many workers were restarted.
+    /// A worker whose GPU is out of service was not restarted, but it starts anew when the GPU is back.
     fn count_restarted(&self, before: &[(Id, u64)]) -> Verdict {
         let (done, others): (Vec<_>, Vec<_>) = before.iter().partition(|(id, restarts)| self.restarts(*id) > *restarts);
         let stopped: Vec<_> = others.iter().map(|(id, _)| self.registry.describe(*id)).collect();
@@ -239,7 +241,7 @@ impl Reconciler {
                 fail(format!("the drain of {} was called off by `undrain`", self.name(&devices)))
             }
             Goal::Drained(devices) if on(devices).any(|(_, member)| member.progress.state != State::Stopped) => None,
-            // The operator's next command may be a reset.
+            // Wait until gpulb has released the cards, because the operator's next command may be a reset.
             Goal::Drained(devices) if gpus.among(&devices).any(|device| gpus.is_being_released(device)) => None,
             Goal::Drained(devices) if on(devices).any(|(_, member)| member.place.server.is_some()) => Some(Ok(
                 format!("drained {}; its `servers` get no traffic, but gpulb cannot stop them", self.name(&devices)),
@@ -248,7 +250,7 @@ impl Reconciler {
                 Some(Ok(format!("drained {}; {reason}", self.name(&devices))))
             }
             Goal::Drained(devices) => Some(Ok(format!("drained {}", self.name(&devices)))),
-            // The card's first report says whether it is sound.
+            // Wait for the monitor's first report, which says whether the card is healthy.
             Goal::Undrained(devices) if gpus.among(&devices).any(is_opening) => None,
             Goal::Undrained(devices) => {
                 let expected = || on(devices).filter(|(_, member)| self.rollout.expects(member));

@@ -1,4 +1,4 @@
-//! Processes that become gpulb's children unasked: those of a keeper that was killed, and as PID 1 any.
+//! Reaps and kills the orphans that gpulb adopts: those of a killed keeper, and any orphan if gpulb is PID 1.
 
 use std::io;
 
@@ -10,7 +10,7 @@ use super::keeper::KILL_AGAIN_AFTER;
 use crate::host::gpu;
 use crate::host::processes;
 
-/// Reaps every child from now on. That steals no exit status, since gpulb's own children report over their link.
+/// Reaps every child from now on. No code needs the exit statuses, since gpulb's own children report over a socket.
 pub(super) fn adopt() -> io::Result<()> {
     set_child_subreaper(Some(getpid()))?;
     let mut child_changed = signal(SignalKind::child())?;
@@ -23,12 +23,12 @@ pub(super) fn adopt() -> io::Result<()> {
     Ok(())
 }
 
-/// Resolves when none is left that began at `since` or later. An older one, such as a sidecar of
-/// the script that ran gpulb, cannot be a worker's. Safe to cancel.
+/// Kills the orphans that started at `since` or later, and resolves when none is left. Safe to cancel.
+/// An older process, such as a sidecar of the script that ran gpulb, cannot belong to the worker.
 pub(super) async fn kill(since: u64) {
     loop {
         let orphans = processes::trees(|entry| {
-            // A helper that gpulb has given up on may be stuck in the driver, and must not hold up a restart.
+            // Skip helpers too: an abandoned helper may be stuck in the driver, and must not delay a restart.
             let is_own = processes::is_own_child(entry.pid) || entry.name.as_bytes() == gpu::HELPER_NAME.to_bytes();
             entry.parent == Some(getpid()) && entry.started >= since && !is_own
         });

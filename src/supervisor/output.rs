@@ -1,4 +1,4 @@
-//! Reads what a worker prints. It always reads, and holds a bounded amount, whatever the worker does.
+//! Reads and logs a worker's output. Reading never stops and memory use is bounded, whatever the worker prints.
 
 use std::io::{self, ErrorKind, Read};
 use std::sync::Arc;
@@ -11,7 +11,8 @@ use crate::telemetry::{OutputBuffer, WORKER_OUTPUT, printable, without_secrets};
 /// A longer line is logged in pieces.
 const MAX_LINE_BYTES: usize = 8 << 10;
 const LAST_LINES: usize = 20;
-/// A child that outlives the worker keeps the pipe open, so its end cannot be waited for.
+/// How long to wait for output after an exit.
+/// A child that outlives the worker keeps the pipe open, so EOF may never come.
 const LAST_WORDS_PATIENCE: Duration = Duration::from_millis(100);
 
 pub(super) struct Output {
@@ -22,7 +23,7 @@ pub(super) struct Output {
 }
 
 impl Output {
-    /// A thread of its own, so that a flood takes no time from probes and the admin port.
+    /// Reads `pipe` on a separate thread, so that heavy output does not delay probes or the admin port.
     pub fn follow(pipe: io::PipeReader, output_buffer: Arc<OutputBuffer>) -> io::Result<Self> {
         let ((open, closed), began_after) = (oneshot::channel(), OutputBuffer::latest_number());
         let (kept, worker) = (output_buffer.clone(), tracing::Span::current());
@@ -65,7 +66,7 @@ fn for_each_line(mut source: impl Read, mut emit: impl FnMut(String)) {
         };
         for &byte in &chunk[..read] {
             let ends_line = byte == b'\n' || byte == b'\r';
-            // A long line is cut between characters where there is a choice.
+            // Split a long line between UTF-8 characters where possible.
             let slack = if byte & 0xc0 == 0x80 { 3 } else { 0 };
             if ends_line || line.len() >= MAX_LINE_BYTES + slack {
                 finish(&mut line);
@@ -77,7 +78,7 @@ fn for_each_line(mut source: impl Read, mut emit: impl FnMut(String)) {
     }
 }
 
-/// Drops colour and cursor sequences and escapes other control characters, so that text stays text.
+/// Removes colour and cursor sequences, and escapes other control characters, so that the line is safe to print.
 fn as_text(line: &[u8]) -> String {
     let line = String::from_utf8_lossy(line);
     let (mut text, mut chars) = (String::with_capacity(line.len()), line.chars().peekable());

@@ -1,4 +1,4 @@
-//! Checks a worker's pin before each start, and holds the start up only briefly.
+//! Checks a worker's pin before each start, with a short limit on how long the start waits for the result.
 
 use std::collections::BTreeMap;
 use std::future::pending;
@@ -15,10 +15,10 @@ use tracing::warn;
 use crate::host::gpu::Gpus;
 use crate::host::gpu::pin::{Question, Verdict};
 
-/// The most that the check adds to a GPU's first start.
+/// The longest time that the check can delay the first start on a GPU.
 const PATIENCE: Duration = Duration::from_millis(1600);
 const LONGEST_PATIENCE: Duration = Duration::from_secs(60);
-/// After this, a check that hangs is ended, and the next start asks again.
+/// A check that hangs is cancelled after this time, and the next start runs a new check.
 const LONGEST_CHECK: Duration = Duration::from_secs(600);
 const MOST_WARNINGS: usize = 16;
 
@@ -29,7 +29,7 @@ pub(super) struct PinChecks {
 
 #[derive(Default)]
 struct State {
-    /// Workers with the same question share a check. So one that hangs is not joined by more processes.
+    /// Workers with the same question share one check, so that processes do not pile up when CUDA hangs.
     running: Vec<(Question, Check)>,
     /// By inventory slot: how long CUDA took for its last answer.
     answer_times: BTreeMap<usize, Duration>,
@@ -43,11 +43,11 @@ struct Check {
     verdict: watch::Receiver<Verdict>,
 }
 
-/// How a worker may start.
+/// The result of a pin check that allows the worker to start.
 pub(super) struct Clearance {
-    /// For `CUDA_VISIBLE_DEVICES`, in place of the usual pin.
+    /// A value for `CUDA_VISIBLE_DEVICES` that replaces the usual pin.
     pub visible: Option<String>,
-    /// Resolves with the cause if an answer comes after the start, and shows that the start was wrong.
+    /// Resolves with the cause if CUDA answers after the start, and its answer shows that the pin is wrong or unusable.
     pub late_refusal: BoxFuture<'static, String>,
 }
 
@@ -56,7 +56,7 @@ impl PinChecks {
         Arc::new(Self { gpus, state: Mutex::default() })
     }
 
-    /// The error says why no worker may start.
+    /// Checks a pin. The error says why the worker must not start.
     pub async fn clear(self: Arc<Self>, question: Question) -> Result<Clearance, String> {
         let slots = question.slots();
         let Check { deadline, mut verdict } = self.join(question);
@@ -97,7 +97,7 @@ impl PinChecks {
         if let Some((_, check)) = state.running.iter().find(|(running, _)| *running == question) {
             return check.clone();
         }
-        // Where CUDA is slow but does answer, a rollout must get the answer before it calls the start a success.
+        // Wait longer if CUDA was slow before: a rollout needs the answer before it counts the start as a success.
         let times = question.devices.iter().filter_map(|device| state.answer_times.get(&device.slot));
         let patience = times.max().map_or(PATIENCE, |time| (*time * 3).clamp(PATIENCE, LONGEST_PATIENCE));
         let (sender, verdict) = watch::channel(Verdict::Unchecked("CUDA is slow to answer, or hangs".to_owned()));
@@ -114,7 +114,7 @@ impl PinChecks {
                 self.state.lock().answer_times.extend(slots.iter().map(|slot| (*slot, began.elapsed())));
                 sender.send_replace(verdict);
             }
-            // The process that asks CUDA would block a reset.
+            // Cancel the check if a GPU goes out of service, because the helper process would block a reset.
             () = self.gpus.until_one_is_out(&slots) => {}
             () = sleep(LONGEST_CHECK) => {}
         }

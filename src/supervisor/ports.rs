@@ -1,4 +1,4 @@
-//! Hands out ports for workers.
+//! Allocates ports to workers.
 
 use std::io;
 use std::net::{Ipv4Addr, SocketAddr};
@@ -13,23 +13,24 @@ use socket2::{Domain, Socket, Type};
 use crate::config::PortLayout;
 use crate::host::processes;
 
-/// These have a daemon run the server, so its socket belongs to no descendant of the command.
+/// These programs ask a daemon to run the server, so no descendant of the command owns the server's socket.
 const LAUNCHERS: [&str; 10] =
     ["docker", "docker-compose", "podman", "podman-remote", "nerdctl", "ctr", "systemd-run", "srun", "ssh", "kubectl"];
 
 pub(super) struct Ports {
     range: RangeInclusive<u16>,
-    /// The search goes on after this one, so a successor gets the port of a worker that has just died only
-    /// if there is no other.
+    /// The port allocated last. The search continues after it, so a new worker gets the port of a worker that has just
+    /// died only if no other port is free.
     last: u16,
-    /// By servers that something else runs, which may not have bound them yet.
+    /// The ports of external servers, which may not have bound them yet.
     pub spoken_for: Vec<u16>,
 }
 
-/// A port, and those that the server derives from it. No gpulb on this host hands them out until this is dropped.
+/// Reserves a port and the ports that the server derives from it.
+/// No gpulb on this host allocates them until the claim is dropped.
 pub(super) struct Claim {
     pub port: u16,
-    /// Abstract sockets named after the ports: locks that need no file and die with the process.
+    /// Abstract sockets named after the ports. They are locks that need no file and are released when gpulb exits.
     _locks: Vec<UnixDatagram>,
 }
 
@@ -44,8 +45,8 @@ impl Ports {
     }
 
     pub fn claim(&mut self, layout: &PortLayout) -> anyhow::Result<Claim> {
-        // The strictest of servers binds without SO_REUSEADDR, and a closed connection blocks that for a minute.
-        // In a small range, such a port may be all there is.
+        // Some servers bind without SO_REUSEADDR, which fails for a minute after a connection on the port closes.
+        // So prefer ports that bind without it, but accept the others: a small range may have nothing else.
         for reuses_address in [false, true] {
             for port in layout.candidates(&self.range, self.last) {
                 if layout.all_ports(port).any(|port| self.spoken_for.contains(&port)) {
@@ -79,14 +80,14 @@ fn lock_if_free(port: u16, reuses_address: bool) -> io::Result<UnixDatagram> {
     Ok(lock)
 }
 
-/// Whether a process that is not below `keeper` provably listens at this port. It blocks.
+/// Returns true only if it is certain that a process outside `keeper`'s descendants listens on `port`. Blocking.
 pub(super) fn has_a_foreign_listener(port: u16, keeper: Pid) -> bool {
     let (mut listeners, descendants) = (processes::listeners(port), processes::descendants(keeper));
     for member in &descendants {
         match processes::open_files(member.pid) {
             Ok(files) => listeners.retain(|listener| files.iter().all(|(_, target)| target != listener)),
             Err(error) if error.kind() == std::io::ErrorKind::NotFound => {}
-            // It runs as another user, so it may well be the one.
+            // This descendant runs as another user, so we cannot see its sockets. It may be the listener.
             Err(_) => return false,
         }
     }

@@ -1,4 +1,4 @@
-//! gpulb's end of a keeper: starts one, gives it orders, and reads its reports.
+//! gpulb's handle to a keeper process: starts the keeper, sends it orders, and reads its reports.
 
 use std::io;
 use std::os::fd::OwnedFd;
@@ -15,11 +15,11 @@ use crate::telemetry::OutputBuffer;
 
 pub(super) struct Process {
     pub keeper: Pid,
-    /// `None` once the keeper has ended, so that what it leaves counts as orphans.
+    /// `None` once the keeper has ended, so that the processes that it leaves behind count as orphans.
     own_child: Option<OwnChild>,
-    /// In clock ticks since boot.
+    /// The keeper's start time, in clock ticks since boot.
     keeper_started: u64,
-    /// Closing the link, as gpulb's death does, makes the keeper kill everything.
+    /// When this socket closes, as it does if gpulb dies, the keeper kills all of the worker's processes.
     orders: UnixStream,
     reports: link::Receiver,
     output: Output,
@@ -37,23 +37,23 @@ impl Process {
         })?;
         let keeper = child.0;
         let keeper_started = processes::entry(keeper).map_or(u64::MAX, |entry| entry.started);
-        // Not as arguments, or `pkill -f server.py` would hit the keeper too.
+        // Send the job over the socket and not as arguments, or `pkill -f server.py` would match the keeper too.
         link::send(&orders, job)?;
         let reports = link::Receiver::new(&orders)?;
         Ok(Self { keeper, own_child: Some(child), keeper_started, orders, reports, output, pid: None, ended: false })
     }
 
-    /// Of the command, while it runs.
+    /// The pid of the worker's command, while that command runs.
     pub fn pid(&self) -> Option<u32> {
         self.pid
     }
 
     pub fn order(&mut self, order: Order) {
-        // It fails only if the keeper has ended, which `next_report` is about to say.
+        // Sending fails only if the keeper has ended, and `next_report` will report that.
         let _ = link::send(&self.orders, &order);
     }
 
-    /// `Ended` comes exactly once, and `Clean` last. Safe to cancel.
+    /// Waits for the keeper's next report. `Ended` comes exactly once, and `Clean` comes last. Safe to cancel.
     pub async fn next_report(&mut self) -> Report {
         let report = match self.reports.next().await {
             Some(report) => report,

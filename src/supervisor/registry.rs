@@ -1,4 +1,4 @@
-//! The upstreams and workers that exist: starts a task for each worker, and publishes them to the proxy.
+//! Tracks the upstreams and workers that exist, starts a task for each worker, and publishes them to the proxy.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -24,7 +24,7 @@ type SameUpstream<'a> = &'a dyn Fn(&Upstream, &UpstreamPlan) -> bool;
 
 pub(super) struct Registry {
     context: Arc<Context>,
-    /// Those of the config in its order, then those that are leaving.
+    /// The config's upstreams in its order, then removed upstreams that still have workers.
     upstreams: Vec<Upstream>,
     pub handles: BTreeMap<Id, WorkerHandle>,
     settings: Arc<Settings>,
@@ -43,7 +43,7 @@ pub(super) struct Upstream {
     _driver: AbortOnDropHandle<()>,
 }
 
-/// A worker with a task.
+/// A worker, and the channel that sends orders to its task.
 pub(super) struct WorkerHandle {
     pub worker: Arc<Worker>,
     orders: watch::Sender<Orders>,
@@ -70,7 +70,7 @@ impl Registry {
         self.upstreams.iter().find(|upstream| upstream.id == id)
     }
 
-    /// `resnet on GPU 2`, or for a server its address.
+    /// Names a worker for messages: `resnet on GPU 2`, or by its address for an external server.
     pub fn describe(&self, id: Id) -> String {
         let name = self.upstream(id.upstream).map_or("", |upstream| &upstream.config.name);
         match self.handles.get(&id).map(|handle| &handle.worker.plan) {
@@ -87,7 +87,8 @@ impl Registry {
         }
     }
 
-    /// For each plan, the upstream that it continues. One that was renamed is known by its workers or its `match`.
+    /// For each plan, returns the id of the existing upstream that the plan updates, if any.
+    /// A renamed upstream is recognized by its workers or its `match`.
     pub fn continued_by(&self, plans: &[UpstreamPlan]) -> Vec<Option<u64>> {
         let has_the_workers = |old: &Upstream, new: &UpstreamPlan| {
             let handles = self.handles.iter().filter(|(id, _)| id.upstream == old.id);
@@ -108,7 +109,7 @@ impl Registry {
         ids
     }
 
-    /// Takes a config's upstreams, and gives the workers that they call for.
+    /// Applies a config's upstreams, and returns the workers that they need.
     pub fn configure(&mut self, settings: Arc<Settings>, plans: Vec<UpstreamPlan>) -> Vec<(Place, Arc<WorkerSpec>)> {
         let ids = self.continued_by(&plans);
         let (mut old, mut wanted) = (std::mem::take(&mut self.upstreams), Vec::new());
@@ -156,7 +157,7 @@ impl Registry {
         }
     }
 
-    /// Tells every worker what the rollout has for it.
+    /// Sends each worker the desired state and the spec that the rollout has assigned to it.
     pub fn follow(&mut self, rollout: &Rollout<Arc<WorkerSpec>>, phase: Phase) {
         let count = self.handles.len();
         self.handles.retain(|id, _| rollout.get(*id).is_some());
@@ -169,7 +170,7 @@ impl Registry {
             let orders = Orders {
                 desired: match (phase, member.desired(), member.progress.epoch) {
                     (Phase::Ending(desired), ..) => desired,
-                    // There is no sense in loading a model just to stop it.
+                    // Do not restart a worker during shutdown: it would load a model only to be stopped.
                     (Phase::Closing, DesiredState::Run(_), Some(running)) => DesiredState::Run(running),
                     (_, desired, _) => desired,
                 },
@@ -178,7 +179,7 @@ impl Registry {
                 upstream: upstream.config.name.clone(),
                 drain_timeout: upstream.config.drain_timeout,
             };
-            // Requests that an upstream took before it was removed are still served.
+            // A removed upstream keeps its workers until they have served the requests in its queue.
             let has_a_queue_to_finish = upstream.is_leaving
                 && (orders.desired, member.outage, member.progress.state) == (DesiredState::Rest, None, State::Ready)
                 && upstream.dispatcher.queued() > 0;
@@ -245,7 +246,8 @@ impl Upstream {
 }
 
 impl WorkerHandle {
-    /// The worker answers each order with a report, so only news may be sent.
+    /// Wakes the worker's task only if the orders changed.
+    /// The task answers every order with a status, which would otherwise cause an endless loop.
     fn tell(&self, orders: Orders) {
         self.orders.send_if_modified(|old| {
             let key = |o: &Orders| (o.desired, Arc::as_ptr(&o.spec), o.is_expected, o.drain_timeout);

@@ -1,4 +1,4 @@
-//! What belongs to one generation of a worker: its process, its ports and its connections.
+//! The resources of one run of a worker: its process, its ports and its connections.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -24,13 +24,14 @@ use crate::host::gpu::{InUse, cores};
 use crate::host::processes;
 use crate::net::client::Endpoint;
 
-/// A socket that is being handed from one of the worker's processes to another can be missed once.
+/// The delay before a second check of a port's owner.
+/// One check can miss a socket that the worker is passing between its processes.
 const SECOND_LOOK_AFTER: Duration = Duration::from_millis(200);
 
 pub(super) struct Run {
     pub generation: Arc<Generation>,
     pub alarms: mpsc::Receiver<Alarm>,
-    /// `None` for a server that something else runs.
+    /// `None` for an external server.
     pub process: Option<Process>,
     pub listeners: Listeners,
     _claims: Vec<Claim>,
@@ -39,7 +40,7 @@ pub(super) struct Run {
 }
 
 impl Run {
-    /// `visible` takes the place of the plan's `CUDA_VISIBLE_DEVICES`.
+    /// `visible`, if given, replaces the plan's `CUDA_VISIBLE_DEVICES`.
     pub fn start(
         context: &Context,
         spec: &WorkerSpec,
@@ -71,7 +72,8 @@ impl Run {
         Ok(Self { generation, alarms, process, listeners, _claims: claims, folder, _in_use: in_use })
     }
 
-    /// For a server that something else has restarted. Requests that still run there can still be cut.
+    /// Starts a new generation after an external server has restarted.
+    /// The endpoint is kept, so that gpulb can still cut the requests that are in flight.
     pub fn renew(&mut self) {
         (self.generation, self.alarms) = Generation::new(self.generation.endpoint.clone());
     }
@@ -93,13 +95,13 @@ impl Run {
         self.process.as_ref().map(|process| process.keeper)
     }
 
-    /// With `checks_owner`, an answer counts only if the worker itself listens at its ports.
+    /// Probes the worker. With `checks_owner`, the probe fails if a foreign process listens on the worker's ports.
     pub fn probe(&self, spec: &WorkerSpec, checks_owner: bool) -> impl Future<Output = Result<(), ProbeError>> + use<> {
         let (probe, keeper) = (spec.probe(&self.listeners), self.keeper());
         let pid = self.process.as_ref().and_then(|process| Pid::from_raw(process.pid()?.try_into().ok()?));
         async move {
             let probe = probe.ok_or(ProbeError::NoAnswer)?;
-            // The kernel accepts connections for a process that is suspended.
+            // The kernel accepts connections even for a suspended process, so a TCP probe would pass.
             if probe.kind == Ready::Tcp && pid.and_then(processes::entry).is_some_and(|entry| entry.is_suspended) {
                 return Err(ProbeError::NoAnswer);
             }
@@ -118,7 +120,7 @@ impl Run {
     }
 }
 
-/// Empty for no binding.
+/// Returns the cores to bind the worker to, or an empty list for no binding.
 fn cores_for(config: &Supervised, plan: &WorkerPlan) -> Vec<usize> {
     if config.cpu_affinity == CpuAffinity::None {
         return Vec::new();

@@ -1,4 +1,4 @@
-//! What one worker runs, and how it is spoken to.
+//! A worker's spec: what the worker runs, and how gpulb probes it and sends it requests.
 
 use std::time::Duration;
 
@@ -10,10 +10,11 @@ use crate::fleet::Worker;
 use crate::lifecycle::Timeouts;
 use crate::lifecycle::rollout::Place;
 
-/// How long a rollout waits for a server that something else runs before it calls that a failure.
+/// How long a rollout waits for an external server to be ready before it reports a failure.
 const SERVER_PATIENCE: Duration = Duration::from_secs(30);
 
-/// The probe and the protocol stay with the command: a new command may need new ones, and the old still needs the old.
+/// Keeps the probe and the protocol with the command, because in a rollout the old and the new
+/// command may need different ones.
 pub(super) struct WorkerSpec {
     pub plan: WorkerPlan,
     pub ready: Ready,
@@ -21,7 +22,7 @@ pub(super) struct WorkerSpec {
     pub host_header: HostHeader,
 }
 
-/// Equal if a process that was started for one will do for the other.
+/// Two specs are equal if a process that was started for one can also serve the other, with no restart.
 impl PartialEq for WorkerSpec {
     fn eq(&self, other: &Self) -> bool {
         self.plan.starts_like(&other.plan)
@@ -43,7 +44,7 @@ impl WorkerSpec {
         Place { upstream, devices: self.plan.slots(), server }
     }
 
-    /// A worker keeps its number, whatever its position in a later config.
+    /// Returns the plan with `worker`'s number. A worker keeps its number even if a later config moves its position.
     pub fn plan_for(&self, worker: &Worker) -> WorkerPlan {
         WorkerPlan { number: worker.plan.number, ..self.plan.clone() }
     }
@@ -66,7 +67,7 @@ impl WorkerSpec {
         }
     }
 
-    /// `None` if the worker has no ports at present.
+    /// Builds the worker's probe. Returns `None` if the worker has no ports at present.
     pub fn probe(&self, Listeners { ports, socket, .. }: &Listeners) -> Option<Probe> {
         let (http, grpc, has_http) = match &self.plan.origin {
             Origin::External { http, grpc } => (http.clone(), grpc.clone(), true),

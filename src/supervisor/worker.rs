@@ -1,4 +1,4 @@
-//! The task that looks after one worker.
+//! The task that supervises one worker.
 
 mod event_log;
 mod probing;
@@ -29,20 +29,20 @@ use crate::fleet::replicas::Replicas;
 use crate::lifecycle::{Action, DesiredState, Event, Lifecycle, State};
 use crate::schedule::Presence;
 
-/// After a broken connection a worker gets no requests until its probe passes, or for this long. A
-/// process that is dying may keep its port open for a while, and would lose each of them.
+/// After a broken connection, a worker gets no requests until its probe passes, or at most for this long.
+/// A dying process may keep its port open for a while, and every request sent to it would fail.
 const LONGEST_PAUSE: Duration = Duration::from_secs(2);
 const COUNT_REQUESTS_EVERY: Duration = Duration::from_millis(20);
 
 #[derive(Clone)]
 pub(super) struct Orders {
     pub desired: DesiredState,
-    /// For the run that `desired` calls for.
+    /// The spec to use when `desired` asks for a start.
     pub spec: Arc<WorkerSpec>,
-    /// Whether requests should wait for it while it is not ready.
+    /// Whether requests should wait for the worker while it is not ready.
     pub is_expected: bool,
     pub upstream: String,
-    /// From the newest config whatever the worker runs, so that an edit can hurry a drain.
+    /// Always from the newest config, even if the worker runs an older spec, so that an edit can shorten a drain.
     pub drain_timeout: Duration,
 }
 
@@ -52,19 +52,19 @@ struct Task {
     dispatcher: Arc<Dispatcher>,
     replicas: Arc<Replicas>,
     orders: Orders,
-    /// Of the current or last run.
+    /// The spec of the current run, or of the last run.
     spec: Arc<WorkerSpec>,
     lifecycle: Lifecycle,
-    /// Present from the order to start until the process is spawned.
+    /// The pin check in progress. `Some` from the order to start until the process is spawned.
     pin_check: Option<BoxFuture<'static, Result<Clearance, String>>>,
-    /// From the check of the current run.
+    /// Resolves if the current run's pin check fails after the process was spawned.
     late_refusal: Option<BoxFuture<'static, String>>,
     run: Option<Run>,
-    /// Present in the states that probe.
+    /// The next probe. `Some` in the states in which the worker is probed.
     probing: Option<BoxFuture<'static, Result<(), ProbeError>>>,
     activity_monitor: Option<ActivityMonitor>,
     paused_until: Option<Instant>,
-    /// Since it last caught up with the changes that clients make.
+    /// Whether the worker may have missed a change, such as a model load, since its last replay.
     is_behind: bool,
     event_log: EventLog,
 }
@@ -79,7 +79,7 @@ enum Input {
     Time,
 }
 
-/// Ends once the worker is stopped for good, which dropping the orders' sender also asks for.
+/// Supervises a worker until it is stopped permanently. Dropping the sender of `inbox` also asks for that stop.
 pub(super) async fn supervise(
     context: Arc<Context>,
     worker: Arc<Worker>,
@@ -119,7 +119,7 @@ pub(super) async fn supervise(
     }
 }
 
-/// Waits for ever where there is nothing to wait for.
+/// Awaits `future`, or never resolves if it is `None`.
 async fn if_any<F: Future>(future: Option<F>) -> F::Output {
     match future {
         Some(future) => future.await,
@@ -128,7 +128,7 @@ async fn if_any<F: Future>(future: Option<F>) -> F::Output {
 }
 
 impl Task {
-    /// At the highest level, so that `log.level` never strips the tags from a line that it keeps.
+    /// The worker's log span. It has the error level, so that no `log.level` keeps a line but drops its tags.
     fn tags(&self) -> Span {
         let plan = &self.worker.plan;
         let gpu = if plan.devices.is_empty() { "none".to_owned() } else { join_ids(&plan.devices) };
@@ -159,7 +159,7 @@ impl Task {
         let has_last_orders = self.is_ending() && inbox.has_changed().is_err();
         let (process, alarms) = self.run.as_mut().map(|run| (run.process.as_mut(), &mut run.alarms)).unzip();
         tokio::select! {
-            // An exit explains a refused connection or a failed probe, so it goes before them.
+            // Handle an exit before a refused connection or a failed probe, because the exit is their cause.
             biased;
             open = inbox.changed(), if !has_last_orders => Input::Orders(match open {
                 Ok(()) => inbox.borrow_and_update().clone(),
@@ -180,7 +180,7 @@ impl Task {
             Input::PinChecked(result) => self.on_pin_check(result),
             Input::PinRefused(cause) => self.on_late_refusal(&cause),
             Input::Report(report) => self.on_report(report).await,
-            // A drain has no unhealthy state to come back from.
+            // A draining worker cannot become unhealthy and then recover, so pause it instead.
             Input::Alarm(Alarm::Unreachable) if self.lifecycle.state() == State::Draining => {
                 self.on_unreachable();
                 self.pause();
@@ -200,7 +200,8 @@ impl Task {
         }
     }
 
-    /// Until its next probe passes. The request that raised the alarm has already taken it out.
+    /// Pauses the worker until its next probe passes.
+    /// The request that raised the alarm has already stopped routing to the worker.
     fn pause(&mut self) {
         (self.paused_until, self.probing) = (Some(Instant::now() + LONGEST_PAUSE), None);
     }
@@ -220,7 +221,7 @@ impl Task {
             Report::Started { pid } => self.event_log.started(pid, &self.status().listeners),
             Report::Ended { how } if self.lifecycle.state() == State::Stopping => info!("{how}"),
             Report::Ended { how } => {
-                // No request may be sent while its last words are awaited.
+                // Stop routing to the worker before we wait for its last output.
                 self.dispatcher.withdraw(self.worker.plan.number, Presence::away(self.orders.is_expected));
                 let Some(process) = self.process() else { return };
                 let last_lines = process.last_lines_after_exit().await;
@@ -238,7 +239,7 @@ impl Task {
     }
 
     fn on_time(&mut self, now: Instant) {
-        // During a pause, a sequence's last request may be waiting for it.
+        // A paused worker does not count as idle: a sequence's last request may be waiting for the pause to end.
         if self.lifecycle.state() == State::Draining
             && self.paused_until.is_none()
             && self.in_flight() == 0
@@ -278,7 +279,7 @@ impl Task {
     fn signal(&mut self, order: Order, cause: Event) {
         (self.pin_check, self.late_refusal) = (None, None);
         let Some(run) = &mut self.run else { return self.apply(Event::Gone) };
-        // What a worker sent before it exited may still be read.
+        // After an exit, leave busy connections open: clients can still read what the worker has sent.
         if cause == Event::Exited {
             run.generation.endpoint.close_idle_connections();
         } else {

@@ -1,4 +1,4 @@
-//! Checks each card: its readings, its events, its modes, and who else is on it.
+//! Checks each card: its readings, its events, its modes, and the foreign jobs on it.
 
 use std::collections::BTreeSet;
 use std::path::PathBuf;
@@ -119,7 +119,7 @@ fn check_mig(devices: &[Device]) -> Finding {
     }
 }
 
-/// The daemon's folder, if a daemon has left its socket there.
+/// The MPS daemon's folder, if the daemon's control socket is there.
 fn mps_folder() -> Option<PathBuf> {
     let folder = std::env::var_os("CUDA_MPS_PIPE_DIRECTORY").map_or("/tmp/nvidia-mps".into(), PathBuf::from);
     folder.join("control").exists().then_some(folder)
@@ -167,7 +167,7 @@ fn check_persistence(seen: &Examination) -> Finding {
     }
 }
 
-/// It names a job by its program alone, since a command line may hold a secret.
+/// Reports foreign jobs. Shows only each job's program name, since a command line may contain a secret.
 fn check_jobs(seen: &Examination, workers: &[Pid]) -> Finding {
     const FIX: &str =
         "leave this GPU out of `gpus`, or leave room for them. In a container, these may be gpulb's own workers";

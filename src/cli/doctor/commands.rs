@@ -1,4 +1,4 @@
-//! Checks that each upstream's command could be run, and its folders written. It runs and writes nothing.
+//! Checks that each upstream's command can be run and its folders can be written, without running or writing anything.
 
 use std::ffi::OsString;
 use std::fs::File;
@@ -17,13 +17,13 @@ const FOLDER: Check = Check::new("folder");
 /// As much as the kernel reads for a `#!` line.
 const LONGEST_FIRST_LINE: u64 = 256;
 const INTERPRETERS: [&str; 3] = ["python", "bash", "sh"];
-/// Flags of those that take no value, and that a script follows.
+/// Flags of those interpreters that take no value and can come before the script.
 const PLAIN_FLAGS: [&str; 7] = ["-u", "-B", "-O", "-OO", "-e", "-eu", "-x"];
 
 pub(super) fn check(subject: &Subject) -> Vec<Finding> {
     let mut findings = Vec::new();
     for upstream in subject.config.upstreams.iter().filter(|_| subject.has_config) {
-        // The config's own line reports a folder that is not there.
+        // Skip a missing `workdir`: the config check reports it.
         let Some(config) = upstream.workers.supervised().filter(|config| config.workdir.value.is_dir()) else {
             continue;
         };
@@ -42,10 +42,10 @@ pub(super) fn check(subject: &Subject) -> Vec<Finding> {
 fn check_command(name: &str, config: &Supervised, Launch { words, env }: &Launch) -> Finding {
     let own_path = env.iter().rfind(|(name, _)| name == "PATH").map(|(_, path)| OsString::from(path));
     let (path, workdir) = (own_path.or_else(|| std::env::var_os("PATH")), &config.workdir.value);
-    // The worker starts in its folder, so relative entries of PATH start there.
+    // The worker starts in `workdir`, so relative entries of PATH are resolved against it.
     let path = std::env::join_paths(path.iter().flat_map(std::env::split_paths).map(|entry| workdir.join(entry))).ok();
     let find = |program: &str| which::which_in(program, path.as_ref(), workdir).ok();
-    // As written, since a variable's value may be a secret.
+    // Show words as the config has them, unexpanded, since a variable's value may be a secret.
     let written = |position: usize| config.command.get(position).map(|word| word.show(&|_| None)).unwrap_or_default();
     let (program, shown) = (words.first().map_or("", String::as_str), written(0));
 

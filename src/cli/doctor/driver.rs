@@ -18,7 +18,7 @@ pub(super) fn reset_advice(card: u32) -> String {
     format!("see `dmesg`; then `gpulb drain {card}` if gpulb runs, and `nvidia-smi -r -i {card}` or a reboot")
 }
 
-/// Gives the host that `gpulb run` would plan on, if there is one.
+/// Reports on the driver, and returns the host that `gpulb run` would use, if there is one.
 pub(super) fn check(
     discovered: anyhow::Result<Option<Host>>,
     config: Option<&Config>,

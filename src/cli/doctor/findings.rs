@@ -1,4 +1,4 @@
-//! The lines of the doctor's report, as text and as JSON.
+//! Collects the findings of `gpulb doctor`, and formats them as text or JSON.
 
 use serde::Serialize;
 
@@ -91,7 +91,7 @@ impl Finding {
 pub(super) struct Report(Vec<Finding>);
 
 impl Report {
-    /// GPUs with the same finding share a line, and the lines of one check stand together.
+    /// Adds findings. GPUs with the same finding share a line, and the lines of one check are grouped.
     pub fn extend(&mut self, findings: impl IntoIterator<Item = Finding>) {
         for finding in findings {
             if let Some(twin) = self.0.iter_mut().find(|other| other.says_the_same(&finding)) {

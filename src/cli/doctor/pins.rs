@@ -1,4 +1,4 @@
-//! Asks CUDA what each worker's pin leads to, as gpulb does before it starts a worker.
+//! Asks CUDA which GPUs each worker's pin selects, as gpulb does before it starts a worker.
 
 use futures_util::{StreamExt, stream};
 use tokio::time::{Instant, timeout_at};
@@ -24,7 +24,7 @@ pub(super) async fn check(subject: &Subject, deadline: Instant) -> Vec<Finding> 
     stream::iter(&questions).map(ask).buffered(MOST_AT_ONCE).collect().await
 }
 
-/// One for each way in which the config pins, and a plain one for each GPU that it leaves out.
+/// Returns a question for each distinct pin in the config, and a default question for each GPU with no worker.
 fn questions(Subject { host, plans, own_path, .. }: &Subject) -> Vec<Question> {
     let mut questions = Vec::new();
     let workers = plans.iter().flat_map(|plan| plan.workers.chunk_by(|a, b| a.devices == b.devices));

@@ -21,7 +21,7 @@ const ANSWER_WITHIN: Duration = Duration::from_secs(2);
 
 pub(super) async fn check(subject: &Subject, deadline: Instant) -> Vec<Finding> {
     let (config, admin) = (&subject.config, subject.config.admin.listen);
-    // It never listens, so it takes no client, and a gpulb that starts just now can still bind.
+    // Bind without listening, so that no client connects, and a gpulb that is starting now can still bind.
     let try_to_bind = |address| server::reserve(address, &config.listen).map(drop);
     let metrics = match try_to_bind(admin) {
         Err(error) if error.kind() == ErrorKind::AddrInUse => {
@@ -55,7 +55,7 @@ async fn metrics_of_a_gpulb(admin: SocketAddr) -> Option<String> {
     String::from_utf8(page.into()).ok().filter(|page| page.contains("gpulb_build_info"))
 }
 
-/// Only the running gpulb knows of a drain, or of an earlier Xid.
+/// Reads GPU states from the metrics, since only the running gpulb knows of a drain or an earlier Xid.
 fn gpus_that_are_out(metrics: &str) -> impl Iterator<Item = Finding> {
     metrics.lines().filter_map(|line| {
         let labels = line.strip_prefix("gpulb_gpu_state{gpu=\"")?.strip_suffix("\"} 1")?;
@@ -82,7 +82,7 @@ fn check_worker_ports(Subject { config, plans, .. }: &Subject, is_running: bool)
         );
     }
     match ephemeral_ports().filter(|ephemeral| ephemeral.start() <= range.end() && range.start() <= ephemeral.end()) {
-        // A running gpulb's workers have theirs already.
+        // If gpulb is running, its workers have their ports already.
         _ if free < needed && !is_running => PORTS.fail(text, "give `worker_ports` a larger range"),
         Some(ephemeral) => PORTS.warn(
             format!(

@@ -1,4 +1,4 @@
-//! Checks the limits that this process has inherited, and that its workers would.
+//! Checks the resource limits that this process has inherited, and that its workers would inherit.
 
 use std::path::Path;
 
@@ -13,7 +13,7 @@ const CPU: Check = Check::new("cpu");
 const CGROUP: Check = Check::new("cgroup");
 const DESCRIPTORS: Check = Check::new("descriptors");
 pub(super) const SHARED_MEMORY: Check = Check::new("shm");
-/// Docker gives 64 MiB, which one batch of a PyTorch server can fill.
+/// Docker's default is 64 MiB, which one batch of a PyTorch server can fill.
 const LEAST_SHARED_MEMORY: ByteSize = ByteSize::gib(1);
 const CGROUP_ROOT: &str = "/sys/fs/cgroup";
 
@@ -40,7 +40,7 @@ fn check_cgroup() -> Finding {
     let Some(own) = groups.strip_prefix("0::/").map(|path| Path::new(CGROUP_ROOT).join(path.trim_end())) else {
         return CGROUP.skip("gpulb reads only the limits of cgroup v2");
     };
-    // A limit of any ancestor holds too.
+    // The limits of ancestor cgroups apply too.
     let numbers = |file: &str| -> Vec<u64> {
         let folders = own.ancestors().take_while(|folder| folder.starts_with(CGROUP_ROOT));
         folders.filter_map(|folder| read(&folder.join(file)).trim().parse().ok()).collect()

@@ -1,4 +1,4 @@
-//! Reads files, and remembers how each stood, so that a later change shows.
+//! Reads files and records their metadata, so that a later change can be detected.
 
 use std::fs::File;
 use std::io::{self, Read};
@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use crate::config::MAX_FILE_BYTES;
 
-/// Of the file that a path leads to now. That sees a swapped link, which a watch on the file would not.
+/// Metadata of the file that a path resolves to now. It detects a swapped symlink, which a file watch would miss.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Stamp {
     identity: (u64, u64),
@@ -23,12 +23,12 @@ fn stamp(path: &Path) -> Option<Stamp> {
 #[derive(Default)]
 pub struct Files {
     pub paths: Vec<PathBuf>,
-    /// From just before each was read.
+    /// Each file's stamp from just before it was read.
     pub stamps: Vec<Option<Stamp>>,
 }
 
 impl Files {
-    /// One byte more than the limit shows that the file is too big, without reading it all.
+    /// Reads at most one byte more than the limit, which is enough to show that a file is too big.
     pub(super) fn read(&mut self, path: &Path) -> io::Result<Vec<u8>> {
         self.paths.push(path.to_owned());
         self.stamps.push(stamp(path));

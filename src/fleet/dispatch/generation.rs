@@ -1,4 +1,4 @@
-//! One run of one worker, as requests see it.
+//! The state that requests share about one run of one worker.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -11,36 +11,36 @@ use tokio_util::sync::CancellationToken;
 
 use crate::net::client::{ClientWaits, Endpoint};
 
-/// A worker that lives on after a broken connection is not paused again for this long, or a client
-/// whose requests break theirs could keep it out.
+/// The least time between two pauses of a worker for broken connections.
+/// Without it, a client whose requests break their connections could keep the worker paused.
 const BETWEEN_PAUSES: Duration = Duration::from_secs(10);
 
-/// What requests found out about a worker.
+/// A problem that requests have found with a worker.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Alarm {
     Unreachable,
-    /// A connection broke under a request, as all do when the worker dies.
+    /// A connection broke during a request, as all connections do when the worker dies.
     Broke,
-    /// It fails its requests while its peers succeed.
+    /// The worker fails its requests while its peers succeed.
     Failing,
-    /// It may have missed a change that its peers were told.
+    /// The worker may have missed a change that its peers received.
     Behind,
 }
 
-/// Leases hold it, so a late event cannot touch the worker's successor.
+/// Each lease holds its generation, so a late event from an old run cannot affect the worker's next run.
 pub struct Generation {
     pub endpoint: Arc<Endpoint>,
     alarms: mpsc::Sender<Alarm>,
     was_heard: AtomicBool,
     pub client_waits: ClientWaits,
-    /// Cancelled when the process, and all that it remembers, is gone or as good as gone.
+    /// Cancelled when the process and its state are gone, or are about to be.
     pub ended: CancellationToken,
     last_pause: Mutex<Option<Instant>>,
 }
 
 impl Generation {
     pub fn new(endpoint: Arc<Endpoint>) -> (Arc<Self>, mpsc::Receiver<Alarm>) {
-        // Each alarm takes the worker out, so hardly a second can follow before the first is read.
+        // A small buffer is enough: an alarm stops routing to the worker, so a second one rarely follows at once.
         let (alarms, raised) = mpsc::channel(4);
         let generation = Self {
             endpoint,
@@ -53,7 +53,7 @@ impl Generation {
         (Arc::new(generation), raised)
     }
 
-    /// False if it has had one too lately.
+    /// Records a pause. Returns false instead if the worker was paused within the last `BETWEEN_PAUSES`.
     pub(super) fn claim_a_pause(&self, now: Instant) -> bool {
         let mut last = self.last_pause.lock();
         let is_due = last.is_none_or(|last| now >= last + BETWEEN_PAUSES);
@@ -67,14 +67,14 @@ impl Generation {
         let _ = self.alarms.try_send(alarm);
     }
 
-    /// Called for every chunk, so it writes only when it must: threads share this memory.
+    /// Records that response data arrived. Runs for every chunk, so it avoids needless writes to this shared flag.
     pub fn note_heard(&self) {
         if !self.was_heard.load(Ordering::Relaxed) {
             self.was_heard.store(true, Ordering::Relaxed);
         }
     }
 
-    /// Whether any of a response has come since this was last asked.
+    /// Returns whether any response data has arrived since the last call.
     pub fn take_heard(&self) -> bool {
         self.was_heard.swap(false, Ordering::Relaxed)
     }

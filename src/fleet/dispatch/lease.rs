@@ -1,4 +1,4 @@
-//! One request's place on a worker.
+//! A lease: the slot that one request holds on a worker.
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -7,10 +7,10 @@ use super::{Alarm, Backend, Dispatcher, Generation};
 use crate::health::Outcome;
 use crate::schedule::{Grant, Presence, Reason};
 
-/// Dropping it is the only way to give the place up, so no exit path leaks one.
+/// Dropping the lease is the only way to release the slot, so no exit path can leak a slot.
 pub struct Lease {
     pub(super) dispatcher: Arc<Dispatcher>,
-    /// `None` only while being dropped.
+    /// `None` only while the lease is being dropped.
     pub(super) grant: Option<Grant>,
     pub(super) backend: Arc<Backend>,
     pub(super) outcome: Outcome,
@@ -21,7 +21,7 @@ impl Lease {
         self.grant.as_ref().map_or(Reason::Load, |grant| grant.reason)
     }
 
-    /// What the scheduler is told if the lease is dropped from now on.
+    /// Sets the outcome that the scheduler gets when the lease is dropped.
     pub fn set_outcome(&mut self, outcome: Outcome) {
         self.outcome = outcome;
     }
@@ -34,7 +34,8 @@ impl Lease {
         &self.backend.generation
     }
 
-    /// Takes the worker out until the supervisor has had a look, so that the next request goes elsewhere.
+    /// Alerts the supervisor, and pauses the worker until the supervisor has checked it, so
+    /// that the next request goes to another worker.
     pub fn raise(&self, alarm: Alarm) {
         let Backend { number, generation, .. } = &*self.backend;
         if alarm == Alarm::Broke && !generation.claim_a_pause(Instant::now()) {

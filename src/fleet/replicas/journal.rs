@@ -1,4 +1,4 @@
-//! Changes in the order in which a worker must be told them.
+//! Stores changes in the order in which they must be replayed to a worker.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
@@ -9,13 +9,14 @@ use crate::protocol::failure::{Code, Failure};
 
 const MOST_ENTRIES: usize = 16_384;
 const MOST_BYTES: usize = 256 << 20;
-/// Of each kind that nothing takes back: settings, unloads and unregistrations. Beyond it the oldest is forgotten.
+/// The limit for each kind of change that is never undone: settings, unloads and unregistrations.
+/// Above the limit, the oldest change of that kind is dropped.
 const MOST_OF_A_LASTING_KIND: usize = 1024;
 
 pub struct Entry {
     pub change: Change,
     pub call: Call,
-    /// The inventory slot of a CUDA region. Anything else is for every worker.
+    /// The inventory slot of a CUDA region's GPU. `None` for any other change, which goes to every worker.
     pub device: Option<usize>,
     /// How many replays in a row have ended with no answer, as when a load kills its worker.
     pub(super) unanswered: AtomicU32,
@@ -26,7 +27,7 @@ impl Entry {
         Arc::new(Self { change, call, device, unanswered: AtomicU32::new(0) })
     }
 
-    /// The change that takes a registration back.
+    /// Returns the unregistration that undoes this change, if this change registers a region.
     pub fn undoing(&self) -> Option<Arc<Self>> {
         let (memory, name) = self.change.region()?;
         Some(Self::new(
@@ -50,7 +51,7 @@ pub(super) struct Journal(pub Vec<Arc<Entry>>);
 
 impl Journal {
     pub fn admit(&self, entry: &Entry) -> Result<(), Failure> {
-        // No one worker may know both: the earlier region can be on another GPU.
+        // Check for a duplicate name here. A worker may not see it, since the earlier region can be on another GPU.
         if let Some((_, name)) = entry.change.region()
             && self.0.iter().any(|earlier| earlier.change.region().is_some_and(|(_, its_name)| its_name == name))
         {
@@ -69,9 +70,9 @@ impl Journal {
         Ok(())
     }
 
-    /// An unload is kept too, since a new worker may load that model by itself.
+    /// Adds a change. An unload is kept too, since a new worker may load that model by itself.
     pub fn add(&mut self, entry: &Arc<Entry>) {
-        // A model that is loaded again keeps its place, ahead of those that need it.
+        // A model that is loaded again keeps its position, ahead of the models that depend on it.
         if let Some(earlier) =
             self.0.iter_mut().find(|earlier| matches!(entry.change, Change::Load(_)) && earlier.change == entry.change)
         {

@@ -1,4 +1,4 @@
-//! What holds for an upstream, and what each of its workers has yet to be told of that.
+//! Records the changes in effect for an upstream, and which of them each worker has yet to receive.
 
 use std::collections::{BTreeSet, HashMap};
 use std::sync::{Arc, Weak};
@@ -11,15 +11,15 @@ use crate::protocol::change::{Change, Memory};
 #[derive(Clone, Copy)]
 pub struct CudaRegion {
     pub slot: usize,
-    /// As its client numbers the GPUs.
+    /// The GPU's number as the client sees it.
     pub device_id: i64,
 }
 
 struct Member {
     worker: Arc<Backend>,
-    /// `None` for one that is current: it is sent each change as that happens, ready or not.
+    /// `None` for a worker that is up to date. Such a worker gets each new change at once, even if it is not ready.
     backlog: Option<Journal>,
-    /// Regions that it refused to open again, as it must once their client has unlinked them.
+    /// Regions that the worker refused in a replay, which happens once their client has unlinked them.
     lacks: Vec<Weak<Entry>>,
 }
 
@@ -48,7 +48,7 @@ impl Ledger {
                 self.cuda_regions.insert(name.clone(), CudaRegion { slot, device_id: *device_id });
             }
             (Change::Unregister(memory, name), _) => {
-                // Only a worker that has the region needs to hear of this.
+                // Only workers that have the region need an unregistration, so new workers do not replay it.
                 self.journal.remove(entry);
                 match name.as_ref() {
                     _ if *memory == Memory::System => {}
@@ -67,7 +67,7 @@ impl Ledger {
         concerned.filter_map(|member| member.backlog.as_mut()).for_each(|backlog| backlog.add(entry));
     }
 
-    /// For a change that no worker has, or will take.
+    /// Removes a change that no worker has or will accept from the journal and from all backlogs.
     pub fn forget(&mut self, entry: &Arc<Entry>) {
         if let Change::RegisterCuda(name, _) = &entry.change
             && self.journal.0.iter().any(|other| Arc::ptr_eq(other, entry))
@@ -84,7 +84,7 @@ impl Ledger {
         }
     }
 
-    /// What a worker has yet to be told. If that is nothing, it is current from now on.
+    /// Returns the changes that a worker has yet to receive. If there are none, marks the worker as up to date.
     pub fn backlog_of(&mut self, worker: &Arc<Backend>) -> Vec<Arc<Entry>> {
         self.members.retain(|member| !member.worker.generation.ended.is_cancelled());
         if self.member(&worker.generation).is_none() {
@@ -103,7 +103,7 @@ impl Ledger {
         }
     }
 
-    /// `None` unless some workers lack one of these regions, and others have them all.
+    /// Returns the devices of the workers that have all these regions, or `None` if every worker or no worker has them.
     pub fn devices_with(&self, regions: &BTreeSet<String>) -> Option<DeviceSet> {
         let is_needed = |entry: Arc<Entry>| entry.change.region().is_some_and(|(_, name)| regions.contains(name));
         let has_all = |member: &&Member| !member.lacks.iter().filter_map(Weak::upgrade).any(is_needed);

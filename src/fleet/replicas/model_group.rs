@@ -1,4 +1,4 @@
-//! Applies one change to several upstreams.
+//! Applies one change to all upstreams of a model group.
 
 use std::sync::Arc;
 
@@ -7,7 +7,7 @@ use tokio::sync::OwnedMutexGuard;
 use super::{Answer, Entry, Replicas};
 use crate::protocol::failure::{Code, Failure};
 
-/// Once begun it has a task of its own, since a client that leaves must not leave the workers unlike each other.
+/// Applies the change in a separate task, so that a client that disconnects cannot leave the workers inconsistent.
 pub async fn apply_to_all(all: Vec<Arc<Replicas>>, entry: Arc<Entry>, thread: usize) -> Result<Answer, Failure> {
     let turn = all.first().ok_or_else(unreached)?.turn(&entry.change).await;
     tokio::spawn(apply_in_order(all, turn, entry, thread)).await.unwrap_or_else(|_| Err(unreached()))

@@ -1,4 +1,4 @@
-//! Brings a worker up to date with the changes that it was not there for.
+//! Replays to a worker the changes that it has missed.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
@@ -10,10 +10,11 @@ use super::journal::Entry;
 use super::ledger::Ledger;
 use crate::fleet::dispatch::Backend;
 
-/// A change that no worker has, and that has ended this many in a row, would keep them all down.
+/// A change is dropped if no current worker has it and this many replays in a row got no answer.
+/// Otherwise a change that crashes workers would keep them all down.
 const MOST_UNANSWERED: u32 = 3;
 
-/// Counts on drop, since a worker's exit cancels its replay.
+/// Counts an unanswered replay when it is dropped, since a worker's exit cancels the replay's future.
 struct Attempt<'a>(&'a AtomicU32);
 
 impl Drop for Attempt<'_> {
@@ -22,7 +23,7 @@ impl Drop for Attempt<'_> {
     }
 }
 
-/// It holds no lock while it waits, so changes go on meanwhile and join its backlog.
+/// Replays the worker's backlog until it is empty. No lock is held across a call, so new changes can join the backlog.
 pub(super) async fn catch_up(ledger: &Mutex<Ledger>, worker: &Arc<Backend>) -> Result<(), String> {
     loop {
         let backlog = ledger.lock().backlog_of(worker);
@@ -39,9 +40,9 @@ pub(super) async fn catch_up(ledger: &Mutex<Ledger>, worker: &Arc<Backend>) -> R
                 replay(entry, worker).await?
             };
             match objection {
-                // It may need a model that comes later.
+                // Retry this model later: it may depend on a model further on in the backlog.
                 Some(objection) if entry.change.adds_models() => refused_models.push((entry, objection)),
-                // A region goes with the client that made it.
+                // A region can disappear with the client that created it, so continue without it.
                 Some(objection) => go_without(ledger, worker, entry, &objection),
                 None => ledger.lock().mark_applied(&worker.generation, entry),
             }
@@ -50,7 +51,7 @@ pub(super) async fn catch_up(ledger: &Mutex<Ledger>, worker: &Arc<Backend>) -> R
             continue;
         }
         for (entry, objection) in refused_models {
-            // Without it, the worker would fail its share of that model's requests.
+            // Keep the worker unready: its peers have the model, and it would fail its share of the requests.
             if !ledger.lock().current(None).is_empty() {
                 return Err(format!(
                     "{} again was refused, and its peers have it: {objection}",
@@ -73,11 +74,11 @@ fn go_without(ledger: &Mutex<Ledger>, worker: &Backend, entry: &Arc<Entry>, obje
     }
 }
 
-/// Gives the worker's objection, if it has one.
+/// Replays one change. Returns the worker's error message if the worker refuses the change.
 async fn replay(entry: &Entry, worker: &Backend) -> Result<Option<String>, String> {
     let tell = async |entry: &Entry| {
         let told = entry.tell(worker, 0).await;
-        // These connections belong to the supervisor's thread, which must not carry traffic.
+        // Close the connections: they belong to the supervisor's thread, which must not carry client traffic.
         worker.generation.endpoint.close_idle_connections();
         told.map(|(_, objection)| objection)
             .map_err(|lost| format!("{} again failed: {}", entry.change.describe(), lost.cause))
@@ -86,7 +87,7 @@ async fn replay(entry: &Entry, worker: &Backend) -> Result<Option<String>, Strin
     let objection = tell(entry).await?;
     drop(attempt);
     entry.unanswered.store(0, Ordering::Relaxed);
-    // A worker that was only out of reach may already hold a region of that name.
+    // A worker that was only unreachable may still have a region of that name, so unregister it and retry.
     let Some(undoing) = entry.undoing().filter(|_| objection.is_some()) else { return Ok(objection) };
     tell(&undoing).await?;
     tell(entry).await

@@ -1,4 +1,4 @@
-//! The CPU cores for `cpu_affinity: gpu`.
+//! Finds the CPU cores for `cpu_affinity: gpu`.
 
 use rustix::thread::{CpuSet, sched_getaffinity};
 
@@ -15,7 +15,7 @@ pub fn near(devices: &[Device]) -> Result<Vec<usize>, String> {
     if let Some(device) = devices.iter().find(|device| device.identity().cores.is_empty()) {
         return Err(format!("NVML cannot say which cores are near GPU {}", device.id));
     }
-    // NVML names the host's cores, whatever the cpuset is.
+    // NVML lists the host's cores and ignores the cpuset.
     let is_near = |core: &usize| devices.iter().any(|device| device.identity().cores.contains(core));
     let (near, far): (Vec<_>, Vec<_>) = allowed().into_iter().partition(is_near);
     if near.is_empty() {
@@ -24,7 +24,7 @@ pub fn near(devices: &[Device]) -> Result<Vec<usize>, String> {
     Ok(near)
 }
 
-/// `0-3,8`, as `taskset` writes it.
+/// Formats cores as `taskset` does: `0-3,8`.
 pub fn describe(cores: &[usize]) -> String {
     let run = |run: &[usize]| match run {
         [first, .., last] => format!("{first}-{last}"),

@@ -1,4 +1,4 @@
-//! The driver's files in `/dev`, which a container can lose while it runs.
+//! Checks access to the driver's files in `/dev`. A container can lose that access while it runs.
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -18,7 +18,7 @@ pub fn list() -> Vec<PathBuf> {
     files
 }
 
-/// Asks the device cgroup too. It does not open the file, since that would start the card or block its reset.
+/// Checks permissions and the device cgroup. Does not open the file, which would start the card or block its reset.
 pub fn may_open(file: &Path) -> io::Result<()> {
     Ok(access(file, Access::READ_OK | Access::WRITE_OK)?)
 }

@@ -1,4 +1,4 @@
-//! Finds the host's GPUs, once, at the start.
+//! Finds the host's GPUs once, at startup.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -15,13 +15,13 @@ use crate::device::{Card, GpuName, Inventory, PciAddress};
 pub const NO_LIBRARY: &str = "there is no NVML library (libnvidia-ml.so.1), so gpulb sees no GPU";
 /// Without persistence mode, the driver takes seconds to start each card.
 pub const LONGEST_DISCOVERY: Duration = Duration::from_secs(120);
-/// When no card has answered for this long, those that are left count as lost.
+/// When no card has answered for this long, the remaining cards count as lost.
 const LONGEST_SILENCE: Duration = Duration::from_secs(8);
-/// GKE mounts the driver's libraries here, and some images do not tell the loader.
+/// GKE mounts the driver's libraries here, and some images do not add this folder to the loader's path.
 const MOUNTED_LIBRARIES: &str = "/usr/local/nvidia/lib64";
 const CARDS_OF_THE_KERNEL: &str = "/proc/driver/nvidia/gpus";
 
-/// What the host has, before any polling starts.
+/// The host's GPUs as discovered, before any polling starts.
 #[derive(Default)]
 pub struct Host {
     pub inventory: Inventory,
@@ -30,7 +30,7 @@ pub struct Host {
     pub versions: Option<String>,
     /// By index, the cards that NVML counts and gpulb cannot use, and why.
     pub faults: BTreeMap<u32, Fault>,
-    /// The cards that the kernel's driver has, and NVML does not count.
+    /// The cards that the kernel driver lists but NVML does not count.
     pub uncounted: Vec<PciAddress>,
     pub libraries: Libraries,
 }
@@ -40,7 +40,7 @@ pub struct Host {
 pub struct Libraries(pub Option<&'static str>);
 
 impl Libraries {
-    /// Adds the folder to the end of the path that a process with these variables would have.
+    /// Appends the folder to the `LD_LIBRARY_PATH` that a process started with `env` would have.
     pub fn add_to(self, mut env: Variables) -> Variables {
         if let Some(folder) = self.0 {
             let own = env.iter().rfind(|(name, _)| name == LIBRARY_PATH).map(|(_, path)| path.clone());
@@ -52,8 +52,8 @@ impl Libraries {
 }
 
 impl Host {
-    /// `None` if there is no NVML library and no simulation was asked for.
-    /// A broken library is an error, since simulating beside it would hide a sick host.
+    /// Returns `None` if there is no NVML library and no simulation was asked for.
+    /// A broken library is an error, since falling back to simulation would hide a faulty host.
     pub async fn discover(simulate_if_missing: u32, patience: Duration) -> anyhow::Result<Option<Self>> {
         let mounted = Path::new(MOUNTED_LIBRARIES).is_dir().then_some(Libraries(Some(MOUNTED_LIBRARIES)));
         for libraries in [Libraries::default()].into_iter().chain(mounted) {
@@ -110,7 +110,7 @@ impl Host {
         self.uncounted.iter().map(|address| format!("the driver has a card at {address} that NVML does not list"))
     }
 
-    /// Keeps to an inherited `CUDA_VISIBLE_DEVICES`. `named` are the GPUs that the config names.
+    /// Restricts the inventory to an inherited `CUDA_VISIBLE_DEVICES`. `named` are the GPUs that the config names.
     pub fn keep_to_visible_devices(&mut self, named: &[GpuName]) -> Result<(), String> {
         let visible = std::env::var_os("CUDA_VISIBLE_DEVICES").map(|text| text.to_string_lossy().into_owned());
         if let Some(visible) = &visible {
@@ -146,7 +146,8 @@ impl Host {
     }
 }
 
-/// A card that fails as the driver starts it, or that a job was not given, may be missing from NVML's count.
+/// Returns the cards that the kernel driver lists but NVML does not count.
+/// NVML may omit a card that failed to initialize, or that was not allocated to this job.
 fn uncounted(listed: &BTreeMap<u32, Result<Card, Fault>>) -> Vec<PciAddress> {
     let entries = std::fs::read_dir(CARDS_OF_THE_KERNEL).into_iter().flatten().flatten();
     let known = entries.filter_map(|entry| PciAddress::parse(entry.file_name().to_str()?));

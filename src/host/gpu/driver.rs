@@ -1,4 +1,4 @@
-//! The inside of a helper process. Only the code below this module calls NVML or CUDA.
+//! The code that runs inside a helper process. Only this module's submodules call NVML or CUDA.
 
 mod cuda;
 mod nvml;
@@ -19,9 +19,9 @@ use super::helper::HELPER_NAME;
 use super::messages::{Event, Examination, Fault, Job, Listing, Sample, Target};
 use crate::host::processes::link;
 
-/// A helper's whole life. Its standard input is the link to gpulb.
+/// A helper's main function. Its standard input is the socket to gpulb.
 pub fn serve() -> io::Result<()> {
-    // With a name of its own it outlives `pkill gpulb`, and gives readings until the drain ends.
+    // With a different process name, the helper survives `pkill gpulb` and gives readings until the drain ends.
     rustix::thread::set_name(HELPER_NAME)?;
     let job: Job = serde_json::from_str(&io::stdin().lock().lines().next().transpose()?.unwrap_or_default())?;
     let reporter = Reporter(Mutex::new(io::stdin().as_fd().try_clone_to_owned()?.into()));
@@ -42,7 +42,8 @@ pub fn serve() -> io::Result<()> {
         },
         Job::Examine { card } => reporter.send(&examine(&card)),
         Job::AskCuda { workdir } => {
-            // Here and not at the spawn, where a mount that hangs would stop gpulb. The worker's start reports a failure.
+            // Change folder here, because at the spawn a hung mount would block gpulb.
+            // Ignore an error: the worker's start will report it.
             let _ = std::env::set_current_dir(workdir);
             reporter.send(&cuda::visible_devices());
         }
@@ -51,7 +52,7 @@ pub fn serve() -> io::Result<()> {
     Ok(())
 }
 
-/// Not `exit`, which runs the libraries' own cleanup, and would wait for a call that hangs.
+/// Kills this process. `exit` would run the libraries' cleanup, which would wait for any call that hangs.
 fn end() {
     let _ = kill_process(getpid(), Signal::KILL);
 }

@@ -1,7 +1,7 @@
-//! gpulb's end of a helper: a child process, this binary again, that calls NVML or CUDA.
+//! gpulb's handle to a helper: a child process, run from gpulb's own binary, that calls NVML or CUDA.
 //!
 //! gpulb never loads those libraries itself. A call into them can hang or crash, and a process that
-//! has opened a card blocks the card's reset. The end of a helper undoes all three.
+//! has opened a card blocks the card's reset. Ending the helper solves all three problems.
 
 use std::ffi::CStr;
 use std::io;
@@ -18,14 +18,14 @@ use super::messages::Job;
 use crate::host::processes::{OwnChild, link};
 
 pub const SUBCOMMAND: &str = "ask-driver";
-/// Of the process, as `ps` shows it.
+/// The helper's process name, as `ps` shows it.
 pub const HELPER_NAME: &CStr = c"gpu-helper";
 pub(super) const LIBRARY_PATH: &str = "LD_LIBRARY_PATH";
 
-/// Variables to add to gpulb's own. Of two with one name, the later wins.
+/// Environment variables to add to gpulb's own. If a name occurs twice, the later value wins.
 pub type Variables = Vec<(String, String)>;
 
-/// Answers with messages of type `M`. The process ends when this is dropped, or when gpulb dies.
+/// A helper that answers with messages of type `M`. Its process ends when this is dropped, or when gpulb dies.
 pub(super) struct Helper<M> {
     link: UnixStream,
     messages: link::Receiver,
@@ -51,7 +51,7 @@ impl<M: DeserializeOwned> Helper<M> {
         Ok(Self { messages: link::Receiver::new(&ours)?, link: ours, _child: child, _message: PhantomData })
     }
 
-    /// A failure shows in [`Self::next`], since it means that the process has ended.
+    /// Ignores errors: they mean that the process has ended, which [`Self::next`] reports.
     pub fn send(&self, message: &impl Serialize) {
         let _ = link::send(&self.link, message);
     }
@@ -61,7 +61,7 @@ impl<M: DeserializeOwned> Helper<M> {
         self.messages.next().await
     }
 
-    /// Resolves when the process has ended, which it cannot do while it is stuck in the kernel.
+    /// Asks the helper to exit, and resolves when it has. A helper that is stuck in the kernel cannot exit.
     pub async fn stop(&mut self) {
         // This fails only if the helper has ended already.
         let _ = self.link.shutdown(Shutdown::Write);

@@ -1,4 +1,4 @@
-//! What gpulb asks of a helper process, and what the helper answers.
+//! The messages between gpulb and a helper process: jobs, and the helper's answers.
 
 use std::ffi::OsString;
 use std::time::Duration;
@@ -16,7 +16,7 @@ pub(super) enum Job {
     List,
     /// For a card that was lost at the start. Answers with [`Event::Identified`] or [`Event::Failed`].
     Identify { card: Target },
-    /// Answers with [`Event`]s, until it is stopped or the card fails. Each later line is a new `poll`.
+    /// Answers with [`Event`]s until it is stopped or the card fails. Each later line from gpulb is a new `poll`.
     Monitor { card: Target, poll: Duration },
     /// Answers with one `Result<Examination, Fault>`.
     Examine { card: Target },
@@ -29,7 +29,7 @@ pub(super) enum Job {
 pub(super) struct Target {
     pub index: u32,
     pub pci: Option<PciAddress>,
-    /// Of the card, or in MIG mode of its slices. Readings come in this order.
+    /// The UUID of the card, or in MIG mode those of its slices. Readings come in this order.
     pub uuids: Vec<String>,
     /// Whether the helper may open every card, if it cannot open this one alone.
     pub may_open_all: bool,
@@ -52,14 +52,14 @@ pub enum Fault {
     /// The card itself has failed.
     #[error("{0}")]
     Lost(String),
-    /// NVML is of no use to this process. That says nothing about the card.
+    /// This process cannot use NVML for the card. The card itself may be healthy.
     #[error("{0}")]
     NoAccess(String),
 }
 
 #[derive(Serialize, Deserialize)]
 pub(super) enum Event {
-    /// The driver would not open this card alone, so the monitor holds every card.
+    /// The driver could not open this card alone, so the monitor has opened every card.
     OpenedAll,
     Identified(Card),
     Sample(Sample),
@@ -75,9 +75,9 @@ pub(super) enum Event {
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub(super) struct Sample {
-    /// By [`monotonic_time`], from before the calls: an answer that took long is stale when it arrives.
+    /// The [`monotonic_time`] from before the NVML calls, so that a slow answer is already stale when it arrives.
     pub asked: Duration,
-    /// False if the utilization is that of an earlier sample.
+    /// False if the utilization is copied from an earlier sample.
     pub is_poll: bool,
     pub devices: Vec<Readings>,
     pub recovery: Option<Recovery>,
@@ -85,12 +85,12 @@ pub(super) struct Sample {
     pub has_unknown_error: bool,
 }
 
-/// Each is `None` where the platform lacks it, the call failed, or the answer is stale.
+/// A reading is `None` if the platform lacks it, the call failed, or the answer is stale.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Readings {
     /// In percent.
     pub utilization: Option<u32>,
-    /// In percent: the share of time in which something that gpulb did not send uses the GPU.
+    /// In percent: the share of time in which foreign jobs use the GPU. Requests through gpulb do not count.
     pub foreign_utilization: Option<u32>,
     pub memory_used_bytes: Option<u64>,
     /// Less than the total minus the used, since the driver reserves some.
@@ -113,7 +113,7 @@ impl Readings {
     }
 }
 
-/// What the driver says must be done before a card is sound again.
+/// The action that the driver requires before a card is healthy again.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Recovery {
     Reset,
@@ -121,18 +121,18 @@ pub enum Recovery {
     Reboot,
 }
 
-/// What `gpulb doctor` wants to know of one card.
+/// The facts about one card that `gpulb doctor` checks.
 #[derive(Serialize, Deserialize)]
 pub struct Examination {
     pub devices: Vec<Readings>,
     pub recovery: Option<Recovery>,
     pub has_unknown_error: bool,
     pub opened_all: bool,
-    /// `Ok(false)` if the card reports no Xids.
+    /// Whether the helper could register for Xids. `Ok(false)` if the card does not support that.
     pub xids: Result<bool, String>,
     pub compute_mode: ComputeMode,
     pub is_persistent: Option<bool>,
-    /// Each with its pid and its bytes of memory. `None` if NVML does not list them.
+    /// The pid and the memory in bytes of each process on the card. `None` if NVML does not list processes.
     pub processes: Option<Vec<(u32, Option<u64>)>>,
 }
 
@@ -148,7 +148,7 @@ pub(super) enum CudaAnswer {
     NoLibrary,
     /// A `CUresult`.
     Failed(i32),
-    /// By ordinal, each as 32 hex digits.
+    /// The UUIDs of the visible devices, by ordinal, each as 32 hex digits.
     Sees(Vec<String>),
 }
 

@@ -14,15 +14,15 @@ use super::messages::{Event, Fault, Job, OPENED_ALL, Readings, Recovery, Sample,
 use super::state::Gpus;
 use crate::device::{Condition, DeviceSet, Monitoring};
 
-/// A GPU that comes and goes must not have a model loaded onto it each time.
+/// How long a lost GPU must answer before it is used again, so that a flapping GPU causes no repeated model loads.
 const BACK_AFTER: Duration = Duration::from_secs(2);
-/// After a monitor has failed. It doubles, since each try opens the card for a moment.
+/// The backoff after a monitor has failed. It doubles, since each retry opens the card for a moment.
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
 const LONGEST_PAUSE: Duration = Duration::from_secs(8);
 /// Workers and `undrain` wait this long for a new monitor's first report.
 const LONGEST_OPENING: Duration = Duration::from_secs(3);
 const LONGEST_RELEASE: Duration = Duration::from_secs(3);
-/// For "unknown error" from calls that used to work.
+/// A card becomes suspect when calls that used to work have returned "unknown error" for this long.
 const SUSPECT_AFTER: Duration = Duration::from_secs(3);
 
 pub(super) struct Monitor {
@@ -30,17 +30,17 @@ pub(super) struct Monitor {
     card: u32,
     /// The card's devices, in the order of a sample's readings.
     slots: Vec<usize>,
-    /// Those within an inherited `CUDA_VISIBLE_DEVICES`.
+    /// The card's devices that an inherited `CUDA_VISIBLE_DEVICES` allows.
     usable: DeviceSet,
     helper: Option<Helper<Event>>,
-    /// Whether `helper` holds every card.
+    /// Whether `helper` has opened every card.
     has_opened_all: bool,
     pause: Duration,
-    /// Set while the card is lost, once it answers again.
+    /// When the card will stop counting as lost. Set once a lost card answers again.
     back_at: Option<Instant>,
     fewest_missing: usize,
     unknown_since: Option<Instant>,
-    /// It has given "unknown error" for long, and a new monitor has been tried.
+    /// The card has returned "unknown error" for `SUSPECT_AFTER`. The monitor is restarted once when this is set.
     is_suspect: bool,
 }
 
@@ -71,9 +71,9 @@ impl Monitor {
                 () = wait_for(&mut conditions, |all| gpus.is_out_of_use(all, card)) => {}
             }
             self.release().await;
-            // `Opening` is the trace of an `undrain`, even if a `drain` has followed it at once.
+            // `Opening` shows that an `undrain` happened, even if a `drain` followed it at once.
             wait_for(&mut conditions, |all| !gpus.is_out_of_use(all, card) || is_opening(&gpus, all, card)).await;
-            // The operator says that it is repaired, so one good sample is enough.
+            // An `undrain` means that the operator has repaired the card, so one good sample is enough.
             (self.back_at, self.pause) = (Some(Instant::now()), FIRST_PAUSE);
         }
     }
@@ -98,14 +98,14 @@ impl Monitor {
         });
     }
 
-    /// Never resolves. A new process follows each failure, because a reset leaves NVML's handles stale.
+    /// Never resolves. Starts a new monitor process after each failure, because a reset makes NVML's handles stale.
     async fn keep_watching(&mut self) {
         loop {
             let outcome = self.watch().await;
             if let Err(fault) = &outcome {
                 self.on_fault(fault);
             }
-            // Only one at a time, so that monitors which are stuck in the driver do not pile up.
+            // Wait for the old monitor to end, so that monitors which are stuck in the driver do not pile up.
             while let Some(helper) = &mut self.helper {
                 match outcome {
                     Err(_) if let Some(event) = helper.next().await => drop(self.on_event(event)),
@@ -122,7 +122,7 @@ impl Monitor {
         }
     }
 
-    /// `Ok` asks for a new monitor at once.
+    /// Starts a monitor process and handles its events. `Ok` means that a new monitor should start at once.
     async fn watch(&mut self) -> Result<(), Fault> {
         let mut poll = self.gpus.settings.load().poll;
         let may_open_all = !self.gpus.opens_cards_alone.load(Relaxed);
@@ -141,7 +141,7 @@ impl Monitor {
             }
             let was_suspect = self.is_suspect;
             self.on_event(event)?;
-            // A new look-up tells a card that is off the bus from a passing error.
+            // A new monitor looks the card up again, which shows whether it is off the bus or the error is transient.
             if !is_identified || (self.is_suspect && !was_suspect) {
                 return Ok(());
             }
@@ -203,7 +203,7 @@ impl Monitor {
         }
     }
 
-    /// Whether the card is suspect. An error from a call that never worked is only a missing reading.
+    /// Returns whether the card is suspect. An error from a call that never worked counts only as a missing reading.
     fn judge_errors(&mut self, sample: &Sample, now: Instant) -> bool {
         let missing = sample.devices.iter().flat_map(Readings::missing).count();
         self.fewest_missing = self.fewest_missing.min(missing);
@@ -254,7 +254,7 @@ impl Monitor {
         self.slots.iter().for_each(|slot| self.gpus.record(*slot, Instant::now(), Readings::default(), false));
     }
 
-    /// Of the whole card. An `undrain` may have changed only one of its slices.
+    /// Merges the conditions of the card's slices, since an `undrain` may have changed only one slice.
     fn condition(&self) -> Condition {
         let merge = |card: Condition, slice: Condition| Condition {
             needs_reset: card.needs_reset && slice.needs_reset,
@@ -273,7 +273,7 @@ fn is_opening(gpus: &Gpus, all: &[Condition], card: u32) -> bool {
     gpus.inventory.of_card(card).any(|device| all[device.slot].monitor == Monitoring::Opening)
 }
 
-/// Never resolves. Workers and `undrain` must not wait for ever on a monitor that hangs.
+/// Ends `Opening` after a timeout, so that a hung monitor does not block workers and `undrain`. Never resolves.
 async fn limit_openings(gpus: &Gpus, card: u32) {
     let mut conditions = gpus.conditions.subscribe();
     loop {

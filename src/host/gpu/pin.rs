@@ -1,4 +1,4 @@
-//! Asks CUDA whether a worker's pin leads to the worker's GPUs, and finds one that does.
+//! Asks CUDA whether a worker's pin selects the worker's GPUs, and finds a correct pin if it does not.
 //!
 //! NVML's index is not always CUDA's ordinal: CUDA numbers only the cards that it can use. And when
 //! CUDA fails to start, many servers run on the CPU and pass their probes.
@@ -15,20 +15,20 @@ pub const VISIBLE_DEVICES: &str = "CUDA_VISIBLE_DEVICES";
 const NO_DEVICE: i32 = 100;
 const INVALID_DEVICE: i32 = 101;
 
-/// A worker, as far as CUDA is concerned.
+/// The parts of a worker's plan that decide which GPUs CUDA gives it.
 #[derive(Clone, PartialEq, Eq)]
 pub struct Question {
     pub devices: Vec<Device>,
-    /// With the pin.
+    /// The worker's environment variables, including the pin.
     pub env: Variables,
-    /// Relative entries of `LD_LIBRARY_PATH` start here.
+    /// Relative entries of `LD_LIBRARY_PATH` are resolved against this folder.
     pub workdir: OsString,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Verdict {
     Right,
-    /// `visible` is the value of `CUDA_VISIBLE_DEVICES` to use. `cause` says what the usual pin gives.
+    /// The usual pin is wrong, and `cause` says what it selects. `visible` is the `CUDA_VISIBLE_DEVICES` to use.
     Corrected {
         visible: String,
         cause: String,
@@ -43,7 +43,7 @@ pub enum Verdict {
 }
 
 impl Question {
-    /// `None` for a server that something else runs, and on simulated GPUs.
+    /// Returns `None` for an external server, and for a worker on simulated GPUs.
     pub fn about(plan: &WorkerPlan, libraries: Libraries, own_path: &str) -> Option<Self> {
         let Origin::Supervised(config) = &plan.origin else { return None };
         plan.devices.iter().any(|device| !device.simulated).then(|| Self {
@@ -53,7 +53,7 @@ impl Question {
         })
     }
 
-    /// For a worker with no settings of its own.
+    /// The question for a worker on `device` that has default settings.
     pub fn about_device(device: &Device, libraries: Libraries) -> Self {
         let devices = vec![device.clone()];
         Self { env: libraries.add_to(PinBy::Index.variables(&devices)), devices, workdir: "/".into() }
@@ -63,7 +63,8 @@ impl Question {
         self.devices.iter().map(|device| device.slot).collect()
     }
 
-    /// Never resolves if CUDA hangs. `provisional` gets a pin to use meanwhile, once the usual one is known to be wrong.
+    /// Checks the pin, and never resolves if CUDA hangs.
+    /// Once the usual pin is known to be wrong, `provisional` is called with a pin to use until the check ends.
     pub async fn ask(&self, inventory: &Inventory, provisional: impl FnOnce(Verdict)) -> Verdict {
         let pinned = self.env.iter().rfind(|(name, _)| name == VISIBLE_DEVICES).map_or("", |(_, value)| value);
         let cause = match self.ask_cuda(Some(pinned)).await {
@@ -80,8 +81,8 @@ impl Question {
         if pinned != uuids {
             let corrected = |visible| Verdict::Corrected { visible, cause: cause.clone() };
             provisional(corrected(uuids.clone()));
-            // CUDA's own numbers come first, since some servers cannot read a UUID. But if a card is missing that
-            // may come back, the numbers would shift for each process that the worker starts after that.
+            // Prefer CUDA's ordinals, since some servers cannot parse a UUID. But not while a card is missing: if it
+            // came back, the ordinals would shift for each process that the worker starts after that.
             let mut cards = inventory.devices().iter().filter(|device| device.id.slice.is_none());
             if cards.clone().all(Device::is_identified)
                 && let Ok(CudaAnswer::Sees(all)) = self.ask_cuda(None).await
@@ -117,7 +118,7 @@ impl Question {
     }
 }
 
-/// An old driver gives a MIG slice the UUID of its card.
+/// Also matches the card's UUID, because an old driver reports that for a MIG slice.
 fn has_uuid(device: &Device, digits: &str) -> bool {
     let identity = device.identity();
     let has_digits = |uuid: &&String| uuid.get(4..).is_some_and(|it| it.replace('-', "").eq_ignore_ascii_case(digits));
@@ -132,7 +133,7 @@ fn name(uuids: &[String], inventory: &Inventory) -> String {
     if uuids.is_empty() { "no GPU".to_owned() } else { uuids.iter().map(name).collect::<Vec<_>>().join(" and ") }
 }
 
-/// The codes are those of `CUresult`.
+/// Explains a `CUresult` error code.
 fn cannot_start(code: i32) -> Verdict {
     let (meaning, fix) = match code {
         34 => ("a stub library", "take CUDA's `stubs` folder out of LD_LIBRARY_PATH"),

@@ -1,4 +1,4 @@
-//! The GPUs' live readings and conditions, which monitors write and everything else reads.
+//! Holds the GPUs' live readings and conditions. Monitors write them, and the rest of gpulb reads them.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -14,17 +14,17 @@ use crate::config;
 use crate::device::{Condition, Device, DeviceSet, Inventory, Monitoring};
 use crate::schedule::ForeignLoad;
 
-/// How much later than its poll a reading may be before it is stale.
+/// A reading is stale once it is older than `nvml.poll` plus this margin.
 const STALE_MARGIN: Duration = Duration::from_secs(2);
 
-/// The inventory with its live readings. Asking for one never calls NVML.
+/// The inventory with its live readings. Getting a reading never calls NVML.
 pub struct Gpus {
     pub inventory: Inventory,
     pub libraries: Libraries,
     pub settings: ArcSwap<config::Nvml>,
     /// By inventory slot.
     pub conditions: watch::Sender<Vec<Condition>>,
-    /// Whether some monitor has opened its card alone, which shows that this driver can.
+    /// Whether any monitor has opened only its own card, which shows that the driver supports this.
     pub(super) opens_cards_alone: AtomicBool,
     /// Whether some monitor had to open every card.
     pub(super) has_opened_all: AtomicBool,
@@ -34,11 +34,11 @@ pub struct Gpus {
 struct Live {
     sample: ArcSwap<(Instant, Readings)>,
     load: Mutex<ForeignLoad>,
-    /// What the monitor has found wrong.
+    /// The problem that the monitor has found, if any.
     reason: Mutex<Option<String>>,
 }
 
-/// While a worker has this, gpulb goes on reading the worker's GPUs, even if they are drained.
+/// While a worker holds this guard, gpulb keeps monitoring the worker's GPUs, even if they are drained.
 pub struct InUse(Arc<Gpus>, DeviceSet);
 
 impl Drop for InUse {
@@ -80,11 +80,11 @@ impl Gpus {
         now.saturating_duration_since(taken) > self.settings.load().poll + STALE_MARGIN
     }
 
-    /// `is_poll` says that the utilization is new.
+    /// Stores a GPU's readings. `is_poll` is true if the utilization was newly read.
     pub(super) fn record(&self, slot: usize, taken: Instant, mut readings: Readings, is_poll: bool) {
         let (live, now) = (&self.live[slot], Instant::now());
         readings.foreign_utilization = readings.utilization.and_then(|percent| {
-            // Samples wait in the link while gpulb is suspended, and must not all count as new.
+            // Samples queue up in the socket while gpulb is suspended. Those stale samples must not count as new.
             if is_poll && !self.is_stale(taken, now) {
                 Some((live.load.lock().observe(now, percent) * 100.0).round() as u32)
             } else {
@@ -94,7 +94,8 @@ impl Gpus {
         live.sample.store(Arc::new((taken, readings)));
     }
 
-    /// In percent. It needs no NVML, so a simulated GPU has it too.
+    /// The share of time in which gpulb has requests on the GPU, in percent.
+    /// It needs no NVML, so simulated GPUs have it too.
     pub fn own_utilization(&self, slot: usize, now: Instant) -> u32 {
         (self.live[slot].load.lock().own_share(now) * 100.0).round() as u32
     }
@@ -110,7 +111,7 @@ impl Gpus {
         Some(reasons.join("; ")).filter(|text| !text.is_empty())
     }
 
-    /// Returns whether that is a change.
+    /// Sets what is wrong with these GPUs. Returns whether the reason changed for any of them.
     pub(super) fn set_reason(&self, slots: &[usize], reason: Option<&str>) -> bool {
         let set = |slot: &&usize| {
             let before = std::mem::replace(&mut *self.live[**slot].reason.lock(), reason.map(str::to_owned));
@@ -139,13 +140,13 @@ impl Gpus {
         InUse(self.clone(), devices)
     }
 
-    /// Whether gpulb is about to let go of this device's card.
+    /// Whether this device's card is out of use, and its monitor has yet to stop and release it.
     pub fn is_being_released(&self, device: &Device) -> bool {
         let all = self.conditions.borrow();
         !device.simulated && !all[device.slot].monitor.has_stopped() && self.is_out_of_use(&all, device.id.card)
     }
 
-    /// Why gpulb may still hold the cards of these devices, though it has let go of them.
+    /// Returns why gpulb may still block a reset of these devices' cards, although it has released them.
     pub fn obstacle_to_reset(&self, devices: &DeviceSet) -> Option<&'static str> {
         let monitor = |device: &Device| self.condition(device.slot).monitor;
         if self.among(devices).any(|device| monitor(device) == Monitoring::Stuck) {

@@ -1,4 +1,4 @@
-//! Starts this binary again, and tells such children from the orphans that gpulb adopts.
+//! Spawns gpulb's own binary as a child, and distinguishes such children from the orphans that gpulb adopts.
 
 use std::collections::BTreeSet;
 use std::io;
@@ -15,12 +15,12 @@ pub struct OwnChild(pub Pid);
 
 impl OwnChild {
     pub fn spawn(subcommand: &str, configure: impl FnOnce(&mut Command) -> &mut Command) -> io::Result<Self> {
-        // After an upgrade has replaced the file, only the link still leads to this version.
+        // If an upgrade has replaced the binary, only `/proc/self/exe` still refers to the running version.
         let binary = std::env::current_exe().ok().filter(|path| path.exists());
         let mut command = Command::new(binary.unwrap_or_else(|| "/proc/self/exe".into()));
-        // Ctrl-C goes to the terminal's process group, and must reach gpulb alone.
+        // Use a new process group: Ctrl-C goes to the terminal's group, and must reach only gpulb.
         configure(command.arg(subcommand).process_group(0));
-        // Locked before the spawn, so that no other thread takes the new process for an orphan.
+        // Lock before the spawn, so that no other thread mistakes the new process for an orphan.
         let mut own = OWN.lock();
         let pid = Pid::from_child(&command.spawn()?);
         own.insert(pid.as_raw_pid());

@@ -1,4 +1,4 @@
-//! The socket between gpulb and a child of its own. Each message is one line of JSON.
+//! Sends and receives messages on the socket between gpulb and its own child. Each message is one line of JSON.
 
 use std::io::{self, Write};
 use std::os::unix::net::UnixStream;

@@ -1,4 +1,4 @@
-//! Says in the log what happens to a worker, and why.
+//! Logs a worker's state changes and failures, with their causes.
 
 use std::time::Duration;
 
@@ -11,7 +11,7 @@ use crate::lifecycle::{Event, Lifecycle, State};
 use crate::supervisor::probe::ProbeError;
 use crate::telemetry::without_secrets;
 
-/// When the log first says why a worker is still not ready. It then doubles.
+/// How long until the log first says why a worker is still not ready. The time doubles for each later reminder.
 const FIRST_REMINDER: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
@@ -40,14 +40,14 @@ impl EventLog {
         info!("started: pid {pid}{}", socket.chain(ports).collect::<String>());
     }
 
-    /// `cause` completes a sentence about the worker.
+    /// Logs and records a failure. `cause` has the worker as its subject, as in "exited with status 1".
     pub fn failed(&mut self, cause: &str, last_lines: Option<Vec<String>>) {
         let failure = self.last_failure.insert(WorkerFailure { cause: without_secrets(cause), last_lines });
         error!("{failure}");
         self.failures += 1;
     }
 
-    /// `hint` is what the preset knows about a port that stays closed.
+    /// `hint` is the preset's advice for a worker that does not open its port.
     pub fn probe_failed(
         &mut self,
         error: &ProbeError,

@@ -1,4 +1,4 @@
-//! When a worker is probed, and what its answers and its silence mean.
+//! Schedules a worker's probes, and acts on their results and on probes that get no answer.
 
 use std::time::{Duration, Instant};
 
@@ -12,12 +12,12 @@ use crate::supervisor::activity_monitor::{ActivityMonitor, Load};
 use crate::supervisor::folder::RunFolder;
 use crate::supervisor::probe::ProbeError;
 
-/// A worker that is not ready is probed after a tenth of the time that it has not been, within these.
+/// Bounds of the probe interval for a worker that is not ready. The interval is a tenth of its time in that state.
 const QUICKEST_PROBE: Duration = Duration::from_millis(25);
 const SLOWEST_PROBE: Duration = Duration::from_secs(1);
-/// Rare, since our own worker's exit is seen at once and each probe is a line in its access log.
+/// Long, since a supervised worker's exit is seen at once, and each probe adds a line to the worker's access log.
 const READY_PROBE: Duration = Duration::from_secs(5);
-/// A silent worker that is computing gets this long, however short `drain_timeout` is.
+/// A worker that computes but answers nothing gets at least this long, however short `drain_timeout` is.
 const LONGEST_REQUEST: Duration = Duration::from_secs(600);
 
 impl Task {
@@ -61,7 +61,7 @@ impl Task {
             self.event_log.probe_failed(error, &self.lifecycle, &run.listeners, hint);
         }
         let event = match result {
-            // It may be busy with a long request. The vigil decides.
+            // The worker may be busy with a long request. The activity monitor decides whether it hangs.
             Err(ProbeError::NoAnswer) => return,
             Err(error @ ProbeError::PortTaken(_)) => {
                 self.event_log.failed(&format!("is given new ports, since {error}"), None);
@@ -91,7 +91,7 @@ impl Task {
         run.and_then(|run| run.folder.as_ref()).is_some_and(RunFolder::is_gone)
     }
 
-    /// That a server which something else runs has refused a connection is all that shows its restart.
+    /// Handles a refused connection. For an external server, this is the only sign that the server has restarted.
     pub(super) fn on_unreachable(&mut self) {
         self.apply(Event::Unreachable);
         if !self.spec.is_supervised() && matches!(self.lifecycle.state(), State::Unhealthy | State::Draining) {

@@ -1,4 +1,4 @@
-//! Tells the status, the health checks and the scheduler how a worker stands.
+//! Publishes a worker's state to the status, the health checks and the scheduler.
 
 use super::Task;
 use crate::fleet::WorkerStatus;
@@ -18,7 +18,7 @@ impl Task {
         }
     }
 
-    /// Readiness goes before traffic, so that whoever got an answer also finds gpulb ready.
+    /// Updates readiness before routing, so that a client that got a response also sees gpulb as ready.
     pub(super) fn publish(&self) {
         *self.worker.status.lock() = self.status();
         self.context.fleet.refresh_readiness();
@@ -27,7 +27,7 @@ impl Task {
         let presence = match state {
             State::Ready => Presence::Ready,
             State::Draining if !self.lifecycle.must_stop() => Presence::Draining { is_expected },
-            // Its sessions wait for a worker that may only be busy.
+            // The worker may only be busy, so its sessions wait instead of moving to another worker.
             State::Unhealthy if self.lifecycle.is_quiet() && self.spec.is_supervised() => Presence::Paused,
             _ => Presence::away(is_expected),
         };

@@ -1,4 +1,4 @@
-//! Starts a run of a worker: first the check of its pin, then its process.
+//! Starts a worker: first checks its pin, then spawns its process.
 
 use futures_util::FutureExt;
 use tracing::Instrument;
@@ -35,7 +35,8 @@ impl Task {
         }
     }
 
-    /// The worker may be on the CPU or on another GPU, and would pass its probes there.
+    /// Stops a worker whose pin check failed after its start.
+    /// It may run on the CPU or on another GPU, and would still pass its probes.
     pub(super) fn on_late_refusal(&mut self, cause: &str) {
         self.late_refusal = None;
         self.event_log.failed(&format!("is stopped, since CUDA has answered only now: {cause}"), None);

@@ -1,4 +1,4 @@
-//! Asks CUDA which devices this process sees. It makes no context, so it takes no GPU memory.
+//! Asks CUDA which devices this process sees. This creates no context, so it uses no GPU memory.
 
 use std::ffi::{c_int, c_uint};
 

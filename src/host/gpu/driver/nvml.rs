@@ -13,17 +13,17 @@ use crate::device::{Card, MAX_DEVICES, PciAddress};
 use crate::host::gpu::messages::{ComputeMode, Fault, Readings, Recovery, Sample, Target};
 use crate::protocol::failure::describe;
 
-/// How the dynamic loader says that the library itself, and not one that it needs, is absent.
+/// The dynamic loader's error when the NVML library itself is missing, and not one of its dependencies.
 const LIBRARY_ABSENT: &str = "libnvidia-ml.so.1: cannot open shared object file: No such file";
 /// NVML gives the cores as a mask of 64-bit words. This is 1,024 cores.
 const CORE_WORDS: usize = 16;
 
-/// Never shut down: the end of the process closes the cards.
+/// The loaded NVML library. It is never shut down: the cards are closed when the process exits.
 #[derive(Clone, Copy)]
 pub(super) struct Driver(&'static Nvml);
 
 impl Driver {
-    /// With the number of cards. `None` only if there is no library.
+    /// Loads NVML, and also returns the number of cards. Returns `None` only if there is no library.
     pub fn load() -> Result<Option<(Self, u32)>, String> {
         let driver = match Self::init(InitFlags::empty()) {
             Err(NvmlError::LibloadingError(error)) if describe(&error).contains(LIBRARY_ABSENT) => return Ok(None),
@@ -61,9 +61,9 @@ impl Driver {
         })
     }
 
-    /// `None` if another card, or the same one with other MIG slices, is in the target's place.
+    /// Opens the target card. Returns `None` if another card is in its place, or if its MIG slices have changed.
     fn find(self, target: &Target, opened_all: bool) -> Result<Option<OpenCard>, NvmlError> {
-        // The address comes first, because indexes shift when a card leaves the bus.
+        // Try the PCI address first, because indexes shift when a card leaves the bus.
         let card = match target.pci.map(|address| self.0.device_by_pci_bus_id(address.to_string())) {
             Some(Ok(card)) => card,
             Some(Err(error)) if is_lost(&error) => return Err(error),
@@ -80,10 +80,10 @@ pub(super) fn identify(target: &Target) -> Result<Card, Fault> {
     look_up(target, |driver, _| driver.describe(target.index).map(Some))
 }
 
-/// A plain init may open every card, and this process would then block the reset of any of them.
-/// So it is only the second try, for a driver that does not open a card alone.
+/// Initializes NVML and calls `find`. A plain init may open every card, and this process would then block the
+/// reset of any of them. So a plain init is only the fallback, for a driver that cannot open one card alone.
 ///
-/// `find` is told whether every card is open, and gives `None` for a card that is not the target.
+/// `find` is told whether every card is open, and returns `None` for a card that is not the target.
 fn look_up<T>(target: &Target, find: impl Fn(Driver, bool) -> Result<Option<T>, NvmlError>) -> Result<T, Fault> {
     let conclude = |found: Result<Option<T>, NvmlError>| {
         let changed = "another card is in its place, or its MIG slices have changed; restart gpulb to use it";
@@ -96,7 +96,7 @@ fn look_up<T>(target: &Target, find: impl Fn(Driver, bool) -> Result<Option<T>, 
             if !target.may_open_all || found.as_ref().map_or_else(is_lost, Option::is_some) {
                 return conclude(found);
             }
-            // NVML counts its inits, and only the first one attaches the cards.
+            // Shut NVML down first: it counts its inits, and only the first init attaches the cards.
             // SAFETY: `find` gave no handle, and this `driver` is not used again.
             drop(nvml_sym(driver.0.lib().nvmlShutdown.as_ref()).map(|shut_down| unsafe { shut_down() }));
         }
@@ -110,24 +110,24 @@ fn is_lost(error: &NvmlError) -> bool {
     matches!(error, NvmlError::GpuLost | NvmlError::ResetRequired)
 }
 
-/// A look-up of a card that is off the bus can give nearly any error, "unknown" too.
+/// Treats most errors as a lost card: looking up a card that is off the bus can give nearly any, even "unknown".
 pub(super) fn lookup_fault(error: NvmlError) -> Fault {
     match error {
-        // A device cgroup hides a card this way.
+        // This is the error when a device cgroup hides the card.
         NvmlError::NoPermission => Fault::NoAccess("this process has no permission to use it".to_owned()),
         NvmlError::GpuLost => Fault::Lost("NVML says that it has fallen off the bus, or cannot be reached".to_owned()),
         _ => Fault::Lost(format!("NVML says: {error}")),
     }
 }
 
-/// Each with its number. `None` if the card is not in MIG mode.
+/// Returns the card's MIG slices with their numbers, or `None` if the card is not in MIG mode.
 fn slices_of(card: &Device<'static>) -> Result<Option<Vec<(u32, Device<'static>)>>, NvmlError> {
     // A card without MIG answers "not supported".
     if !card.mig_mode().is_ok_and(|mode| mode.current == 1) {
         return Ok(None);
     }
     let mut slices = Vec::new();
-    // The count is that of slots, and some may be empty.
+    // NVML counts the possible slices, and some of them may not exist.
     for number in 0..card.mig_device_count()? {
         match card.mig_device_by_index(number) {
             Ok(slice) => slices.push((number, slice)),
@@ -163,7 +163,7 @@ impl OpenCard {
         Ok(())
     }
 
-    /// A slice has its own memory, and shares its card's temperature and power.
+    /// Reads everything but utilization. A slice has its own memory, and shares its card's temperature and power.
     pub fn read_the_rest(&self, sample: &mut Sample) -> Result<(), Fault> {
         let has_unknown_error = &mut sample.has_unknown_error;
         let temperature = reading(self.card.temperature(TemperatureSensor::Gpu), has_unknown_error)?;
@@ -180,7 +180,7 @@ impl OpenCard {
         Ok(())
     }
 
-    /// The numbers are `nvmlDeviceGpuRecoveryAction_t`. Those left out concern peer traffic, and not the card.
+    /// The numbers are `nvmlDeviceGpuRecoveryAction_t`. The omitted values concern GPU-to-GPU traffic, not the card.
     fn recovery(&self) -> Option<Recovery> {
         let field = self.card.field_values_for(&[FieldId(NVML_FI_DEV_GET_GPU_RECOVERY_ACTION)]).ok()?.pop()?;
         match field.ok()?.value.ok()? {
@@ -218,7 +218,7 @@ fn reading<T>(answer: Result<T, NvmlError>, has_unknown_error: &mut bool) -> Res
     }
 }
 
-/// The wrapper knows only the second version of this call, which drivers before 510 lack.
+/// Falls back to the first version of the call: the wrapper has only the second, which drivers before 510 lack.
 fn memory_of(device: &Device) -> Result<nvmlMemory_t, NvmlError> {
     match device.memory_info() {
         Ok(memory) => Ok(nvmlMemory_t { total: memory.total, free: memory.free, used: memory.used }),

@@ -1,4 +1,4 @@
-//! The two loops of a monitor: readings, and Xid errors.
+//! Runs a monitor process's two loops: one takes readings, and one watches for Xid errors.
 
 use std::thread::sleep;
 use std::time::Duration;
@@ -7,20 +7,20 @@ use super::nvml::OpenCard;
 use super::xids::Xids;
 use crate::host::gpu::messages::{Event, Fault, Sample, monotonic_time};
 
-/// Memory, temperature and power only go on display, so they need not follow `nvml.poll`. Since
-/// asking for them also finds a lost GPU, a long poll does not delay that.
+/// Memory, temperature and power are only displayed, so they need not follow `nvml.poll`.
+/// Reading them also detects a lost GPU, so a long `nvml.poll` does not delay that detection.
 const SLOW_READINGS_EVERY: Duration = Duration::from_secs(1);
 const XIDS_EVERY: Duration = Duration::from_millis(500);
 
 type Report<'a> = &'a (dyn Fn(Event) + Sync);
 
-/// Calls `end`, which ends the process, once the card has failed.
+/// Monitors the card until it fails, then calls `end`, which ends the process.
 pub(super) fn monitor(card: &OpenCard, poll: &dyn Fn() -> Duration, report: Report, end: fn()) {
     if card.opened_all {
         report(Event::OpenedAll);
     }
     std::thread::scope(|threads| {
-        // Apart from the readings, since the faults that matter most are those that make a reading hang.
+        // Watch Xids on a separate thread, since the most serious faults make a reading hang.
         threads.spawn(|| watch_xids(card, report));
         report(Event::Failed(sample_until_fault(card, poll, report)));
         // The Xid that explains the fault may not have been read yet.
@@ -29,7 +29,7 @@ pub(super) fn monitor(card: &OpenCard, poll: &dyn Fn() -> Duration, report: Repo
     });
 }
 
-/// The next multiple of `period`. All monitors then wake at the same time, and a core leaves its idle state only once.
+/// The next multiple of `period`. All monitors then wake together, so a core leaves its idle state only once.
 fn next_tick(now: Duration, period: Duration) -> Duration {
     now + period - Duration::from_nanos_u128(now.as_nanos() % period.as_nanos())
 }
@@ -43,7 +43,7 @@ fn sample_until_fault(card: &OpenCard, poll: &dyn Fn() -> Duration, report: Repo
     loop {
         sample.asked = monotonic_time();
         let poll = poll();
-        // An edit may have shortened it.
+        // A config edit may have shortened `poll`.
         next_poll = next_poll.min(next_tick(sample.asked, poll));
         sample.is_poll = sample.asked >= next_poll;
         let mut read = || {

@@ -15,12 +15,12 @@ const NO_INSTANCE: c_uint = 0xFFFF_FFFF;
 
 pub(super) struct Xids {
     events: EventSet<'static>,
-    /// Each device's GPU instance and compute instance, where it is a MIG slice and NVML tells them.
+    /// Each device's GPU instance id and compute instance id, if it is a MIG slice and NVML reports them.
     instances: Vec<Option<[c_uint; 2]>>,
 }
 
 impl Xids {
-    /// `None` if the card reports no Xids. Any other failure may pass.
+    /// Returns `None` if the card does not support Xid events. Any other error may be transient.
     pub fn register(open: &OpenCard) -> Result<Option<Self>, NvmlError> {
         let register = |set| open.card.register_events(EventTypes::CRITICAL_XID_ERROR, set).map_err(|it| it.error);
         match open.card.nvml().create_event_set().and_then(register) {
@@ -30,9 +30,9 @@ impl Xids {
         }
     }
 
-    /// Does not wait. It fails if the card must be registered again.
+    /// Returns the next Xid, without blocking. After an error, the caller must register the card again.
     ///
-    /// It goes through the raw bindings, because the wrapper drops the event's MIG instance ids.
+    /// Uses the raw bindings, because the wrapper drops the event's MIG instance ids.
     pub fn next(&self) -> Result<Option<Event>, NvmlError> {
         let wait = nvml_sym(self.events.nvml.lib().nvmlEventSetWait_v2.as_ref())?;
         let mut event = nvmlEventData_t {
@@ -50,7 +50,7 @@ impl Xids {
                 let devices = (0..self.instances.len()).filter(|device| self.instances[*device].is_none_or(is_hit));
                 Ok(Some(Event::Xid { xid: event.eventData, devices: devices.collect() }))
             }
-            // The wait says "lost" when any GPU is, and this card's events must not be dropped for that.
+            // The call returns "lost" when any GPU is lost. Stay registered, or this card's events would be dropped.
             Err(NvmlError::Timeout | NvmlError::GpuLost) => Ok(None),
             Err(error) => Err(error),
         }
