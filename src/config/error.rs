@@ -2,7 +2,8 @@
 
 use std::fmt;
 
-use super::yaml::NodeId;
+/// A node's number in reading order.
+pub(super) type NodeId = u32;
 
 /// A key's dotted path, and the node whose line a message should name.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

@@ -9,16 +9,13 @@ use std::fmt;
 
 use serde::de::{self, DeserializeSeed, Deserializer, EnumAccess, MapAccess, SeqAccess, Visitor};
 
-use super::{ConfigError, Place};
+use super::error::{ConfigError, NodeId, Place};
 
 pub const MAX_FILE_BYTES: usize = 1 << 20;
 /// Aliases let a small file stand for a huge tree.
 const MAX_NODES: NodeId = 100_000;
 const MAX_TEXT_BYTES: usize = 16 * MAX_FILE_BYTES;
 const MERGE_KEY: &str = "<<";
-
-/// A node's number in reading order.
-pub(super) type NodeId = u32;
 
 #[derive(Clone, Debug)]
 pub(super) struct Node {

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, oneshot};
 
-pub use backend::{Backend, Kind};
+pub use backend::Backend;
 pub use generation::{Alarm, Generation};
 pub use lease::Lease;
 

@@ -1,11 +1,13 @@
 //! Connections to one generation of one worker.
 
+mod background_upload;
 mod dial;
 mod http1;
 mod http2;
 mod limited_body;
 mod request;
 mod response;
+mod socket;
 mod waits;
 
 use std::sync::OnceLock;
@@ -28,11 +30,12 @@ use crate::protocol::failure::Failure;
 /// Below the 2 s after which gunicorn closes, and uvicorn's 5 s, so that a request does not race that close.
 const IDLE_LIMIT: Duration = Duration::from_millis(1500);
 
-/// How a request travels to a worker.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Channel {
-    Http(Protocol),
+/// The kind of a request, which decides the pool that carries it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Kind {
+    Http,
     Grpc,
+    WebSocket,
 }
 
 /// Lent to each try, so that nothing is copied or given back.
@@ -85,14 +88,15 @@ impl Endpoint {
     pub fn send<'a>(
         &'a self,
         thread: usize,
-        channel: Channel,
+        kind: Kind,
+        protocol: Protocol,
         request: Outgoing<'a>,
     ) -> impl Future<Output = Result<Response<ResponseBody>, SendError>> {
         let pools = &self.pools[thread];
-        match channel {
-            Channel::Http(Protocol::Http1) => Either::Left(pools.http1.send(self, request)),
-            Channel::Http(Protocol::Http2) => Either::Right(pools.http2.send(&self.dialer, &self.http, request)),
-            Channel::Grpc => Either::Right(pools.grpc.send(&self.dialer, &self.grpc, request)),
+        match (kind, protocol) {
+            (Kind::Http, Protocol::Http1) | (Kind::WebSocket, _) => Either::Left(pools.http1.send(self, request)),
+            (Kind::Http, Protocol::Http2) => Either::Right(pools.http2.send(&self.dialer, &self.http, request)),
+            (Kind::Grpc, _) => Either::Right(pools.grpc.send(&self.dialer, &self.grpc, request)),
         }
     }
 

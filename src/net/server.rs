@@ -7,9 +7,11 @@ mod http1;
 mod http2;
 mod incoming;
 mod preface;
+mod service;
 mod settings;
 mod socket;
 pub mod tls;
+mod transport;
 mod watchdog;
 
 use std::io;
@@ -26,8 +28,9 @@ use tokio::runtime::Handle;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-pub use connection::{Service, serve};
+pub use connection::serve;
 pub use incoming::Incoming;
+pub use service::Service;
 pub use settings::ListenerSettings;
 
 use crate::host::runtime;

@@ -1,6 +1,9 @@
 //! Why gpulb itself failed a request.
 
-use http::StatusCode;
+use http::{HeaderName, StatusCode};
+
+/// Carries the [`Code`] in a response.
+pub const ERROR_CODE: HeaderName = HeaderName::from_static("x-gpulb-error");
 
 pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
 

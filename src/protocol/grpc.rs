@@ -8,7 +8,7 @@ use http::{HeaderMap, HeaderName, HeaderValue, Method, Request, Version};
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 use prost::Message;
 
-use crate::protocol::failure::GrpcStatus;
+use crate::protocol::failure::{ERROR_CODE, Failure, GrpcStatus};
 
 pub const CONTENT_TYPE_VALUE: HeaderValue = HeaderValue::from_static("application/grpc");
 pub const STATUS: HeaderName = HeaderName::from_static("grpc-status");
@@ -42,6 +42,14 @@ pub fn status_headers(status: GrpcStatus, message: &str) -> HeaderMap {
     {
         headers.insert(MESSAGE, encoded);
     }
+    headers
+}
+
+/// The headers or trailers that end a call with one of gpulb's own errors.
+pub fn failure_headers(failure: &Failure) -> HeaderMap {
+    let (code, _, status) = failure.code.on_the_wire();
+    let mut headers = status_headers(status, &failure.message);
+    headers.insert(ERROR_CODE, HeaderValue::from_static(code));
     headers
 }
 

@@ -1,7 +1,5 @@
 //! Follows protobuf's wire format across chunks, keeping only the fields that are asked for.
 
-use std::ops::Range;
-
 const VARINT: u64 = 0;
 const FIXED_64: u64 = 1;
 const DELIMITED: u64 = 2;
@@ -155,23 +153,4 @@ impl Walker {
         }
         Ok(())
     }
-}
-
-/// Each top-level field of a whole message: its number, and where it stands with its key.
-pub fn fields(message: &[u8]) -> Result<Vec<(u64, Range<usize>)>, Malformed> {
-    let (mut rest, mut found) = (message, Vec::new());
-    let varint = |rest: &mut &[u8]| prost::encoding::decode_varint(rest).map_err(|_| Malformed);
-    while !rest.is_empty() {
-        let (start, key) = (message.len() - rest.len(), varint(&mut rest)?);
-        let length = match key & 7 {
-            VARINT => varint(&mut rest).map(|_| 0)?,
-            FIXED_64 => 8,
-            FIXED_32 => 4,
-            DELIMITED => varint(&mut rest)?,
-            _ => return Err(Malformed),
-        };
-        rest = usize::try_from(length).ok().and_then(|length| rest.get(length..)).ok_or(Malformed)?;
-        found.push((key >> 3, start..message.len() - rest.len()));
-    }
-    Ok(found)
 }

@@ -1,4 +1,4 @@
-//! What a request's head must satisfy before any of its body is read, or any worker is named.
+//! Decides whether a request may go on: first by its head alone, and then for the upstream that it is for.
 
 use std::net::IpAddr;
 
@@ -7,16 +7,42 @@ use http_body::Body;
 
 use super::exchange::Exchange;
 use super::header_summary::HeaderSummary;
-use crate::fleet::dispatch::Kind;
-use crate::fleet::{Settings, Upstream};
-use crate::net::client::too_large;
+use super::route::{self, Candidates};
+use super::{Client, headers, tunnel};
+use crate::fleet::{Routing, Settings, Upstream};
+use crate::net::client::{Kind, too_large};
 use crate::net::server::Peer;
 use crate::protocol::failure::{Code, Failure};
 
 /// No public DNS server answers for these.
 const LOCAL_DOMAINS: [&str; 3] = ["localhost", "local", "internal"];
 
-pub(super) fn check(
+/// Checks the head, and rewrites it for a worker. Returns the upstreams that match it.
+pub(super) fn admit<'a>(
+    client: &Client,
+    routing: &'a Routing,
+    exchange: &mut Exchange,
+) -> Result<Candidates<'a>, Failure> {
+    let (summary, is_encrypted) = (HeaderSummary::of(&exchange.head.headers), client.peer.is_encrypted);
+    // A bad head is refused only below, so that it is counted under its upstream.
+    let validity = headers::validate(&exchange.head, &summary).map(|host| exchange.host = host);
+    let candidates = Candidates::matching(routing, exchange.host.as_ref(), is_encrypted, &exchange.head);
+    if let Some(candidates) = &candidates {
+        exchange.routed_to(candidates.first);
+    }
+    check_limits_and_key(&routing.settings, &client.peer, exchange, &summary)?;
+    validity?;
+    let candidates = candidates.ok_or_else(|| route::no_upstream(routing))?;
+
+    exchange.upgrade = tunnel::requested(&mut exchange.head, &summary);
+    if exchange.upgrade.is_some() {
+        exchange.kind = Kind::WebSocket;
+    }
+    headers::prepare_request(&mut exchange.head, &summary, client.address.as_ref(), is_encrypted, exchange.kind);
+    Ok(candidates)
+}
+
+fn check_limits_and_key(
     settings: &Settings,
     peer: &Peer,
     Exchange { head, body, kind, .. }: &Exchange,
@@ -45,8 +71,8 @@ pub(super) fn check(
     Ok(())
 }
 
-/// After DNS rebinding, a web page's requests carry the public name of its own site.
-pub(super) fn check_host(upstream: &Upstream, exchange: &Exchange) -> Result<(), Failure> {
+/// Checks the `Host` where the upstream asks for that. After DNS rebinding, it is the name of a web page's own site.
+pub(super) fn authorize(upstream: &Upstream, exchange: &Exchange) -> Result<(), Failure> {
     let Some(host) = exchange.host.as_ref().filter(|_| upstream.config.needs_a_local_host) else { return Ok(()) };
     let name = host.host().trim_matches(['[', ']']).trim_end_matches('.');
     let is_local = |domain: &str| LOCAL_DOMAINS.iter().any(|local| local.eq_ignore_ascii_case(domain));

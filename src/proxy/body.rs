@@ -10,11 +10,9 @@ use http_body::{Body, Frame, SizeHint};
 use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{BodyExt, Full};
 
-use super::exchange::Exchange;
-use super::reply;
-use crate::fleet::dispatch::{Alarm, Kind, Lease};
+use crate::fleet::dispatch::{Alarm, Lease};
 use crate::health::Outcome;
-use crate::net::client::{ClientWait, ResponseBody};
+use crate::net::client::{ClientWait, Kind, ResponseBody};
 use crate::protocol::failure::{BoxError, Code, Failure, GrpcStatus, describe};
 use crate::protocol::grpc;
 
@@ -46,8 +44,13 @@ impl ProxyBody {
         Self::own(Full::new(text.into()))
     }
 
-    pub(super) fn relay(response: Response<ResponseBody>, mut lease: Lease, exchange: &Exchange) -> Response<Self> {
-        let is_grpc = exchange.kind == Kind::Grpc;
+    pub(super) fn relay(
+        response: Response<ResponseBody>,
+        mut lease: Lease,
+        kind: Kind,
+        method: &Method,
+    ) -> Response<Self> {
+        let is_grpc = kind == Kind::Grpc;
         let ends_with_status = is_grpc && grpc::has_content_type(response.headers());
         let outcome = match outcome_of_http(response.status()) {
             // A gRPC call succeeds only by its status.
@@ -63,7 +66,7 @@ impl ProxyBody {
                 (!body.came_before_the_uploads_end(), lease.generation().client_waits.join());
             let mut relay = Relay { body, lease, ends_with_status, outcome, may_blame_later, client_wait };
             // Nobody reads the body of an answer to HEAD, so its end would never be seen.
-            let has_ended = relay.body.is_end_stream() || exchange.head.method == Method::HEAD;
+            let has_ended = relay.body.is_end_stream() || method == Method::HEAD;
             if has_ended { relay.end() } else { Self::Worker(Box::new(relay)) }
         })
     }
@@ -113,7 +116,7 @@ impl Relay {
             }
         };
         if self.ends_with_status {
-            return Ok(Frame::trailers(reply::grpc_status(&failure)));
+            return Ok(Frame::trailers(grpc::failure_headers(&failure)));
         }
         Err(failure.into())
     }

@@ -13,7 +13,7 @@ use crate::config::Limits;
 use crate::net::budget::Share;
 use crate::net::client::RequestBody;
 use crate::protocol::failure::{Code, Failure};
-use crate::protocol::grpc::PREFIX_BYTES;
+use crate::protocol::grpc::{self, Decoded, PREFIX_BYTES};
 use crate::protocol::inflate::{Encoding, Inflater};
 use crate::protocol::scan::{Facts, Knowledge, Scanner, Schema};
 
@@ -158,6 +158,17 @@ impl BodyBuffer {
                 _ if !has_fed_it_all => tokio::task::yield_now().await,
                 _ if !self.read_more().await? => return Ok((scanner.facts().clone(), true)),
                 _ => {}
+            }
+        }
+    }
+
+    /// The first gRPC message, if it is an `M` that ends within about `most` bytes.
+    pub async fn first_message<M: prost::Message + Default>(&mut self, most: usize) -> Option<M> {
+        loop {
+            match grpc::decode(self.held()) {
+                Decoded::Message(message) => return Some(message),
+                Decoded::Incomplete if self.held().len() < most && self.read_more().await.ok()? => {}
+                _ => return None,
             }
         }
     }

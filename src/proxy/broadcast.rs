@@ -8,12 +8,16 @@ use http::{HeaderValue, Response, StatusCode, request};
 use http_body_util::{BodyExt, Full};
 
 use super::body::ProxyBody;
+use super::deadline::Deadline;
+use super::exchange::Exchange;
 use super::forwarder::Forwarder;
-use super::inspection::Intent;
-use super::{headers, reply};
+use super::inspection::{Inspection, Intent};
+use super::plan::Plan;
+use super::route::Candidates;
+use super::{Client, admission, affinity, headers, reply};
 use crate::device::{DeviceId, DeviceSet, GpuName, join_ids};
-use crate::fleet::Upstream;
 use crate::fleet::replicas::{Answer, Call, Entry, QUICK_CALL, already_registered, apply_to_all};
+use crate::fleet::{Routing, Upstream};
 use crate::protocol::change::Change;
 use crate::protocol::failure::{Code, Failure};
 use crate::protocol::{kserve, openai};
@@ -22,10 +26,29 @@ use crate::schedule::{Demand, Reason};
 /// An upstream that is slower is listed by its `match.models` alone.
 const LISTING_PATIENCE: Duration = Duration::from_secs(3);
 
-/// `forwarder` is for the upstream that the request was routed to, and `model_group` is all that it concerns.
-pub(super) struct Broadcast<'a, 'b> {
-    pub forwarder: &'b mut Forwarder<'a>,
-    pub model_group: Vec<&'a Upstream>,
+struct Broadcast<'a> {
+    client: &'a Client,
+    /// The upstream that the request was routed to.
+    upstream: &'a Upstream,
+    /// All the upstreams that the request concerns.
+    model_group: Vec<&'a Upstream>,
+    deadline: Deadline,
+}
+
+pub(super) async fn answer<'a>(
+    client: &'a Client,
+    candidates: &Candidates<'a>,
+    upstream: &'a Upstream,
+    inspection: Inspection,
+    routing: &Routing,
+    exchange: &mut Exchange,
+) -> Result<Response<ProxyBody>, Failure> {
+    let model_group = if inspection.is_for_all_models() { candidates.model_group(upstream) } else { vec![upstream] };
+    model_group.iter().try_for_each(|upstream| admission::authorize(upstream, exchange))?;
+    let inventory = &client.proxy.fleet.gpus.inventory;
+    let named = affinity::demand(&exchange.head.headers, &routing.settings.affinity, inventory, &model_group)?;
+    let broadcast = Broadcast { client, upstream, model_group, deadline: Deadline::of(upstream, exchange) };
+    broadcast.perform(inspection.intent, &exchange.head, named).await
 }
 
 fn respond(Answer { head, body, trailers }: Answer) -> Result<Response<ProxyBody>, Failure> {
@@ -39,9 +62,9 @@ fn respond(Answer { head, body, trailers }: Answer) -> Result<Response<ProxyBody
     Ok(response)
 }
 
-impl Broadcast<'_, '_> {
+impl Broadcast<'_> {
     /// `named` is what the affinity header asks for.
-    pub async fn perform(
+    async fn perform(
         self,
         intent: Intent,
         head: &request::Parts,
@@ -81,14 +104,13 @@ impl Broadcast<'_, '_> {
             self.wait_for_a_worker(device).await?;
         }
         let all: Vec<_> = self.model_group.iter().map(|upstream| upstream.replicas.clone()).collect();
-        let applying = apply_to_all(all, entry, self.forwarder.thread);
-        let applied = self.forwarder.deadline.limit(pin!(applying)).await;
-        let applied = applied.ok_or_else(|| {
-            self.forwarder.deadline.failure("before the workers were done; if they had begun, they go on")
-        })?;
+        let applying = apply_to_all(all, entry, self.client.peer.thread);
+        let applied = self.deadline.limit(pin!(applying)).await;
+        let applied = applied
+            .ok_or_else(|| self.deadline.failure("before the workers were done; if they had begun, they go on"))?;
         let mut response = respond(applied?)?;
         if let Some(slot) = device {
-            let id = self.forwarder.proxy.fleet.gpus.inventory.devices()[slot].id;
+            let id = self.client.proxy.fleet.gpus.inventory.devices()[slot].id;
             headers::add_placement(response.headers_mut(), id.to_string().try_into().ok(), Reason::Region);
         }
         Ok(response)
@@ -96,7 +118,7 @@ impl Broadcast<'_, '_> {
 
     /// The header is for a client whose `device_id` is not the index that `nvidia-smi` shows.
     fn device_of(&self, region: &str, device_id: i64, named: Option<DeviceSet>) -> Result<usize, Failure> {
-        let gpus = &self.forwarder.proxy.fleet.gpus;
+        let gpus = &self.client.proxy.fleet.gpus;
         let by_id = u32::try_from(device_id)
             .ok()
             .and_then(|card| gpus.inventory.find(&GpuName::Id(DeviceId { card, slice: None })).ok());
@@ -118,10 +140,10 @@ impl Broadcast<'_, '_> {
         }
     }
 
-    async fn wait_for_a_worker(&mut self, device: Option<usize>) -> Result<(), Failure> {
-        self.forwarder.upstream = self.model_group.first().copied().unwrap_or(self.forwarder.upstream);
-        self.forwarder.wanted.demand = device.map_or(Demand::Any, |slot| Demand::Only([slot].into_iter().collect()));
-        self.forwarder.until_a_worker_is_free().await
+    async fn wait_for_a_worker(&self, device: Option<usize>) -> Result<(), Failure> {
+        let upstream = self.model_group.first().copied().unwrap_or(self.upstream);
+        let plan = Plan::for_demand(device.map_or(Demand::Any, |slot| Demand::Only([slot].into_iter().collect())));
+        Forwarder::new(self.client, upstream, plan, self.deadline).until_a_worker_is_free().await
     }
 
     async fn cuda_status(mut self, name: Option<String>, call: Call) -> Result<Response<ProxyBody>, Failure> {
@@ -137,10 +159,11 @@ impl Broadcast<'_, '_> {
             self.wait_for_a_worker(device).await?;
         }
         let workers = holders(&self.model_group);
-        let answers = join_all(workers.iter().map(|worker| call.send(worker, self.forwarder.thread, QUICK_CALL))).await;
+        let answers =
+            join_all(workers.iter().map(|worker| call.send(worker, self.client.peer.thread, QUICK_CALL))).await;
         let answers = workers.iter().zip(answers).filter_map(|(worker, answer)| Some((worker, answer.ok()?)));
         let (mut found, refused): (Vec<_>, Vec<_>) = answers.partition(|(_, answer)| answer.objection().is_none());
-        let devices = self.forwarder.proxy.fleet.gpus.inventory.devices();
+        let devices = self.client.proxy.fleet.gpus.inventory.devices();
         let renumber = |position: usize, name: &str, own: u64| {
             let on_host =
                 || found[position].0.slots.get(own as usize).map_or(own, |slot| devices[*slot].id.card.into());
@@ -161,7 +184,7 @@ impl Broadcast<'_, '_> {
     async fn list_models(self, head: &request::Parts) -> Result<Response<ProxyBody>, Failure> {
         let call = Call::new(head, false, &[]);
         let ask = async |upstream: &Upstream| {
-            call.send(&*upstream.dispatcher.any_worker()?, self.forwarder.thread, LISTING_PATIENCE).await.ok()
+            call.send(&*upstream.dispatcher.any_worker()?, self.client.peer.thread, LISTING_PATIENCE).await.ok()
         };
         let mut answers = join_all(self.model_group.iter().map(|upstream| ask(upstream))).await;
         // Workers may have keys of their own, and then the list is not for everybody.

@@ -9,19 +9,23 @@ use http::HeaderMap;
 use humantime::format_duration;
 use tokio::time::sleep_until;
 
+use super::exchange::Exchange;
+use crate::fleet::Upstream;
+use crate::net::client::Kind;
 use crate::protocol::failure::{Code, Failure};
 use crate::protocol::grpc;
 
 #[derive(Clone, Copy)]
 pub(super) struct Deadline {
-    arrived: Instant,
+    pub arrived: Instant,
     configured: Option<Duration>,
     asked: Option<Duration>,
 }
 
 impl Deadline {
-    pub fn new(arrived: Instant, configured: Option<Duration>, headers: &HeaderMap, is_grpc: bool) -> Self {
-        Self { arrived, configured, asked: is_grpc.then(|| grpc::timeout_of(headers)).flatten() }
+    pub fn of(upstream: &Upstream, exchange: &Exchange) -> Self {
+        let asked = (exchange.kind == Kind::Grpc).then(|| grpc::timeout_of(&exchange.head.headers)).flatten();
+        Self { arrived: exchange.record.arrived, configured: upstream.config.timeout, asked }
     }
 
     pub fn at(&self) -> Option<Instant> {

@@ -2,21 +2,24 @@
 
 use std::future::pending;
 use std::ops::ControlFlow::{Break, Continue};
-use std::pin::{Pin, pin};
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use http::{Response, Version};
+use http::{Response, StatusCode, Version};
 
+use super::body::ProxyBody;
 use super::deadline::Deadline;
 use super::exchange::Exchange;
-use super::inspection::Intent;
+use super::locality::{Locality, SequenceStart};
+use super::plan::Plan;
+use super::refusal::{self, Explainer};
 use super::stream_validator::StreamValidator;
-use super::{Proxy, affinity, locality, refusal};
-use crate::fleet::dispatch::{Alarm, Backend, Kind, Lease, PlaceInQueue};
-use crate::fleet::{Routing, Upstream};
+use super::{Client, Proxy, headers, tunnel};
+use crate::fleet::Upstream;
+use crate::fleet::dispatch::{Alarm, Backend, Lease, PlaceInQueue};
 use crate::health::Outcome;
-use crate::net::client::{Outgoing, ResponseBody, SendError, UnsentReason};
+use crate::net::client::{Kind, Outgoing, ResponseBody, SendError, UnsentReason};
 use crate::protocol::failure::{Code, Failure};
 use crate::schedule::{self, Demand, Prefix, Reason, StickyKey};
 
@@ -27,78 +30,103 @@ const SPARE_TRIES: usize = 3;
 const NEWS_OF_AN_EXIT: Duration = Duration::from_millis(500);
 
 pub(super) struct Forwarder<'a> {
-    pub proxy: &'a Proxy,
-    pub upstream: &'a Upstream,
-    pub thread: usize,
-    pub wanted: schedule::Request,
-    pub deadline: Deadline,
-    pub validator: Option<Arc<StreamValidator>>,
-    /// For a prompt, so that the next like it can follow.
+    proxy: &'a Proxy,
+    upstream: &'a Upstream,
+    thread: usize,
+    /// The request as the scheduler sees it.
+    wanted: schedule::Request,
+    deadline: Deadline,
+    validator: Option<Arc<StreamValidator>>,
     prefix: Option<Prefix>,
     follows_a_region: bool,
     tries_left: usize,
 }
 
 impl<'a> Forwarder<'a> {
-    /// For a request that any worker may take.
-    pub fn new(proxy: &'a Proxy, upstream: &'a Upstream, thread: usize, exchange: &Exchange) -> Self {
-        let arrived = exchange.record.arrived;
-        let deadline =
-            Deadline::new(arrived, upstream.config.timeout, &exchange.head.headers, exchange.kind == Kind::Grpc);
-        let wanted =
-            schedule::Request { demand: Demand::Any, sticky: None, arrived, requeued: None, deadline: deadline.at() };
-        let tries_left = upstream.workers.len() + SPARE_TRIES;
+    pub fn new(client: &'a Client, upstream: &'a Upstream, plan: Plan, deadline: Deadline) -> Self {
+        let Plan { locality: Locality { demand, sticky, follows_a_region }, prefix, validator } = plan;
         Self {
-            proxy,
+            proxy: &client.proxy,
             upstream,
-            thread,
-            wanted,
+            thread: client.peer.thread,
+            wanted: schedule::Request {
+                demand,
+                sticky,
+                arrived: deadline.arrived,
+                requeued: None,
+                deadline: deadline.at(),
+            },
             deadline,
-            validator: None,
-            prefix: None,
-            follows_a_region: false,
-            tries_left,
+            validator,
+            prefix,
+            follows_a_region,
+            tries_left: upstream.workers.len() + SPARE_TRIES,
         }
     }
 
-    /// Works out which workers may take the request.
-    pub fn place(&mut self, intent: Intent, routing: &Routing, exchange: &Exchange) -> Result<(), Failure> {
-        let (headers, inventory) = (&exchange.head.headers, &self.proxy.fleet.gpus.inventory);
-        let named = affinity::demand(headers, &routing.settings.affinity, inventory, &[self.upstream])?;
-        let locality = locality::of(&intent, named, headers, self.upstream, inventory)?;
-        (self.wanted.demand, self.wanted.sticky) = (locality.demand, locality.sticky);
-        self.follows_a_region = locality.follows_a_region;
-        if let Intent::Prompt(prefix) = intent {
-            self.prefix = Some(prefix);
-        }
-        Ok(())
-    }
-
-    /// Gives the response with its worker's lease. The exchange's record says which worker was tried last.
-    pub async fn send(&mut self, exchange: &mut Exchange) -> Result<(Response<ResponseBody>, Lease), Failure> {
+    /// Comes before the first try. If the request starts a sequence, dropping the result undoes that start.
+    pub fn begin(&self, exchange: &mut Exchange) -> SequenceStart<'a> {
         if self.may_be_resent() {
             exchange.body.keep_for_resending(self.proxy.resend_budget.share());
         }
-        loop {
-            let mut lease = match self.upstream.dispatcher.submit(&self.wanted) {
-                Break(decision) => decision.map_err(|refusal| self.refused(refusal))?,
-                // Boxed, as are the other rare paths, or every request would carry the room for them.
-                Continue(place) => Box::pin(self.wait_in_the_queue(place, exchange)).await?,
-            };
-            self.begin_a_try(&mut lease, exchange);
-            let sent = {
-                let Exchange { head, body, host, kind, .. } = exchange;
-                let sending =
-                    pin!(lease.backend().send(self.thread, *kind, Outgoing { head, body, host: host.as_ref() }));
-                self.deadline.limit(sending).await
-            };
-            let sent = sent.ok_or_else(|| self.deadline.failure("before the worker answered"))?;
-            lease.set_outcome(Outcome::Other);
-            match sent {
-                Ok(response) => return Ok((response, lease)),
-                Err(error) => Box::pin(self.prepare_another_try(error, lease, exchange)).await?,
+        SequenceStart::of(self.wanted.sticky, &self.upstream.dispatcher)
+    }
+
+    /// Gets a slot on a worker, and waits in the queue for it if need be.
+    pub async fn acquire(&self, exchange: &mut Exchange) -> Result<Lease, Failure> {
+        exchange.placement = None;
+        match self.upstream.dispatcher.submit(&self.wanted) {
+            Break(decision) => decision.map_err(|refusal| self.explainer().refused(refusal)),
+            Continue(place) => Box::pin(self.wait_in_the_queue(place, exchange)).await,
+        }
+    }
+
+    /// Sends the request, and waits for the response's head. The outer error is the deadline, which allows no retry.
+    pub async fn send(
+        &self,
+        lease: &mut Lease,
+        exchange: &mut Exchange,
+    ) -> Result<Result<Response<ResponseBody>, SendError>, Failure> {
+        self.begin_a_try(lease, exchange);
+        let sent = {
+            let Exchange { head, body, host, kind, .. } = exchange;
+            let sending = pin!(lease.backend().send(self.thread, *kind, Outgoing { head, body, host: host.as_ref() }));
+            self.deadline.limit(sending).await
+        };
+        let sent = sent.ok_or_else(|| self.deadline.failure("before the worker answered"))?;
+        lease.set_outcome(Outcome::Other);
+        Ok(sent)
+    }
+
+    /// Turns the worker's response into the client's. Its body, or its WebSocket tunnel, then owns the lease.
+    pub fn relay(
+        self,
+        mut response: Response<ResponseBody>,
+        lease: Lease,
+        sequence_start: SequenceStart,
+        exchange: &mut Exchange,
+    ) -> Result<Response<ProxyBody>, Failure> {
+        headers::prepare_response(&mut response, exchange.upgrade.is_some())
+            .map_err(|cause| self.worker_failed(&lease, cause, true))?;
+        let response = match exchange.upgrade.take() {
+            Some(client) if response.status() == StatusCode::SWITCHING_PROTOCOLS => {
+                tunnel::open(client, response, lease)
             }
-            exchange.placement = None;
+            _ => ProxyBody::relay(response, lease, exchange.kind, &exchange.head.method),
+        };
+        sequence_start.settle(&response);
+        Ok(match self.validator {
+            Some(validator) => validator.conclude(response),
+            None => response,
+        })
+    }
+
+    fn explainer(&self) -> Explainer<'_> {
+        Explainer {
+            upstream: self.upstream,
+            gpus: &self.proxy.fleet.gpus,
+            demand: &self.wanted.demand,
+            deadline: &self.deadline,
         }
     }
 
@@ -142,8 +170,8 @@ impl<'a> Forwarder<'a> {
             && self.wanted.requeued.is_none()
     }
 
-    /// Fails if there is to be none.
-    async fn prepare_another_try(
+    /// `Ok` means that the request is to be tried again.
+    pub async fn retry_or_fail(
         &mut self,
         error: SendError,
         mut lease: Lease,
@@ -170,7 +198,7 @@ impl<'a> Forwarder<'a> {
         let waited = self.wanted.requeued.unwrap_or(self.wanted.arrived).elapsed();
         match &obstacle {
             UnsentReason::Busy(_) if waited < self.upstream.config.queue.timeout => return Ok(()),
-            UnsentReason::Busy(cause) => return Err(self.waited_too_long(cause)),
+            UnsentReason::Busy(cause) => return Err(self.explainer().waited_too_long(cause)),
             UnsentReason::Unreachable(_) => lease.raise(Alarm::Unreachable),
             // So that the next try goes elsewhere.
             UnsentReason::Declined(_) => lease.set_outcome(Outcome::Failed),
@@ -196,29 +224,19 @@ impl<'a> Forwarder<'a> {
         let waiting = pin!(place.wait(&self.wanted));
         let decision = tokio::select! {
             biased;
-            decision = self.before_shutdown(waiting) => decision,
+            decision = self.proxy.before_shutdown(waiting) => decision,
             failure = upload_fails => Err(failure),
         };
         exchange.record.has_waited();
-        decision?.map_err(|refusal| self.refused(refusal))
+        decision?.map_err(|refusal| self.explainer().refused(refusal))
     }
 
     pub async fn until_a_worker_is_free(&self) -> Result<(), Failure> {
         let decision = match self.upstream.dispatcher.submit(&self.wanted) {
             Break(decision) => decision,
-            Continue(mut place) => self.before_shutdown(pin!(place.wait(&self.wanted))).await?,
+            Continue(mut place) => self.proxy.before_shutdown(pin!(place.wait(&self.wanted))).await?,
         };
-        decision.map(drop).map_err(|refusal| self.refused(refusal))
-    }
-
-    pub async fn before_shutdown<F: Future>(&self, work: Pin<&mut F>) -> Result<F::Output, Failure> {
-        tokio::select! {
-            biased;
-            done = work => Ok(done),
-            () = self.proxy.drain.out_of_time.cancelled() => {
-                Err(Code::QueueTimeout.because("gpulb is shutting down, and the request has not run; send it again"))
-            }
-        }
+        decision.map(drop).map_err(|refusal| self.explainer().refused(refusal))
     }
 
     fn describe_failure(&self, lease: &Lease, cause: &str) -> String {
@@ -227,7 +245,7 @@ impl<'a> Forwarder<'a> {
         format!("worker {number} of upstream {name} ({location}) failed a request: {cause}")
     }
 
-    pub fn worker_failed(&self, lease: &Lease, cause: &str, may_have_run: bool) -> Failure {
+    fn worker_failed(&self, lease: &Lease, cause: &str, may_have_run: bool) -> Failure {
         let what = self.describe_failure(lease, cause);
         tracing::warn!("{what}");
         let advice = if may_have_run {

@@ -5,13 +5,12 @@ use http::uri::Authority;
 use http::{HeaderMap, HeaderName, HeaderValue, Method, Response, StatusCode, Version, request};
 
 use super::header_summary::{HeaderSummary, is_hop_by_hop};
-use crate::fleet::dispatch::Kind;
-use crate::protocol::failure::{Code, Failure};
+use crate::net::client::Kind;
+use crate::protocol::failure::{Code, ERROR_CODE, Failure};
 use crate::schedule::Reason;
 
 const GPU_REASON: HeaderName = HeaderName::from_static("x-gpu-reason");
 const GPU_DEVICE: HeaderName = HeaderName::from_static("x-gpu-device");
-pub(super) const ERROR_CODE: HeaderName = HeaderName::from_static("x-gpulb-error");
 pub(super) const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
 const FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
 const FORWARDED_PROTO: HeaderName = HeaderName::from_static("x-forwarded-proto");

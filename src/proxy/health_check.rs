@@ -7,17 +7,18 @@ use std::time::Duration;
 use futures_util::{Stream, StreamExt, stream};
 use http::{HeaderValue, Response, StatusCode, request};
 use http_body::Frame;
-use http_body_util::{BodyExt, StreamBody};
+use http_body_util::StreamBody;
 
 use super::body::ProxyBody;
+use super::body_buffer::BodyBuffer;
 use super::exchange::Exchange;
 use super::{Proxy, reply};
-use crate::fleet::dispatch::Kind;
+use crate::fleet::Routing;
 use crate::health::Readiness;
 use crate::protocol::failure::GrpcStatus;
 
-use crate::net::client::RequestBody;
-use crate::protocol::grpc::{self, Decoded};
+use crate::net::client::Kind;
+use crate::protocol::grpc;
 use crate::protocol::health::{CHECK_PATH, HealthRequest, HealthResponse, WATCH_PATH};
 
 /// No upstream has a name that long, so a bigger request is for a worker.
@@ -34,6 +35,7 @@ pub(super) fn may_be_a_check(head: &request::Parts) -> bool {
 /// `None` if it is for a worker after all. The request is then as it was.
 pub(super) async fn answer(
     proxy: &Proxy,
+    routing: &Routing,
     Exchange { head, body, kind, .. }: &mut Exchange,
 ) -> Option<Response<ProxyBody>> {
     let plain =
@@ -45,9 +47,11 @@ pub(super) async fn answer(
         WATCH_PATH if *kind == Kind::Grpc => true,
         _ => return None,
     };
-    let mut seen = Vec::new();
-    let service = tokio::time::timeout(REQUEST_TIMEOUT, read_service(body, &mut seen)).await.ok().flatten();
-    *body = std::mem::take(body).preceded_by(seen.into());
+    let limits = &routing.settings.listener_settings.limits;
+    let mut buffer = BodyBuffer::new(std::mem::take(body), proxy.inspect_budget.share(), limits);
+    let request = tokio::time::timeout(REQUEST_TIMEOUT, buffer.first_message::<HealthRequest>(MAX_REQUEST_BYTES)).await;
+    *body = buffer.into_body();
+    let service = request.ok().flatten().map(|request| request.service);
     let subject = service.filter(|name| proxy.fleet.readiness.borrow().knows(name))?;
     let (limit, status, message) =
         if watches { (usize::MAX, GrpcStatus::Unavailable, "gpulb is shutting down") } else { (1, GrpcStatus::Ok, "") };
@@ -56,18 +60,6 @@ pub(super) async fn answer(
     let frames = messages.chain(stream::iter([Frame::trailers(grpc::status_headers(status, message))]));
     let body = ProxyBody::own(StreamBody::new(frames.map(Ok::<_, Infallible>)));
     Some(reply::typed(StatusCode::OK, grpc::CONTENT_TYPE_VALUE, body))
-}
-
-async fn read_service(body: &mut RequestBody, seen: &mut Vec<u8>) -> Option<String> {
-    loop {
-        match grpc::decode::<HealthRequest>(seen) {
-            Decoded::Message(request) => return Some(request.service),
-            Decoded::Incomplete if seen.len() < MAX_REQUEST_BYTES => {
-                seen.extend_from_slice(body.frame().await?.ok()?.data_ref()?);
-            }
-            _ => return None,
-        }
-    }
 }
 
 /// Whether `subject` is serving: now, and at each change. It ends with the drain, which it would otherwise block.

@@ -9,11 +9,10 @@ use http::{HeaderMap, Response};
 use http_body::{Body, Frame, SizeHint};
 
 use super::body::ProxyBody;
-use super::headers::ERROR_CODE;
 use super::report::Report;
 use crate::fleet::Upstream;
 use crate::fleet::dispatch::Backend;
-use crate::protocol::failure::{BoxError, Code, Failure};
+use crate::protocol::failure::{BoxError, Code, ERROR_CODE, Failure};
 use crate::protocol::grpc;
 use crate::schedule::Reason;
 use crate::telemetry::tally::Ending;

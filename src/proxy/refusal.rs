@@ -2,8 +2,9 @@
 
 use humantime::format_duration;
 
-use super::forwarder::Forwarder;
-use crate::fleet::Worker;
+use super::deadline::Deadline;
+use crate::fleet::{Upstream, Worker};
+use crate::host::gpu::Gpus;
 use crate::lifecycle::State;
 use crate::protocol::failure::{Code, Failure};
 use crate::schedule::{Demand, Refusal};
@@ -17,7 +18,15 @@ pub(super) fn too_many_sequences() -> Failure {
     Code::QueueFull.because("too many sequences are open; end some with sequence_end, or try again later")
 }
 
-impl Forwarder<'_> {
+/// What an error message needs to know about the request.
+pub(super) struct Explainer<'a> {
+    pub upstream: &'a Upstream,
+    pub gpus: &'a Gpus,
+    pub demand: &'a Demand,
+    pub deadline: &'a Deadline,
+}
+
+impl Explainer<'_> {
     pub(super) fn refused(&self, refusal: Refusal) -> Failure {
         let config = &self.upstream.config;
         match refusal {
@@ -50,7 +59,7 @@ impl Forwarder<'_> {
     }
 
     fn unavailable(&self) -> Failure {
-        let gpus = &self.proxy.fleet.gpus;
+        let gpus = self.gpus;
         let is_concerned =
             |slot| self.candidates().any(|worker| worker.plan.devices.iter().any(|device| device.slot == slot));
         let out = gpus.inventory.devices().iter().filter(|device| is_concerned(device.slot)).filter_map(|device| {
@@ -63,7 +72,7 @@ impl Forwarder<'_> {
         } else {
             causes.join(", ")
         };
-        let advice = match self.wanted.demand {
+        let advice = match self.demand {
             Demand::Only(_) => "try again when it is back, or with the data on another GPU",
             _ => "send it to another host, or try again later",
         };
@@ -83,10 +92,6 @@ impl Forwarder<'_> {
     }
 
     fn candidates(&self) -> impl Iterator<Item = &Worker> {
-        self.upstream
-            .workers
-            .iter()
-            .map(|worker| &**worker)
-            .filter(|worker| self.wanted.demand.allows(&worker.plan.slots()))
+        self.upstream.workers.iter().map(|worker| &**worker).filter(|worker| self.demand.allows(&worker.plan.slots()))
     }
 }

@@ -1,13 +1,12 @@
 //! The one place where gpulb's own errors become HTTP or gRPC.
 
 use http::header::{CONNECTION, CONTENT_TYPE, RETRY_AFTER, WWW_AUTHENTICATE};
-use http::{HeaderMap, HeaderValue, Response, StatusCode};
+use http::{HeaderValue, Response, StatusCode};
 use serde_json::json;
 
 use super::body::ProxyBody;
-use super::headers::ERROR_CODE;
 use crate::config::Api;
-use crate::protocol::failure::{Code, Failure};
+use crate::protocol::failure::{Code, ERROR_CODE, Failure};
 use crate::protocol::grpc;
 
 const RETRY_AFTER_SECONDS: HeaderValue = HeaderValue::from_static("1");
@@ -36,7 +35,7 @@ pub(super) fn failure(failure: &Failure, shape: Shape) -> Response<ProxyBody> {
     let mut response = if shape == Shape::Grpc {
         // With no body, this goes out as the single frame of a trailers-only reply.
         let mut response = typed(StatusCode::OK, grpc::CONTENT_TYPE_VALUE, ProxyBody::Ended);
-        response.headers_mut().extend(grpc_status(failure));
+        response.headers_mut().extend(grpc::failure_headers(failure));
         response
     } else {
         let kind = if status.is_client_error() { "invalid_request_error" } else { "server_error" };
@@ -61,13 +60,6 @@ pub(super) fn failure(failure: &Failure, shape: Shape) -> Response<ProxyBody> {
         _ => None,
     };
     response
-}
-
-pub(super) fn grpc_status(failure: &Failure) -> HeaderMap {
-    let (code, _, status) = failure.code.on_the_wire();
-    let mut headers = grpc::status_headers(status, &failure.message);
-    headers.insert(ERROR_CODE, HeaderValue::from_static(code));
-    headers
 }
 
 pub(super) fn typed(status: StatusCode, content_type: HeaderValue, body: ProxyBody) -> Response<ProxyBody> {

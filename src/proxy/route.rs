@@ -1,45 +1,78 @@
 //! Chooses the upstream for a request.
 
+use std::pin::pin;
+
 use http::request;
 use http::uri::Authority;
 
+use super::Proxy;
+use super::body_buffer::BodyBuffer;
+use super::deadline::Deadline;
+use super::exchange::Exchange;
 use super::inspection::{Inspection, Inspector, Intent};
 use crate::config::Api;
 use crate::fleet::{Routing, Upstream};
+use crate::net::client::Kind;
 use crate::protocol::failure::{Code, Failure};
 
 const MOST_LISTED: usize = 50;
 
-/// The upstreams whose `match` holds as far as the request's head tells, best first.
-pub(super) fn matching<'a>(
-    routing: &'a Routing,
-    host: Option<&Authority>,
-    is_encrypted: bool,
-    head: &request::Parts,
-) -> impl Iterator<Item = &'a Upstream> + Clone {
-    let port = if is_encrypted { 443 } else { 80 };
-    let holds = move |upstream: &&Upstream| upstream.config.matches.holds(host, port, head.uri.path(), &head.headers);
-    // One that an edit has added takes no request from another until it can serve.
-    let those = |is_untried| routing.upstreams.iter().filter(move |upstream| upstream.is_untried == is_untried);
-    those(false).chain(those(true)).filter(holds)
+/// The upstreams whose `match` holds, as far as the request's head tells.
+pub(super) struct Candidates<'a> {
+    /// The best match.
+    pub first: &'a Upstream,
+    /// All of them, best first. Empty if `first` has no `api`, since the body then decides nothing.
+    all: Vec<&'a Upstream>,
 }
 
-/// Those among which a request's body decides.
-pub(super) struct Candidates<'a>(Vec<&'a Upstream>);
+/// Lets each candidate's `api` read the body until one takes the request. The body is then put back unchanged.
+pub(super) async fn inspect<'a>(
+    proxy: &Proxy,
+    candidates: &Candidates<'a>,
+    routing: &Routing,
+    exchange: &mut Exchange,
+) -> Result<(&'a Upstream, Inspection), Failure> {
+    let (deadline, limits) = (Deadline::of(candidates.first, exchange), &routing.settings.listener_settings.limits);
+    let mut buffer = BodyBuffer::new(std::mem::take(&mut exchange.body), proxy.inspect_budget.share(), limits);
+    let (upstream, inspection) = {
+        let inspector = Inspector { head: &exchange.head, is_grpc: exchange.kind == Kind::Grpc, buffer: &mut buffer };
+        let choosing = pin!(candidates.choose(inspector));
+        let chosen = proxy.before_shutdown(pin!(deadline.limit(choosing))).await?;
+        chosen.ok_or_else(|| deadline.failure("before the request had arrived"))??
+    };
+    exchange.body = buffer.into_body();
+    exchange.routed_to(upstream);
+    Ok((upstream, inspection))
+}
 
 impl<'a> Candidates<'a> {
-    pub fn new(matching: impl Iterator<Item = &'a Upstream>) -> Self {
-        Self(matching.collect())
+    pub fn matching(
+        routing: &'a Routing,
+        host: Option<&Authority>,
+        is_encrypted: bool,
+        head: &request::Parts,
+    ) -> Option<Self> {
+        let port = if is_encrypted { 443 } else { 80 };
+        let holds = |upstream: &&Upstream| upstream.config.matches.holds(host, port, head.uri.path(), &head.headers);
+        // An upstream that an edit has added takes no request from another upstream until it can serve.
+        let those = |is_untried| routing.upstreams.iter().filter(move |upstream| upstream.is_untried == is_untried);
+        let mut matching = those(false).chain(those(true)).filter(holds);
+        let first = matching.next()?;
+        let all =
+            if first.config.api == Api::None { Vec::new() } else { [first].into_iter().chain(matching).collect() };
+        Some(Self { first, all })
     }
 
-    /// A request that names no model, such as a health check, goes to one with no `models`, or else to the first.
-    pub async fn choose(
-        &self,
-        first: &'a Upstream,
-        mut inspector: Inspector<'_>,
-    ) -> Result<(&'a Upstream, Inspection), Failure> {
+    /// The request's upstream, if no `api` has to read the request.
+    pub fn without_reading_the_body(&self) -> Option<&'a Upstream> {
+        self.all.is_empty().then_some(self.first)
+    }
+
+    /// A request that names no model, such as a health check, goes to an upstream with no `models`, or else to the first.
+    async fn choose(&self, mut inspector: Inspector<'_>) -> Result<(&'a Upstream, Inspection), Failure> {
+        let first = self.first;
         let (mut last, mut unknown): (Option<(Api, Inspection)>, _) = (None, None);
-        for upstream in &self.0 {
+        for upstream in &self.all {
             let (api, models) = (upstream.config.api, &upstream.config.matches.models);
             let inspection = match last.take().filter(|(its_api, _)| *its_api == api) {
                 Some((_, inspection)) => inspection,
@@ -72,20 +105,20 @@ impl<'a> Candidates<'a> {
         if !has_models(chosen) {
             return vec![chosen];
         }
-        let catch_all = self.0.iter().find(|upstream| !has_models(upstream));
-        let all = self.0.iter().filter(|upstream| has_models(upstream)).chain(catch_all);
+        let catch_all = self.all.iter().find(|upstream| !has_models(upstream));
+        let all = self.all.iter().filter(|upstream| has_models(upstream)).chain(catch_all);
         all.filter(|upstream| upstream.config.api == chosen.config.api).copied().collect()
     }
 
     /// The models that go elsewhere than to `chosen`, since a better match takes them.
     pub fn claimed_before(&self, chosen: &Upstream) -> Vec<String> {
-        let before = self.0.iter().take_while(|upstream| !std::ptr::eq(**upstream, chosen));
+        let before = self.all.iter().take_while(|upstream| !std::ptr::eq(**upstream, chosen));
         before.flat_map(|upstream| upstream.config.matches.models.clone()).collect()
     }
 
     fn owner_of(&self, names: &[String]) -> Result<Option<&'a Upstream>, Failure> {
         let mut owners =
-            self.0.iter().filter(|upstream| upstream.config.matches.models.iter().any(|model| names.contains(model)));
+            self.all.iter().filter(|upstream| upstream.config.matches.models.iter().any(|model| names.contains(model)));
         match (owners.next(), owners.next()) {
             (Some(one), Some(other)) => Err(Code::BadRequest.because(format!(
                 "this config has models of the upstreams {} and {}, and would replace all of either's; send one config for each",
@@ -97,7 +130,7 @@ impl<'a> Candidates<'a> {
 
     fn unknown_model(&self, model: &str) -> Failure {
         let mut known: Vec<_> =
-            self.0.iter().flat_map(|upstream| &upstream.config.matches.models).map(String::as_str).collect();
+            self.all.iter().flat_map(|upstream| &upstream.config.matches.models).map(String::as_str).collect();
         known.sort_unstable();
         known.dedup();
         let more = if known.len() > MOST_LISTED { ", and more" } else { "" };

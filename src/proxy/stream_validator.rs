@@ -16,7 +16,7 @@ use parking_lot::Mutex;
 
 use super::body::ProxyBody;
 use super::body_buffer::{FREE_BYTES, INFLATING_STEP, too_much_to_inspect};
-use super::{locality, refusal, reply};
+use super::{locality, refusal};
 use crate::fleet::Upstream;
 use crate::fleet::dispatch::{Backend, Dispatcher};
 use crate::fleet::replicas::Replicas;
@@ -91,11 +91,11 @@ impl StreamValidator {
     /// The worker sees only that the stream has ended, and answers the messages before. Its status is replaced.
     pub fn conclude(self: Arc<Self>, mut response: Response<ProxyBody>) -> Response<ProxyBody> {
         if let Some(refusal) = self.refusal.get().filter(|_| response.body().is_end_stream()) {
-            response.headers_mut().extend(reply::grpc_status(refusal));
+            response.headers_mut().extend(grpc::failure_headers(refusal));
         }
         let replace = move |frame: Frame<Bytes>| match self.refusal.get() {
             Some(refusal) if frame.trailers_ref().is_some_and(|trailers| trailers.contains_key(grpc::STATUS)) => {
-                Frame::trailers(reply::grpc_status(refusal))
+                Frame::trailers(grpc::failure_headers(refusal))
             }
             _ => frame,
         };

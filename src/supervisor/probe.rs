@@ -8,7 +8,7 @@ use http::{HeaderValue, Method, Request, Response};
 use http_body_util::{BodyExt, Limited};
 
 use crate::config::{Address, Protocol, Ready};
-use crate::net::client::{Channel, Endpoint, Outgoing, RequestBody, ResponseBody, SendError, UnsentReason, connect};
+use crate::net::client::{Endpoint, Kind, Outgoing, RequestBody, ResponseBody, SendError, UnsentReason, connect};
 use crate::protocol::failure::{Failure, GrpcStatus};
 use crate::protocol::grpc::{self, Decoded};
 use crate::protocol::health::{CHECK_PATH, HealthRequest, HealthResponse};
@@ -89,7 +89,7 @@ impl Probe {
     async fn get(&self, path: PathAndQuery, passes: fn(u16) -> bool) -> Result<(), ProbeError> {
         let mut request = Request::new(RequestBody::default());
         *request.uri_mut() = path.clone().into();
-        let response = send(&self.http, Channel::Http(self.protocol), request).await?;
+        let response = send(&self.http, Kind::Http, self.protocol, request).await?;
         let (status, is_grpc) = (response.status(), grpc::has_content_type(response.headers()));
         // Read, since a server whose answer is cut off logs an error.
         let _ = Limited::new(response.into_body(), MAX_REPLY_BYTES).collect().await;
@@ -113,7 +113,7 @@ async fn check_grpc(address: &Address, service: &str, is_optional: bool) -> Resu
     request.headers_mut().insert(CONTENT_TYPE, grpc::CONTENT_TYPE_VALUE);
     request.headers_mut().insert(TE, HeaderValue::from_static("trailers"));
 
-    let (head, body) = send(address, Channel::Grpc, request).await?.into_parts();
+    let (head, body) = send(address, Kind::Grpc, Protocol::Http2, request).await?.into_parts();
     let reply = Limited::new(body, MAX_REPLY_BYTES).collect().await;
     let reply = reply
         .map_err(|error| ProbeError::NotUnderstood(format!("the gRPC health check at {address} broke: {error}")))?;
@@ -136,13 +136,14 @@ async fn check_grpc(address: &Address, service: &str, is_optional: bool) -> Resu
 
 async fn send(
     address: &Address,
-    channel: Channel,
+    kind: Kind,
+    protocol: Protocol,
     mut request: Request<RequestBody>,
 ) -> Result<Response<ResponseBody>, ProbeError> {
     request.headers_mut().insert(USER_AGENT, HeaderValue::from_static("gpulb-probe"));
     let endpoint = Endpoint::new(address.clone(), address.clone(), 1);
     let (head, body) = &mut request.into_parts();
-    endpoint.send(0, channel, Outgoing { head, body, host: None }).await.map_err(|error| match error {
+    endpoint.send(0, kind, protocol, Outgoing { head, body, host: None }).await.map_err(|error| match error {
         SendError::Unsent(reason) => reason.into(),
         SendError::Failed(cause) | SendError::Upload(Failure { message: cause, .. }) => {
             ProbeError::NotUnderstood(format!("the probe of {address} failed: {cause}"))

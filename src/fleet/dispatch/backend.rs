@@ -6,15 +6,8 @@ use http::{HeaderValue, Response};
 
 use super::Generation;
 use crate::config::{HostHeader, Protocol};
-use crate::net::client::{Channel, Outgoing, ResponseBody, SendError};
+use crate::net::client::{Kind, Outgoing, ResponseBody, SendError};
 use crate::telemetry::Meter;
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Kind {
-    Http,
-    Grpc,
-    WebSocket,
-}
 
 /// All that a request needs to know of the worker that it was given.
 pub struct Backend {
@@ -39,12 +32,7 @@ impl Backend {
         kind: Kind,
         mut request: Outgoing<'a>,
     ) -> impl Future<Output = Result<Response<ResponseBody>, SendError>> {
-        let channel = match kind {
-            Kind::Http => Channel::Http(self.protocol),
-            Kind::Grpc => Channel::Grpc,
-            Kind::WebSocket => Channel::Http(Protocol::Http1),
-        };
         request.host = request.host.filter(|_| self.host_header == HostHeader::Keep);
-        self.generation.endpoint.send(thread, channel, request)
+        self.generation.endpoint.send(thread, kind, self.protocol, request)
     }
 }

@@ -8,8 +8,8 @@ use http::uri::Authority;
 use http::{HeaderMap, Method, Request, StatusCode, Uri, request, response};
 use http_body_util::{BodyExt, Limited};
 
-use crate::fleet::dispatch::{Backend, Kind};
-use crate::net::client::{Outgoing, RequestBody, SendError};
+use crate::fleet::dispatch::Backend;
+use crate::net::client::{Kind, Outgoing, RequestBody, SendError};
 use crate::protocol::change::Memory;
 use crate::protocol::failure::GrpcStatus;
 use crate::protocol::grpc::{self, PREFIX_BYTES};

@@ -14,7 +14,7 @@ use tokio::net::{TcpStream, UnixStream};
 use tokio::task::AbortHandle;
 use tokio_util::sync::CancellationToken;
 
-use super::http1::Socket;
+use super::socket::Socket;
 use crate::config::Address;
 
 /// Long enough for two dropped SYNs.

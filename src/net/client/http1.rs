@@ -5,8 +5,8 @@
 
 mod decode;
 mod download;
+mod fields;
 mod head;
-mod socket;
 mod upload;
 
 use std::future::poll_fn;
@@ -19,11 +19,11 @@ use parking_lot::Mutex;
 use tokio::net::TcpStream;
 
 pub use download::Download;
-pub(super) use socket::Socket;
 
 use self::download::Reader;
 use self::upload::Upload;
-use super::{Endpoint, IDLE_LIMIT, Outgoing, ResponseBody, SendError, UnsentReason, connect};
+use super::socket::Socket;
+use super::{Endpoint, IDLE_LIMIT, Outgoing, SendError, UnsentReason, connect};
 
 const MAX_IDLE_CONNECTIONS: usize = 1024;
 
@@ -36,7 +36,11 @@ struct Idle {
 }
 
 impl Pool {
-    pub async fn send(&self, endpoint: &Endpoint, request: Outgoing<'_>) -> Result<Response<ResponseBody>, SendError> {
+    pub async fn send<B: From<Download>>(
+        &self,
+        endpoint: &Endpoint,
+        request: Outgoing<'_>,
+    ) -> Result<Response<B>, SendError> {
         let socket = match self.take() {
             Some(socket) => socket,
             None => Box::pin(open(endpoint)).await.map_err(SendError::Unsent)?,
@@ -54,7 +58,7 @@ impl Pool {
         })
         .await?;
         let upload = upload.continue_in_background(&reader.socket, body);
-        Ok(response.map(|()| ResponseBody::Http1(Download::new(reader, framing, upload, self.clone()))))
+        Ok(response.map(|()| Download::new(reader, framing, upload, self.clone()).into()))
     }
 
     pub fn retain(&self, keep: impl Fn(Instant) -> bool) {

@@ -19,9 +19,9 @@ use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
 use self::spare::SpareHeaders;
+use super::background_upload::{BackgroundUpload, Polled};
 use super::dial::Dialer;
-use super::response::{BackgroundUpload, Polled};
-use super::{Outgoing, RequestBody, ResponseBody, SendError, UnsentReason, connect};
+use super::{Outgoing, RequestBody, SendError, UnsentReason, connect};
 use crate::config::Address;
 use crate::net::http2::{Gather, Inflow, MAX_FRAME_BYTES, Outflow, Stop};
 use crate::protocol::failure::{Failure, describe};
@@ -73,12 +73,12 @@ impl Connection {
 }
 
 impl Pool {
-    pub async fn send(
+    pub async fn send<B: From<Download>>(
         &self,
         dialer: &Dialer,
         address: &Address,
         request: Outgoing<'_>,
-    ) -> Result<Response<ResponseBody>, SendError> {
+    ) -> Result<Response<B>, SendError> {
         let (sender, token) = match self.reserve() {
             Some(reserved) => reserved,
             None => Box::pin(self.dial(dialer, address)).await.map_err(SendError::Unsent)?,
@@ -109,8 +109,7 @@ impl Pool {
                 poll_upload(cx, &mut outflow, &mut body)
             }))
         };
-        Ok(response
-            .map(|stream| ResponseBody::Http2(Download { inflow: Inflow::new(stream, None), upload, _token: token })))
+        Ok(response.map(|stream| Download { inflow: Inflow::new(stream, None), upload, _token: token }.into()))
     }
 
     pub fn retain(&self, keep: impl Fn(Instant) -> bool) {

@@ -1,17 +1,14 @@
 //! The body that comes back from a worker.
 
 use std::pin::Pin;
-use std::task::{Context, Poll};
+use std::task::Context;
 
 use bytes::Bytes;
-use futures_util::FutureExt;
-use http_body::{Body, Frame, SizeHint};
-use tokio::task::JoinHandle;
+use http_body::{Body, SizeHint};
 
+use super::background_upload::Polled;
 use super::{http1, http2};
-use crate::protocol::failure::{BoxError, Failure};
-
-pub(super) type Polled = Poll<Option<Result<Frame<Bytes>, BoxError>>>;
+use crate::protocol::failure::BoxError;
 
 /// A worker's body. Dropping it before its end cancels the request at the worker.
 pub enum ResponseBody {
@@ -19,40 +16,23 @@ pub enum ResponseBody {
     Http2(http2::Download),
 }
 
-/// What is left of an upload when its response begins, if anything is. Dropping it ends the upload.
-#[derive(Default)]
-pub(super) struct BackgroundUpload(Option<JoinHandle<Result<(), Failure>>>);
-
-impl BackgroundUpload {
-    pub fn spawn(upload: impl Future<Output = Result<(), Failure>> + Send + 'static) -> Self {
-        Self(Some(tokio::spawn(upload)))
-    }
-
-    /// An upload that failed has broken the response, and knows why.
-    pub fn blame(&mut self, error: BoxError) -> BoxError {
-        match self.0.take_if(|upload| upload.is_finished()).and_then(FutureExt::now_or_never) {
-            Some(Ok(Err(failure))) => failure.into(),
-            _ => error,
-        }
-    }
-
-    /// Lets it run on by itself, and says whether it has already ended well.
-    pub fn let_it_finish(&mut self) -> bool {
-        self.0.take().is_none_or(|upload| matches!(upload.now_or_never(), Some(Ok(Ok(())))))
+impl From<http1::Download> for ResponseBody {
+    fn from(download: http1::Download) -> Self {
+        Self::Http1(download)
     }
 }
 
-impl Drop for BackgroundUpload {
-    fn drop(&mut self) {
-        self.0.iter().for_each(JoinHandle::abort);
+impl From<http2::Download> for ResponseBody {
+    fn from(download: http2::Download) -> Self {
+        Self::Http2(download)
     }
 }
 
 impl ResponseBody {
     pub fn came_before_the_uploads_end(&self) -> bool {
         match self {
-            Self::Http1(download) => download.upload.0.is_some(),
-            Self::Http2(download) => download.upload.0.is_some(),
+            Self::Http1(download) => download.upload.was_needed(),
+            Self::Http2(download) => download.upload.was_needed(),
         }
     }
 }

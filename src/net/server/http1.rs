@@ -11,10 +11,10 @@ use http_body::Body;
 use hyper::server::conn::http1::{Builder, UpgradeableConnection};
 use hyper_util::rt::TokioIo;
 
-use super::Incoming;
 use super::activity::Activity;
-use super::connection::{Service, Transport, run_to_its_end};
 use super::held_body::HeldBody;
+use super::transport::{Transport, run_to_its_end};
+use super::{Incoming, Service};
 use crate::config::Limits;
 
 /// hyper's own default, under which big bodies would be read in smaller pieces.

@@ -12,10 +12,10 @@ use http::header::{CONNECTION, CONTENT_LENGTH, DATE};
 use http::{HeaderMap, HeaderValue, Method, Response};
 use http_body::Body;
 
-use super::Incoming;
 use super::activity::{Activity, Chunk, OpenRequest};
-use super::connection::{Service, Transport, run_to_its_end};
 use super::held_body::HeldBody;
+use super::transport::{Transport, run_to_its_end};
+use super::{Incoming, Service};
 use crate::config::Limits;
 use crate::net::http2::{Gather, Inflow, MAX_FRAME_BYTES, Outflow, Stop};
 use crate::net::stall::Stall;

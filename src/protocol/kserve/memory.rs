@@ -4,12 +4,12 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use prost::Message;
+use prost::encoding::{DecodeContext, decode_key, skip_field};
 use serde_json::Value;
 
 use crate::protocol::json::{self, Cursor};
-use crate::protocol::protobuf;
 
-const DEVICE_ID_FIELD: u64 = 3;
+const DEVICE_ID_FIELD: u32 = 3;
 
 #[derive(Message)]
 struct Registration {
@@ -52,11 +52,20 @@ fn spans_in_json(body: &[u8]) -> Option<Vec<Range<usize>>> {
     read.ok().map(|()| spans)
 }
 
+fn spans_in_protobuf(body: &[u8]) -> Option<Vec<Range<usize>>> {
+    let (mut rest, mut spans) = (body, Vec::new());
+    while !rest.is_empty() {
+        let (start, (field, wire_type)) = (body.len() - rest.len(), decode_key(&mut rest).ok()?);
+        skip_field(wire_type, field, &mut rest, DecodeContext::default()).ok()?;
+        spans.extend((field == DEVICE_ID_FIELD).then_some(start..body.len() - rest.len()));
+    }
+    Some(spans)
+}
+
 /// The registration with another `device_id`, and every other byte as it was.
 pub fn with_device_id(is_grpc: bool, body: &[u8], device_id: i64) -> Vec<u8> {
     let (spans, value) = if is_grpc {
-        let fields = protobuf::fields(body).unwrap_or_default().into_iter();
-        let mut spans: Vec<_> = fields.filter(|(number, _)| *number == DEVICE_ID_FIELD).map(|(_, span)| span).collect();
+        let mut spans = spans_in_protobuf(body).unwrap_or_default();
         // Device 0 is left out on the wire.
         spans.extend(spans.is_empty().then_some(body.len()..body.len()));
         (spans, Registration { device_id }.encode_to_vec())

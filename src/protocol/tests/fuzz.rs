@@ -5,7 +5,7 @@ use http::Method;
 
 use super::*;
 use crate::protocol::kserve::{self, Route};
-use crate::protocol::{openai, protobuf, tfserving};
+use crate::protocol::{openai, tfserving};
 
 const SAMPLES: [&[u8]; 7] = [
     br#"{"model":"m","messages":[{"content":"a\"b"}],"inputs":[{"parameters":{"shared_memory_region":"r"},"data":[1,[2]]}],"parameters":{"sequence_id":1,"sequence_end":true},"device_id":3}"#,
@@ -41,12 +41,7 @@ fn no_input_makes_an_inspector_panic_or_depend_on_chunking() {
         scanned(Schema::NameAt(&[1, 1, 1]), encoding, &body, seed);
         tfserving::models_in_reload(&bytes);
 
-        let _ = (
-            kserve::read_infer(&bytes),
-            openai::read_form(&bytes),
-            protobuf::fields(&bytes),
-            tfserving::reload_error(&bytes),
-        );
+        let _ = (kserve::read_infer(&bytes), openai::read_form(&bytes), tfserving::reload_error(&bytes));
         assert!(
             openai::read_json("/responses", &bytes).prompt.into_iter().all(|part| bytes.get(part).is_some()),
             "seed {seed}"

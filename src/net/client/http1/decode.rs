@@ -5,7 +5,7 @@ use http::HeaderMap;
 use http_body::Frame;
 use httparse::Status;
 
-use super::head::{MOST_HEADERS, append_fields};
+use super::fields::{MOST_HEADERS, append_fields};
 
 const BROKEN_CHUNK: &str = "its chunked body is malformed";
 

@@ -10,8 +10,8 @@ use http_body::SizeHint;
 use super::Pool;
 use super::decode::Decoder;
 use super::head::{self, Framing};
-use super::socket::{SMALL_READ, Socket};
-use crate::net::client::response::{BackgroundUpload, Polled};
+use crate::net::client::background_upload::{BackgroundUpload, Polled};
+use crate::net::client::socket::{SMALL_READ, Socket};
 
 /// For a head, for a chunk's size line, and for trailers.
 const LONGEST_UNPARSED: usize = 408 << 10;

@@ -5,12 +5,12 @@ use std::mem::MaybeUninit;
 use bytes::{Buf, Bytes};
 use http::header::{CONNECTION, CONTENT_LENGTH, HOST, TE, TRANSFER_ENCODING};
 use http::uri::Authority;
-use http::{HeaderMap, HeaderName, HeaderValue, Method, Response, StatusCode, Version, request};
+use http::{HeaderName, HeaderValue, Method, Response, StatusCode, Version, request};
 use hyper::ext::ReasonPhrase;
 
 use super::decode::Decoder;
+use super::fields::{MOST_HEADERS, append_fields, not_http};
 
-pub(super) const MOST_HEADERS: usize = 100;
 const LONGEST_NAME: usize = u16::MAX as usize;
 /// The proxy adds these to a response.
 const ROOM_FOR_OWN_HEADERS: usize = 3;
@@ -107,25 +107,6 @@ pub(super) fn read_response(
         unread.advance(length);
         return Ok(Some((response, framing)));
     }
-}
-
-/// The fields are slices of `source`.
-pub(super) fn append_fields<'a>(
-    headers: &mut HeaderMap,
-    fields: impl Iterator<Item = &'a httparse::Header<'a>>,
-    source: &Bytes,
-) -> Result<(), String> {
-    for field in fields {
-        let value = HeaderValue::from_maybe_shared(source.slice_ref(field.value)).map_err(not_http)?;
-        headers.append(HeaderName::from_bytes(field.name.as_bytes()).map_err(not_http)?, value);
-    }
-    Ok(())
-}
-
-fn not_http(cause: impl std::fmt::Display) -> String {
-    format!(
-        "its answer is not HTTP/1.1 ({cause}); if it speaks only gRPC or HTTP/2, call it with gRPC or set `protocol: http2`"
-    )
 }
 
 fn is(field: &httparse::Header, name: &str) -> bool {

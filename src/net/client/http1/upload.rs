@@ -14,9 +14,9 @@ use http::{HeaderMap, HeaderName, request};
 use http_body::{Body, Frame};
 
 use super::head::{self, Length};
-use super::socket::Socket;
 use crate::net::client::RequestBody;
-use crate::net::client::response::BackgroundUpload;
+use crate::net::client::background_upload::BackgroundUpload;
+use crate::net::client::socket::Socket;
 use crate::protocol::failure::{Code, Failure};
 
 /// A longer chunk is written from where it lies.
