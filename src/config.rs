@@ -6,12 +6,15 @@ mod error;
 mod field;
 mod flags;
 mod instance;
+mod key;
+mod kind;
 mod plan;
 mod ports;
 mod preset;
 mod route;
 mod schema;
 mod secrets;
+mod shape;
 mod template;
 mod upstream;
 mod values;
@@ -34,7 +37,7 @@ pub use error::{ConfigError, Place};
 pub use flags::Flags;
 pub use instance::MAX_SIMULATED_GPUS;
 pub use plan::{Launch, Listeners, Origin, UpstreamPlan, WorkerPlan};
-pub use ports::{DEFAULT_WORKER_PORTS, PortLayout, ports_needed};
+pub use ports::{PortLayout, ports_needed};
 pub use preset::preset_names;
 pub use route::Match;
 pub use schema::schema;
@@ -139,20 +142,6 @@ impl Limits {
     }
 }
 
-impl Default for Limits {
-    fn default() -> Self {
-        Self {
-            body: 2 << 30,
-            headers: 64 << 10,
-            connections: 20_000,
-            header_timeout: Duration::from_secs(10),
-            idle_timeout: Duration::from_secs(600),
-            stall_timeout: Duration::from_secs(120),
-            inspect: 64 << 20,
-        }
-    }
-}
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Reload {
     Watch,
@@ -173,11 +162,15 @@ pub enum AffinityMode {
     Prefer,
 }
 
+impl AffinityMode {
+    const NAMES: [(&str, Self); 2] = [("strict", Self::Strict), ("prefer", Self::Prefer)];
+}
+
 impl std::str::FromStr for AffinityMode {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        values::one_of(&[("strict", Self::Strict), ("prefer", Self::Prefer)])(text)
+        values::one_of(&Self::NAMES)(text)
     }
 }
 

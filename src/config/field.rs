@@ -1,6 +1,7 @@
 //! Walks the tree while keeping track of where it is, so that every error names its key.
 
 use std::fmt::Display;
+use std::path::Path;
 
 use super::error::suggest;
 use super::template::{Placeholders, Template};
@@ -13,11 +14,13 @@ pub(super) struct Field<'a> {
     node: &'a Node,
     pub place: Place,
     pub environment: Environment<'a>,
+    /// Where relative paths start.
+    pub folder: &'a Path,
 }
 
 impl<'a> Field<'a> {
-    pub fn root(node: &'a Node, environment: Environment<'a>) -> Self {
-        Self { node, place: Place::default(), environment }
+    pub fn root(node: &'a Node, folder: &'a Path, environment: Environment<'a>) -> Self {
+        Self { node, place: Place::default(), environment, folder }
     }
 
     pub fn error(&self, message: impl Display) -> ConfigError {
@@ -99,13 +102,15 @@ impl<'a> Field<'a> {
         if let Some((key, field)) = entries.iter().find(|(key, _)| !keys.contains(key) && !holds_anchors(key)) {
             return Err(field.error(format!("unknown key; {}", suggest(key, keys))));
         }
-        Ok(Section { entries, place: self.place.clone() })
+        Ok(Section { entries, place: self.place.clone(), folder: self.folder })
     }
 }
 
+#[derive(Clone)]
 pub(super) struct Section<'a> {
     entries: Vec<(&'a str, Field<'a>)>,
     pub place: Place,
+    folder: &'a Path,
 }
 
 impl<'a> Section<'a> {
@@ -122,6 +127,12 @@ impl<'a> Section<'a> {
     /// Where `key` is, or else where it would go.
     pub fn place_of(&self, key: &str) -> Place {
         self.get(key).map_or_else(|| self.place.key(key, None), |field| field.place.clone())
+    }
+
+    /// Reads `default` as if the file had it under `key`.
+    pub fn read_default<T>(&self, key: &str, default: &str, read: impl Fn(&Field) -> T) -> T {
+        let node = Node { id: None, value: Value::Scalar { text: default.to_owned(), null: default.is_empty() } };
+        read(&Field { node: &node, place: self.place_of(key), environment: &|_| None, folder: self.folder })
     }
 
     pub fn optional<T, E: Display>(
@@ -145,7 +156,7 @@ impl<'a> Section<'a> {
     pub fn section(&self, key: &str, keys: &[&str]) -> Result<Self, ConfigError> {
         match self.get(key) {
             Some(field) => field.section(keys),
-            None => Ok(Self { entries: Vec::new(), place: self.place_of(key) }),
+            None => Ok(Self { entries: Vec::new(), place: self.place_of(key), folder: self.folder }),
         }
     }
 }

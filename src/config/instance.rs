@@ -1,40 +1,29 @@
-//! Reads the top level of a config.
+//! Declares and reads the keys of a config's top level.
 
 use std::cell::RefCell;
 use std::net::SocketAddr;
-use std::path::Path;
+use std::ops::RangeInclusive;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use http::HeaderName;
+use serde_json::json;
 use tracing::Level;
 
-use super::field::{Field, Section};
-use super::values::{
-    boolean, count, duration, duration_in, header_name, listen_address, one_of, path_from, positive_duration, size,
-    word_or,
+use super::field::Field;
+use super::key::{Key, Kind, keys};
+use super::kind::{
+    boolean, choice, count, count_or, duration, duration_in, list, path, positive_duration, section, size, size_or,
+    text,
 };
-use super::yaml::Node;
+use super::values::{header_name, listen_address};
+use super::yaml::{Node, Value};
 use super::{
-    Admin, Affinity, AffinityMode, Config, ConfigError, DEFAULT_WORKER_PORTS, Document, Environment, Limits, Log,
-    LogFormat, Nvml, Placed, Reload, Secrets, Shutdown, Tls, Upstream, Workers, ports, upstream,
+    Admin, Affinity, AffinityMode, Config, ConfigError, Document, Environment, Limits, Log, LogFormat, Nvml, Reload,
+    Secrets, Shutdown, Tls, Upstream, Workers, ports, shape, upstream,
 };
 
 pub const MAX_SIMULATED_GPUS: u32 = 64;
-const KEYS: [&str; 13] = [
-    "listen",
-    "admin",
-    "tls",
-    "api_keys",
-    "nvml",
-    "affinity",
-    "limits",
-    "reload",
-    "shutdown",
-    "log",
-    "threads",
-    "worker_ports",
-    "upstreams",
-];
 /// Those after which NVIDIA's catalog has the GPU reset or the host rebooted.
 const FATAL_XIDS: [u64; 16] = [46, 48, 62, 64, 74, 79, 95, 110, 119, 120, 136, 140, 143, 155, 156, 158];
 const LOG_LEVELS: [(&str, Level); 5] = [
@@ -44,6 +33,104 @@ const LOG_LEVELS: [(&str, Level); 5] = [
     ("debug", Level::DEBUG),
     ("trace", Level::TRACE),
 ];
+
+keys!(TopKeys {
+    /// Where clients connect, with HTTP/1.1, HTTP/2 or gRPC.
+    listen: Vec<SocketAddr> = "127.0.0.1:8000" => list(text(listen_address)),
+    /// The admin port.
+    admin: Admin => section!(AdminKeys, read_admin),
+    /// TLS for the traffic ports.
+    tls: Tls => section!(TlsKeys, read_tls).requiring(&["cert", "key"]),
+    /// The bearer tokens of which a request needs one.
+    api_keys: Vec<String> => list(text(credential("API key"))),
+    /// Reading the GPUs.
+    nvml: Nvml => section!(NvmlKeys, read_nvml),
+    /// Requests that name a GPU.
+    affinity: Affinity => section!(AffinityKeys, read_affinity),
+    /// Limits on clients.
+    limits: Limits => section!(LimitKeys, read_limits),
+    /// Whether edits of this file apply by themselves.
+    reload: Reload = "watch" => choice(&[("watch", Reload::Watch), ("manual", Reload::Manual)]),
+    /// On SIGTERM.
+    shutdown: Shutdown => section!(ShutdownKeys, read_shutdown),
+    /// The log.
+    log: Log => section!(LogKeys, read_log),
+    /// Threads for traffic; auto is one per core, at most 4.
+    threads: Option<usize> = "auto" => count_or("auto", 1..=256),
+    // The default is below Kubernetes' node ports and the kernel's ephemeral ports. A worker may load for minutes
+    // before it binds, and an outgoing connection could take an ephemeral port in that time.
+    /// The range that workers' ports come from.
+    worker_ports: RangeInclusive<u16> = "20000-29999" => Kind::new(shape::named("text"), ports::read),
+    /// Each is one model server, run once per GPU, or a list of running servers.
+    upstreams: Vec<Upstream> => upstreams(),
+});
+
+keys!(AdminKeys {
+    /// Where health checks, metrics, the API and the dashboard are served.
+    listen: SocketAddr = "127.0.0.1:8099" => text(listen_address),
+    /// The bearer token that /api/* needs.
+    token: String => text(credential("token")),
+});
+
+keys!(TlsKeys {
+    /// A PEM file with the certificate, then its chain.
+    cert: PathBuf => path(),
+    /// A PEM file with its private key.
+    key: PathBuf => path(),
+    /// A PEM file. Clients must then show a certificate that one of these signed.
+    client_ca: PathBuf => path(),
+});
+
+keys!(NvmlKeys {
+    /// How often utilization is read.
+    poll: Duration = "100ms" => duration_in(Duration::from_millis(10)..=Duration::from_secs(10)),
+    /// Pretend to have this many GPUs if there is no NVML library.
+    simulate_if_missing: usize = "0" => count(0..=MAX_SIMULATED_GPUS as usize),
+    /// The Xid errors that take a GPU out.
+    fatal_xids: Vec<usize> => list(count(1..=999)),
+});
+
+keys!(AffinityKeys {
+    /// The request header that names a GPU.
+    header: HeaderName = "x-gpu-affinity" => text(header_name),
+    /// Whether a request may go to another GPU than it names.
+    mode: AffinityMode = "strict" => choice(&AffinityMode::NAMES),
+    /// What moving a request's data to another GPU is taken to cost.
+    spill_after: Duration = "20ms" => duration(),
+});
+
+keys!(LimitKeys {
+    /// Per request; for gRPC, per message.
+    body: Option<u64> = "2GiB" => size_or("unlimited", 1..=1 << 60),
+    /// For a request's path and headers together.
+    headers: u64 = "64KiB" => size(1 << 10..=1 << 20),
+    /// Open connections from clients.
+    connections: usize = "20000" => count(1..=1_000_000),
+    /// For a new connection, and from a request's first byte to its head's end.
+    header_timeout: Duration = "10s" => positive_duration(),
+    /// Between requests.
+    idle_timeout: Duration = "10m" => positive_duration(),
+    /// How long a client may hold up a response, or an upload of known length.
+    stall_timeout: Duration = "2m" => positive_duration(),
+    /// How much of a body an `api` may hold to route it.
+    inspect: u64 = "64MiB" => size(1 << 10..=2 << 30),
+});
+
+keys!(ShutdownKeys {
+    /// Keep accepting this long after readiness fails.
+    delay: Duration = "0s" => duration(),
+    /// How long running requests get to finish.
+    grace: Duration = "30s" => duration(),
+});
+
+keys!(LogKeys {
+    /// Of the lines on standard error.
+    format: LogFormat = "text" => choice(&[("text", LogFormat::Text), ("json", LogFormat::Json)]),
+    /// Workers' output is at info.
+    level: Level = "info" => choice(&LOG_LEVELS),
+    /// Whether each request gets a line.
+    requests: bool = "false" => boolean(),
+});
 
 impl Config {
     /// Relative paths start at `folder`.
@@ -58,7 +145,7 @@ impl Config {
             secrets.borrow_mut().extend(value.clone().filter(|_| Secrets::is_in_variable(name)));
             value
         };
-        let mut config = Self::read(&Field::root(tree, &noting_secrets).section(&KEYS)?, folder)?;
+        let mut config = read_top(&TopKeys(Field::root(tree, folder, &noting_secrets).section(&TopKeys::names())?))?;
         // A web page can reach a loopback port by DNS rebinding. It has no key, and no certificate for its own name.
         let is_open_to_pages = config.listen.iter().all(|address| address.ip().is_loopback())
             && config.api_keys.is_empty()
@@ -73,41 +160,37 @@ impl Config {
         config.secrets = stated.chain(passed_on).chain(secrets.into_inner()).collect();
         Ok(config)
     }
+}
 
-    fn read(top: &Section, folder: &Path) -> Result<Self, ConfigError> {
-        let admin = read_admin(&top.section("admin", &["listen", "token"])?)?;
-        let affinity = top.section("affinity", &["header", "mode", "spill_after"])?;
-        let shutdown = top.section("shutdown", &["delay", "grace"])?;
-        Ok(Self {
-            listen: read_listen(top, admin.listen)?,
-            admin,
-            tls: top.get("tls").map(|tls| read_tls(tls, folder)).transpose()?,
-            api_keys: top.get("api_keys").map(read_api_keys).transpose()?.unwrap_or_default(),
-            nvml: read_nvml(top)?,
-            limits: read_limits(top)?,
-            reload: top.or("reload", Reload::Watch, one_of(&[("watch", Reload::Watch), ("manual", Reload::Manual)]))?,
-            affinity: Affinity {
-                header: affinity.or("header", HeaderName::from_static("x-gpu-affinity"), header_name)?,
-                mode: affinity.or("mode", AffinityMode::Strict, str::parse)?,
-                spill_after: affinity.or("spill_after", Duration::from_millis(20), duration)?,
-            },
-            shutdown: Shutdown {
-                delay: shutdown.or("delay", Duration::ZERO, duration)?,
-                grace: shutdown.or("grace", Duration::from_secs(30), duration)?,
-            },
-            log: read_log(top)?,
-            threads: top.or("threads", None, word_or("auto", count(1..=256)))?,
-            worker_ports: Placed {
-                value: top.get("worker_ports").map_or(Ok(DEFAULT_WORKER_PORTS), ports::read)?,
-                place: top.place_of("worker_ports"),
-            },
-            upstreams: read_upstreams(top, folder)?,
-            secrets: Secrets::NONE,
-        })
+impl Default for Limits {
+    fn default() -> Self {
+        let empty = Node { id: None, value: Value::Map(Vec::new()) };
+        (section!(LimitKeys, read_limits).read)(&Field::root(&empty, Path::new("/"), &|_| None))
+            .expect("the defaults are valid")
     }
 }
 
-fn credential(kind: &str) -> impl Fn(&str) -> Result<String, String> {
+fn read_top(top: &TopKeys) -> Result<Config, ConfigError> {
+    let admin = top.admin().read()?;
+    Ok(Config {
+        listen: read_listen(&top.listen(), admin.listen)?,
+        admin,
+        tls: top.tls().optional()?,
+        api_keys: read_api_keys(&top.api_keys())?,
+        nvml: top.nvml().read()?,
+        limits: top.limits().read()?,
+        reload: top.reload().read()?,
+        affinity: top.affinity().read()?,
+        shutdown: top.shutdown().read()?,
+        log: top.log().read()?,
+        threads: top.threads().read()?,
+        worker_ports: top.worker_ports().placed()?,
+        upstreams: top.upstreams().read()?,
+        secrets: Secrets::NONE,
+    })
+}
+
+fn credential(kind: &'static str) -> impl Fn(&str) -> Result<String, String> {
     move |text| match text {
         "" => Err(format!("the {kind} is empty; give one, or remove the key")),
         _ if text.contains(char::is_control) => {
@@ -118,71 +201,70 @@ fn credential(kind: &str) -> impl Fn(&str) -> Result<String, String> {
 }
 
 /// An empty list is refused, since it could mean either that nobody may pass or that everybody may.
-fn read_api_keys(list: &Field) -> Result<Vec<String>, ConfigError> {
-    if list.items().is_empty() {
-        return Err(list.error("the list is empty; give a key, or remove `api_keys` to let every request in"));
+fn read_api_keys(key: &Key<Vec<String>>) -> Result<Vec<String>, ConfigError> {
+    match key.optional()? {
+        Some(keys) if keys.is_empty() => {
+            Err(key.place().error("the list is empty; give a key, or remove `api_keys` to let every request in"))
+        }
+        keys => Ok(keys.unwrap_or_default()),
     }
-    list.items().iter().map(|item| item.parse(credential("API key"))).collect()
 }
 
-fn read_tls(field: &Field, folder: &Path) -> Result<Tls, ConfigError> {
-    let tls = field.section(&["cert", "key", "client_ca"])?;
-    let file = |key| tls.get(key).map(|field| Ok(field.placed(field.parse(path_from(folder))?))).transpose();
-    let required =
-        |key| file(key)?.ok_or_else(|| field.error(format!("`{key}` is required, as in {{cert: a.pem, key: a.key}}")));
-    Ok(Tls { cert: required("cert")?, key: required("key")?, client_ca: file("client_ca")? })
+fn read_tls(tls: &TlsKeys) -> Result<Tls, ConfigError> {
+    let file = |key: Key<PathBuf>| key.field.map(|_| key.placed()).transpose();
+    let missing = |name| tls.0.place.error(format!("`{name}` is required, as in {{cert: a.pem, key: a.key}}"));
+    Ok(Tls {
+        cert: file(tls.cert())?.ok_or_else(|| missing("cert"))?,
+        key: file(tls.key())?.ok_or_else(|| missing("key"))?,
+        client_ca: file(tls.client_ca())?,
+    })
 }
 
-fn read_nvml(top: &Section) -> Result<Nvml, ConfigError> {
-    let nvml = top.section("nvml", &["poll", "simulate_if_missing", "fatal_xids"])?;
-    let poll_range = Duration::from_millis(10)..=Duration::from_secs(10);
-    let xid = |item: &Field| item.parse(count(1..=999)).map(|xid| xid as u64);
+fn read_nvml(nvml: &NvmlKeys) -> Result<Nvml, ConfigError> {
     Ok(Nvml {
-        poll: nvml.or("poll", Duration::from_millis(100), duration_in(poll_range))?,
-        simulate_if_missing: nvml.or("simulate_if_missing", 0, count(0..=MAX_SIMULATED_GPUS as usize))? as u32,
-        fatal_xids: match nvml.get("fatal_xids") {
-            Some(list) => list.items().iter().map(xid).collect::<Result<_, _>>()?,
+        poll: nvml.poll().read()?,
+        simulate_if_missing: nvml.simulate_if_missing().read()? as u32,
+        fatal_xids: match nvml.fatal_xids().optional()? {
+            Some(xids) => xids.into_iter().map(|xid| xid as u64).collect(),
             None => FATAL_XIDS.to_vec(),
         },
     })
 }
 
-fn read_log(top: &Section) -> Result<Log, ConfigError> {
-    let log = top.section("log", &["format", "level", "requests"])?;
-    Ok(Log {
-        format: log.or("format", LogFormat::Text, one_of(&[("text", LogFormat::Text), ("json", LogFormat::Json)]))?,
-        level: log.or("level", Level::INFO, one_of(&LOG_LEVELS))?,
-        requests: log.or("requests", false, boolean)?,
+fn read_affinity(affinity: &AffinityKeys) -> Result<Affinity, ConfigError> {
+    Ok(Affinity {
+        header: affinity.header().read()?,
+        mode: affinity.mode().read()?,
+        spill_after: affinity.spill_after().read()?,
     })
 }
 
-fn read_limits(top: &Section) -> Result<Limits, ConfigError> {
-    let keys = ["body", "headers", "connections", "header_timeout", "idle_timeout", "stall_timeout", "inspect"];
-    let (limits, usual) = (top.section("limits", &keys)?, Limits::default());
+fn read_shutdown(shutdown: &ShutdownKeys) -> Result<Shutdown, ConfigError> {
+    Ok(Shutdown { delay: shutdown.delay().read()?, grace: shutdown.grace().read()? })
+}
+
+fn read_log(log: &LogKeys) -> Result<Log, ConfigError> {
+    Ok(Log { format: log.format().read()?, level: log.level().read()?, requests: log.requests().read()? })
+}
+
+fn read_limits(limits: &LimitKeys) -> Result<Limits, ConfigError> {
     Ok(Limits {
-        body: limits.or("body", Some(usual.body), word_or("unlimited", size(1..=1 << 60)))?.unwrap_or(u64::MAX),
-        headers: limits.or("headers", usual.headers, size(1 << 10..=1 << 20))?,
-        connections: limits.or("connections", usual.connections, count(1..=1_000_000))?,
-        header_timeout: limits.or("header_timeout", usual.header_timeout, positive_duration)?,
-        idle_timeout: limits.or("idle_timeout", usual.idle_timeout, positive_duration)?,
-        stall_timeout: limits.or("stall_timeout", usual.stall_timeout, positive_duration)?,
-        inspect: limits.or("inspect", usual.inspect as u64, size(1 << 10..=2 << 30))? as usize,
+        body: limits.body().read()?.unwrap_or(u64::MAX),
+        headers: limits.headers().read()?,
+        connections: limits.connections().read()?,
+        header_timeout: limits.header_timeout().read()?,
+        idle_timeout: limits.idle_timeout().read()?,
+        stall_timeout: limits.stall_timeout().read()?,
+        inspect: limits.inspect().read()? as usize,
     })
 }
 
-fn read_admin(admin: &Section) -> Result<Admin, ConfigError> {
-    Ok(Admin {
-        listen: admin.or("listen", SocketAddr::from(([127, 0, 0, 1], 8099)), listen_address)?,
-        token: admin.optional("token", credential("token"))?,
-    })
+fn read_admin(admin: &AdminKeys) -> Result<Admin, ConfigError> {
+    Ok(Admin { listen: admin.listen().read()?, token: admin.token().optional()? })
 }
 
-fn read_listen(top: &Section, admin: SocketAddr) -> Result<Vec<SocketAddr>, ConfigError> {
-    let addresses = match top.get("listen") {
-        Some(field) => field.items().iter().map(|item| item.parse(listen_address)).collect::<Result<_, _>>()?,
-        None => vec![SocketAddr::from(([127, 0, 0, 1], 8000))],
-    };
-    let place = top.place_of("listen");
+fn read_listen(key: &Key<Vec<SocketAddr>>, admin: SocketAddr) -> Result<Vec<SocketAddr>, ConfigError> {
+    let (addresses, place) = (key.read()?, key.place());
     if addresses.is_empty() {
         return Err(place.error("the list is empty; give an address such as 127.0.0.1:8000"));
     }
@@ -202,10 +284,14 @@ fn overlap(a: SocketAddr, b: SocketAddr) -> bool {
     same_port && (a.ip() == b.ip() || a.ip().is_unspecified() || b.ip().is_unspecified())
 }
 
-fn read_upstreams(top: &Section, folder: &Path) -> Result<Vec<Upstream>, ConfigError> {
+fn upstreams() -> Kind<Vec<Upstream>> {
+    Kind::new(json!({"type": "object", "minProperties": 1, "additionalProperties": upstream::schema()}), read_upstreams)
+}
+
+fn read_upstreams(map: &Field) -> Result<Vec<Upstream>, ConfigError> {
     let mut upstreams: Vec<Upstream> = Vec::new();
-    for (name, field) in top.get("upstreams").map(Field::entries).transpose()?.unwrap_or_default() {
-        let upstream = upstream::read(name, &field, folder)?;
+    for (name, field) in map.entries()? {
+        let upstream = upstream::read(name, &field)?;
         if let Some(twin) = upstreams.iter().find(|other| other.matches == upstream.matches) {
             return Err(field.error(format!(
                 "`{}` has the same `match`, so one of the two would get no traffic; \
@@ -216,7 +302,7 @@ fn read_upstreams(top: &Section, folder: &Path) -> Result<Vec<Upstream>, ConfigE
         upstreams.push(upstream);
     }
     if upstreams.is_empty() {
-        return Err(top.place_of("upstreams").error(
+        return Err(map.error(
             "at least one upstream is required, for example:\n\n\
              upstreams:\n  model:\n    command: python server.py --port {port}",
         ));

@@ -6,10 +6,6 @@ use std::ops::RangeInclusive;
 use super::field::Field;
 use super::{Config, ConfigError, HTTP_PORT, Origin, Supervised, UpstreamPlan};
 
-/// Below Kubernetes' node ports and the kernel's ephemeral ones. A worker may load for minutes
-/// before it binds, and an outgoing connection could take an ephemeral port meanwhile.
-pub const DEFAULT_WORKER_PORTS: RangeInclusive<u16> = 20_000..=29_999;
-
 /// What a server does with the ports around the one that it is given.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct PortLayout {

@@ -1,5 +1,7 @@
 //! Defaults for known servers. Each is a file in `presets/`, and the user's own settings win over it.
 
+use std::path::Path;
+
 use super::field::{Field, Section};
 use super::values::{boolean, count, one_of};
 use super::yaml::Node;
@@ -28,7 +30,13 @@ impl Preset {
     }
 
     fn top(&self) -> Result<Section<'_>, ConfigError> {
-        Field::root(&self.0, &|_| None).section(&["settings", "env", "arguments", "port", "local_hosts_only"])
+        Field::root(&self.0, Path::new("/"), &|_| None).section(&[
+            "settings",
+            "env",
+            "arguments",
+            "port",
+            "local_hosts_only",
+        ])
     }
 
     pub fn settings(&self) -> Result<Section<'_>, ConfigError> {

@@ -5,9 +5,11 @@ use std::collections::BTreeSet;
 use http::uri::Authority;
 use http::{HeaderMap, HeaderName, HeaderValue};
 
-use super::ConfigError;
-use super::field::{Field, Section};
+use super::field::Field;
+use super::key::{Kind, keys};
+use super::kind::{section, text};
 use super::values::header_name;
+use super::{ConfigError, shape};
 
 #[derive(Clone)]
 pub struct Match {
@@ -29,40 +31,35 @@ impl PartialEq for Match {
     }
 }
 
-impl Match {
-    pub(super) const KEYS: [&str; 4] = ["host", "path_prefix", "headers", "models"];
+keys!(MatchKeys {
+    /// The request's Host or :authority.
+    host: Authority => text(read_host),
+    /// The start of its path.
+    path_prefix: String => text(read_path_prefix),
+    /// Headers with exactly these values.
+    headers: Vec<(HeaderName, HeaderValue)> => Kind::new(shape::map_of(shape::named("text")), read_headers),
+    /// The model that it is for. This needs an `api`.
+    models: Vec<String> => Kind::new(shape::one_or_list(shape::named("text")), read_models),
+});
 
-    pub(super) fn read(section: &Section) -> Result<Self, ConfigError> {
-        let host = |text: &str| {
-            let host = text.parse::<Authority>().ok().filter(|_| !text.contains(['*', '@']));
-            host.ok_or_else(|| format!("{text:?} is not a host; write one whole name, such as models.example"))
-        };
-        let path_prefix = |text: &str| {
-            if text.starts_with('/') && !text.contains(['?', '#', '*', ' ']) {
-                return Ok(text.to_owned());
-            }
-            Err(format!("{text:?} is not the start of a path; write for example /v1/, with no wildcard or query"))
-        };
-        let mut headers: Vec<(HeaderName, HeaderValue)> = Vec::new();
-        for (name, field) in section.get("headers").map(Field::entries).transpose()?.unwrap_or_default() {
-            let name = header_name(name).map_err(|cause| field.error(cause))?;
-            if name == http::header::HOST {
-                return Err(field.error("HTTP/2 requests have no such header; use `match.host`"));
-            }
-            if headers.iter().any(|(earlier, _)| *earlier == name) {
-                return Err(field.error("this header is repeated, as letter case does not count; keep one of the two"));
-            }
-            let value = |text: &str| text.parse().map_err(|_| "a header cannot hold a control character");
-            headers.push((name, field.parse(value)?));
-        }
-        headers.sort_by(|a, b| a.0.as_str().cmp(b.0.as_str()));
+pub(super) fn kind() -> Kind<Match> {
+    section!(MatchKeys, Match::read)
+}
+
+impl Match {
+    fn read(keys: &MatchKeys) -> Result<Self, ConfigError> {
+        let written = |field: Option<&Field>| Some(field?.written().ok()?.trim().to_owned());
         Ok(Self {
-            host: section.optional("host", host)?,
-            path_prefix: section.optional("path_prefix", path_prefix)?,
-            headers,
-            models: section.get("models").map(read_models).transpose()?.unwrap_or_default(),
-            written: ["host", "path_prefix"].map(|key| Some(section.get(key)?.written().ok()?.trim().to_owned())),
+            headers: keys.headers().read()?,
+            host: keys.host().optional()?,
+            path_prefix: keys.path_prefix().optional()?,
+            models: keys.models().optional()?.unwrap_or_default(),
+            written: [written(keys.host().field), written(keys.path_prefix().field)],
         })
+    }
+
+    pub(super) fn has_a_host(&self) -> bool {
+        self.host.is_some()
     }
 
     /// The number of conditions, then the length of the prefix. The greatest wins.
@@ -108,6 +105,35 @@ impl Match {
         let headers = self.headers.iter().map(|(name, _)| format!("{name}: VALUE"));
         (path_prefix.as_deref().unwrap_or("/"), host.chain(headers).collect())
     }
+}
+
+fn read_host(text: &str) -> Result<Authority, String> {
+    let host = text.parse::<Authority>().ok().filter(|_| !text.contains(['*', '@']));
+    host.ok_or_else(|| format!("{text:?} is not a host; write one whole name, such as models.example"))
+}
+
+fn read_path_prefix(text: &str) -> Result<String, String> {
+    if text.starts_with('/') && !text.contains(['?', '#', '*', ' ']) {
+        return Ok(text.to_owned());
+    }
+    Err(format!("{text:?} is not the start of a path; write for example /v1/, with no wildcard or query"))
+}
+
+fn read_headers(map: &Field) -> Result<Vec<(HeaderName, HeaderValue)>, ConfigError> {
+    let mut headers: Vec<(HeaderName, HeaderValue)> = Vec::new();
+    for (name, field) in map.entries()? {
+        let name = header_name(name).map_err(|cause| field.error(cause))?;
+        if name == http::header::HOST {
+            return Err(field.error("HTTP/2 requests have no such header; use `match.host`"));
+        }
+        if headers.iter().any(|(earlier, _)| *earlier == name) {
+            return Err(field.error("this header is repeated, as letter case does not count; keep one of the two"));
+        }
+        let value = |text: &str| text.parse().map_err(|_| "a header cannot hold a control character");
+        headers.push((name, field.parse(value)?));
+    }
+    headers.sort_by(|a, b| a.0.as_str().cmp(b.0.as_str()));
+    Ok(headers)
 }
 
 fn read_models(list: &Field) -> Result<Vec<String>, ConfigError> {

@@ -1,165 +1,217 @@
-//! Reads one entry of `upstreams`.
+//! Declares and reads the keys of one entry of `upstreams`.
 
-use std::path::Path;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use http::HeaderName;
+use serde_json::{Value, json};
 
-use super::field::{Field, Section};
+use super::field::Field;
+use super::key::{Kind, keys};
+use super::kind::{
+    boolean, choice, count, count_or, duration, path, positive_duration, positive_duration_or, section, text,
+};
 use super::preset::Preset;
-use super::values::{boolean, count, duration, header_name, one_of, path_from, positive_duration, ready, word_or};
+use super::values::{header_name, ready, word_or};
 use super::{
     Address, Api, Balance, ConfigError, CpuAffinity, HostHeader, Match, PinBy, Placed, PortLayout, Protocol, Queue,
-    Ready, Server, Supervised, Template, Upstream, Workers, command,
+    Ready, Server, Supervised, Template, Upstream, Workers, command, preset_names, route, shape,
 };
 use crate::device::{GpuName, MAX_DEVICES};
 
-const COMMON_KEYS: [&str; 15] = [
-    "command",
-    "servers",
-    "match",
-    "protocol",
-    "host_header",
-    "ready",
-    "concurrency",
-    "queue",
-    "timeout",
-    "balance",
-    "idempotent",
-    "drain_timeout",
-    "api",
-    "session_header",
-    "preset",
-];
-/// These say how to run a worker, so they mean nothing beside `servers`.
-const COMMAND_KEYS: [&str; 9] = [
-    "env",
-    "workdir",
-    "gpus",
-    "gpus_per_worker",
-    "workers_per_gpu",
-    "pin_by",
-    "cpu_affinity",
-    "start_timeout",
-    "stop_timeout",
-];
 const MAX_WORKERS_PER_GPU: usize = 64;
 const MAX_REQUESTS: usize = 1_000_000;
+const APIS: [(&str, Api); 4] =
+    [("none", Api::None), ("kserve", Api::Kserve), ("openai", Api::Openai), ("tfserving", Api::Tfserving)];
+const BALANCES: [(&str, Balance); 3] =
+    [("gpu", Balance::Gpu), ("least_requests", Balance::LeastRequests), ("round_robin", Balance::RoundRobin)];
 
-pub(super) fn read(name: &str, field: &Field, folder: &Path) -> Result<Upstream, ConfigError> {
+keys!(UpstreamKeys {
+    /// A worker's command line; {port} is where it must listen. No shell runs it.
+    command: Vec<Template> => Kind::new(shape::one_or_list(shape::named("word")), command::read),
+    /// Instead of `command`: servers that something else runs.
+    servers: Vec<Server> => servers(),
+    /// Which requests it takes; all given must hold.
+    r#match: Match => route::kind(),
+    /// What {port} speaks for traffic that is not gRPC.
+    protocol: Protocol = "http1" => choice(&[("http1", Protocol::Http1), ("http2", Protocol::Http2)]),
+    /// Whose name a worker gets as Host.
+    host_header: HostHeader = "keep" => choice(&[("keep", HostHeader::Keep), ("worker", HostHeader::Worker)]),
+    /// The probe: auto, /a/path, grpc, grpc:SERVICE or tcp.
+    ready: Ready = "auto" => text(ready),
+    /// Requests at once per worker; the rest wait.
+    concurrency: Option<usize> = "unlimited" => count_or("unlimited", 1..=MAX_REQUESTS),
+    /// Requests that wait for a worker.
+    queue: Queue => section!(QueueKeys, read_queue),
+    /// From a request's arrival to its response's headers.
+    timeout: Option<Duration> = "none" => positive_duration_or("none"),
+    /// How a worker is chosen.
+    balance: Balance = "gpu" => choice(&BALANCES),
+    /// Whether a request may be sent again after its worker died.
+    idempotent: bool = "false" => boolean(),
+    /// For running requests, before a planned stop.
+    drain_timeout: Duration = "10m" => duration(),
+    /// What gpulb reads in requests to place them.
+    api: Api = "none" => choice(&APIS),
+    /// The header that keeps a session on one worker, or none.
+    session_header: Option<HeaderName> = "x-session-id" => text(word_or("none", header_name)),
+    /// Defaults for a known server.
+    preset: Preset => Kind::new(shape::choice(&preset_names()), |field| field.parse(Preset::named)),
+});
+
+// An upstream has these too. They say how to run a worker, so they are refused beside `servers`.
+keys!(CommandKeys {
+    /// Variables to add to gpulb's own.
+    env: Vec<(String, Placed<Template>)> => Kind::new(shape::map_of(shape::named("word")), read_env),
+    /// A relative path starts at this file's folder.
+    workdir: PathBuf = "." => path(),
+    /// Such as 0-3, [0, 2] or a UUID.
+    gpus: Vec<GpuName> = "all" => gpus(),
+    /// 2 puts workers on 0,1 and 2,3.
+    gpus_per_worker: usize = "1" => count(1..=MAX_DEVICES),
+    /// Copies on each GPU or group.
+    workers_per_gpu: usize = "1" => count(1..=MAX_WORKERS_PER_GPU),
+    /// What CUDA_VISIBLE_DEVICES holds.
+    pin_by: PinBy = "index" => choice(&[("index", PinBy::Index), ("uuid", PinBy::Uuid)]),
+    /// gpu binds a worker to the cores near its GPU.
+    cpu_affinity: CpuAffinity = "none" => choice(&[("none", CpuAffinity::None), ("gpu", CpuAffinity::Gpu)]),
+    /// A worker that is not ready for this long is restarted.
+    start_timeout: Duration = "10m" => positive_duration(),
+    /// From SIGTERM to SIGKILL.
+    stop_timeout: Duration = "10s" => duration(),
+});
+
+keys!(QueueKeys {
+    /// How many requests may wait.
+    size: usize = "1024" => count(0..=MAX_REQUESTS),
+    /// How long one may wait.
+    timeout: Duration = "60s" => duration(),
+});
+
+keys!(ServerKeys {
+    /// Such as http://127.0.0.1:9001 or unix:/run/model.sock.
+    url: Address => address(),
+    /// Where gRPC goes, if not to `url`.
+    grpc_url: Address => address(),
+    /// The GPU of this host that it runs on.
+    gpu: Vec<GpuName> => gpus(),
+});
+
+pub(super) fn schema() -> Value {
+    let mut schema =
+        shape::section(UpstreamKeys::declarations().into_iter().chain(CommandKeys::declarations()).collect());
+    schema["oneOf"] = json!([{"required": ["command"]}, {"required": ["servers"]}]);
+    schema
+}
+
+pub(super) fn read(name: &str, field: &Field) -> Result<Upstream, ConfigError> {
     // A name goes into logs, URLs and gRPC health requests.
     let is_plain = |c: char| c.is_alphanumeric() || "-_./:".contains(c);
     if name.is_empty() || name.len() > 200 || !name.chars().all(is_plain) {
         return Err(field.error("an upstream's name is 1 to 200 letters, digits and any of - _ . / :"));
     }
-    let own = field.section(&[COMMON_KEYS.as_slice(), &COMMAND_KEYS].concat())?;
-    let preset = own.optional("preset", Preset::named)?;
-    // With a `host_header` or a `match.host`, the user has said which names are right.
-    let needs_a_local_host = preset.as_ref().map_or(Ok(false), Preset::needs_a_local_host)?
-        && own.get("host_header").is_none()
-        && own.section("match", &Match::KEYS)?.get("host").is_none();
-    let section = match &preset {
-        Some(preset) => own.with_defaults(preset.settings()?),
+    let own = UpstreamKeys(field.section(&[UpstreamKeys::names(), CommandKeys::names()].concat())?);
+    let (preset, has_own_host_header) = (own.preset().optional()?, own.host_header().field.is_some());
+    let keys = match &preset {
+        Some(preset) => UpstreamKeys(own.0.with_defaults(preset.settings()?)),
         None => own,
     };
-    let mut workers = match (section.get("command"), section.get("servers")) {
-        (Some(command), None) => Workers::Supervised(Box::new(read_supervised(&section, command, folder)?)),
-        (None, Some(servers)) => Workers::External(read_servers(&section, servers, folder)?),
-        (Some(_), Some(servers)) => return Err(servers.error("give either `command` or `servers`, not both")),
-        (None, None) => {
-            return Err(
-                field.error("give `command` for workers that gpulb starts, or `servers` for ones already running")
-            );
-        }
-    };
+    let mut workers = read_workers(&keys)?;
     if let (Some(preset), Workers::Supervised(supervised)) = (&preset, &mut workers) {
-        preset.complete(supervised, &section.place_of("command"))?;
+        preset.complete(supervised, &keys.command().place())?;
     }
-    let apis = [("none", Api::None), ("kserve", Api::Kserve), ("openai", Api::Openai), ("tfserving", Api::Tfserving)];
-    let (api, conditions) = (section.or("api", Api::None, one_of(&apis))?, section.section("match", &Match::KEYS)?);
+    let (api, conditions) = (keys.api().read()?, keys.0.section("match", &route::MatchKeys::names())?);
     if let Some(models) = conditions.get("models").filter(|_| api == Api::None) {
         return Err(
             models.error("gpulb must know where a request names its model; set `api` to kserve, openai or tfserving")
         );
     }
-    let queue = section.section("queue", &["size", "timeout"])?;
-    let protocols = [("http1", Protocol::Http1), ("http2", Protocol::Http2)];
-    let host_headers = [("keep", HostHeader::Keep), ("worker", HostHeader::Worker)];
-    let balances =
-        [("gpu", Balance::Gpu), ("least_requests", Balance::LeastRequests), ("round_robin", Balance::RoundRobin)];
+    let matches = keys.r#match().read()?;
+    // With a `host_header` or a `match.host`, the user has said which names are right.
+    let names_its_hosts = has_own_host_header || matches.has_a_host();
     Ok(Upstream {
         name: name.to_owned(),
-        matches: Match::read(&conditions)?,
+        matches,
         workers,
-        protocol: section.or("protocol", Protocol::Http1, one_of(&protocols))?,
-        host_header: section.or("host_header", HostHeader::Keep, one_of(&host_headers))?,
-        needs_a_local_host,
-        ready: section.or("ready", Ready::Auto, ready)?,
-        concurrency: section.or("concurrency", None, word_or("unlimited", count(1..=MAX_REQUESTS)))?,
-        queue: Queue {
-            size: queue.or("size", 1024, count(0..=MAX_REQUESTS))?,
-            timeout: queue.or("timeout", Duration::from_secs(60), duration)?,
-        },
-        timeout: section.or("timeout", None, word_or("none", positive_duration))?,
-        balance: section.or("balance", Balance::Gpu, one_of(&balances))?,
-        idempotent: section.or("idempotent", false, boolean)?,
-        drain_timeout: section.or("drain_timeout", Duration::from_secs(600), duration)?,
+        protocol: keys.protocol().read()?,
+        host_header: keys.host_header().read()?,
+        needs_a_local_host: !names_its_hosts && preset.as_ref().map_or(Ok(false), Preset::needs_a_local_host)?,
+        ready: keys.ready().read()?,
+        concurrency: keys.concurrency().read()?,
+        queue: keys.queue().read()?,
+        timeout: keys.timeout().read()?,
+        balance: keys.balance().read()?,
+        idempotent: keys.idempotent().read()?,
+        drain_timeout: keys.drain_timeout().read()?,
         api,
-        session_header: section.or(
-            "session_header",
-            Some(HeaderName::from_static("x-session-id")),
-            word_or("none", header_name),
-        )?,
+        session_header: keys.session_header().read()?,
     })
 }
 
-fn read_supervised(section: &Section, command: &Field, folder: &Path) -> Result<Supervised, ConfigError> {
-    let pin_by = section.or("pin_by", PinBy::Index, one_of(&[("index", PinBy::Index), ("uuid", PinBy::Uuid)]))?;
-    let affinities = [("none", CpuAffinity::None), ("gpu", CpuAffinity::Gpu)];
-    let gpus = match section.get("gpus") {
-        Some(field) => {
-            refuse_a_count(field)?;
-            read_gpus(field)?
+fn read_queue(queue: &QueueKeys) -> Result<Queue, ConfigError> {
+    Ok(Queue { size: queue.size().read()?, timeout: queue.timeout().read()? })
+}
+
+fn read_workers(keys: &UpstreamKeys) -> Result<Workers, ConfigError> {
+    let (command, servers) = (keys.command(), keys.servers());
+    match (command.field, servers.field) {
+        (Some(_), None) => {
+            Ok(Workers::Supervised(read_supervised(command.read()?, &CommandKeys(keys.0.clone()))?.into()))
         }
-        None => Placed { value: vec![GpuName::All], place: section.place_of("gpus") },
-    };
+        (None, Some(_)) => match CommandKeys::names().into_iter().find_map(|name| keys.0.get(name)) {
+            Some(field) => Err(field.error("this applies to workers that gpulb starts, not to `servers`; remove it")),
+            None => servers.read().map(Workers::External),
+        },
+        (Some(_), Some(servers)) => Err(servers.error("give either `command` or `servers`, not both")),
+        (None, None) => Err(keys
+            .0
+            .place
+            .error("give `command` for workers that gpulb starts, or `servers` for ones already running")),
+    }
+}
+
+fn read_supervised(command: Vec<Template>, keys: &CommandKeys) -> Result<Supervised, ConfigError> {
+    let pin_by = keys.pin_by().read()?;
+    keys.gpus().field.map(refuse_a_count).transpose()?;
     Ok(Supervised {
-        command: command::read(command)?,
-        env: section.get("env").map(|env| read_env(env, pin_by)).transpose()?.unwrap_or_default(),
-        workdir: Placed {
-            value: section.or("workdir", folder.to_owned(), path_from(folder))?,
-            place: section.place_of("workdir"),
-        },
-        gpus,
-        gpus_per_worker: Placed {
-            value: section.or("gpus_per_worker", 1, count(1..=MAX_DEVICES))?,
-            place: section.place_of("gpus_per_worker"),
-        },
-        workers_per_gpu: section.or("workers_per_gpu", 1, count(1..=MAX_WORKERS_PER_GPU))?,
+        command,
+        gpus: keys.gpus().placed()?,
+        env: keys
+            .env()
+            .read()?
+            .into_iter()
+            .map(|variable| check_variable(variable, pin_by))
+            .collect::<Result<_, _>>()?,
+        workdir: keys.workdir().placed()?,
+        gpus_per_worker: keys.gpus_per_worker().placed()?,
+        workers_per_gpu: keys.workers_per_gpu().read()?,
         pin_by,
-        cpu_affinity: section.or("cpu_affinity", CpuAffinity::None, one_of(&affinities))?,
+        cpu_affinity: keys.cpu_affinity().read()?,
         port_layout: PortLayout::SINGLE,
         port_hint: None,
-        start_timeout: section.or("start_timeout", Duration::from_secs(600), positive_duration)?,
-        stop_timeout: section.or("stop_timeout", Duration::from_secs(10), duration)?,
+        start_timeout: keys.start_timeout().read()?,
+        stop_timeout: keys.stop_timeout().read()?,
     })
 }
 
-fn read_env(env: &Field, pin_by: PinBy) -> Result<Vec<(String, Template)>, ConfigError> {
-    let variable = |(name, field): (&str, Field)| {
-        let value = field.template()?;
-        let fault = match name {
-            _ if name.is_empty() || name.contains(['=', '\0']) => "write a variable as `NAME: value`",
-            "CUDA_VISIBLE_DEVICES" => "gpulb sets this to pin each worker; choose the GPUs with `gpus`",
-            "CUDA_DEVICE_ORDER" if pin_by == PinBy::Index && value.render(&|_| None) != "PCI_BUS_ID" => {
-                "pinning by index needs PCI_BUS_ID here; remove this, or set `pin_by: uuid`"
-            }
-            "PORT" if value.ports().next().is_none() => "gpulb sets this to each worker's own port; remove it",
-            _ => return Ok((name.to_owned(), value)),
-        };
-        Err(field.error(fault))
+fn read_env(env: &Field) -> Result<Vec<(String, Placed<Template>)>, ConfigError> {
+    env.entries()?.into_iter().map(|(name, field)| Ok((name.to_owned(), field.placed(field.template()?)))).collect()
+}
+
+fn check_variable(
+    (name, Placed { value, place }): (String, Placed<Template>),
+    pin_by: PinBy,
+) -> Result<(String, Template), ConfigError> {
+    let fault = match name.as_str() {
+        _ if name.is_empty() || name.contains(['=', '\0']) => "write a variable as `NAME: value`",
+        "CUDA_VISIBLE_DEVICES" => "gpulb sets this to pin each worker; choose the GPUs with `gpus`",
+        "CUDA_DEVICE_ORDER" if pin_by == PinBy::Index && value.render(&|_| None) != "PCI_BUS_ID" => {
+            "pinning by index needs PCI_BUS_ID here; remove this, or set `pin_by: uuid`"
+        }
+        "PORT" if value.ports().next().is_none() => "gpulb sets this to each worker's own port; remove it",
+        _ => return Ok((name, value)),
     };
-    env.entries()?.into_iter().map(variable).collect()
+    Err(place.error(fault))
 }
 
 /// Docker and Slurm read `gpus: 4` as a count, and the rest of gpulb would read it as an index.
@@ -176,33 +228,39 @@ fn refuse_a_count(field: &Field) -> Result<(), ConfigError> {
     })
 }
 
-fn read_gpus(field: &Field) -> Result<Placed<Vec<GpuName>>, ConfigError> {
-    let mut names = Vec::new();
-    for item in field.items() {
-        names.extend(item.parse(GpuName::parse_list)?);
-    }
-    if names.is_empty() {
-        return Err(field.error("this names no GPU; write for example 0, 0-3 or all"));
-    }
-    Ok(field.placed(names))
+fn gpus() -> Kind<Vec<GpuName>> {
+    Kind::new(shape::one_or_list(shape::named("text")), |field| {
+        let mut names = Vec::new();
+        for item in field.items() {
+            names.extend(item.parse(GpuName::parse_list)?);
+        }
+        if names.is_empty() {
+            return Err(field.error("this names no GPU; write for example 0, 0-3 or all"));
+        }
+        Ok(names)
+    })
 }
 
-fn read_servers(section: &Section, list: &Field, folder: &Path) -> Result<Vec<Server>, ConfigError> {
-    if let Some(field) = COMMAND_KEYS.iter().find_map(|key| section.get(key)) {
-        return Err(field.error("this applies to workers that gpulb starts, not to `servers`; remove it"));
-    }
+fn address() -> Kind<Address> {
+    Kind::new(shape::named("text"), |field| field.parse(|text| Address::read(text, field.folder)))
+}
+
+fn servers() -> Kind<Vec<Server>> {
+    Kind::new(shape::one_or_list(shape::requiring(&["url"], shape::section(ServerKeys::declarations()))), read_servers)
+}
+
+fn read_servers(list: &Field) -> Result<Vec<Server>, ConfigError> {
     let mut servers: Vec<Server> = Vec::new();
-    let server_url = |text: &str| Address::read(text, folder);
     for item in list.items() {
-        let entry = item.section(&["url", "grpc_url", "gpu"])?;
-        let http = entry.optional("url", server_url)?;
+        let entry = ServerKeys(item.section(&ServerKeys::names())?);
+        let http = entry.url().optional()?;
         let http = http.ok_or_else(|| item.error("`url` is required, for example {url: \"http://127.0.0.1:9001\"}"))?;
         if servers.iter().any(|server| server.http == http) {
-            return Err(entry.place_of("url").error(format!("{http} is listed twice; keep one of the two")));
+            return Err(entry.url().place().error(format!("{http} is listed twice; keep one of the two")));
         }
         servers.push(Server {
-            gpus: entry.get("gpu").map(read_gpus).transpose()?,
-            grpc: entry.or("grpc_url", http.clone(), server_url)?,
+            gpus: entry.gpu().field.map(|_| entry.gpu().placed()).transpose()?,
+            grpc: entry.grpc_url().optional()?.unwrap_or_else(|| http.clone()),
             http,
         });
     }

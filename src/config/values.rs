@@ -73,6 +73,7 @@ pub(super) fn path_from(folder: &Path) -> impl Fn(&str) -> Result<PathBuf, &'sta
         "" => Err("the path is empty; give one, or remove the key"),
         // The text is left out of the message, since it may be a private key.
         _ if text.contains('\n') || text.starts_with("-----BEGIN") => Err("give the path of a file, not its content"),
+        "." => Ok(folder.to_owned()),
         _ => Ok(folder.join(text)),
     }
 }

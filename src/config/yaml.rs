@@ -3,6 +3,10 @@
 //! `serde_yaml::Value` will not do: it rewrites `1.10` as `1.1` and forgets lines. So one pass
 //! learns the shape, a second asks for every scalar as written, and only after an error does a
 //! third stop at the guilty node, which makes the parser tell its line.
+//!
+//! An event parser would need only one pass, but neither safe one fits. `saphyr-parser` refuses files that gpulb has
+//! always read, such as a `{ }` that goes on in a line with less indentation. `libyaml-safer` panics on a block
+//! scalar at the end of a file.
 
 use std::collections::HashSet;
 use std::fmt;
