@@ -102,7 +102,11 @@ async fn a_streams_later_message_that_belongs_elsewhere_never_runs() {
     // No encoder does this: the region comes after more raw bytes than may be held.
     let late = [here, field(7, vec![0; 1 << 20]), elsewhere].concat();
     assert_eq!(gpulb.call(INFER, &[&late]).await.header("x-gpulb-error"), "bad_affinity");
-    assert!(workers.take().iter().all(|(_, _, body)| body.len() < late.len()));
+    // A worker records only the messages that it gets whole, as it does this one.
+    let harmless = [input_in("a"), field(7, vec![0; 1 << 20])].concat();
+    assert_eq!(gpulb.call(INFER, &[&harmless]).await.status, 0);
+    let lengths: Vec<_> = workers.take().iter().map(|(_, _, body)| body.len()).collect();
+    assert_eq!(lengths, [framed(&harmless).len()]);
 }
 
 #[tokio::test]
@@ -139,7 +143,7 @@ async fn big_bodies_wait_for_one_budget() {
 async fn a_load_is_tried_on_one_worker_first_and_a_partial_failure_is_reported() {
     let answer = |gpu, path: &str| match path {
         _ if path.contains("/bad") => Err("no such model"),
-        _ if path.contains("/big") && gpu == 1 && !path.ends_with("unregister") => Err("out of memory"),
+        _ if path.contains(&format!("/big{gpu}/")) && !path.ends_with("unregister") => Err("out of memory"),
         _ => Ok(Vec::new()),
     };
     let (gpulb, workers) = before_three("", answer).await;
@@ -154,12 +158,24 @@ async fn a_load_is_tried_on_one_worker_first_and_a_partial_failure_is_reported()
     assert_eq!(gpulb.post("/v2/repository/models/bad/load", &[], "").await.body, "no such model");
     assert_eq!(workers.take().len(), 1);
 
-    // Which worker is asked first depends on which turned ready first.
-    let reply = gpulb.post("/v2/systemsharedmemory/region/big/register", &[], "{}").await;
-    if reply.status != 400 {
-        assert!(reply.error(502, "worker_failed").contains("GPU 1 refused: 400 Bad Request: out of memory"));
-        assert_eq!(workers.take_verbs(), ["0 register", "0 unregister", "1 register", "2 register", "2 unregister"]);
+    // The worker that turned ready first is asked first. Each refuses in turn, so every order is tested.
+    let mut refused_at_once = 0;
+    for gpu in 0..3 {
+        let reply = gpulb.post(&format!("/v2/systemsharedmemory/region/big{gpu}/register"), &[], "{}").await;
+        let verbs = workers.take_verbs();
+        if reply.status == 400 {
+            assert_eq!((verbs, reply.body), (vec![format!("{gpu} register")], "out of memory".into()));
+            refused_at_once += 1;
+            continue;
+        }
+        assert!(
+            reply.error(502, "worker_failed").contains(&format!("GPU {gpu} refused: 400 Bad Request: out of memory"))
+        );
+        let mut undone: Vec<_> = (0..3).flat_map(|it| [format!("{it} register"), format!("{it} unregister")]).collect();
+        undone.retain(|verb| *verb != format!("{gpu} unregister"));
+        assert_eq!(verbs, undone);
     }
+    assert_eq!(refused_at_once, 1);
 }
 
 #[tokio::test]

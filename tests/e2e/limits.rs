@@ -127,7 +127,9 @@ async fn a_client_that_stops_reading_loses_its_place() {
         })
         .await;
         gpulb.until_status("/workers/0/in_flight", 0).await;
-        assert!(http_body_util::BodyExt::collect(unread.await.unwrap()).await.is_err());
+        let response = unread.await.unwrap();
+        assert_eq!(response.status(), 200);
+        assert!(http_body_util::BodyExt::collect(response).await.is_err());
     }
 }
 
@@ -163,12 +165,28 @@ async fn a_stream_to_a_server_that_stays_up_is_cut_with_unavailable_after_the_gr
 
 #[tokio::test]
 async fn a_client_that_never_takes_its_last_chunk_loses_its_connection() {
-    let gpulb = echo_with("idle_timeout: 200ms, stall_timeout: 200ms").await;
-    let stream = tokio::net::TcpStream::connect(gpulb.address).await.unwrap();
-    let (mut sender, connection) =
-        h2::client::Builder::new().initial_window_size(10).handshake::<_, Bytes>(stream).await.unwrap();
-    let _unread = sender.send_request(Request::get("http://a/").body(()).unwrap(), true).unwrap();
-    let _ = soon("the connection ends", connection).await;
+    let stall = async |gpulb: &Gpulb| {
+        let stream = tokio::net::TcpStream::connect(gpulb.address).await.unwrap();
+        let (mut sender, connection) =
+            h2::client::Builder::new().initial_window_size(10).handshake::<_, Bytes>(stream).await.unwrap();
+        let (response, _) = sender.send_request(Request::get("http://a/").body(()).unwrap(), true).unwrap();
+        let connection = tokio::spawn(connection);
+        let (head, mut body) = soon("the head", response).await.unwrap().into_parts();
+        assert_eq!((head.status.as_u16(), body.data().await.unwrap().unwrap().len()), (200, 10));
+        (sender, connection, body)
+    };
+    let patient = echo_with("idle_timeout: 200ms, stall_timeout: 1h").await;
+    let strict = echo_with("idle_timeout: 200ms, stall_timeout: 200ms").await;
+    let (_kept_sender, kept, mut kept_body) = stall(&patient).await;
+    let (_cut_sender, cut, mut cut_body) = stall(&strict).await;
+
+    drop(soon("the connection ends", cut).await.unwrap());
+    assert!(cut_body.data().await.unwrap().is_err());
+    assert_eq!(strict.get("/", &[]).await.status, 200);
+    // The older connection differs only in its stall_timeout, so that is what ended the other.
+    assert!(!kept.is_finished());
+    kept_body.flow_control().release_capacity(10).unwrap();
+    assert_eq!(soon("more of the body", kept_body.data()).await.unwrap().unwrap().len(), 10);
 }
 
 #[tokio::test]

@@ -65,8 +65,10 @@ async fn an_endless_stream_is_cut_when_the_grace_runs_out() {
     let mut gpulb = Gpulb::before(worker.address, "\nshutdown: {grace: 100ms}").await;
     let (response, _open) =
         tokio::join!(post(gpulb.address, Version::HTTP_11, ""), async { worker.next().await.stream() });
+    assert_eq!(response.status(), 200);
     gpulb.signal(Signal::TERM);
     assert_eq!(gpulb.exit_code().await, Some(0));
+    assert!(gpulb.host.read("log").contains("(shutdown.grace); cutting them"));
     assert!(soon("the cut", response.into_body().collect()).await.is_err());
 }
 

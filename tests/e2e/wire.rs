@@ -69,7 +69,8 @@ async fn a_body_that_ends_by_closing_does_not_look_complete_when_a_drain_cuts_it
     let mut worker = next_request(&mut connections).await;
     worker.write_all(b"HTTP/1.1 200 OK\r\n\r\nhalf").await.unwrap();
     let reply = reply.await.unwrap();
-    gpulb.cli(&["drain", "0"]).await.expect(0, &[]);
+    assert_eq!(reply.status(), 200);
+    gpulb.cli(&["drain", "0"]).await.expect(0, &["draining, 1 still running"]);
     assert!(soon("it ends", reply.into_body().collect()).await.is_err());
 }
 

@@ -177,7 +177,8 @@ impl Gpulb {
     }
 
     pub async fn until_all_ready(&self) {
-        until("every worker is ready", async || self.workers().await.iter().all(|w| w["state"] == "ready")).await;
+        let are_ready = |states: Vec<Value>| !states.is_empty() && states.iter().all(|state| state == "ready");
+        until("every worker is ready", async || are_ready(self.column("state").await)).await;
     }
 
     /// Waits until the status has `value` at a JSON pointer such as `/workers/0/state`.
