@@ -35,9 +35,9 @@ use crate::lifecycle::rollout::{Id, Rollout, RolloutFailure};
 use crate::lifecycle::{DesiredState, State};
 
 /// How long to wait after SIGKILL. A process stuck in the driver survives it; then gpulb exits, and the keeper stays.
-const KILL_PATIENCE: Duration = Duration::from_secs(5);
+const KILL_TIMEOUT: Duration = Duration::from_secs(5);
 /// How often to check whether a removed upstream's queue is empty. No event reports that.
-const LOOK_AT_LEAVERS_EVERY: Duration = Duration::from_millis(100);
+const CHECK_REMOVED_EVERY: Duration = Duration::from_millis(100);
 
 /// What the workers' tasks share.
 struct Context {
@@ -124,19 +124,19 @@ impl Supervisor {
 
     /// Sends SIGTERM to the workers, then SIGKILL after `stop_timeout`. Resolves when every descendant is gone.
     pub async fn stop(&self) {
-        let patience = *self.context.longest_stop.lock() + KILL_PATIENCE;
-        self.end(DesiredState::Stop, patience).await;
+        let time_limit = *self.context.longest_stop.lock() + KILL_TIMEOUT;
+        self.end(DesiredState::Stop, time_limit).await;
     }
 
     pub async fn kill(&self) {
-        self.end(DesiredState::Kill, KILL_PATIENCE).await;
+        self.end(DesiredState::Kill, KILL_TIMEOUT).await;
     }
 
-    async fn end(&self, desired: DesiredState, patience: Duration) {
+    async fn end(&self, desired: DesiredState, time_limit: Duration) {
         self.phase.send_replace(Phase::Ending(desired));
         let tasks = &self.context.tasks;
         tasks.close();
-        if tokio::time::timeout(patience, tasks.wait()).await.is_err() {
+        if tokio::time::timeout(time_limit, tasks.wait()).await.is_err() {
             error!("{} workers outlived SIGKILL and may still hold GPU memory; see `nvidia-smi`", tasks.len());
         }
     }
@@ -148,13 +148,13 @@ impl Reconciler {
         let mut conditions = context.fleet.gpus.conditions.subscribe();
         conditions.mark_changed();
         loop {
-            let has_leavers = self.registry.upstreams().iter().any(|upstream| upstream.is_leaving);
+            let has_removed_upstreams = self.registry.upstreams().iter().any(|upstream| upstream.is_leaving);
             tokio::select! {
                 Ok(()) = phase.changed() => self.phase = *phase.borrow_and_update(),
                 Some(request) = requests.recv() => self.begin(request).await,
                 _ = conditions.changed() => {}
                 () = context.changed.notified() => {}
-                () = tokio::time::sleep(LOOK_AT_LEAVERS_EVERY), if has_leavers => {}
+                () = tokio::time::sleep(CHECK_REMOVED_EVERY), if has_removed_upstreams => {}
             }
             self.reconcile();
         }
@@ -167,8 +167,8 @@ impl Reconciler {
         }
         self.registry.follow(&self.rollout, self.phase);
 
-        let is_mended = |id: Id| self.rollout.get(id).is_some_and(|member| member.is_up_to_date_and_ready());
-        self.rollout_failure.take_if(|(id, _)| is_mended(*id));
+        let has_recovered = |id: Id| self.rollout.get(id).is_some_and(|member| member.is_up_to_date_and_ready());
+        self.rollout_failure.take_if(|(id, _)| has_recovered(*id));
         let rollout_failure = self.rollout_failure.as_ref().map(|(_, message)| message);
         *self.context.fleet.config_error.lock() = self.refusal.as_ref().or(rollout_failure).cloned();
         self.conclude_operations();

@@ -27,7 +27,7 @@ const WAITING_OPERATIONS: usize = 16;
 /// Few, since the proxy shares its cores with tokenizers and decoders.
 const MOST_AUTO_THREADS: usize = 4;
 /// Time to send error responses to the clients whose requests were cut when the workers stopped.
-const LAST_REPLIES_PATIENCE: Duration = Duration::from_millis(250);
+const LAST_REPLIES_TIMEOUT: Duration = Duration::from_millis(250);
 const CHECK_ACCESS_EVERY: Duration = Duration::from_secs(2);
 
 /// Serves until SIGTERM or SIGINT, or until gpulb loses access to the GPUs.
@@ -53,7 +53,7 @@ pub async fn run(edit: LoadedConfig, file: Option<ConfigFile>, host: Host, own_p
     let thread_count = config.threads.unwrap_or(cores.min(MOST_AUTO_THREADS));
     let fleet =
         Arc::new(Fleet::new(Settings::new(&config, tls), gpu::monitor(host, config.nvml.clone())?, thread_count));
-    introduce(&plans, &addresses, admin_listener.local_addr()?, &config, &own_path);
+    log_startup(&plans, &addresses, admin_listener.local_addr()?, &config, &own_path);
 
     let (operations, requests) = tokio::sync::mpsc::channel(WAITING_OPERATIONS);
     let supervisor = Supervisor::start(fleet.clone(), plans, requests, own_path, thread_count)?;
@@ -91,7 +91,7 @@ pub async fn run(edit: LoadedConfig, file: Option<ConfigFile>, host: Host, own_p
             supervisor.kill().await;
         }
     }
-    let _ = timeout(LAST_REPLIES_PATIENCE, drain.run()).await;
+    let _ = timeout(LAST_REPLIES_TIMEOUT, drain.run()).await;
     info!("stopped");
     outcome
 }
@@ -149,7 +149,7 @@ async fn reload_on(mut hangups: Signal, reloader: Reloader) {
     }
 }
 
-fn introduce(plans: &[UpstreamPlan], traffic: &[SocketAddr], admin: SocketAddr, config: &Config, own_path: &str) {
+fn log_startup(plans: &[UpstreamPlan], traffic: &[SocketAddr], admin: SocketAddr, config: &Config, own_path: &str) {
     info!("gpulb {}", env!("CARGO_PKG_VERSION"));
     for upstream in plans {
         for worker in &upstream.workers {

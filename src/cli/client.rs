@@ -24,7 +24,7 @@ use crate::net::server::reachable;
 const TOKEN_VARIABLE: &str = "GPULB_ADMIN_TOKEN";
 
 /// Under the 30 s that Docker gives a health check.
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 const LONGEST_ANSWER: usize = 256 << 20;
 
 pub(super) fn not_gpulb(status: StatusCode) -> Error {
@@ -45,13 +45,13 @@ pub(super) struct Admin {
     #[arg(long, value_name = "ADDRESS", env = "GPULB_ADMIN", default_value = "127.0.0.1:8099")]
     admin: String,
     #[arg(skip)]
-    keeps_token_back: bool,
+    omits_token: bool,
 }
 
 impl Admin {
     /// Never sends the token. Use this for a port that may belong to another program.
     pub fn without_token(address: SocketAddr) -> Self {
-        Self { admin: address.to_string(), keeps_token_back: true }
+        Self { admin: address.to_string(), omits_token: true }
     }
 
     pub async fn get(&self, target: &str) -> Result<(StatusCode, Bytes), Error> {
@@ -63,8 +63,8 @@ impl Admin {
                 .map_err(|error| anyhow!("the answer broke off: {error}"))?;
             Ok((head.status, body.to_bytes()))
         };
-        let late = |_| anyhow!("{} has not answered within {}s", self.admin, PATIENCE.as_secs());
-        tokio::time::timeout(PATIENCE, exchange).await.map_err(late)?
+        let late = |_| anyhow!("{} has not answered within {}s", self.admin, TIMEOUT.as_secs());
+        tokio::time::timeout(TIMEOUT, exchange).await.map_err(late)?
     }
 
     /// Gets `target`, and returns both the parsed answer and its raw JSON.
@@ -81,7 +81,7 @@ impl Admin {
         let address = self.address()?;
         let mut request: Request<Empty<Bytes>> = request.header(HOST, address.as_str()).body(Empty::new())?;
         if let Some(token) =
-            std::env::var(TOKEN_VARIABLE).ok().filter(|token| !token.trim().is_empty() && !self.keeps_token_back)
+            std::env::var(TOKEN_VARIABLE).ok().filter(|token| !token.trim().is_empty() && !self.omits_token)
         {
             let unfit =
                 |_| Error::Usage(format!("{TOKEN_VARIABLE} has a control character, which no header can carry"));
@@ -90,8 +90,7 @@ impl Admin {
                 .insert(AUTHORIZATION, HeaderValue::try_from(format!("Bearer {}", token.trim())).map_err(unfit)?);
         }
         let advice = "is gpulb running, and is that its admin port? Name another with --admin or $GPULB_ADMIN";
-        let stream =
-            connect(&Address::Tcp(address.clone())).await.map_err(|obstacle| anyhow!("{obstacle}; {advice}"))?;
+        let stream = connect(&Address::Tcp(address.clone())).await.map_err(|reason| anyhow!("{reason}; {advice}"))?;
         let (mut sender, connection) = http1::handshake(TokioIo::new(stream)).await?;
         tokio::spawn(connection);
         let response = sender.send_request(request).await.map_err(|error| anyhow!("{address}: {error}; {advice}"))?;

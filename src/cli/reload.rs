@@ -16,9 +16,9 @@ use crate::host::processes;
 
 const CHECK_EVERY: Duration = Duration::from_millis(250);
 /// How long the files must stay unchanged. A half-written config can be valid, and would stop the workers it lacks.
-const REST: Duration = Duration::from_secs(1);
+const DEBOUNCE: Duration = Duration::from_secs(1);
 /// Shorter, since an operator who asks for a reload has finished writing the file, or nearly.
-const REST_WHEN_ASKED: Duration = Duration::from_millis(100);
+const DEBOUNCE_WHEN_ASKED: Duration = Duration::from_millis(100);
 /// The longest wait for a writer to close a file. Some programs keep a file open long after their last write.
 const LONGEST_PAUSE_OF_A_WRITER: Duration = Duration::from_secs(30);
 
@@ -60,7 +60,7 @@ impl Watcher {
         let mut asker: Option<Reporter> = None;
         loop {
             if asker.is_some() {
-                std::thread::sleep(REST_WHEN_ASKED);
+                std::thread::sleep(DEBOUNCE_WHEN_ASKED);
             } else {
                 asker = match requests.recv_timeout(CHECK_EVERY) {
                     Err(RecvTimeoutError::Disconnected) => return,
@@ -71,12 +71,12 @@ impl Watcher {
             if now != seen {
                 (seen, seen_since) = (now, Instant::now());
             }
-            let (rested, has_changed) = (seen_since.elapsed(), seen != self.config_file.files.stamps);
+            let (unchanged_for, has_changed) = (seen_since.elapsed(), seen != self.config_file.files.stamps);
             let is_due = match asker {
-                Some(_) => rested >= REST_WHEN_ASKED,
-                None => self.mode == Reload::Watch && has_changed && rested >= REST,
+                Some(_) => unchanged_for >= DEBOUNCE_WHEN_ASKED,
+                None => self.mode == Reload::Watch && has_changed && unchanged_for >= DEBOUNCE,
             };
-            let may_be_unfinished = has_changed && rested < LONGEST_PAUSE_OF_A_WRITER;
+            let may_be_unfinished = has_changed && unchanged_for < LONGEST_PAUSE_OF_A_WRITER;
             if !is_due || (may_be_unfinished && processes::any_is_being_written(&self.config_file.files.paths)) {
                 continue;
             }

@@ -23,7 +23,7 @@ use crate::telemetry::takes_colour;
 
 const REFRESH_EVERY: Duration = Duration::from_secs(1);
 /// After this time without an answer, show an error, so that an old status does not look live.
-const PATIENCE: Duration = Duration::from_secs(2);
+const TIMEOUT: Duration = Duration::from_secs(2);
 const SIDEWAYS_STEP: u16 = 8;
 const HELP: &str = "q quits, arrows scroll. RUN: in flight. WAIT: queued. Rates: last 10 s.";
 
@@ -53,7 +53,7 @@ async fn follow(admin: &Admin, latest: watch::Sender<Lines>) {
     loop {
         tokio::time::sleep(REFRESH_EVERY).await;
         let late = |_| Err(anyhow!("gpulb does not answer").into());
-        latest.send_replace(match timeout(PATIENCE, admin.read::<Status>("/api/status")).await.unwrap_or_else(late) {
+        latest.send_replace(match timeout(TIMEOUT, admin.read::<Status>("/api/status")).await.unwrap_or_else(late) {
             Ok((status, _)) => overview::of(&status),
             Err(error) => overview::paragraph(&error.into_message().replace("; ", "\n"), overview::BAD),
         });

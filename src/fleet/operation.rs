@@ -63,7 +63,7 @@ impl Reporter {
         let _ = self.progress.try_send(progress.to_owned());
     }
 
-    pub fn is_unheard(&self) -> bool {
+    pub fn has_no_listener(&self) -> bool {
         self.verdict.is_closed()
     }
 

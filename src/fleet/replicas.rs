@@ -2,9 +2,9 @@
 
 mod call;
 mod journal;
-mod ledger;
 mod model_group;
 mod replay;
+mod state;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -18,7 +18,7 @@ pub use call::{Answer, Call, NoAnswer};
 pub use journal::{Entry, already_registered};
 pub use model_group::apply_to_all;
 
-use self::ledger::{CudaRegion, Ledger};
+use self::state::{CudaRegion, ReplicationState};
 use crate::device::DeviceSet;
 use crate::fleet::dispatch::{Alarm, Backend, Generation};
 use crate::protocol::change::Change;
@@ -39,44 +39,44 @@ pub struct Replicas {
 struct Topic {
     /// Only one change is sent at a time, so that every worker gets the changes in the same order.
     turn: Arc<tokio::sync::Mutex<()>>,
-    ledger: Mutex<Ledger>,
+    state: Mutex<ReplicationState>,
 }
 
 impl Topic {
     /// A worker that may have missed a change gets no traffic until it has caught up again.
     fn falls_behind(&self, worker: &Backend) {
-        self.ledger.lock().falls_behind(&worker.generation);
+        self.state.lock().falls_behind(&worker.generation);
         worker.generation.raise(Alarm::Behind);
     }
 }
 
 impl Replicas {
     pub fn cuda_region(&self, name: &str) -> Option<CudaRegion> {
-        self.memory.ledger.lock().cuda_regions.get(name).copied()
+        self.memory.state.lock().cuda_regions.get(name).copied()
     }
 
     pub fn devices_with(&self, regions: &BTreeSet<String>) -> Option<DeviceSet> {
-        if regions.is_empty() { None } else { self.memory.ledger.lock().devices_with(regions) }
+        if regions.is_empty() { None } else { self.memory.state.lock().devices_with(regions) }
     }
 
     pub fn holders_of_memory(&self, device: Option<usize>) -> Vec<Arc<Backend>> {
-        self.memory.ledger.lock().current(device)
+        self.memory.state.lock().current(device)
     }
 
     pub fn has_a_worker_for(&self, entry: &Entry) -> bool {
-        !self.topic(&entry.change).ledger.lock().current(entry.device).is_empty()
+        !self.topic(&entry.change).state.lock().current(entry.device).is_empty()
     }
 
     pub fn is_current(&self, generation: &Arc<Generation>) -> bool {
-        [&self.models, &self.memory].iter().all(|topic| topic.ledger.lock().is_current(generation))
+        [&self.models, &self.memory].iter().all(|topic| topic.state.lock().is_current(generation))
     }
 
     /// Replays the changes that the worker has missed, if any. The error says why the worker must not get traffic yet.
     /// Safe to cancel.
     pub async fn restore(&self, worker: Arc<Backend>) -> Result<(), String> {
         while !self.is_current(&worker.generation) {
-            replay::catch_up(&self.models.ledger, &worker).await?;
-            replay::catch_up(&self.memory.ledger, &worker).await?;
+            replay::catch_up(&self.models.state, &worker).await?;
+            replay::catch_up(&self.memory.state, &worker).await?;
             if worker.generation.ended.is_cancelled() {
                 return Err("it is being stopped".to_owned());
             }
@@ -98,19 +98,19 @@ impl Replicas {
         may_defer: bool,
     ) -> Result<Option<Answer>, Failure> {
         let (topic, what) = (self.topic(&entry.change), entry.change.describe());
-        topic.ledger.lock().journal.admit(entry)?;
-        let (mut accepted, mut asked, mut rollout_failures) = (Vec::new(), Vec::<Arc<Backend>>::new(), Vec::new());
+        topic.state.lock().journal.admit(entry)?;
+        let (mut accepted, mut asked, mut failures) = (Vec::new(), Vec::<Arc<Backend>>::new(), Vec::new());
         let mut first_answer = None;
         loop {
             // List the workers again in each round: a worker that started meanwhile has not replayed this change.
             let workers = {
-                let mut ledger = topic.ledger.lock();
-                let mut workers = ledger.current(entry.device);
+                let mut state = topic.state.lock();
+                let mut workers = state.current(entry.device);
                 workers.retain(|worker| asked.iter().all(|other| !Arc::ptr_eq(&other.generation, &worker.generation)));
-                let stands = (first_answer.is_some() || may_defer)
-                    && (rollout_failures.is_empty() || entry.change.region().is_none());
-                if workers.is_empty() && stands {
-                    ledger.record(entry);
+                let should_record =
+                    (first_answer.is_some() || may_defer) && (failures.is_empty() || entry.change.region().is_none());
+                if workers.is_empty() && should_record {
+                    state.record(entry);
                 }
                 // Try the change on one worker first, and always on the same worker: a failed load makes Triton
                 // unready, and a load that runs out of memory kills it.
@@ -128,14 +128,12 @@ impl Replicas {
                         accepted.push(worker.clone());
                     }
                     Ok((answer, Some(_))) if first_answer.is_none() => return Ok(Some(answer)),
-                    Ok((_, Some(objection))) => {
-                        rollout_failures.push(format!("{} refused: {objection}", worker.location))
-                    }
+                    Ok((_, Some(refusal))) => failures.push(format!("{} refused: {refusal}", worker.location)),
                     Err(NoAnswer { cause, may_have_run }) => {
                         topic.falls_behind(&worker);
                         if may_have_run && first_answer.is_none() {
                             if let Some(undoing) = entry.undoing() {
-                                topic.ledger.lock().add_to_backlog(&undoing);
+                                topic.state.lock().add_to_backlog(&undoing);
                             }
                             let message = format!(
                                 "the worker on {} failed while {what}: {cause}; no other was asked",
@@ -145,7 +143,7 @@ impl Replicas {
                         }
                         // Only a model load counts as failed. Other changes are quick, so they did not break the
                         // worker, and the worker gets them again in a replay.
-                        rollout_failures.extend(
+                        failures.extend(
                             (may_have_run && entry.change.adds_models())
                                 .then(|| format!("{} failed: {cause}", worker.location)),
                         );
@@ -158,8 +156,8 @@ impl Replicas {
             None if !may_defer => {
                 Err(Code::WorkerFailed.because(format!("no worker could be reached for {what}; try again")))
             }
-            answer if rollout_failures.is_empty() => Ok(answer),
-            _ => Err(self.partly_failed(entry, thread, &accepted, &rollout_failures).await),
+            answer if failures.is_empty() => Ok(answer),
+            _ => Err(self.partly_failed(entry, thread, &accepted, &failures).await),
         }
     }
 
@@ -170,7 +168,7 @@ impl Replicas {
         entry: &Entry,
         thread: usize,
         accepted: &[Arc<Backend>],
-        rollout_failures: &[String],
+        failures: &[String],
     ) -> Failure {
         let mut advice = "it stands where it succeeded, so send it again or take it back";
         if let Some(undoing) = entry.undoing() {
@@ -180,7 +178,7 @@ impl Replicas {
                 .zip(results)
                 .filter(|(_, result)| result.is_err())
                 .for_each(|(worker, _)| self.memory.falls_behind(worker));
-            self.memory.ledger.lock().add_to_backlog(&undoing);
+            self.memory.state.lock().add_to_backlog(&undoing);
             advice = "it has been taken back everywhere";
         }
         let accepted: Vec<_> = accepted.iter().map(|worker| worker.location.as_str()).collect();
@@ -188,7 +186,7 @@ impl Replicas {
             "{} succeeded on {}, but {}; {advice}",
             entry.change.describe(),
             accepted.join(" and "),
-            rollout_failures.join("; ")
+            failures.join("; ")
         );
         tracing::warn!("{message}");
         Code::WorkerFailed.because(message)
@@ -211,11 +209,11 @@ impl Entry {
             )),
             _ => &self.call,
         };
-        let patience =
+        let time_limit =
             if self.change.is_about_memory() || self.change == Change::Setting { QUICK_CALL } else { LOADING_CALL };
-        let answer = call.send(worker, thread, patience).await?;
+        let answer = call.send(worker, thread, time_limit).await?;
         let in_message = || (self.change == Change::Configure).then(|| tfserving::reload_error(answer.payload()))?;
-        let objection = answer.objection().or_else(in_message);
-        Ok((answer, objection))
+        let refusal = answer.refusal().or_else(in_message);
+        Ok((answer, refusal))
     }
 }

@@ -60,7 +60,7 @@ impl ProxyBody {
         if outcome == Outcome::Failed {
             lease.set_outcome(outcome);
         }
-        lease.generation().note_heard();
+        lease.generation().note_activity();
         response.map(|body| {
             let (may_blame_later, client_wait) =
                 (!body.came_before_the_uploads_end(), lease.generation().client_waits.join());
@@ -111,7 +111,7 @@ impl Relay {
             }
             _ => {
                 self.outcome = Outcome::Failed;
-                self.lease.raise(Alarm::Broke);
+                self.lease.raise(Alarm::ConnectionBroken);
                 Code::WorkerFailed.because(format!("the worker failed during its reply: {}", describe(&*error)))
             }
         };
@@ -136,7 +136,7 @@ impl Body for ProxyBody {
         relay.client_wait.set(polled.is_ready() && !relay.body.is_end_stream());
         let last = match ready!(polled) {
             Some(Ok(frame)) => {
-                relay.lease.generation().note_heard();
+                relay.lease.generation().note_activity();
                 match frame.trailers_ref() {
                     None if !relay.body.is_end_stream() => return Poll::Ready(Some(Ok(frame))),
                     Some(trailers) if relay.ends_with_status => relay.outcome = outcome_of_grpc(trailers),

@@ -38,7 +38,7 @@ pub(super) struct BodyBuffer {
     has_ended: bool,
     share: Share,
     pub limit: usize,
-    patience: Duration,
+    time_limit: Duration,
 }
 
 /// Keeps its part of the budget until a worker has been sent it.
@@ -78,9 +78,9 @@ pub(super) fn too_much_to_inspect(limit: usize) -> Failure {
 
 impl BodyBuffer {
     pub fn new(body: RequestBody, share: Share, limits: &Limits) -> Self {
-        let (has_ended, limit, patience) = (body.is_end_stream(), limits.inspect, limits.stall_timeout);
+        let (has_ended, limit, time_limit) = (body.is_end_stream(), limits.inspect, limits.stall_timeout);
         let (passed, passed_bytes, first, joined, copied_bytes) = Default::default();
-        Self { body, passed, passed_bytes, first, joined, copied_bytes, has_ended, share, limit, patience }
+        Self { body, passed, passed_bytes, first, joined, copied_bytes, has_ended, share, limit, time_limit }
     }
 
     pub fn into_body(mut self) -> RequestBody {
@@ -235,7 +235,7 @@ impl BodyBuffer {
                 Code::BadRequest
                     .because("the request's body paused for too long (limits.stall_timeout); send it in one go")
             };
-            tokio::time::timeout(self.patience, self.body.frame()).await.map_err(stalled)?
+            tokio::time::timeout(self.time_limit, self.body.frame()).await.map_err(stalled)?
         };
         match frame.transpose()?.map(|frame| frame.into_data()) {
             Some(Ok(chunk)) if self.held().is_empty() => self.first = chunk,
@@ -259,7 +259,7 @@ impl BodyBuffer {
         let (needed, mut asked) =
             ((self.passed_bytes + self.held().len() + self.copied_bytes).saturating_sub(FREE_BYTES), None);
         while needed > 0 && !self.share.cover_or_overdraw(needed) {
-            if asked.get_or_insert_with(Instant::now).elapsed() >= self.patience {
+            if asked.get_or_insert_with(Instant::now).elapsed() >= self.time_limit {
                 return Err(Code::QueueTimeout
                     .because("gpulb has too many big bodies in hand to read this one; try again later"));
             }

@@ -24,7 +24,7 @@ use crate::protocol::{kserve, openai};
 use crate::schedule::{Demand, Reason};
 
 /// An upstream that is slower is listed by its `match.models` alone.
-const LISTING_PATIENCE: Duration = Duration::from_secs(3);
+const LISTING_TIMEOUT: Duration = Duration::from_secs(3);
 
 struct Broadcast<'a> {
     client: &'a Client,
@@ -162,7 +162,7 @@ impl Broadcast<'_> {
         let answers =
             join_all(workers.iter().map(|worker| call.send(worker, self.client.peer.thread, QUICK_CALL))).await;
         let answers = workers.iter().zip(answers).filter_map(|(worker, answer)| Some((worker, answer.ok()?)));
-        let (mut found, refused): (Vec<_>, Vec<_>) = answers.partition(|(_, answer)| answer.objection().is_none());
+        let (mut found, refused): (Vec<_>, Vec<_>) = answers.partition(|(_, answer)| answer.refusal().is_none());
         let devices = self.client.proxy.fleet.gpus.inventory.devices();
         let renumber = |position: usize, name: &str, own: u64| {
             let on_host =
@@ -184,7 +184,7 @@ impl Broadcast<'_> {
     async fn list_models(self, head: &request::Parts) -> Result<Response<ProxyBody>, Failure> {
         let call = Call::new(head, false, &[]);
         let ask = async |upstream: &Upstream| {
-            call.send(&*upstream.dispatcher.any_worker()?, self.client.peer.thread, LISTING_PATIENCE).await.ok()
+            call.send(&*upstream.dispatcher.any_worker()?, self.client.peer.thread, LISTING_TIMEOUT).await.ok()
         };
         let mut answers = join_all(self.model_group.iter().map(|upstream| ask(upstream))).await;
         // Workers may have keys of their own, and then the list is not for everybody.

@@ -27,7 +27,7 @@ use crate::schedule::{self, Demand, Prefix, Reason, StickyKey};
 /// probe does not use may refuse for ever.
 const SPARE_TRIES: usize = 3;
 /// A broken connection is seen before its worker's exit, and a sequence's client should be told which it was.
-const NEWS_OF_AN_EXIT: Duration = Duration::from_millis(500);
+const EXIT_NOTICE_TIMEOUT: Duration = Duration::from_millis(500);
 
 pub(super) struct Forwarder<'a> {
     proxy: &'a Proxy,
@@ -177,13 +177,13 @@ impl<'a> Forwarder<'a> {
         mut lease: Lease,
         exchange: &mut Exchange,
     ) -> Result<(), Failure> {
-        let obstacle = match error {
-            SendError::Unsent(obstacle) => obstacle,
+        let reason = match error {
+            SendError::Unsent(reason) => reason,
             SendError::Upload(failure) => return Err(failure),
             SendError::Failed(cause) => {
                 lease.set_outcome(Outcome::Failed);
-                lease.raise(Alarm::Broke);
-                let exit = tokio::time::timeout(NEWS_OF_AN_EXIT, lease.generation().ended.cancelled());
+                lease.raise(Alarm::ConnectionBroken);
+                let exit = tokio::time::timeout(EXIT_NOTICE_TIMEOUT, lease.generation().ended.cancelled());
                 if self.is_sequence() && exit.await.is_ok() {
                     return Err(refusal::state_lost());
                 }
@@ -196,7 +196,7 @@ impl<'a> Forwarder<'a> {
             }
         };
         let waited = self.wanted.requeued.unwrap_or(self.wanted.arrived).elapsed();
-        match &obstacle {
+        match &reason {
             UnsentReason::Busy(_) if waited < self.upstream.config.queue.timeout => return Ok(()),
             UnsentReason::Busy(cause) => return Err(self.explainer().waited_too_long(cause)),
             UnsentReason::Unreachable(_) => lease.raise(Alarm::Unreachable),
@@ -205,7 +205,7 @@ impl<'a> Forwarder<'a> {
         }
         self.tries_left -= 1;
         if self.tries_left == 0 {
-            return Err(self.worker_failed(&lease, &obstacle.to_string(), self.wanted.requeued.is_some()));
+            return Err(self.worker_failed(&lease, &reason.to_string(), self.wanted.requeued.is_some()));
         }
         Ok(())
     }

@@ -35,7 +35,7 @@ impl ActivityMonitor {
         let uses_cpu = self.cpu_time.replace(cpu_time).is_some_and(|before| cpu_time >= before + COMPUTING);
         let is_held_up = run.generation.client_waits.any();
         let signs = Signs {
-            was_heard: run.generation.take_heard(),
+            was_heard: run.generation.take_activity(),
             has_requests: load.has_requests || is_held_up,
             is_occupied: uses_cpu || load.is_gpu_busy || is_held_up,
             is_suspended: descendants.iter().any(|member| member.is_suspended),

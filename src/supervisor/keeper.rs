@@ -59,7 +59,8 @@ pub(super) enum Report {
 pub async fn keep() -> io::Result<()> {
     // `pkill gpulb` and systemd signal the keepers too. Ignore those signals, or they would cut the drain short.
     // Use handlers for that, because the worker would inherit ignored signals.
-    let _deaf = [signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?, signal(SignalKind::hangup())?];
+    let _ignored_signals =
+        [signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?, signal(SignalKind::hangup())?];
     // With a different process name, the keeper also survives `pkill -9 gpulb` and can kill the worker.
     rustix::thread::set_name(NAME)?;
     process::set_child_subreaper(Some(process::getpid()))?;

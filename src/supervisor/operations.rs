@@ -19,7 +19,7 @@ use crate::lifecycle::rollout::{Id, Place};
 use crate::telemetry;
 
 /// Short, since the reconciler does nothing else meanwhile. A trial probe that takes longer counts as passed.
-const TRIAL_PROBE_PATIENCE: Duration = Duration::from_secs(1);
+const TRIAL_PROBE_TIMEOUT: Duration = Duration::from_secs(1);
 const MOST_PENDING: usize = 256;
 
 pub(super) struct Pending {
@@ -133,7 +133,7 @@ impl Reconciler {
             })?;
             let (name, worker) = (plan.config.name.clone(), self.registry.describe(id));
             Some(async move {
-                match tokio::time::timeout(TRIAL_PROBE_PATIENCE, probe.run()).await {
+                match tokio::time::timeout(TRIAL_PROBE_TIMEOUT, probe.run()).await {
                     Ok(Ok(()) | Err(ProbeError::NoAnswer)) | Err(_) => Ok(()),
                     Ok(Err(error)) => Err(format!(
                         "upstreams.{name}: the new `ready` or `protocol` would take every worker out, since {worker} \
@@ -212,7 +212,7 @@ impl Reconciler {
         for pending in std::mem::take(&mut self.pending) {
             match self.verdict(&pending) {
                 Some(verdict) => pending.reporter.finish(verdict),
-                None if pending.reporter.is_unheard() => {}
+                None if pending.reporter.has_no_listener() => {}
                 None => self.pending.push(pending),
             }
         }
@@ -246,7 +246,7 @@ impl Reconciler {
             Goal::Drained(devices) if on(devices).any(|(_, member)| member.place.server.is_some()) => Some(Ok(
                 format!("drained {}; its `servers` get no traffic, but gpulb cannot stop them", self.name(&devices)),
             )),
-            Goal::Drained(devices) if let Some(reason) = gpus.obstacle_to_reset(&devices) => {
+            Goal::Drained(devices) if let Some(reason) = gpus.reset_blocker(&devices) => {
                 Some(Ok(format!("drained {}; {reason}", self.name(&devices))))
             }
             Goal::Drained(devices) => Some(Ok(format!("drained {}", self.name(&devices)))),

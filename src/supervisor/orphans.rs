@@ -32,10 +32,10 @@ pub(super) async fn kill(since: u64) {
             let is_own = processes::is_own_child(entry.pid) || entry.name.as_bytes() == gpu::HELPER_NAME.to_bytes();
             entry.parent == Some(getpid()) && entry.started >= since && !is_own
         });
-        let (killed, immune): (Vec<_>, Vec<_>) =
+        let (killed, unkillable): (Vec<_>, Vec<_>) =
             orphans.iter().partition(|orphan| kill_process(orphan.pid, Signal::KILL) != Err(Errno::PERM));
         if killed.is_empty() {
-            for orphan in immune {
+            for orphan in unkillable {
                 tracing::error!("process {} is another user's, and cannot be killed", orphan.pid);
             }
             return;

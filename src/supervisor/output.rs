@@ -13,7 +13,7 @@ const MAX_LINE_BYTES: usize = 8 << 10;
 const LAST_LINES: usize = 20;
 /// How long to wait for output after an exit.
 /// A child that outlives the worker keeps the pipe open, so EOF may never come.
-const LAST_WORDS_PATIENCE: Duration = Duration::from_millis(100);
+const LAST_OUTPUT_TIMEOUT: Duration = Duration::from_millis(100);
 
 pub(super) struct Output {
     output_buffer: Arc<OutputBuffer>,
@@ -39,7 +39,7 @@ impl Output {
 
     pub async fn catch_up(&mut self) {
         if !self.closed.is_terminated() {
-            let _ = tokio::time::timeout(LAST_WORDS_PATIENCE, &mut self.closed).await;
+            let _ = tokio::time::timeout(LAST_OUTPUT_TIMEOUT, &mut self.closed).await;
         }
     }
 

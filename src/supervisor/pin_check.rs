@@ -16,8 +16,8 @@ use crate::host::gpu::Gpus;
 use crate::host::gpu::pin::{Question, Verdict};
 
 /// The longest time that the check can delay the first start on a GPU.
-const PATIENCE: Duration = Duration::from_millis(1600);
-const LONGEST_PATIENCE: Duration = Duration::from_secs(60);
+const FIRST_CHECK_TIMEOUT: Duration = Duration::from_millis(1600);
+const LONGEST_TIMEOUT: Duration = Duration::from_secs(60);
 /// A check that hangs is cancelled after this time, and the next start runs a new check.
 const LONGEST_CHECK: Duration = Duration::from_secs(600);
 const MOST_WARNINGS: usize = 16;
@@ -44,7 +44,7 @@ struct Check {
 }
 
 /// The result of a pin check that allows the worker to start.
-pub(super) struct Clearance {
+pub(super) struct PinApproval {
     /// A value for `CUDA_VISIBLE_DEVICES` that replaces the usual pin.
     pub visible: Option<String>,
     /// Resolves with the cause if CUDA answers after the start, and its answer shows that the pin is wrong or unusable.
@@ -57,11 +57,12 @@ impl PinChecks {
     }
 
     /// Checks a pin. The error says why the worker must not start.
-    pub async fn clear(self: Arc<Self>, question: Question) -> Result<Clearance, String> {
+    pub async fn clear(self: Arc<Self>, question: Question) -> Result<PinApproval, String> {
         let slots = question.slots();
         let Check { deadline, mut verdict } = self.join(question);
-        let _ = timeout_at(deadline, async { tokio::join!(until_final(&mut verdict), self.gpus.until_sound(&slots)) })
-            .await;
+        let _ =
+            timeout_at(deadline, async { tokio::join!(until_final(&mut verdict), self.gpus.until_healthy(&slots)) })
+                .await;
 
         let so_far = verdict.borrow().clone();
         let visible = match so_far {
@@ -89,7 +90,7 @@ impl PinChecks {
                 None => pending().await,
             }
         };
-        Ok(Clearance { visible, late_refusal: late_refusal.boxed() })
+        Ok(PinApproval { visible, late_refusal: late_refusal.boxed() })
     }
 
     fn join(self: &Arc<Self>, question: Question) -> Check {
@@ -99,9 +100,10 @@ impl PinChecks {
         }
         // Wait longer if CUDA was slow before: a rollout needs the answer before it counts the start as a success.
         let times = question.devices.iter().filter_map(|device| state.answer_times.get(&device.slot));
-        let patience = times.max().map_or(PATIENCE, |time| (*time * 3).clamp(PATIENCE, LONGEST_PATIENCE));
+        let time_limit =
+            times.max().map_or(FIRST_CHECK_TIMEOUT, |time| (*time * 3).clamp(FIRST_CHECK_TIMEOUT, LONGEST_TIMEOUT));
         let (sender, verdict) = watch::channel(Verdict::Unchecked("CUDA is slow to answer, or hangs".to_owned()));
-        let check = Check { deadline: Instant::now() + patience, verdict };
+        let check = Check { deadline: Instant::now() + time_limit, verdict };
         state.running.push((question.clone(), check.clone()));
         tokio::spawn(self.clone().ask(question, sender));
         check

@@ -23,7 +23,7 @@ pub(super) struct Ports {
     /// died only if no other port is free.
     last: u16,
     /// The ports of external servers, which may not have bound them yet.
-    pub spoken_for: Vec<u16>,
+    pub external_ports: Vec<u16>,
 }
 
 /// Reserves a port and the ports that the server derives from it.
@@ -36,7 +36,7 @@ pub(super) struct Claim {
 
 impl Ports {
     pub fn new(range: RangeInclusive<u16>) -> Self {
-        Self { last: fastrand::u16(range.clone()), range, spoken_for: Vec::new() }
+        Self { last: fastrand::u16(range.clone()), range, external_ports: Vec::new() }
     }
 
     /// Running workers keep their ports.
@@ -49,7 +49,7 @@ impl Ports {
         // So prefer ports that bind without it, but accept the others: a small range may have nothing else.
         for reuses_address in [false, true] {
             for port in layout.candidates(&self.range, self.last) {
-                if layout.all_ports(port).any(|port| self.spoken_for.contains(&port)) {
+                if layout.all_ports(port).any(|port| self.external_ports.contains(&port)) {
                     continue;
                 }
                 match layout.all_ports(port).map(|port| lock_if_free(port, reuses_address)).collect() {
@@ -100,13 +100,13 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_port_that_is_claimed_bound_or_spoken_for_is_passed_over() {
+    fn a_port_that_is_claimed_bound_or_an_external_servers_is_passed_over() {
         let (mut ports, layout) = (Ports::new(20_000..=29_999), &PortLayout::SINGLE);
         let claimed = ports.claim(layout).unwrap();
-        let (bound, spoken_for) = (ports.claim(layout).unwrap().port, ports.claim(layout).unwrap().port);
+        let (bound, external_ports) = (ports.claim(layout).unwrap().port, ports.claim(layout).unwrap().port);
         let _listener = std::net::TcpListener::bind(("127.0.0.1", bound));
 
-        let mut other_instance = Ports { last: claimed.port - 1, spoken_for: vec![spoken_for], ..ports };
-        assert!(![claimed.port, bound, spoken_for].contains(&other_instance.claim(layout).unwrap().port));
+        let mut other_instance = Ports { last: claimed.port - 1, external_ports: vec![external_ports], ..ports };
+        assert!(![claimed.port, bound, external_ports].contains(&other_instance.claim(layout).unwrap().port));
     }
 }

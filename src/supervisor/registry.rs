@@ -133,7 +133,7 @@ impl Registry {
             config::Origin::External { http, grpc } => [http.port(), grpc.port()],
             config::Origin::Supervised(_) => [None, None],
         });
-        self.context.ports.lock().spoken_for = addresses.flatten().collect();
+        self.context.ports.lock().external_ports = addresses.flatten().collect();
         let stops = wanted.iter().map(|(_, spec)| spec.timeouts(Duration::ZERO).stop);
         let mut longest_stop = self.context.longest_stop.lock();
         *longest_stop = stops.fold(*longest_stop, Duration::max);
@@ -251,9 +251,9 @@ impl WorkerHandle {
     fn tell(&self, orders: Orders) {
         self.orders.send_if_modified(|old| {
             let key = |o: &Orders| (o.desired, Arc::as_ptr(&o.spec), o.is_expected, o.drain_timeout);
-            let is_news = key(old) != key(&orders) || old.upstream != orders.upstream;
+            let has_changed = key(old) != key(&orders) || old.upstream != orders.upstream;
             *old = orders;
-            is_news
+            has_changed
         });
     }
 }

@@ -26,7 +26,7 @@ use crate::net::client::Endpoint;
 
 /// The delay before a second check of a port's owner.
 /// One check can miss a socket that the worker is passing between its processes.
-const SECOND_LOOK_AFTER: Duration = Duration::from_millis(200);
+const RECHECK_AFTER: Duration = Duration::from_millis(200);
 
 pub(super) struct Run {
     pub generation: Arc<Generation>,
@@ -111,7 +111,7 @@ impl Run {
             let taken = tokio::task::spawn_blocking(move || {
                 let is_taken = |port: &u16| ports::has_a_foreign_listener(*port, keeper);
                 ports.into_iter().flatten().filter(is_taken).find(|port| {
-                    std::thread::sleep(SECOND_LOOK_AFTER);
+                    std::thread::sleep(RECHECK_AFTER);
                     is_taken(port)
                 })
             });

@@ -11,7 +11,7 @@ use crate::lifecycle::Timeouts;
 use crate::lifecycle::rollout::Place;
 
 /// How long a rollout waits for an external server to be ready before it reports a failure.
-const SERVER_PATIENCE: Duration = Duration::from_secs(30);
+const SERVER_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Keeps the probe and the protocol with the command, because in a rollout the old and the new
 /// command may need different ones.
@@ -63,7 +63,7 @@ impl WorkerSpec {
     pub fn timeouts(&self, drain: Duration) -> Timeouts {
         match &self.plan.origin {
             Origin::Supervised(config) => Timeouts { start: config.start_timeout, drain, stop: config.stop_timeout },
-            Origin::External { .. } => Timeouts { start: SERVER_PATIENCE, drain, stop: Duration::ZERO },
+            Origin::External { .. } => Timeouts { start: SERVER_TIMEOUT, drain, stop: Duration::ZERO },
         }
     }
 

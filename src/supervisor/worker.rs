@@ -17,7 +17,7 @@ use self::event_log::EventLog;
 use super::Context;
 use super::activity_monitor::ActivityMonitor;
 use super::keeper::{Order, Report};
-use super::pin_check::Clearance;
+use super::pin_check::PinApproval;
 use super::probe::ProbeError;
 use super::process::Process;
 use super::run::Run;
@@ -56,7 +56,7 @@ struct Task {
     spec: Arc<WorkerSpec>,
     lifecycle: Lifecycle,
     /// The pin check in progress. `Some` from the order to start until the process is spawned.
-    pin_check: Option<BoxFuture<'static, Result<Clearance, String>>>,
+    pin_check: Option<BoxFuture<'static, Result<PinApproval, String>>>,
     /// Resolves if the current run's pin check fails after the process was spawned.
     late_refusal: Option<BoxFuture<'static, String>>,
     run: Option<Run>,
@@ -71,7 +71,7 @@ struct Task {
 
 enum Input {
     Orders(Orders),
-    PinChecked(Result<Clearance, String>),
+    PinChecked(Result<PinApproval, String>),
     PinRefused(String),
     Report(Report),
     Alarm(Alarm),
@@ -191,7 +191,7 @@ impl Task {
                 (self.is_behind, self.probing) = (true, None);
                 self.publish();
             }
-            Input::Alarm(Alarm::Broke) => self.pause(),
+            Input::Alarm(Alarm::ConnectionBroken) => self.pause(),
             Input::Probed(result) => self.on_probe(result),
             Input::Time => self.on_time(Instant::now()),
         }

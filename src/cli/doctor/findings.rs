@@ -94,9 +94,9 @@ impl Report {
     /// Adds findings. GPUs with the same finding share a line, and the lines of one check are grouped.
     pub fn extend(&mut self, findings: impl IntoIterator<Item = Finding>) {
         for finding in findings {
-            if let Some(twin) = self.0.iter_mut().find(|other| other.says_the_same(&finding)) {
-                let more: Vec<_> = finding.gpus.into_iter().filter(|gpu| !twin.gpus.contains(gpu)).collect();
-                twin.gpus.extend(more);
+            if let Some(duplicate) = self.0.iter_mut().find(|other| other.says_the_same(&finding)) {
+                let more: Vec<_> = finding.gpus.into_iter().filter(|gpu| !duplicate.gpus.contains(gpu)).collect();
+                duplicate.gpus.extend(more);
             } else {
                 let last = self.0.iter().rposition(|other| other.check == finding.check);
                 self.0.insert(last.map_or(self.0.len(), |position| position + 1), finding);

@@ -20,7 +20,7 @@ const BETWEEN_PAUSES: Duration = Duration::from_secs(10);
 pub enum Alarm {
     Unreachable,
     /// A connection broke during a request, as all connections do when the worker dies.
-    Broke,
+    ConnectionBroken,
     /// The worker fails its requests while its peers succeed.
     Failing,
     /// The worker may have missed a change that its peers received.
@@ -68,14 +68,14 @@ impl Generation {
     }
 
     /// Records that response data arrived. Runs for every chunk, so it avoids needless writes to this shared flag.
-    pub fn note_heard(&self) {
+    pub fn note_activity(&self) {
         if !self.was_heard.load(Ordering::Relaxed) {
             self.was_heard.store(true, Ordering::Relaxed);
         }
     }
 
     /// Returns whether any response data has arrived since the last call.
-    pub fn take_heard(&self) -> bool {
+    pub fn take_activity(&self) -> bool {
         self.was_heard.swap(false, Ordering::Relaxed)
     }
 }

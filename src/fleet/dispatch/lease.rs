@@ -38,7 +38,7 @@ impl Lease {
     /// that the next request goes to another worker.
     pub fn raise(&self, alarm: Alarm) {
         let Backend { number, generation, .. } = &*self.backend;
-        if alarm == Alarm::Broke && !generation.claim_a_pause(Instant::now()) {
+        if alarm == Alarm::ConnectionBroken && !generation.claim_a_pause(Instant::now()) {
             return;
         }
         self.dispatcher.update(|state, now| {

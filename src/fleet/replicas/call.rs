@@ -88,7 +88,7 @@ impl Call {
         (&self.uri, &self.body) == (&other.uri, &other.body)
     }
 
-    pub async fn send(&self, worker: &Backend, thread: usize, patience: Duration) -> Result<Answer, NoAnswer> {
+    pub async fn send(&self, worker: &Backend, thread: usize, time_limit: Duration) -> Result<Answer, NoAnswer> {
         let (mut head, mut body) =
             (Request::new(()).into_parts().0, RequestBody::default().preceded_by(self.body.clone()));
         (head.method, head.uri, head.headers) = (self.method.clone(), self.uri.clone(), self.headers.clone());
@@ -100,7 +100,7 @@ impl Call {
         let lost = |cause: String| NoAnswer { cause, may_have_run: true };
         let exchange = async {
             let response = worker.send(thread, kind, request).await.map_err(|error| match error {
-                SendError::Unsent(obstacle) => NoAnswer { cause: obstacle.to_string(), may_have_run: false },
+                SendError::Unsent(reason) => NoAnswer { cause: reason.to_string(), may_have_run: false },
                 SendError::Failed(cause) => lost(cause),
                 SendError::Upload(failure) => lost(failure.message),
             })?;
@@ -111,8 +111,8 @@ impl Call {
         // A worker that is busy with this answers no probe, and must not be taken for frozen.
         let mut busy = worker.generation.client_waits.join();
         busy.set(true);
-        let late = |_| Err(lost(format!("no answer within {}", humantime::format_duration(patience))));
-        tokio::time::timeout(patience, exchange).await.unwrap_or_else(late)
+        let late = |_| Err(lost(format!("no answer within {}", humantime::format_duration(time_limit))));
+        tokio::time::timeout(time_limit, exchange).await.unwrap_or_else(late)
     }
 }
 
@@ -137,7 +137,7 @@ impl Answer {
     }
 
     /// What the worker said against the request, if it did not succeed.
-    pub fn objection(&self) -> Option<String> {
+    pub fn refusal(&self) -> Option<String> {
         let quote = |bytes: &[u8]| {
             String::from_utf8_lossy(bytes)
                 .trim()

@@ -25,7 +25,7 @@ async fn apply_in_order(
         let turn = if let Some(turn) = first_turn.take() { turn } else { replicas.turn(&entry.change).await };
         match replicas.apply(turn, &entry, thread, position > 0).await {
             Ok(None) => {}
-            Ok(Some(accepted)) if accepted.objection().is_none() => answer = answer.or(Some(accepted)),
+            Ok(Some(accepted)) if accepted.refusal().is_none() => answer = answer.or(Some(accepted)),
             refused => {
                 if let Some(undoing) = entry.undoing() {
                     for earlier in &all[..position] {

@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 use tracing::{info, warn};
 
 use super::journal::Entry;
-use super::ledger::Ledger;
+use super::state::ReplicationState;
 use crate::fleet::dispatch::Backend;
 
 /// A change is dropped if no current worker has it and this many replays in a row got no answer.
@@ -24,53 +24,50 @@ impl Drop for Attempt<'_> {
 }
 
 /// Replays the worker's backlog until it is empty. No lock is held across a call, so new changes can join the backlog.
-pub(super) async fn catch_up(ledger: &Mutex<Ledger>, worker: &Arc<Backend>) -> Result<(), String> {
+pub(super) async fn catch_up(state: &Mutex<ReplicationState>, worker: &Arc<Backend>) -> Result<(), String> {
     loop {
-        let backlog = ledger.lock().backlog_of(worker);
+        let backlog = state.lock().backlog_of(worker);
         if backlog.is_empty() {
             return Ok(());
         }
         info!("replaying the changes that clients made: {}", backlog.len());
         let mut refused_models = Vec::new();
         for entry in &backlog {
-            let is_only_hope = || ledger.lock().current(entry.device).is_empty();
-            let objection = if entry.unanswered.load(Ordering::Relaxed) >= MOST_UNANSWERED && is_only_hope() {
+            let no_peer_has_it = || state.lock().current(entry.device).is_empty();
+            let refusal = if entry.unanswered.load(Ordering::Relaxed) >= MOST_UNANSWERED && no_peer_has_it() {
                 Some("no worker has lived to answer it".to_owned())
             } else {
                 replay(entry, worker).await?
             };
-            match objection {
+            match refusal {
                 // Retry this model later: it may depend on a model further on in the backlog.
-                Some(objection) if entry.change.adds_models() => refused_models.push((entry, objection)),
+                Some(refusal) if entry.change.adds_models() => refused_models.push((entry, refusal)),
                 // A region can disappear with the client that created it, so continue without it.
-                Some(objection) => go_without(ledger, worker, entry, &objection),
-                None => ledger.lock().mark_applied(&worker.generation, entry),
+                Some(refusal) => skip_change(state, worker, entry, &refusal),
+                None => state.lock().mark_applied(&worker.generation, entry),
             }
         }
         if refused_models.len() < backlog.len() {
             continue;
         }
-        for (entry, objection) in refused_models {
+        for (entry, refusal) in refused_models {
             // Keep the worker unready: its peers have the model, and it would fail its share of the requests.
-            if !ledger.lock().current(None).is_empty() {
-                return Err(format!(
-                    "{} again was refused, and its peers have it: {objection}",
-                    entry.change.describe()
-                ));
+            if !state.lock().current(None).is_empty() {
+                return Err(format!("{} again was refused, and its peers have it: {refusal}", entry.change.describe()));
             }
-            go_without(ledger, worker, entry, &objection);
+            skip_change(state, worker, entry, &refusal);
         }
     }
 }
 
-fn go_without(ledger: &Mutex<Ledger>, worker: &Backend, entry: &Arc<Entry>, objection: &str) {
-    warn!("goes on without {} again: {objection}", entry.change.describe());
-    let mut ledger = ledger.lock();
-    ledger.mark_applied(&worker.generation, entry);
-    if ledger.current(entry.device).is_empty() {
-        ledger.forget(entry);
+fn skip_change(state: &Mutex<ReplicationState>, worker: &Backend, entry: &Arc<Entry>, refusal: &str) {
+    warn!("goes on without {} again: {refusal}", entry.change.describe());
+    let mut state = state.lock();
+    state.mark_applied(&worker.generation, entry);
+    if state.current(entry.device).is_empty() {
+        state.forget(entry);
     } else {
-        ledger.note_lack(&worker.generation, entry);
+        state.note_lack(&worker.generation, entry);
     }
 }
 
@@ -80,15 +77,15 @@ async fn replay(entry: &Entry, worker: &Backend) -> Result<Option<String>, Strin
         let told = entry.tell(worker, 0).await;
         // Close the connections: they belong to the supervisor's thread, which must not carry client traffic.
         worker.generation.endpoint.close_idle_connections();
-        told.map(|(_, objection)| objection)
+        told.map(|(_, refusal)| refusal)
             .map_err(|lost| format!("{} again failed: {}", entry.change.describe(), lost.cause))
     };
     let attempt = Attempt(&entry.unanswered);
-    let objection = tell(entry).await?;
+    let refusal = tell(entry).await?;
     drop(attempt);
     entry.unanswered.store(0, Ordering::Relaxed);
     // A worker that was only unreachable may still have a region of that name, so unregister it and retry.
-    let Some(undoing) = entry.undoing().filter(|_| objection.is_some()) else { return Ok(objection) };
+    let Some(undoing) = entry.undoing().filter(|_| refusal.is_some()) else { return Ok(refusal) };
     tell(&undoing).await?;
     tell(entry).await
 }

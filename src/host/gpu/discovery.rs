@@ -16,7 +16,7 @@ pub const NO_LIBRARY: &str = "there is no NVML library (libnvidia-ml.so.1), so g
 /// Without persistence mode, the driver takes seconds to start each card.
 pub const LONGEST_DISCOVERY: Duration = Duration::from_secs(120);
 /// When no card has answered for this long, the remaining cards count as lost.
-const LONGEST_SILENCE: Duration = Duration::from_secs(8);
+const CARD_TIMEOUT: Duration = Duration::from_secs(8);
 /// GKE mounts the driver's libraries here, and some images do not add this folder to the loader's path.
 const MOUNTED_LIBRARIES: &str = "/usr/local/nvidia/lib64";
 const CARDS_OF_THE_KERNEL: &str = "/proc/driver/nvidia/gpus";
@@ -54,10 +54,10 @@ impl Libraries {
 impl Host {
     /// Returns `None` if there is no NVML library and no simulation was asked for.
     /// A broken library is an error, since falling back to simulation would hide a faulty host.
-    pub async fn discover(simulate_if_missing: u32, patience: Duration) -> anyhow::Result<Option<Self>> {
+    pub async fn discover(simulate_if_missing: u32, time_limit: Duration) -> anyhow::Result<Option<Self>> {
         let mounted = Path::new(MOUNTED_LIBRARIES).is_dir().then_some(Libraries(Some(MOUNTED_LIBRARIES)));
         for libraries in [Libraries::default()].into_iter().chain(mounted) {
-            if let Some((versions, cards)) = list(libraries, patience).await? {
+            if let Some((versions, cards)) = list(libraries, time_limit).await? {
                 return Ok(Some(Self::of(versions, cards, libraries)));
             }
         }
@@ -169,9 +169,9 @@ pub(super) fn target(inventory: &Inventory, card: u32) -> Target {
 /// The driver's versions, and its cards. `None` if there is no library.
 async fn list(
     libraries: Libraries,
-    patience: Duration,
+    time_limit: Duration,
 ) -> anyhow::Result<Option<(String, BTreeMap<u32, Result<Card, Fault>>)>> {
-    let deadline = Instant::now() + patience;
+    let deadline = Instant::now() + time_limit;
     let mut helper =
         Helper::start(&Job::List, &libraries.add_to(Vec::new())).context("cannot start the process that asks NVML")?;
     let broken =
@@ -181,12 +181,12 @@ async fn list(
         Ok(Some(Listing::NoLibrary)) => return Ok(None),
         Ok(Some(Listing::Broken(cause))) => bail!(broken(&cause)),
         Ok(Some(Listing::Card(..)) | None) => bail!(broken("it crashed")),
-        Err(_) => bail!("NVML has not answered within {}: it hangs, or is very slow", format_duration(patience)),
+        Err(_) => bail!("NVML has not answered within {}: it hangs, or is very slow", format_duration(time_limit)),
     };
     let silent = |index| (index, Err(Fault::Lost("NVML hangs on it, or is very slow".to_owned())));
     let mut cards: BTreeMap<_, _> = (0..count).map(silent).collect();
     for _ in 0..cards.len() {
-        let next = timeout_at(deadline.min(Instant::now() + LONGEST_SILENCE), helper.next()).await;
+        let next = timeout_at(deadline.min(Instant::now() + CARD_TIMEOUT), helper.next()).await;
         let Ok(Some(Listing::Card(index, card))) = next else { break };
         cards.insert(index, card);
     }

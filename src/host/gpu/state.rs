@@ -147,7 +147,7 @@ impl Gpus {
     }
 
     /// Returns why gpulb may still block a reset of these devices' cards, although it has released them.
-    pub fn obstacle_to_reset(&self, devices: &DeviceSet) -> Option<&'static str> {
+    pub fn reset_blocker(&self, devices: &DeviceSet) -> Option<&'static str> {
         let monitor = |device: &Device| self.condition(device.slot).monitor;
         if self.among(devices).any(|device| monitor(device) == Monitoring::Stuck) {
             return Some("gpulb's monitor is stuck in the driver, and may block a reset");
@@ -161,9 +161,9 @@ impl Gpus {
     }
 
     /// Resolves once the monitors of these devices have reported, and have found no fault.
-    pub async fn until_sound(&self, slots: &[usize]) {
-        let is_sound = |condition: Condition| condition.monitor == Monitoring::Open && condition.outage().is_none();
-        let _ = self.conditions.subscribe().wait_for(|all| slots.iter().all(|slot| is_sound(all[*slot]))).await;
+    pub async fn until_healthy(&self, slots: &[usize]) {
+        let is_healthy = |condition: Condition| condition.monitor == Monitoring::Open && condition.outage().is_none();
+        let _ = self.conditions.subscribe().wait_for(|all| slots.iter().all(|slot| is_healthy(all[*slot]))).await;
     }
 
     /// Resolves once one of these devices is lost, faulted or drained.

@@ -133,12 +133,12 @@ impl Pool {
         if let Some(reserved) = self.reserve() {
             return Ok(reserved);
         }
-        if let Some((_, obstacle)) = last_failure.as_ref().filter(|(failed, _)| *failed > asked) {
-            return Err(obstacle.clone());
+        if let Some((_, reason)) = last_failure.as_ref().filter(|(failed, _)| *failed > asked) {
+            return Err(reason.clone());
         }
         let sender = handshake(dialer, address)
             .await
-            .inspect_err(|obstacle| *last_failure = Some((Instant::now(), obstacle.clone())))?;
+            .inspect_err(|reason| *last_failure = Some((Instant::now(), reason.clone())))?;
         let mut connection = Connection { sender, streams: StreamToken::default(), last_used: Instant::now() };
         let reserved = connection.reserve();
         self.connections.lock().push(connection);

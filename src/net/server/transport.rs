@@ -16,7 +16,7 @@ use super::socket::Socket;
 use crate::config::Limits;
 
 /// An idle HTTP/2 client may never acknowledge GOAWAY. This is long enough for a request that crossed it.
-const GOAWAY_PATIENCE: Duration = Duration::from_millis(500);
+const GOAWAY_TIMEOUT: Duration = Duration::from_millis(500);
 /// The connection itself, its socket, and the future that closes that.
 const HOLDERS_WHEN_IDLE: usize = 3;
 
@@ -39,7 +39,7 @@ pub(super) async fn run_to_its_end<C: Future>(
     let is_held =
         || Arc::strong_count(activity) > HOLDERS_WHEN_IDLE && !activity.is_http2_and_idle_for(limits.stall_timeout);
     // Boxed, since only the end needs a timer.
-    while Box::pin(timeout(GOAWAY_PATIENCE, connection.as_mut())).await.is_err() {
+    while Box::pin(timeout(GOAWAY_TIMEOUT, connection.as_mut())).await.is_err() {
         // The last turn may have only gathered a response's end, which one more writes.
         if !is_held()
             && (poll_immediate(connection.as_mut()).await.is_some() || !activity.is_backed_up.load(Ordering::Relaxed))

@@ -6,7 +6,7 @@ use tracing::Instrument;
 use super::Task;
 use crate::host::gpu::pin::Question;
 use crate::lifecycle::Event;
-use crate::supervisor::pin_check::Clearance;
+use crate::supervisor::pin_check::PinApproval;
 use crate::supervisor::run::Run;
 
 impl Task {
@@ -23,10 +23,10 @@ impl Task {
         }
     }
 
-    pub(super) fn on_pin_check(&mut self, result: Result<Clearance, String>) {
+    pub(super) fn on_pin_check(&mut self, result: Result<PinApproval, String>) {
         self.pin_check = None;
         match result {
-            Ok(Clearance { visible, late_refusal }) => {
+            Ok(PinApproval { visible, late_refusal }) => {
                 self.late_refusal = Some(late_refusal);
                 self.spawn(visible);
                 self.publish();

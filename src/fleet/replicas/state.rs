@@ -24,13 +24,13 @@ struct Member {
 }
 
 #[derive(Default)]
-pub(super) struct Ledger {
+pub(super) struct ReplicationState {
     pub journal: Journal,
     pub cuda_regions: HashMap<String, CudaRegion>,
     members: Vec<Member>,
 }
 
-impl Ledger {
+impl ReplicationState {
     pub fn current(&self, device: Option<usize>) -> Vec<Arc<Backend>> {
         let current = self.members.iter().filter(|member| member.backlog.is_none()).map(|member| &member.worker);
         let is_concerned = |worker: &&Arc<Backend>| device.is_none_or(|slot| worker.slots.contains(&slot));
