@@ -1,4 +1,4 @@
-//! The configuration as a checked value, and the workers that it calls for.
+//! Defines the validated configuration, and plans the workers that it asks for.
 
 mod address;
 mod command;
@@ -67,7 +67,7 @@ pub struct Config {
     /// `None` is `auto`.
     pub threads: Option<usize>,
     pub worker_ports: Placed<RangeInclusive<u16>>,
-    /// Most specific `match` first, so the first that holds wins.
+    /// Sorted with the most specific `match` first, so the first upstream that matches wins.
     pub upstreams: Vec<Upstream>,
     pub secrets: Secrets,
 }
@@ -129,14 +129,14 @@ pub struct Limits {
     pub connections: usize,
     pub header_timeout: Duration,
     pub idle_timeout: Duration,
-    /// How long a client may hold up a response, or an upload of known length.
+    /// How long a client may stall a response, or an upload of known length.
     pub stall_timeout: Duration,
-    /// How much of a body an `api` may hold to route it.
+    /// How many bytes of a body gpulb may buffer to route the request.
     pub inspect: usize,
 }
 
 impl Limits {
-    /// With room to spare, so that a head that is somewhat too big gets gpulb's error and not a bare one.
+    /// Twice the limit, so that a slightly oversized head gets gpulb's error message instead of a bare error.
     pub fn longest_head_to_read(&self) -> u64 {
         self.headers * 2
     }
@@ -151,7 +151,7 @@ pub enum Reload {
 #[derive(Clone, Debug)]
 pub struct Affinity {
     pub header: HeaderName,
-    /// For a request that does not choose its own.
+    /// The default for a request that does not set its own mode.
     pub mode: AffinityMode,
     pub spill_after: Duration,
 }
@@ -178,7 +178,7 @@ impl std::str::FromStr for AffinityMode {
 pub struct Log {
     pub format: LogFormat,
     pub level: tracing::Level,
-    /// Whether each request gets a line.
+    /// Whether to log a line for each request.
     pub requests: bool,
 }
 
@@ -251,9 +251,9 @@ pub struct Supervised {
     pub workers_per_gpu: usize,
     pub pin_by: PinBy,
     pub cpu_affinity: CpuAffinity,
-    /// For `{port}`.
+    /// The ports that the server binds in addition to `{port}`.
     pub port_layout: PortLayout,
-    /// From the preset: why `{port}` may stay closed.
+    /// The preset's explanation of why `{port}` may stay closed.
     pub port_hint: Option<String>,
     pub start_timeout: Duration,
     pub stop_timeout: Duration,
@@ -266,7 +266,7 @@ pub struct Server {
     pub grpc: Address,
 }
 
-/// A value that can be judged only against the host, with where to point if it does not fit.
+/// A value that can be validated only against the host, with its place in the config for the error message.
 #[derive(Clone, Debug)]
 pub struct Placed<T> {
     pub value: T,
@@ -301,7 +301,7 @@ pub enum HostHeader {
 pub enum Ready {
     Auto,
     Path(PathAndQuery),
-    /// The service to ask about; empty for the whole server.
+    /// The name of the service to check; empty for the whole server.
     Grpc(String),
     Tcp,
 }

@@ -1,4 +1,4 @@
-//! Moves bytes. `server` faces clients, and `client` faces workers.
+//! Network I/O: `server` handles connections from clients, and `client` handles connections to workers.
 
 pub mod budget;
 pub mod client;

@@ -1,4 +1,4 @@
-//! Wire formats, the servers' APIs, and gpulb's own error codes. Nothing here does I/O.
+//! Defines wire formats, the model servers' APIs, and gpulb's own error codes. Nothing here does I/O.
 
 pub mod change;
 pub mod failure;
@@ -15,7 +15,7 @@ pub mod tfserving;
 #[cfg(test)]
 mod tests;
 
-/// One segment of a path, as a client wrote it before percent-encoding.
+/// Percent-decodes one segment of a path.
 fn decoded(segment: &str) -> String {
     percent_encoding::percent_decode_str(segment).decode_utf8_lossy().into_owned()
 }

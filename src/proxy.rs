@@ -1,4 +1,4 @@
-//! The request path. [`Client::serve`] has its steps in order, and each file here is one step or one helper.
+//! Handles client requests. [`Client::serve`] lists the steps in order; each submodule is one step or one helper.
 
 mod admission;
 mod affinity;
@@ -41,9 +41,9 @@ use crate::net::budget::Budget;
 use crate::net::server::{Drain, Incoming, Peer, Service};
 use crate::protocol::failure::{Code, Failure};
 
-/// For all bodies that an `api` holds. One more of up to `limits.inspect` may come on top.
+/// Memory for all bodies buffered for inspection. One request at a time may exceed this by up to `limits.inspect`.
 const INSPECT_BUDGET_BYTES: usize = 256 << 20;
-/// For the bodies of all idempotent requests together.
+/// Memory for all bodies of idempotent requests that are kept for a retry.
 const RESEND_BUDGET_BYTES: usize = 256 << 20;
 
 pub struct Proxy {
@@ -76,7 +76,7 @@ impl Proxy {
         tower::ServiceBuilder::new().layer_fn(request_id::RequestId).service_fn(move |request: Request<Incoming>| {
             let routing = client.proxy.fleet.routing.load_full();
             let exchange = Exchange::begin(request, &client, &routing);
-            // Boxed, so that a stream and an idle connection do not keep the room for it.
+            // Boxed, so that a running stream or an idle connection does not keep this future's memory.
             Box::pin(client.clone().answer(exchange, routing))
         })
     }
@@ -112,7 +112,7 @@ impl Client {
     /// The request path. Rare steps are boxed, or every request's future would have to be large enough for them.
     async fn serve(&self, routing: &Routing, exchange: &mut Exchange) -> Result<Response<ProxyBody>, Failure> {
         let candidates = admission::admit(self, routing, exchange)?;
-        // In a block, so that the future does not keep the inspection while the request runs.
+        // The block drops the inspection early, so that the future does not store it while the request runs.
         let mut forwarder = {
             let (upstream, inspection) = match candidates.without_reading_the_body() {
                 Some(upstream) => (upstream, Inspection::default()),

@@ -1,4 +1,4 @@
-//! Where a worker listens.
+//! Defines and parses the address where a worker listens.
 
 use std::fmt;
 use std::path::{Path, PathBuf};
@@ -18,7 +18,7 @@ pub enum Address {
 }
 
 impl Address {
-    /// A server's URL. No message quotes it, since it may hold a password.
+    /// Parses a server's URL. Error messages never quote the URL, because it may contain a password.
     pub(super) fn read(text: &str, folder: &Path) -> Result<Self, String> {
         let refuse = |cause: &str| format!("{cause}; write it as http://127.0.0.1:9001 or unix:/run/model.sock");
         if let Some((_, path)) = text.split_once(':').filter(|(scheme, rest)| is_unix(scheme, rest)) {
@@ -52,7 +52,7 @@ impl Address {
         Ok(Self::Tcp(authority.clone()))
     }
 
-    /// What a request to it has as `Host`.
+    /// Returns the `Host` for a request to this address.
     pub fn host(&self) -> &Authority {
         match self {
             Self::Tcp(authority) => authority,
@@ -72,7 +72,7 @@ impl Address {
     }
 }
 
-/// `unix:9001` is a host of that name.
+/// `unix:9001` means port 9001 on a host named `unix`, and not a socket path.
 fn is_unix(scheme: &str, rest: &str) -> bool {
     scheme.eq_ignore_ascii_case("unix") && rest.parse::<u16>().is_err()
 }

@@ -5,7 +5,7 @@ use super::field::Field;
 use super::template::{Part, Template, is_variable_name};
 use super::yaml::{ODD_SPACE_ADVICE, is_odd_space};
 
-/// Stands on both sides of a part's number while the string is split. No value can hold it.
+/// Encloses a part's index, which replaces that part while the string is split. No value can contain NUL.
 const MARK: char = '\0';
 const SHELL_OPERATORS: [&str; 10] = ["&&", "||", "|", ";", "&", ">", ">>", "<", "2>", "2>&1"];
 

@@ -1,4 +1,4 @@
-//! What is wrong with a config, and where.
+//! Defines config errors, which say what is wrong and at which key.
 
 use std::fmt;
 
@@ -14,9 +14,9 @@ pub struct Place {
 
 impl Place {
     pub(super) fn key(&self, key: &str, node: Option<NodeId>) -> Self {
-        // `token:abc`, with no space after the colon, is read as one key.
+        // `token:abc`, with no space after the colon, is read as one key. Cut the secret off.
         let key = ["token:", "api_keys:"].into_iter().find(|secret| key.starts_with(secret)).unwrap_or(key);
-        // So is a variable that is written as in a shell, `HF_TOKEN=abc`.
+        // Do the same for a variable written as in a shell, `HF_TOKEN=abc`.
         let is_assignment = |start: &&str| start.chars().all(|c| c.is_ascii_alphanumeric() || "_=".contains(c));
         let key = key.split_inclusive('=').next().filter(is_assignment).unwrap_or(key);
         let dot = if self.path.is_empty() { "" } else { "." };

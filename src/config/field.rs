@@ -1,4 +1,4 @@
-//! Walks the tree while keeping track of where it is, so that every error names its key.
+//! Walks the config tree and tracks the current path, so that every error names its key.
 
 use std::fmt::Display;
 use std::path::Path;
@@ -35,7 +35,7 @@ impl<'a> Field<'a> {
         matches!(self.node.value, Value::List(_))
     }
 
-    /// The value as it stands in the file.
+    /// Returns the value as it is written in the file.
     pub fn written(&self) -> Result<String, ConfigError> {
         match &self.node.value {
             Value::Scalar { text, .. } => Ok(text.clone()),
@@ -61,13 +61,13 @@ impl<'a> Field<'a> {
         let template = template.map_err(|cause| self.error(cause))?;
         let (text, written) = (template.render(&|_| None), template.show(&|_| None));
         read(text.trim()).map_err(|cause| {
-            // A message quotes the value, and a variable in it may hold a secret.
+            // Error messages quote the value. Show it as written, because an expanded variable may contain a secret.
             let quoted = |text: &str| format!("{:?}", text.trim());
             self.error(cause.to_string().replace(&quoted(&text), &quoted(&written)))
         })
     }
 
-    /// The items of a list. One value stands for a list of one.
+    /// Returns the items of a list. A single value counts as a list with one item.
     pub fn items(&self) -> Vec<Self> {
         let Value::List(items) = &self.node.value else { return vec![self.clone()] };
         let item = |(n, node): (usize, &'a Node)| Self { node, place: self.place.item(n, node.id), ..*self };
@@ -82,7 +82,7 @@ impl<'a> Field<'a> {
         };
         match &self.node.value {
             Value::Map(entries) => Ok(entries.iter().map(entry).collect()),
-            // What is left of a section whose lines are all commented out.
+            // A section whose lines are all commented out is null.
             Value::Scalar { null: true, .. } => Ok(Vec::new()),
             _ => Err(self.error("expected `key: value` pairs, each with a space after the colon")),
         }
@@ -97,7 +97,7 @@ impl<'a> Field<'a> {
                 keys.join(", ")
             ))
         })?;
-        // As in Compose files, top-level `x-` keys are a home for anchors.
+        // As in Compose files, top-level `x-` keys are allowed, to hold YAML anchors.
         let holds_anchors = |key: &str| self.place.path.is_empty() && key.starts_with("x-");
         if let Some((key, field)) = entries.iter().find(|(key, _)| !keys.contains(key) && !holds_anchors(key)) {
             return Err(field.error(format!("unknown key; {}", suggest(key, keys))));
@@ -118,7 +118,7 @@ impl<'a> Section<'a> {
         self.entries.iter().find(|(name, _)| *name == key).map(|(_, field)| field)
     }
 
-    /// The first entry of a key is the one that counts.
+    /// Appends the defaults. The section's own entries win, because `get` returns the first entry for a key.
     pub fn with_defaults(mut self, defaults: Self) -> Self {
         self.entries.extend(defaults.entries);
         self

@@ -1,4 +1,4 @@
-//! The one-line form. Its flags become the tree that a file would give, so both get the same checks.
+//! Builds a config from command-line flags. The flags become the same tree as a file, so both get the same checks.
 
 use std::path::Path;
 
@@ -43,7 +43,7 @@ impl Flags {
         Config::from_tree(&tree, folder, environment)
     }
 
-    /// A flag that was given, with the key that does its job in a file.
+    /// Returns the first flag that was given, with the equivalent key of a config file.
     pub fn first_given(&self) -> Option<(&'static str, &'static str)> {
         let flags = [
             ("--listen", "listen", !self.listen.is_empty()),
@@ -56,7 +56,7 @@ impl Flags {
         flags.into_iter().find(|(.., is_given)| *is_given).map(|(flag, key, _)| (flag, key))
     }
 
-    /// Names the flag, since the user wrote no key.
+    /// Formats an error with the flag's name, because the user wrote a flag and not a key.
     pub fn explain(error: &ConfigError) -> String {
         let path = error.place.path.as_str();
         let flag = FLAG_OF_KEY.iter().find(|(key, _)| path.starts_with(key)).map_or(path, |(_, flag)| flag);

@@ -24,7 +24,7 @@ use super::{
 };
 
 pub const MAX_SIMULATED_GPUS: u32 = 64;
-/// Those after which NVIDIA's catalog has the GPU reset or the host rebooted.
+/// The Xids for which NVIDIA's catalog says to reset the GPU or reboot the host.
 const FATAL_XIDS: [u64; 16] = [46, 48, 62, 64, 74, 79, 95, 110, 119, 120, 136, 140, 143, 155, 156, 158];
 const LOG_LEVELS: [(&str, Level); 5] = [
     ("error", Level::ERROR),
@@ -146,7 +146,8 @@ impl Config {
             value
         };
         let mut config = read_top(&TopKeys(Field::root(tree, folder, &noting_secrets).section(&TopKeys::names())?))?;
-        // A web page can reach a loopback port by DNS rebinding. It has no key, and no certificate for its own name.
+        // A web page can reach a loopback port by DNS rebinding. API keys or TLS stop that: the page has no key, and
+        // gpulb has no certificate for the page's host name.
         let is_open_to_pages = config.listen.iter().all(|address| address.ip().is_loopback())
             && config.api_keys.is_empty()
             && config.tls.is_none();
@@ -200,7 +201,7 @@ fn credential(kind: &'static str) -> impl Fn(&str) -> Result<String, String> {
     }
 }
 
-/// An empty list is refused, since it could mean either that nobody may pass or that everybody may.
+/// Rejects an empty list, because it could mean either "deny all" or "allow all".
 fn read_api_keys(key: &Key<Vec<String>>) -> Result<Vec<String>, ConfigError> {
     match key.optional()? {
         Some(keys) if keys.is_empty() => {

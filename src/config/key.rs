@@ -1,4 +1,4 @@
-//! Declares config keys. One declaration gives the reader, the JSON Schema and the "did you mean" list.
+//! Declares config keys. One declaration provides the reader, the JSON Schema and the "did you mean" list.
 //!
 //! To add a key, add a line to a `keys!` block in `instance.rs` or `upstream.rs`, and call the method that the line
 //! makes. A key that nothing reads is dead code, and fails the linter.
@@ -75,7 +75,7 @@ macro_rules! keys {
         pub(super) struct $group<'a>(pub $crate::config::field::Section<'a>);
 
         impl $group<'_> {
-            /// In the order of their declaration, which error messages keep.
+            /// Returns the names in declaration order, which error messages also use.
             pub fn names() -> Vec<&'static str> {
                 vec![$($crate::config::key::name_of(stringify!($key))),*]
             }

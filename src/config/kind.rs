@@ -1,4 +1,4 @@
-//! The kinds of value that several keys have. Each pairs a reader from `values.rs` with its piece of the schema.
+//! Defines the kinds of value that several keys share. Each pairs a reader from `values.rs` with its schema.
 
 use std::fmt::Display;
 use std::ops::RangeInclusive;
@@ -22,7 +22,7 @@ macro_rules! section {
 pub(super) use section;
 
 impl<T> Kind<T> {
-    /// For a section. It changes only the schema: the reader has its own message for each missing key.
+    /// Marks keys of a section as required, in the schema only. The reader has its own message for each missing key.
     pub fn requiring(self, keys: &[&str]) -> Self {
         Self { shape: shape::requiring(keys, self.shape), ..self }
     }
@@ -32,7 +32,7 @@ fn scalar<T, E: Display>(shape: Value, read: impl Fn(&str) -> Result<T, E> + 'st
     Kind::new(shape, move |field| field.parse(&read))
 }
 
-/// Text that only `read` can judge.
+/// Text that the schema does not restrict, and that only `read` validates.
 pub(super) fn text<T, E: Display>(read: impl Fn(&str) -> Result<T, E> + 'static) -> Kind<T> {
     scalar(shape::named("text"), read)
 }
@@ -50,7 +50,7 @@ pub(super) fn count(range: RangeInclusive<usize>) -> Kind<usize> {
     scalar(shape::count(*range.start(), *range.end()), values::count(range))
 }
 
-/// `None` for `word`.
+/// A count, or `None` if the value is `word`.
 pub(super) fn count_or(word: &'static str, range: RangeInclusive<usize>) -> Kind<Option<usize>> {
     scalar(shape::word_or(word, count(range.clone()).shape), values::word_or(word, values::count(range)))
 }
@@ -59,7 +59,7 @@ pub(super) fn size(range: RangeInclusive<u64>) -> Kind<u64> {
     scalar(shape::named("size"), values::size(range))
 }
 
-/// `None` for `word`.
+/// A size, or `None` if the value is `word`.
 pub(super) fn size_or(word: &'static str, range: RangeInclusive<u64>) -> Kind<Option<u64>> {
     scalar(shape::word_or(word, shape::named("size")), values::word_or(word, values::size(range)))
 }
@@ -76,7 +76,7 @@ pub(super) fn positive_duration() -> Kind<Duration> {
     scalar(shape::named("duration"), values::positive_duration)
 }
 
-/// `None` for `word`.
+/// A positive duration, or `None` if the value is `word`.
 pub(super) fn positive_duration_or(word: &'static str) -> Kind<Option<Duration>> {
     scalar(shape::word_or(word, shape::named("duration")), values::word_or(word, values::positive_duration))
 }
@@ -86,7 +86,7 @@ pub(super) fn path() -> Kind<PathBuf> {
     Kind::new(shape::named("text"), |field| field.parse(values::path_from(field.folder)))
 }
 
-/// One value stands for a list of one.
+/// A list. A single value counts as a list with one item.
 pub(super) fn list<T: 'static>(item: Kind<T>) -> Kind<Vec<T>> {
     Kind::new(shape::one_or_list(item.shape.clone()), move |field| field.items().iter().map(&item.read).collect())
 }

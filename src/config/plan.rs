@@ -1,4 +1,4 @@
-//! Lays a config over the host's devices: which worker runs where, with what command line.
+//! Maps a config onto the host's GPUs: which worker runs where, and with what command line.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
@@ -32,7 +32,7 @@ pub enum Origin {
 /// Where one run of a worker is to listen, and to keep its files.
 #[derive(Clone, Debug, Default)]
 pub struct Listeners {
-    /// By placeholder.
+    /// The ports, by placeholder name.
     pub ports: BTreeMap<String, u16>,
     pub socket: Option<PathBuf>,
     pub scratch: Option<PathBuf>,
@@ -128,7 +128,7 @@ impl WorkerPlan {
         Launch { words: config.command.iter().map(|word| word.render(&fill)).collect(), env }
     }
 
-    /// Whether a process that was started for `other` is just what this plan would start.
+    /// Returns true if this plan would start exactly the same process as `other`.
     pub fn starts_like(&self, other: &Self) -> bool {
         let launch = |config: &Supervised| {
             let mut launch = self.launch(config, &Listeners::default(), "{self}");
@@ -188,18 +188,18 @@ impl WorkerPlan {
 }
 
 impl PinBy {
-    /// The first is `CUDA_VISIBLE_DEVICES`.
+    /// Returns the variables that pin a worker to `devices`. The first is `CUDA_VISIBLE_DEVICES`.
     pub fn variables(self, devices: &[Device]) -> Vec<(String, String)> {
         let visible = "CUDA_VISIBLE_DEVICES".to_owned();
         if self == Self::Uuid || devices.iter().any(|device| device.id.slice.is_some()) {
             return vec![(visible, join_uuids(devices))];
         }
-        // Left alone, CUDA numbers the fastest card first, and NVML's index names another GPU.
+        // By default CUDA numbers the fastest card first, so NVML's index could select the wrong GPU.
         vec![(visible, join_ids(devices)), ("CUDA_DEVICE_ORDER".to_owned(), "PCI_BUS_ID".to_owned())]
     }
 }
 
-/// Shows where a word ends. `shlex` would also quote every placeholder.
+/// Quotes a word for display, if needed. `shlex` is not used, because it would also quote every placeholder.
 fn quoted(word: String) -> String {
     if word.contains(char::is_control) {
         format!("{word:?}")

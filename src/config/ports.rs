@@ -1,4 +1,4 @@
-//! Which ports of `worker_ports` a worker may get, and whether the range is large enough.
+//! Decides which ports of `worker_ports` a worker may get, and checks that the range is large enough.
 
 use std::collections::BTreeSet;
 use std::ops::RangeInclusive;
@@ -6,14 +6,14 @@ use std::ops::RangeInclusive;
 use super::field::Field;
 use super::{Config, ConfigError, HTTP_PORT, Origin, Supervised, UpstreamPlan};
 
-/// What a server does with the ports around the one that it is given.
+/// Describes which other ports a server uses, besides the port that gpulb gives it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct PortLayout {
-    /// It also binds its port plus each of these.
+    /// The server also binds its port plus each of these offsets.
     pub offsets: Vec<u16>,
     /// Workers' ports are a multiple of this apart, so that the derived ports interleave.
     pub spacing: u16,
-    /// It draws ports at random from here on, so those are the last choice.
+    /// The server picks random ports from this number up, so gpulb uses those ports last.
     pub random_from: u16,
 }
 
@@ -27,7 +27,7 @@ impl PortLayout {
         [port].into_iter().chain(self.offsets.iter().map(move |offset| port.saturating_add(*offset)))
     }
 
-    /// In the order to try them: from `last` upwards, then from the range's start. Those in the random region come last.
+    /// Returns the ports to try: above `last`, then from the start of the range. Ports in `random_from..` come last.
     pub fn candidates(&self, range: &RangeInclusive<u16>, last: u16) -> Vec<u16> {
         let mut ports: Vec<_> =
             (*range.start()..=range.end().saturating_sub(self.reach())).step_by(self.spacing.into()).collect();
@@ -41,18 +41,18 @@ impl PortLayout {
 }
 
 impl Supervised {
-    /// Each run gets `{port}`, named or not, since it is also `$PORT`.
+    /// A worker always gets `{port}`, even if its command does not use it, because gpulb also sets `$PORT`.
     pub fn ports_to_claim(&self) -> impl Iterator<Item = (&str, &PortLayout)> {
         let others = self.ports().into_iter().filter(|name| *name != HTTP_PORT);
         others.map(|name| (name, &SINGLE)).chain([(HTTP_PORT, &self.port_layout)])
     }
 }
 
-/// How large a range is sure to hold these workers.
+/// Returns a size of port range that is always enough for these workers.
 pub fn ports_needed(plans: &[UpstreamPlan]) -> usize {
     let workers = plans.iter().filter_map(|plan| Some((plan.config.workers.supervised()?, plan.workers.len())));
     let claims: usize = workers.clone().map(|(config, count)| config.ports_to_claim().count() * count).sum();
-    // Any port may fall among the derived ones of a spaced worker, so each counts as much as that worker.
+    // Any port may collide with another worker's derived ports, so count every port with the widest spacing.
     let widest = workers.map(|(config, _)| &config.port_layout).max_by_key(|layout| layout.spacing);
     widest.map_or(0, |layout| claims.saturating_sub(1) * usize::from(layout.spacing) + usize::from(layout.reach()) + 1)
 }

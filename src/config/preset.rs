@@ -1,4 +1,4 @@
-//! Defaults for known servers. Each is a file in `presets/`, and the user's own settings win over it.
+//! Applies presets: defaults for known servers. Each is a file in `presets/`, and the user's settings override it.
 
 use std::path::Path;
 
@@ -91,7 +91,7 @@ impl Preset {
                 flags.join(" ")
             )));
         }
-        // A script's first argument is its name.
+        // The first argument after `sh -c SCRIPT` becomes `$0`, so insert the program's name before the flags.
         if script == Some(worker.command.len() - 1) && !missing.is_empty() {
             worker.command.extend(worker.command.first().cloned());
         }
@@ -108,7 +108,7 @@ impl Preset {
     }
 }
 
-/// The word after a shell's `-c`.
+/// Returns the position of the word after a shell's `-c`.
 fn position_of_a_script(command: &[Template]) -> Option<usize> {
     let mut words = command.iter().map(|word| word.render(&|_| None)).enumerate();
     words.find(|(_, word)| word.rsplit('/').next().is_some_and(|program| SHELLS.contains(&program)))?;
@@ -116,7 +116,7 @@ fn position_of_a_script(command: &[Template]) -> Option<usize> {
     options.find(|(_, word)| !word.starts_with("--") && word.ends_with('c')).map(|(position, _)| position + 1)
 }
 
-/// So that `--a=b`, `--a b` and either of them inside a script all look alike.
+/// Splits a command into lowercase words, so that `--a=b` and `--a b` compare equal, even inside a script.
 fn words_of(command: &[Template]) -> Vec<String> {
     let text = command.iter().map(|word| word.render(&|_| None)).collect::<Vec<_>>().join(" ").to_lowercase();
     text.split(|c: char| c.is_whitespace() || "=\"'".contains(c))

@@ -1,4 +1,4 @@
-//! An upstream's `match`: which requests it takes.
+//! Reads and evaluates an upstream's `match`, which selects the requests that the upstream takes.
 
 use std::collections::BTreeSet;
 
@@ -13,14 +13,14 @@ use super::{ConfigError, shape};
 
 #[derive(Clone)]
 pub struct Match {
-    /// Without a port it holds on any port.
+    /// A host without a port matches any port.
     host: Option<Authority>,
     path_prefix: Option<String>,
-    /// Sorted, so that file order never makes two of these differ.
+    /// Sorted, so that the order in the file does not affect equality.
     headers: Vec<(HeaderName, HeaderValue)>,
-    /// Sorted. Empty holds for any model, and for a request that names none.
+    /// Sorted. An empty list matches any model, and also a request that names no model.
     pub models: Vec<String>,
-    /// `host` and `path_prefix` as they stand in the file, for people: a variable in them may be a secret.
+    /// `host` and `path_prefix` as written in the file, for display: an expanded variable may be a secret.
     written: [Option<String>; 2],
 }
 
@@ -71,7 +71,7 @@ impl Match {
         (conditions, self.path_prefix.as_ref().map_or(0, String::len))
     }
 
-    /// All but `models`, which the head may not tell. `usual_port` is that of a host which names none.
+    /// Checks all conditions except `models`, which may need the body. `usual_port` applies if `host` has no port.
     pub fn holds(&self, host: Option<&Authority>, usual_port: u16, path: &str, headers: &HeaderMap) -> bool {
         let same_host = |wanted: &Authority| {
             host.is_some_and(|host| {
@@ -84,7 +84,7 @@ impl Match {
             && self.headers.iter().all(|(name, wanted)| headers.get_all(name).iter().any(|value| value == wanted))
     }
 
-    /// The conditions in words. Header values are left out, since one may be a tenant's secret.
+    /// Describes the conditions for people. Header values are left out, because they may be a tenant's secret.
     pub fn describe(&self) -> String {
         let [host, path_prefix] = &self.written;
         let host = host.iter().map(|host| format!("host {host}"));

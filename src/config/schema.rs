@@ -1,4 +1,4 @@
-//! The config's JSON Schema, for editors. The keys come from their declarations.
+//! Builds the config's JSON Schema, for editors, from the key declarations.
 
 use serde_json::{Value, json};
 

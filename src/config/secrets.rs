@@ -1,15 +1,15 @@
-//! Text that must not appear in logs, the status, `check` output or errors.
+//! Finds and hides secrets, which must not appear in logs, the status, `check` output or errors.
 
 use std::borrow::Cow;
 
-/// Parts of a variable's name which say that its value is a secret.
+/// A variable whose name ends with one of these words holds a secret.
 const TELLING_WORDS: [&str; 6] = ["KEY", "TOKEN", "SECRET", "PASSWORD", "PASS", "CREDENTIALS"];
-/// Hiding a shorter value would garble ordinary words and numbers, and so give it away.
+/// Hiding a shorter value would damage ordinary words and numbers, and that would reveal the value.
 const SHORTEST: usize = 4;
 const HIDDEN: &str = "[secret]";
 const MOST_OLD_SECRETS: usize = 64;
 
-/// Longest first, so that a secret that holds another is hidden whole.
+/// Sorted longest first, so that a secret that contains another secret is hidden completely.
 #[derive(Clone)]
 pub struct Secrets(Vec<String>);
 
@@ -39,7 +39,7 @@ pub struct SecretHistory {
 impl SecretHistory {
     pub const EMPTY: Self = Self { newest_first: Vec::new() };
 
-    /// Gives all that are to be hidden from now on.
+    /// Adds the current config's secrets. Returns all secrets that must be hidden from now on.
     pub fn add(&mut self, present: &Secrets) -> Secrets {
         self.newest_first.retain(|old| !present.0.contains(old));
         self.newest_first.truncate(MOST_OLD_SECRETS);
@@ -50,7 +50,7 @@ impl SecretHistory {
 
 impl FromIterator<String> for Secrets {
     fn from_iter<I: IntoIterator<Item = String>>(values: I) -> Self {
-        // Workers' output is logged line by line.
+        // Treat each line of a secret as its own secret, because workers' output is logged line by line.
         let trimmed =
             values.into_iter().flat_map(|value| value.lines().map(|line| line.trim().to_owned()).collect::<Vec<_>>());
         let mut secrets: Vec<_> = trimmed

@@ -1,4 +1,4 @@
-//! Pieces of JSON Schema. The schema is looser than the reader, which makes the final decision.
+//! Builds pieces of JSON Schema. The schema is looser than the reader, which makes the final decision.
 
 use serde_json::{Map, Value, json};
 
@@ -33,7 +33,7 @@ pub(super) fn requiring(keys: &[&str], mut section: Value) -> Value {
     section
 }
 
-/// Wrapped, since this draft ignores whatever stands beside a `$ref`.
+/// Uses `allOf`, because draft-07 ignores all keywords next to a `$ref`.
 pub(super) fn named(definition: &str) -> Value {
     json!({"allOf": [{"$ref": format!("#/definitions/{definition}")}]})
 }

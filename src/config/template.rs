@@ -1,4 +1,4 @@
-//! Text with `${VAR}` references and `{placeholder}`s in it.
+//! Parses and expands text that contains `${VAR}` references and `{placeholder}`s.
 
 use super::Environment;
 use super::error::suggest;
@@ -10,7 +10,7 @@ pub const SCRATCH: &str = "scratch";
 const PLACEHOLDERS: [&str; 9] =
     [HTTP_PORT, GRPC_PORT, "NAME_port", SOCKET, SCRATCH, "gpu", "gpu_uuid", "worker", "self"];
 
-/// A variable's value is never read again for placeholders or quotes: it stays text.
+/// A variable's value is plain text: it is never parsed for placeholders or quotes.
 #[derive(Clone, PartialEq, Eq)]
 pub struct Template(pub(super) Vec<Part>);
 

@@ -59,7 +59,7 @@ keys!(UpstreamKeys {
     preset: Preset => Kind::new(shape::choice(&preset_names()), |field| field.parse(Preset::named)),
 });
 
-// An upstream has these too. They say how to run a worker, so they are refused beside `servers`.
+// More keys of an upstream. They say how to run a worker, so they are rejected together with `servers`.
 keys!(CommandKeys {
     /// Variables to add to gpulb's own.
     env: Vec<(String, Placed<Template>)> => Kind::new(shape::map_of(shape::named("word")), read_env),
@@ -214,7 +214,7 @@ fn check_variable(
     Err(place.error(fault))
 }
 
-/// Docker and Slurm read `gpus: 4` as a count, and the rest of gpulb would read it as an index.
+/// Rejects `gpus: 4` as ambiguous: Docker and Slurm read it as a count, but gpulb would read it as an index.
 fn refuse_a_count(field: &Field) -> Result<(), ConfigError> {
     if field.is_list() {
         return Ok(());

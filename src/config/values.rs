@@ -1,4 +1,4 @@
-//! Readers for single values. Each error says what would work.
+//! Parses single config values. Each error says what to write instead.
 
 use std::net::{Ipv4Addr, SocketAddr};
 use std::ops::RangeInclusive;
@@ -78,7 +78,7 @@ pub(super) fn path_from(folder: &Path) -> impl Fn(&str) -> Result<PathBuf, &'sta
     }
 }
 
-/// `None` for `word`, else whatever `read` makes of the text.
+/// Returns `None` if the text is `word`, and otherwise parses the text with `read`.
 pub(super) fn word_or<T>(
     word: &'static str,
     read: impl Fn(&str) -> Result<T, String>,

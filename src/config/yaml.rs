@@ -1,11 +1,11 @@
 //! Turns the bytes of a config file into a tree of text.
 //!
-//! `serde_yaml::Value` will not do: it rewrites `1.10` as `1.1` and forgets lines. So one pass
-//! learns the shape, a second asks for every scalar as written, and only after an error does a
-//! third stop at the guilty node, which makes the parser tell its line.
+//! `serde_yaml::Value` does not work here: it rewrites `1.10` as `1.1` and loses line numbers. So the first pass reads
+//! the structure, and the second reads every scalar as written. After an error, a third pass fails on purpose at the
+//! faulty node, so that the parser reports its line.
 //!
-//! An event parser would need only one pass, but neither safe one fits. `saphyr-parser` refuses files that gpulb has
-//! always read, such as a `{ }` that goes on in a line with less indentation. `libyaml-safer` panics on a block
+//! An event parser would need only one pass, but neither of the two safe ones fits. `saphyr-parser` rejects files that
+//! gpulb accepts, such as a `{ }` that continues on a line with less indentation. `libyaml-safer` panics on a block
 //! scalar at the end of a file.
 
 use std::collections::HashSet;
@@ -16,7 +16,7 @@ use serde::de::{self, DeserializeSeed, Deserializer, EnumAccess, MapAccess, SeqA
 use super::error::{ConfigError, NodeId, Place};
 
 pub const MAX_FILE_BYTES: usize = 1 << 20;
-/// Aliases let a small file stand for a huge tree.
+/// Needed because aliases can expand a small file into a huge tree.
 const MAX_NODES: NodeId = 100_000;
 const MAX_TEXT_BYTES: usize = 16 * MAX_FILE_BYTES;
 const MERGE_KEY: &str = "<<";
@@ -94,7 +94,7 @@ impl Document {
         Ok(root)
     }
 
-    /// `config.yaml, line 3: upstreams.m.comand: unknown key; …`
+    /// Formats an error, as in `config.yaml, line 3: upstreams.m.comand: unknown key; …`
     pub fn explain(&self, error: &ConfigError) -> String {
         let location = error.place.node.and_then(|node| self.shape(Some(node)).err()?.location());
         let line = location.map(|at| format!(", line {}", at.line())).unwrap_or_default();
@@ -125,7 +125,7 @@ impl Document {
 
 pub(super) const ODD_SPACE_ADVICE: &str = "a no-break space, as text copied from a web page does; type a plain space";
 
-/// It looks like a space, but neither YAML nor a shell takes it for one.
+/// Matches non-ASCII whitespace, which looks like a space, but is not a separator in YAML or in a shell.
 pub(super) fn is_odd_space(c: char) -> bool {
     c.is_whitespace() && !c.is_ascii()
 }

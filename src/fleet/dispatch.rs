@@ -1,4 +1,4 @@
-//! The lock around one upstream's scheduler, and the wait for a worker.
+//! Wraps one upstream's scheduler in a lock, and lets requests wait for a worker.
 
 mod backend;
 mod generation;
@@ -21,16 +21,16 @@ use crate::schedule::{
     Admission, Demand, Grant, Policy, Prefix, Presence, Refusal, Request, Scheduler, StickyKey, TICK, Ticket,
 };
 
-/// With no request for this long, every pooled connection has expired, and a tick is needed only as often.
+/// After this long without requests, all pooled connections have expired, and ticks slow down to this interval.
 const IDLE_AFTER: Duration = Duration::from_secs(2);
 
 type Waiter = oneshot::Sender<Result<Lease, Refusal>>;
 
-/// It outlives edits of the config, and so do its queue and what it has learned.
+/// A dispatcher survives config edits, so its queue and the scheduler's estimates survive too.
 pub struct Dispatcher {
     state: Mutex<State>,
     gpus: Arc<Gpus>,
-    /// Wakes [`Self::drive`] when a deadline comes before it meant to wake.
+    /// Wakes [`Self::drive`] when a new deadline is earlier than its planned wake-up.
     reschedule: Notify,
 }
 
@@ -60,7 +60,7 @@ impl Dispatcher {
         self.update(|state, now| state.scheduler.set_policy(now, policy));
     }
 
-    /// Makes room for a worker on these inventory slots.
+    /// Registers a worker that runs on these inventory slots.
     pub fn add_worker(self: &Arc<Self>, worker: usize, slots: Vec<usize>) {
         self.update(|state, now| {
             state.serving.resize(state.serving.len().max(worker + 1), None);
@@ -91,7 +91,7 @@ impl Dispatcher {
         })
     }
 
-    /// `presence` is `Ready` or `Draining`.
+    /// Makes a worker available to the scheduler. `presence` is `Ready` or `Draining`.
     pub fn serve(self: &Arc<Self>, backend: Arc<Backend>, presence: Presence) {
         self.update(|state, now| {
             let worker = backend.number;
@@ -100,7 +100,7 @@ impl Dispatcher {
         });
     }
 
-    /// Stops sending a worker requests. `presence` is one that takes none, and says which may wait for it.
+    /// Stops routing to a worker. `presence` is a state that takes no requests; it decides which requests may wait.
     pub fn withdraw(self: &Arc<Self>, worker: usize, presence: Presence) {
         self.update(|state, now| {
             state.serving[worker] = None;
@@ -132,7 +132,7 @@ impl Dispatcher {
         self.state.lock().scheduler.has_open_sequences(Instant::now(), worker)
     }
 
-    /// For gpulb's own small requests, which take no place in the queue.
+    /// Picks a random serving worker for gpulb's own small requests, which bypass the queue.
     pub fn any_worker(self: &Arc<Self>) -> Option<Arc<Backend>> {
         self.update(|state, now| {
             self.leave_idle_mode(state, now);
@@ -152,7 +152,7 @@ impl Dispatcher {
         self.state.lock().scheduler.queued_for(slot)
     }
 
-    /// Gives the scheduler its readings and its deadlines, for as long as it is polled.
+    /// Runs the scheduler's timers and gives it GPU readings, for as long as this future is polled.
     pub async fn drive(self: Arc<Self>) {
         loop {
             let mut serving = Vec::new();
@@ -168,7 +168,7 @@ impl Dispatcher {
                 state.next_wake = state.scheduler.next_deadline().map_or(tick, |due| due.min(tick));
                 state.next_wake
             });
-            // Outside the lock, since a burst's connections all expire together.
+            // Done outside the lock, because all the connections of a burst expire together.
             for backend in serving {
                 backend.generation.endpoint.close_expired_connections(Instant::now());
             }
@@ -185,7 +185,7 @@ impl Dispatcher {
         state.scheduler.observe(now, |slot| f64::from(foreign(slot)) / 100.0);
     }
 
-    /// So that the first request after one is placed by fresh readings too.
+    /// Ticks at once after an idle period, so that the first request is also placed with fresh GPU readings.
     fn leave_idle_mode(&self, state: &mut State, now: Instant) {
         if now >= state.last_busy + IDLE_AFTER {
             self.tick(state, now);
@@ -207,7 +207,7 @@ impl Dispatcher {
         let answers: Vec<_> = decisions
             .map(|(waiter, decision)| (waiter, decision.map(|grant| self.lease(&state, grant, now))))
             .collect();
-        // A lease for a client that has left is dropped on delivery, which takes the lock again.
+        // Unlock first: if a client has disconnected, sending drops its lease, and that takes the lock again.
         drop(state);
         for (waiter, answer) in answers {
             let _ = waiter.send(answer);
@@ -222,7 +222,7 @@ impl Dispatcher {
     }
 }
 
-/// Dropping it leaves the queue.
+/// A queued request. Dropping this removes the request from the queue.
 pub struct PlaceInQueue<'a> {
     dispatcher: &'a Arc<Dispatcher>,
     ticket: Option<Ticket>,

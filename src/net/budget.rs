@@ -1,4 +1,4 @@
-//! A limit on the memory that all requests together may hold for one purpose.
+//! Limits the memory that all requests together may hold for one purpose.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
@@ -27,7 +27,7 @@ impl Budget {
 }
 
 impl Share {
-    /// Grows to `bytes`, unless the budget lacks them.
+    /// Grows the share to `bytes`. Returns false if the budget has too little left.
     pub fn cover(&mut self, bytes: usize) -> bool {
         let more = bytes.saturating_sub(self.bytes);
         let taken = self.budget.left.fetch_update(Ordering::Relaxed, Ordering::Relaxed, |left| left.checked_sub(more));
@@ -35,8 +35,8 @@ impl Share {
         taken.is_ok()
     }
 
-    /// For those who wait when they are refused. One share at a time may go beyond the budget, or all
-    /// could hold a part and none finish.
+    /// For callers that wait and retry when refused. One share at a time may exceed the budget; otherwise every request
+    /// could hold a part and none could finish.
     pub fn cover_or_overdraw(&mut self, bytes: usize) -> bool {
         if !self.has_overdraft && !self.cover(bytes) {
             self.has_overdraft = !self.budget.is_overdrawn.swap(true, Ordering::Relaxed);

@@ -1,4 +1,4 @@
-//! Connections to one generation of one worker.
+//! Sends requests over pooled connections to one generation (one run) of one worker.
 
 mod background_upload;
 mod dial;
@@ -27,7 +27,7 @@ use self::dial::Dialer;
 use crate::config::{Address, Protocol};
 use crate::protocol::failure::Failure;
 
-/// Below the 2 s after which gunicorn closes, and uvicorn's 5 s, so that a request does not race that close.
+/// gunicorn closes idle connections after 2 s, and uvicorn after 5 s. Stay below both, so a request never races that.
 const IDLE_LIMIT: Duration = Duration::from_millis(1500);
 
 /// The kind of a request, which decides the pool that carries it.
@@ -38,17 +38,17 @@ pub enum Kind {
     WebSocket,
 }
 
-/// Lent to each try, so that nothing is copied or given back.
+/// A request to send. Each try borrows it, so nothing has to be copied or returned.
 pub struct Outgoing<'a> {
-    /// Of its URI only the path and the query count.
+    /// Only the path and the query of the URI are used.
     pub head: &'a mut http::request::Parts,
     pub body: &'a mut RequestBody,
-    /// What the worker is told that it is called, if not its own address.
+    /// The `Host` to send. `None` means the worker's own address.
     pub host: Option<&'a Authority>,
 }
 
 pub enum SendError {
-    /// The request is as it was, and may go to any worker.
+    /// The request is unchanged, and may be sent to any worker.
     Unsent(UnsentReason),
     /// The worker may have seen the request. [`RequestBody::rewind`] says whether it can be sent again.
     Failed(String),
@@ -56,11 +56,11 @@ pub enum SendError {
     Upload(Failure),
 }
 
-/// A restarted worker gets a new endpoint, so no connection outlives the process that it led to.
+/// A restarted worker gets a new endpoint, so a connection to the old process is never reused.
 pub struct Endpoint {
     http: Address,
     grpc: Address,
-    /// One set per traffic thread: a connection's events arrive where it was dialled, and its requests should too.
+    /// One set per traffic thread, so that a request runs on the thread that gets its connection's I/O events.
     pools: Box<[Pools]>,
     dialer: Dialer,
     why_severed: OnceLock<&'static str>,
@@ -84,7 +84,7 @@ impl Endpoint {
         }
     }
 
-    /// A success uses up the head's headers and the body. After `Unsent` or `Failed` the head is as it was.
+    /// A success consumes the headers and the body. After `Unsent` or `Failed`, the head is unchanged.
     pub fn send<'a>(
         &'a self,
         thread: usize,
@@ -104,12 +104,12 @@ impl Endpoint {
         self.retain(|idle_since| now.saturating_duration_since(idle_since) < IDLE_LIMIT);
     }
 
-    /// Triton waits for idle connections before it exits.
+    /// Needed because Triton does not exit while idle connections are open.
     pub fn close_idle_connections(&self) {
         self.retain(|_| false);
     }
 
-    /// Breaks every connection, so that no stream outlasts its worker's time or is ended by it as if complete.
+    /// Aborts every connection, so that no stream outlives its worker, or looks complete because the worker stopped.
     pub fn sever(&self, cause: &'static str) {
         self.why_severed.get_or_init(|| cause);
         self.dialer.sever();

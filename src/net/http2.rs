@@ -1,4 +1,4 @@
-//! What HTTP/2 needs on both sides of the proxy, on the h2 crate itself.
+//! HTTP/2 helpers for both client and worker connections, built directly on the h2 crate.
 //!
 //! hyper's wrappers hide a peer's stream limit and a stalled reader, cannot cancel an upload once its
 //! response has begun, and take h2's lock several more times for each request.

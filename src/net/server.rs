@@ -36,18 +36,18 @@ pub use settings::ListenerSettings;
 use crate::host::runtime;
 
 const BACKLOG: i32 = 4096;
-/// How long a connection beyond `limits.connections` is kept, to be told so.
+/// How long a connection over `limits.connections` stays open to receive its error response.
 const SURPLUS_LIFE: Duration = Duration::from_secs(1);
-/// Running out of descriptors fails again at once, so accepting pauses.
+/// Pause after an accept error, because without free descriptors the next accept would fail at once too.
 const PAUSE_AFTER_ERROR: Duration = Duration::from_millis(100);
-/// Finds clients whose machine vanished while their stream was quiet.
+/// Detects clients whose machine disappeared while their stream was idle.
 const TCP_KEEPALIVE: Duration = Duration::from_secs(60);
 
-/// Ends connections politely, and knows when the last is gone.
+/// Closes connections gracefully at shutdown, and waits for the last one.
 #[derive(Clone, Default)]
 pub struct Drain {
     pub closing: CancellationToken,
-    /// Tells requests that still wait for a worker that none will come.
+    /// Cancelled when the grace period ends, to fail the requests that still wait for a worker.
     pub out_of_time: CancellationToken,
     open: TaskTracker,
 }
@@ -72,7 +72,7 @@ pub fn bind(address: SocketAddr, others: &[SocketAddr]) -> io::Result<std::net::
     Ok(socket.into())
 }
 
-/// Binds, but does not listen. `[::]` also takes IPv4, unless one of `others` needs that for itself.
+/// Binds, but does not listen. `[::]` also accepts IPv4, unless `others` has an IPv4 address with the same port.
 pub fn reserve(address: SocketAddr, others: &[SocketAddr]) -> io::Result<Socket> {
     let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
     if address.is_ipv6() {
@@ -87,7 +87,7 @@ pub fn reserve(address: SocketAddr, others: &[SocketAddr]) -> io::Result<Socket>
     Ok(socket)
 }
 
-/// Where a client on this host finds a listener.
+/// Returns the address that a client on this host uses to reach the listener.
 pub fn reachable(mut address: SocketAddr) -> SocketAddr {
     if address.ip().is_unspecified() {
         address.set_ip(if address.is_ipv4() { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() });
@@ -95,13 +95,13 @@ pub fn reachable(mut address: SocketAddr) -> SocketAddr {
     address
 }
 
-/// What a service is told of its connection.
+/// Describes a client connection to the service.
 #[derive(Clone, Copy)]
 pub struct Peer {
     pub thread: usize,
     pub address: SocketAddr,
     pub is_encrypted: bool,
-    /// It is beyond `limits.connections`, and was taken only to be refused in words.
+    /// True if the connection is over `limits.connections`, and was accepted only to send an error response.
     pub is_surplus: bool,
 }
 
@@ -124,7 +124,7 @@ impl Threads {
         Arc::strong_count(&self.connections) - 1
     }
 
-    /// Serves `listener` until the drain begins. A connection keeps the door that it came in by.
+    /// Serves `listener` until the drain begins. A connection keeps the limits and TLS settings it was accepted with.
     pub fn accept<S: Service>(
         self: &Arc<Self>,
         listener: std::net::TcpListener,
@@ -149,7 +149,7 @@ impl Threads {
                 if count > listener_settings.limits.connections + listener_settings.surplus {
                     continue;
                 }
-                // Registered anew on its own thread, whose reactor then serves it.
+                // Deregister the stream here, so that the reactor of its own thread can register and serve it.
                 let Ok(stream) = stream.into_std() else { continue };
                 let is_surplus = count > listener_settings.limits.connections;
                 let service =

@@ -1,4 +1,4 @@
-//! Peers that have stopped reading or sending.
+//! Detects peers that have stopped reading or sending.
 
 use std::pin::Pin;
 use std::task::Context;
@@ -29,7 +29,7 @@ impl Stall {
         self.timer.is_some()
     }
 
-    /// To be called whenever the peer is found to be holding things up.
+    /// Call whenever I/O is blocked on the peer. The first call starts the timer.
     pub fn has_lasted_too_long(&mut self, cx: &mut Context<'_>) -> bool {
         self.timer.get_or_insert_with(|| Box::pin(sleep(self.limit))).as_mut().poll(cx).is_ready()
     }

@@ -1,4 +1,4 @@
-//! Requests that change what a server remembers, and so must reach more than one worker.
+//! Describes requests that change a server's state, and so must reach more than one worker.
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Memory {
@@ -9,15 +9,15 @@ pub enum Memory {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Change {
     RegisterSystem(String),
-    /// The region's name, and its GPU as the client numbers them.
+    /// The region's name, and the client's `device_id` for its GPU.
     RegisterCuda(String, i64),
-    /// With no name, every region of that kind.
+    /// Without a name, unregisters every region of that kind.
     Unregister(Memory, Option<String>),
     Load(String),
     Unload(String),
-    /// Of tracing or logging. Each may set only some values, so a later one does not replace an earlier.
+    /// Trace or log settings. A request may set only some values, so a later request does not replace an earlier one.
     Setting,
-    /// The whole set of models.
+    /// Replaces the whole set of models.
     Configure,
 }
 
@@ -45,7 +45,7 @@ impl Change {
         }
     }
 
-    /// Whether a worker that is told this has no need to be told `earlier`.
+    /// Returns true if a worker that receives this change does not need to receive `earlier`.
     pub fn supersedes(&self, earlier: &Self) -> bool {
         match self {
             Self::Unregister(memory, name) => earlier.region().is_some_and(|(its_memory, its_name)| {
@@ -57,7 +57,7 @@ impl Change {
         }
     }
 
-    /// For messages.
+    /// Describes the change for log and error messages.
     pub fn describe(&self) -> String {
         match self {
             Self::RegisterSystem(name) | Self::RegisterCuda(name, _) => format!("registering region {name:?}"),

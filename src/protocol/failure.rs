@@ -1,4 +1,4 @@
-//! Why gpulb itself failed a request.
+//! Defines the errors with which gpulb itself fails a request.
 
 use http::{HeaderName, StatusCode};
 
@@ -10,7 +10,7 @@ pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Code {
     BadRequest,
-    /// The upload ended half way. A client that has only half closed may still read the answer.
+    /// The upload ended early. A client that closed only its sending side may still read the response.
     ClientLeft,
     BadAffinity,
     Unauthorized,
@@ -67,7 +67,7 @@ impl Code {
         self.on_the_wire().0
     }
 
-    /// Its name in `x-gpulb-error`, its HTTP status and its gRPC status.
+    /// Returns the code's name in `x-gpulb-error`, its HTTP status and its gRPC status.
     pub fn on_the_wire(self) -> (&'static str, StatusCode, GrpcStatus) {
         match self {
             Self::BadRequest | Self::ClientLeft => {
@@ -106,7 +106,7 @@ impl Code {
 #[error("{message}")]
 pub struct Failure {
     pub code: Code,
-    /// Names the cause and what would work.
+    /// States the cause and how to fix it.
     pub message: String,
 }
 

@@ -1,4 +1,4 @@
-//! gRPC's framing and status headers.
+//! Reads and writes gRPC's message framing, and its status and timeout headers.
 
 use std::time::Duration;
 
@@ -57,7 +57,7 @@ pub fn status_of(headers: &HeaderMap) -> Option<u16> {
     headers.get(STATUS)?.to_str().ok()?.parse().ok()
 }
 
-/// The HTTP status that means the same, by Google's API guidelines.
+/// Maps a gRPC status to an HTTP status, following Google's API guidelines.
 pub fn http_status_for(status: u16) -> u16 {
     match status {
         0 => 200,
@@ -75,7 +75,7 @@ pub fn http_status_for(status: u16) -> u16 {
     }
 }
 
-/// `None` also for a value that cannot be read, which is left for the worker to judge.
+/// Also returns `None` for an invalid value, which is left for the worker to handle.
 pub fn timeout_of(headers: &HeaderMap) -> Option<Duration> {
     let text = headers.get(TIMEOUT)?.to_str().ok()?;
     let (digits, nanos) = TIMEOUT_UNITS.iter().find_map(|(unit, nanos)| Some((text.strip_suffix(*unit)?, nanos)))?;
@@ -105,7 +105,7 @@ pub fn frame(payload: &[u8]) -> Bytes {
     frame.into()
 }
 
-/// Follows the messages of a body, however it is cut into chunks.
+/// Tracks the message boundaries in a body, wherever the chunk boundaries fall.
 #[derive(Default)]
 pub struct Framing {
     prefix: [u8; PREFIX_BYTES],
@@ -135,7 +135,7 @@ impl Framing {
 pub enum Decoded<M> {
     Message(M),
     Incomplete,
-    /// Compressed, or not this message.
+    /// The message is compressed, or is not a valid `M`.
     Unreadable,
 }
 

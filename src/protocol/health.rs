@@ -1,4 +1,4 @@
-//! The messages of `grpc.health.v1`.
+//! Defines the messages of `grpc.health.v1`.
 
 pub const CHECK_PATH: &str = "/grpc.health.v1.Health/Check";
 pub const WATCH_PATH: &str = "/grpc.health.v1.Health/Watch";

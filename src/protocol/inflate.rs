@@ -1,4 +1,4 @@
-//! Undoes gzip and deflate a little at a time, so that a small body cannot claim much memory.
+//! Decompresses gzip and deflate in small steps, so that a small body cannot use much memory.
 
 use std::io::Write;
 use std::ops::ControlFlow;
@@ -6,7 +6,7 @@ use std::ops::ControlFlow;
 use flate2::write::{MultiGzDecoder, ZlibDecoder};
 use http::HeaderValue;
 
-/// The most that one step can yield is about a thousand times this.
+/// Input bytes per step. One step's output is at most about 1000 times as large.
 const STEP_BYTES: usize = 1 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -16,7 +16,7 @@ pub enum Encoding {
 }
 
 impl Encoding {
-    /// Of `content-encoding` or `grpc-encoding`. A body in any other is left for the worker to read or refuse.
+    /// Parses `content-encoding` or `grpc-encoding`. Any other encoding is left for the worker to decode or reject.
     pub fn named(header: Option<&HeaderValue>) -> Option<Self> {
         match header?.as_bytes().trim_ascii().to_ascii_lowercase().as_slice() {
             b"gzip" | b"x-gzip" => Some(Self::Gzip),
@@ -42,7 +42,7 @@ impl Inflater {
         }
     }
 
-    /// Hands `sink` what `input` stands for, until it breaks off. Nothing may be fed after that.
+    /// Decompresses `input` and passes the output to `sink`. After `sink` returns `Break`, do not call this again.
     pub fn feed(&mut self, input: &[u8], mut sink: impl FnMut(&[u8]) -> ControlFlow<()>) -> Result<(), Corrupt> {
         for step in input.chunks(STEP_BYTES) {
             let (written, output) = match self {

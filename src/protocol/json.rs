@@ -1,7 +1,7 @@
 //! Finds a few values in a JSON text, in one pass that decodes nothing else.
 //!
-//! A parser will not do: servers accept `NaN` and broken surrogates, which parsers refuse, and a text
-//! may be held only in part. This checks no more than it needs to find where each value ends.
+//! A normal parser does not work here: servers accept `NaN` and broken surrogates, which parsers reject, and gpulb may
+//! have only part of the text. This code checks only enough to find where each value ends.
 
 use std::borrow::Cow;
 
@@ -26,7 +26,7 @@ impl<'a> Cursor<'a> {
         self.at
     }
 
-    /// Calls `each` at every member's value, and skips those that it leaves. Anything but an object is skipped whole.
+    /// Calls `each` at every member's value, and skips values that `each` does not read. Skips a non-object whole.
     pub fn members(&mut self, mut each: impl FnMut(&str, &mut Self) -> Result<(), Stop>) -> Result<(), Stop> {
         self.sequence(b'{', b'}', |cursor| {
             if cursor.next_byte()? != b'"' {
@@ -45,7 +45,7 @@ impl<'a> Cursor<'a> {
         self.sequence(b'[', b']', |cursor| cursor.visit(&mut each))
     }
 
-    /// Passes the next value, and gives it as written.
+    /// Moves past the next value, and returns its raw text.
     pub fn value(&mut self) -> Result<&'a [u8], Stop> {
         let (first, start) = (self.next_byte()?, self.at);
         match first {
@@ -109,7 +109,7 @@ impl<'a> Cursor<'a> {
         Ok(())
     }
 
-    /// By counting, so that no depth can exhaust the stack.
+    /// Counts the depth instead of recursing, so that deep nesting cannot overflow the stack.
     fn pass_nested(&mut self) -> Result<(), Stop> {
         let mut depth = 0_usize;
         loop {

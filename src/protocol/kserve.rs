@@ -1,4 +1,4 @@
-//! KServe's v2 protocol with Triton's extensions, over HTTP and gRPC.
+//! Parses requests in KServe's v2 protocol with Triton's extensions, over HTTP and gRPC.
 
 pub mod memory;
 
@@ -13,14 +13,14 @@ use super::scan::{Facts, LONGEST_NAME, Parameter, Schema};
 
 const SERVICE: &str = "/inference.GRPCInferenceService/";
 
-/// What a request is, as far as its head tells.
+/// The kind of a request, judged from its head alone.
 #[derive(Debug, PartialEq, Eq)]
 pub enum Route {
     Other,
     About(String),
     /// With a JSON body. `/generate` has its parameters in the same place as `/infer`.
     Infer(String),
-    /// Read as it passes, since it may be big.
+    /// A gRPC message that is scanned chunk by chunk, because it may be large.
     Scan {
         schema: Schema,
         is_stream: bool,
@@ -29,7 +29,7 @@ pub enum Route {
     Admin(Admin),
 }
 
-/// The name is that in an HTTP path. Over gRPC it is in the message.
+/// An admin request. `name` comes from the HTTP path; over gRPC, the name is in the message instead.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Admin {
     verb: Verb,
@@ -37,12 +37,12 @@ pub struct Admin {
 }
 
 impl Admin {
-    /// Only a load is ever big: it may carry the model's files.
+    /// Only a model load can be large, because it may carry the model's files.
     pub fn is_a_load(&self) -> bool {
         self.verb == Verb::Load
     }
 
-    /// Over HTTP the path says the rest.
+    /// Over HTTP, only a CUDA registration needs the body. For other requests, the path has everything.
     pub fn needs_its_body(&self, is_grpc: bool) -> bool {
         is_grpc || self.verb == Verb::Register(Memory::Cuda)
     }
@@ -60,10 +60,10 @@ enum Verb {
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Meaning {
-    /// Any one worker can answer it, or say what is wrong with it.
+    /// Any single worker can answer the request, or report what is wrong with it.
     Plain,
     Change(Change),
-    /// Of one region, or of all.
+    /// Asks for the status of one CUDA region, or of all.
     CudaStatus(Option<String>),
 }
 
@@ -161,14 +161,14 @@ struct ModelName {
     model: String,
 }
 
-/// Gives the model that it is about, and what it means. `body` is the JSON, or the message without its framing.
+/// Returns the request's model and meaning. `body` is the JSON, or the gRPC message without its framing.
 pub fn read_admin(Admin { verb, name }: Admin, is_grpc: bool, body: &[u8]) -> (Option<String>, Meaning) {
     let is_about_a_model = matches!(verb, Verb::Load | Verb::Unload | Verb::Set);
     let first = || Names::decode(body).ok().map(|mut names| names.first.pop());
     let name = match (is_grpc, is_about_a_model) {
         (false, _) => name,
         (true, true) => ModelName::decode(body).ok().map(|named| named.model),
-        // One that cannot be read must not be taken to mean every region.
+        // An unreadable message must not be treated as having no name, which would mean "all regions".
         (true, false) => match first() {
             Some(name) => name.map(|name| String::from_utf8_lossy(&name).into_owned()),
             None => return (None, Meaning::Plain),

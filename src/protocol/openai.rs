@@ -1,4 +1,4 @@
-//! OpenAI's API, and the kindred ones that LLM servers offer beside it.
+//! Parses requests in OpenAI's API, and in the similar APIs that LLM servers offer.
 
 use std::ops::Range;
 
@@ -13,9 +13,9 @@ pub const MODELS_PATH: &str = "/v1/models";
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct Findings {
     pub model: Option<String>,
-    /// Where the prompt stands in the body, in the order that a model reads it.
+    /// The byte ranges of the prompt in the body, in the order that a model reads them.
     pub prompt: Vec<Range<usize>>,
-    /// The body was cut short, so what is missing may yet come.
+    /// True if only part of the body was read, so missing values may come later.
     pub is_incomplete: bool,
 }
 
@@ -26,7 +26,7 @@ pub fn model_in_path(path: &str) -> Option<String> {
 
 pub fn read_json(path: &str, body: &[u8]) -> Findings {
     let (mut model, mut system, mut prompt) = (None, None, None);
-    // Elsewhere `input` is text to embed or to speak, which no cache helps.
+    // On other paths, `input` is text for embedding or speech, which gains nothing from a prompt cache.
     let has_input_prompt = path.ends_with("/responses");
     let read = Cursor::new(body).members(|key, cursor| {
         let part = match key {
@@ -39,14 +39,14 @@ pub fn read_json(path: &str, body: &[u8]) -> Findings {
             "input" if has_input_prompt => &mut prompt,
             _ => return Ok(()),
         };
-        // If it is cut short, its start is still its prefix.
+        // A truncated prompt is still useful as a prefix.
         let span = part.insert(cursor.position()..body.len());
         cursor.value().map(|_| span.end = cursor.position())
     });
     Findings { model, prompt: system.into_iter().chain(prompt).collect(), is_incomplete: read == Err(Stop::Incomplete) }
 }
 
-/// `multipart/form-data`, as audio and images are sent. Its first line with two hyphens is the boundary.
+/// Finds the model in `multipart/form-data` (audio and images). The first line that starts with `--` is the boundary.
 pub fn read_form(body: &[u8]) -> Findings {
     let model = || {
         let opening = body.split(|byte| *byte == b'\n').find(|line| line.starts_with(b"--"))?;
@@ -64,8 +64,8 @@ pub fn read_form(body: &[u8]) -> Findings {
     Findings { model: model(), prompt: Vec::new(), is_incomplete: true }
 }
 
-/// One list from each upstream's own, if it gave one. An upstream with `models` is listed under those
-/// names alone, since no other would reach it.
+/// Merges the model lists that the upstreams returned. An upstream with `match.models` is listed under only those
+/// names, because no other name would be routed to it.
 pub fn merge_models<'a>(upstreams: impl IntoIterator<Item = (&'a [String], Option<Value>)>) -> Value {
     let mut merged: Vec<Value> = Vec::new();
     for (names, answer) in upstreams {

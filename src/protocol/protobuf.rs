@@ -1,11 +1,11 @@
-//! Follows protobuf's wire format across chunks, keeping only the fields that are asked for.
+//! Parses protobuf's wire format chunk by chunk, and keeps only the requested fields.
 
 const VARINT: u64 = 0;
 const FIXED_64: u64 = 1;
 const DELIMITED: u64 = 2;
 const FIXED_32: u64 = 5;
 
-/// What to do with a field that has a length.
+/// What to do with a length-delimited field.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Want {
     Skip,
@@ -14,7 +14,7 @@ pub enum Want {
 }
 
 pub trait Visitor {
-    /// `path` is the numbers of the fields entered, and then this one's.
+    /// `path` holds the numbers of the enclosing fields, and then this field's number.
     fn want(&mut self, path: &[u32], length: u64) -> Want;
     fn kept(&mut self, path: &[u32], bytes: &[u8]);
 }
@@ -22,7 +22,7 @@ pub trait Visitor {
 #[derive(Debug)]
 pub struct Malformed;
 
-/// Keys, lengths and numbers. No real request comes near, and each costs far more than a skipped byte.
+/// Limits keys, lengths and numbers, which cost far more to parse than skipped bytes. Real requests have far fewer.
 const MOST_VARINTS: u32 = 1 << 18;
 
 #[derive(Clone, Copy, Default)]
@@ -67,12 +67,12 @@ pub struct Walker {
 }
 
 impl Walker {
-    /// Up to here the message holds nothing more to keep, though not all of that may have been fed.
+    /// Returns the offset up to which the message has nothing more to keep. It may be beyond the bytes fed so far.
     pub fn known_until(&self) -> u64 {
         if let State::Skipping { until } = self.state { until } else { self.at }
     }
 
-    /// It then takes no more.
+    /// Returns true once `MOST_VARINTS` is reached. The walker then ignores further input.
     pub fn is_exhausted(&self) -> bool {
         self.varints >= MOST_VARINTS
     }
@@ -128,7 +128,7 @@ impl Walker {
         })
     }
 
-    /// No field may reach beyond the one that holds it.
+    /// Returns where a field of this length ends. Fails if that is beyond the end of the enclosing field.
     fn end_of(&self, length: u64) -> Result<u64, Malformed> {
         self.at.checked_add(length).filter(|end| self.ends.last().is_none_or(|parent| end <= parent)).ok_or(Malformed)
     }
@@ -146,7 +146,7 @@ impl Walker {
         }
         while self.ends.pop_if(|end| *end <= self.at).is_some() {
             self.path.pop();
-            // A field that ends here has been closed above, so this one overruns its parent.
+            // A field that ends here was closed above, so a field that is still open overruns its parent.
             if !matches!(self.state, State::Key) || self.varint.shift > 0 {
                 return Err(Malformed);
             }

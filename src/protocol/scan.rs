@@ -1,4 +1,4 @@
-//! Reads what routing needs from one gRPC message as it passes, however it is cut and compressed.
+//! Scans one gRPC message for the fields that routing needs, with any chunking and compression.
 
 use std::collections::BTreeSet;
 use std::ops::ControlFlow::{Break, Continue};
@@ -9,12 +9,12 @@ use super::grpc::PREFIX_BYTES;
 use super::inflate::{Encoding, Inflater};
 use super::protobuf::{Visitor, Walker, Want};
 
-/// No model, region or sequence has a longer name. Triton allows a sequence 128 bytes.
+/// The longest model, region or sequence name that gpulb supports. Triton limits a sequence id to 128 bytes.
 pub const LONGEST_NAME: usize = 4 << 10;
-/// Further regions are not looked up. If one of them is elsewhere, the worker says that it does not know it.
+/// Further regions are ignored. If such a region is on another GPU, the worker reports it as unknown.
 const MOST_REGIONS: usize = 1024;
 
-/// What an inference request says of where it must run.
+/// The parts of an inference request that decide where it must run.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Facts {
     pub model: Option<String>,
@@ -92,11 +92,11 @@ pub enum Schema {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Knowledge {
     Lacking,
-    /// Raw tensors have begun. Encoders put them last, but nothing obliges them to.
+    /// Raw tensors have begun, so the facts are probably complete. Encoders put raw tensors last, but need not.
     Probable,
-    /// There is no more to learn, which is also so of a malformed message.
+    /// There is nothing more to find. This also applies to a malformed message.
     Complete,
-    /// It inflates to more than the limit before it tells, or has absurdly many fields.
+    /// The message inflates beyond the limit before its facts are known, or has far too many fields.
     Unobtainable,
 }
 
@@ -171,7 +171,7 @@ impl Scanner {
         match self.conclusion {
             _ if self.walker.is_exhausted() => Knowledge::Unobtainable,
             Some(conclusion) => conclusion,
-            // Usually so from the first chunk on: the last tensor's length reaches the message's end.
+            // The usual case, even after the first chunk: the last tensor extends to the end of the message.
             None if is_plain && self.walker.known_until() >= self.length as u64 => Knowledge::Complete,
             None if self.has_ended() || self.reader.has_its_name() => Knowledge::Complete,
             None if self.reader.has_reached_raw_tensors => Knowledge::Probable,
@@ -179,7 +179,7 @@ impl Scanner {
         }
     }
 
-    /// Takes bytes up to the message's end, and says how many.
+    /// Consumes bytes up to the end of the message, and returns how many.
     pub fn feed(&mut self, bytes: &[u8]) -> usize {
         let (prefix, rest) = bytes.split_at(bytes.len().min(PREFIX_BYTES - self.prefix.len()));
         self.prefix.extend_from_slice(prefix);

@@ -1,4 +1,4 @@
-//! The inspectors against prost's and serde_json's encoders, and against damaged input.
+//! Tests the request parsers against prost's and serde_json's encoders, and against damaged input.
 
 mod fuzz;
 mod infer;
@@ -29,7 +29,7 @@ fn framed(message: &[u8], encoding: Option<Encoding>) -> Vec<u8> {
     [&[encoding.is_some().into()], &grpc::frame(&payload)[1..]].concat()
 }
 
-/// Feeds pieces of random sizes until the scanner says that it knows all. Gives that, and how much it was fed.
+/// Feeds the scanner pieces of random sizes until it needs no more. Returns the facts and the number of bytes fed.
 fn scanned(schema: Schema, encoding: Option<Encoding>, body: &[u8], seed: u64) -> (Facts, usize) {
     let (mut scanner, mut draw, mut fed) = (Scanner::new(schema, encoding, 1 << 20), fastrand::Rng::with_seed(seed), 0);
     let longest = draw.usize(1..200);

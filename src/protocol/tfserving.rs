@@ -1,4 +1,4 @@
-//! TensorFlow Serving's REST and gRPC APIs.
+//! Parses requests in TensorFlow Serving's REST and gRPC APIs.
 
 use super::decoded;
 use super::protobuf::{Visitor, Walker, Want};
@@ -38,12 +38,12 @@ pub fn models_in_reload(message: &[u8]) -> Vec<String> {
         }
     }
     let mut names = Names(Vec::new());
-    // What is wrong with a malformed one is for the worker to say.
+    // Ignore a malformed message here; the worker reports the error.
     let _ = Walker::default().feed(message, &mut names);
     names.0
 }
 
-/// A reload that fails is answered with gRPC's OK, and the error in its message.
+/// Returns the error of a failed reload. The server sends gRPC status OK, and puts the error in the reply message.
 pub fn reload_error(reply: &[u8]) -> Option<String> {
     #[derive(prost::Message)]
     struct Reply {

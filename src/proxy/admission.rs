@@ -1,4 +1,4 @@
-//! Decides whether a request may go on: first by its head alone, and then for the upstream that it is for.
+//! Admits or rejects a request: first by its head alone, and then by the rules of its upstream.
 
 use std::net::IpAddr;
 
@@ -14,7 +14,7 @@ use crate::net::client::{Kind, too_large};
 use crate::net::server::Peer;
 use crate::protocol::failure::{Code, Failure};
 
-/// No public DNS server answers for these.
+/// No public DNS server resolves these domains.
 const LOCAL_DOMAINS: [&str; 3] = ["localhost", "local", "internal"];
 
 /// Checks the head, and rewrites it for a worker. Returns the upstreams that match it.
@@ -24,7 +24,7 @@ pub(super) fn admit<'a>(
     exchange: &mut Exchange,
 ) -> Result<Candidates<'a>, Failure> {
     let (summary, is_encrypted) = (HeaderSummary::of(&exchange.head.headers), client.peer.is_encrypted);
-    // A bad head is refused only below, so that it is counted under its upstream.
+    // An invalid head is rejected only after routing, so that the metrics count it under its upstream.
     let validity = headers::validate(&exchange.head, &summary).map(|host| exchange.host = host);
     let candidates = Candidates::matching(routing, exchange.host.as_ref(), is_encrypted, &exchange.head);
     if let Some(candidates) = &candidates {
@@ -71,7 +71,7 @@ fn check_limits_and_key(
     Ok(())
 }
 
-/// Checks the `Host` where the upstream asks for that. After DNS rebinding, it is the name of a web page's own site.
+/// Rejects a non-local `Host` if the upstream requires that. In a DNS rebinding attack, `Host` is the attacker's site.
 pub(super) fn authorize(upstream: &Upstream, exchange: &Exchange) -> Result<(), Failure> {
     let Some(host) = exchange.host.as_ref().filter(|_| upstream.config.needs_a_local_host) else { return Ok(()) };
     let name = host.host().trim_matches(['[', ']']).trim_end_matches('.');

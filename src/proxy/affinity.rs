@@ -1,4 +1,4 @@
-//! Reads the headers that name the GPU holding a request's data, and say how much that matters.
+//! Parses the affinity headers: the GPUs that a request asks for, and the mode (`strict` or `prefer`).
 
 use http::{HeaderMap, HeaderName};
 
@@ -10,7 +10,7 @@ use crate::schedule::Demand;
 
 static MODE: HeaderName = HeaderName::from_static("x-gpu-affinity-mode");
 
-/// Of several GPUs that would do, those without a worker of these upstreams are passed over.
+/// Returns the GPUs that the request asks for. Named GPUs that have no worker of `upstreams` are ignored.
 pub(super) fn demand(
     headers: &HeaderMap,
     affinity: &Affinity,
@@ -50,7 +50,7 @@ pub(super) fn demand(
     }
 }
 
-/// A misspelt `strict` must not spill, so nothing is guessed.
+/// An unknown mode is an error, because a request with a misspelt `strict` must not spill to another GPU.
 fn mode(headers: &HeaderMap) -> Result<Option<AffinityMode>, Failure> {
     if !headers.contains_key(&MODE) {
         return Ok(None);

@@ -1,4 +1,4 @@
-//! The body of a response. One from a worker owns the lease, so a stream is load until it ends.
+//! Relays response bodies. A worker's body owns the lease, so a stream counts as load until it ends.
 
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
@@ -17,7 +17,7 @@ use crate::protocol::failure::{BoxError, Code, Failure, GrpcStatus, describe};
 use crate::protocol::grpc;
 
 pub enum ProxyBody {
-    /// Also what a worker's body becomes at its end, which gives up the lease before the last bytes leave.
+    /// An empty body. A worker's body becomes this at its end, to release the lease before the last bytes are sent.
     Ended,
     Own(UnsyncBoxBody<Bytes, BoxError>),
     Worker(Box<Relay>),
@@ -28,9 +28,10 @@ pub struct Relay {
     lease: Lease,
     /// Whether trailers carry a gRPC status.
     ends_with_status: bool,
-    /// If it ends as it has begun.
+    /// The outcome to record if the rest of the response does not change it.
     outcome: Outcome,
-    /// Not if the client, having seen which worker it got, can still send what makes the request fail.
+    /// Whether a late failure counts against the worker. False if the response began before the upload ended: the
+    /// client then knows its worker, and could make the request fail on purpose.
     may_blame_later: bool,
     client_wait: ClientWait,
 }
@@ -53,7 +54,7 @@ impl ProxyBody {
         let is_grpc = kind == Kind::Grpc;
         let ends_with_status = is_grpc && grpc::has_content_type(response.headers());
         let outcome = match outcome_of_http(response.status()) {
-            // A gRPC call succeeds only by its status.
+            // A gRPC call has succeeded only if its `grpc-status` says so.
             Outcome::Served if is_grpc => outcome_of_grpc(response.headers()),
             outcome => outcome,
         };
@@ -65,14 +66,14 @@ impl ProxyBody {
             let (may_blame_later, client_wait) =
                 (!body.came_before_the_uploads_end(), lease.generation().client_waits.join());
             let mut relay = Relay { body, lease, ends_with_status, outcome, may_blame_later, client_wait };
-            // Nobody reads the body of an answer to HEAD, so its end would never be seen.
+            // Nothing polls the body of a response to HEAD, so end that body now.
             let has_ended = relay.body.is_end_stream() || method == Method::HEAD;
             if has_ended { relay.end() } else { Self::Worker(Box::new(relay)) }
         })
     }
 }
 
-/// A healthy worker answers 501 to what it does not do, and 503 when it is full.
+/// 501 (not implemented) and 503 (overloaded) are not failures, because healthy workers send them.
 fn outcome_of_http(status: StatusCode) -> Outcome {
     match status.as_u16() {
         200..300 => Outcome::Served,
@@ -98,12 +99,12 @@ impl Relay {
         ProxyBody::Ended
     }
 
-    /// Makes sure that a broken response never looks complete, nor safe to send again.
+    /// Ends a broken response so that the client never sees it as complete or as safe to retry.
     fn cut_short(&mut self, error: BoxError) -> Result<Frame<Bytes>, BoxError> {
         self.outcome = Outcome::Other;
         let reset = error.downcast_ref::<h2::Error>().filter(|error| error.is_reset() && error.is_remote());
         let failure = match (reset.and_then(h2::Error::reason), error.downcast_ref::<Failure>()) {
-            // The client's stream is reset for the same reason.
+            // Reset the client's stream with the same reason as the worker's reset.
             (Some(reason), _) if reason != Reason::NO_ERROR && reason != Reason::REFUSED_STREAM => return Err(error),
             (_, Some(upload)) => upload.clone(),
             _ if let Some(cause) = self.lease.generation().endpoint.why_severed() => {

@@ -1,4 +1,4 @@
-//! Holds the start of a body while an `api` reads it, and puts it back unchanged.
+//! Buffers the start of a request body for inspection, and then restores the body unchanged.
 
 use std::borrow::Cow;
 use std::ops::ControlFlow::{Break, Continue};
@@ -17,22 +17,22 @@ use crate::protocol::grpc::{self, Decoded, PREFIX_BYTES};
 use crate::protocol::inflate::{Encoding, Inflater};
 use crate::protocol::scan::{Facts, Knowledge, Scanner, Schema};
 
-/// Any request may hold this much, as it may in a connection's buffers.
+/// A request may buffer this much outside the budget, because a connection's own buffers may hold as much.
 pub(super) const FREE_BYTES: usize = 256 << 10;
-/// Of compressed input, between two chances for other requests to run. It inflates to 4 MiB at the most.
+/// Compressed bytes to inflate before yielding to other requests. They inflate to at most 4 MiB.
 pub(super) const INFLATING_STEP: usize = 4 << 10;
-/// Smaller pieces are joined, since each keeps a whole read buffer alive.
+/// Smaller chunks are copied together, because each chunk keeps a whole read buffer alive.
 const LEAST_PIECE: usize = 8 << 10;
 const ASK_FOR_ROOM_EVERY: Duration = Duration::from_millis(10);
 
 pub(super) struct BodyBuffer {
     body: RequestBody,
-    /// Big pieces that a scan has passed, which come before the rest and are not copied.
+    /// Large chunks that were already scanned. They come before `first` and `joined`, and are not copied.
     passed: Vec<Bytes>,
     passed_bytes: usize,
     /// Most bodies need no more than their first chunk, which then is never copied.
     first: Bytes,
-    /// In place of `first`, once there is a second chunk.
+    /// Replaces `first` when a second chunk arrives.
     joined: Vec<u8>,
     copied_bytes: usize,
     has_ended: bool,
@@ -41,7 +41,7 @@ pub(super) struct BodyBuffer {
     time_limit: Duration,
 }
 
-/// Keeps its part of the budget until a worker has been sent it.
+/// Buffered bytes that keep their share of the budget until they have been sent to a worker.
 struct Held {
     bytes: Bytes,
     _share: Share,
@@ -55,7 +55,7 @@ impl AsRef<[u8]> for Held {
 
 pub(super) struct Text<'a> {
     pub bytes: Cow<'a, [u8]>,
-    /// Otherwise the body goes on beyond what was asked for.
+    /// False if the body is longer than the caller asked for.
     pub is_whole: bool,
 }
 
@@ -92,12 +92,12 @@ impl BodyBuffer {
         self.passed.into_iter().chain(last).rev().fold(self.body, RequestBody::preceded_by)
     }
 
-    /// The least that the whole body can be.
+    /// Returns a lower bound for the length of the whole body.
     pub fn least_length(&self) -> u64 {
         (self.passed_bytes + self.held().len()) as u64 + self.body.size_hint().lower()
     }
 
-    /// Up to `most` bytes of the body as it was before compression. A corrupt one just ends.
+    /// Returns up to `most` bytes of the decompressed body. Corrupt data is treated as the end of the body.
     pub async fn text(&mut self, encoding: Option<Encoding>, most: usize) -> Result<Text<'_>, Failure> {
         self.go_back_to_the_start();
         if let Some(encoding) = encoding {
@@ -136,12 +136,12 @@ impl BodyBuffer {
         Ok(Text { bytes: text.into(), is_whole })
     }
 
-    /// The facts in the first gRPC message, and whether there can be no more.
+    /// Scans the first gRPC message. Returns its facts, and whether they are complete.
     pub async fn scan(&mut self, schema: Schema, encoding: Option<Encoding>) -> Result<(Facts, bool), Failure> {
         self.go_back_to_the_start();
         let (mut scanner, mut fed) = (Scanner::new(schema, encoding, self.limit), 0);
         loop {
-            // No further than the limit, so that the answer does not depend on how the body was cut.
+            // Stop exactly at the limit, so that the result does not depend on the chunk boundaries.
             let step_end = if encoding.is_some() { self.limit.min(fed + INFLATING_STEP) } else { self.limit };
             let (unfed, most) = (&self.held()[fed - self.passed_bytes..], step_end - fed);
             fed += scanner.feed(&unfed[..unfed.len().min(most)]);
@@ -173,7 +173,7 @@ impl BodyBuffer {
         }
     }
 
-    /// Of a body that is held whole: its JSON or its one gRPC message, uncompressed. `None` if there is none.
+    /// Returns the decompressed JSON or single gRPC message of a fully buffered body, or `None` if it has none.
     pub async fn message(
         &mut self,
         is_grpc: bool,
@@ -189,14 +189,14 @@ impl BodyBuffer {
         };
         Ok(match encoding {
             _ if !is_compressed => Some(self.held()[start..].to_vec()),
-            // Nothing is what a corrupt stream may inflate to, and it would mean every region.
+            // Corrupt data may inflate to an empty message, which would wrongly mean "all regions".
             Some(encoding) => Some(self.inflate(encoding, start, most).await?.whole(most)?.into_owned())
                 .filter(|message| !message.is_empty()),
             None => None,
         })
     }
 
-    /// Counts a copy of the body, which the caller drops no later than the body.
+    /// Charges the budget for a copy of the body. The caller must drop the copy no later than the body.
     pub async fn charge(&mut self, bytes: usize) -> Result<(), Failure> {
         self.joined.extend_from_slice(&std::mem::take(&mut self.first));
         self.copied_bytes += bytes;
@@ -213,7 +213,7 @@ impl BodyBuffer {
         self.passed.extend([first, joined.into()].into_iter().filter(|piece| !piece.is_empty()));
     }
 
-    /// For a body that a second `api` reads.
+    /// Rewinds the buffer, so that a second `api` can inspect the body.
     fn go_back_to_the_start(&mut self) {
         if !self.passed.is_empty() {
             self.pass_what_is_held();
@@ -221,13 +221,13 @@ impl BodyBuffer {
         }
     }
 
-    /// False at the body's end.
+    /// Buffers one more chunk. Returns false at the end of the body.
     async fn read_more(&mut self) -> Result<bool, Failure> {
         if self.has_ended {
             return Ok(false);
         }
         self.make_room().await?;
-        // A stream may take its time over its first message, but must not sit on the budget.
+        // A stream may send its first message slowly. The timeout applies only while the stream uses the budget.
         let frame = if self.passed_bytes + self.held().len() <= FREE_BYTES {
             self.body.frame().await
         } else {

@@ -1,4 +1,4 @@
-//! Requests that are answered from several workers, or sent to several.
+//! Handles requests that gpulb sends to several workers, or answers by merging several workers' responses.
 
 use std::pin::pin;
 use std::time::Duration;
@@ -23,7 +23,7 @@ use crate::protocol::failure::{Code, Failure};
 use crate::protocol::{kserve, openai};
 use crate::schedule::{Demand, Reason};
 
-/// An upstream that is slower is listed by its `match.models` alone.
+/// If an upstream takes longer to list its models, gpulb lists only its `match.models`.
 const LISTING_TIMEOUT: Duration = Duration::from_secs(3);
 
 struct Broadcast<'a> {
@@ -116,7 +116,8 @@ impl Broadcast<'_> {
         Ok(response)
     }
 
-    /// The header is for a client whose `device_id` is not the index that `nvidia-smi` shows.
+    /// Returns the inventory slot of a region's GPU. A client whose `device_id` is not the `nvidia-smi` index names the
+    /// GPU in the affinity header.
     fn device_of(&self, region: &str, device_id: i64, named: Option<DeviceSet>) -> Result<usize, Failure> {
         let gpus = &self.client.proxy.fleet.gpus;
         let by_id = u32::try_from(device_id)
@@ -187,7 +188,7 @@ impl Broadcast<'_> {
             call.send(&*upstream.dispatcher.any_worker()?, self.client.peer.thread, LISTING_TIMEOUT).await.ok()
         };
         let mut answers = join_all(self.model_group.iter().map(|upstream| ask(upstream))).await;
-        // Workers may have keys of their own, and then the list is not for everybody.
+        // Workers may require their own API keys. If a worker rejects the client, do not reveal the list.
         let is_refusal =
             |answer: &mut Answer| [StatusCode::UNAUTHORIZED, StatusCode::FORBIDDEN].contains(&answer.head.status);
         if let Some(refusal) = answers.iter_mut().find_map(|answer| answer.take_if(is_refusal)) {

@@ -1,4 +1,4 @@
-//! A request's time limit: the upstream's `timeout`, or the client's `grpc-timeout` if that is sooner.
+//! Enforces a request's deadline: the upstream's `timeout`, or the client's `grpc-timeout` if that is sooner.
 
 use std::future::poll_fn;
 use std::pin::Pin;
@@ -32,8 +32,8 @@ impl Deadline {
         self.arrived.checked_add(self.span()?)
     }
 
-    /// `None` if it ran out. The clock is read before each step, so expired work is not sent even if a timer
-    /// is late. Nor is a worker blamed for giving up at the deadline that it was told.
+    /// Runs `work`, or returns `None` at the deadline. The clock is read before each poll, so even with a late timer,
+    /// an expired request is not sent and a worker is not blamed for stopping at the deadline.
     pub fn limit<F: Future>(&self, mut work: Pin<&mut F>) -> impl Future<Output = Option<F::Output>> {
         let mut timer = self.at().map(|at| Box::pin(sleep_until(at.into())));
         poll_fn(move |cx| match &mut timer {
@@ -46,14 +46,14 @@ impl Deadline {
         })
     }
 
-    /// Tells the worker what is left. `timeout` is not passed on, since it ends at the response's headers.
+    /// Sends the remaining `grpc-timeout` to the worker, but not `timeout`, which ends at the response's headers.
     pub fn pass_on(&self, headers: &mut HeaderMap) {
         if let Some(asked) = self.asked {
             grpc::set_timeout(headers, asked.saturating_sub(self.arrived.elapsed()));
         }
     }
 
-    /// `when` says what became of the request.
+    /// Builds the timeout error. `when` says how far the request got.
     pub fn failure(&self, when: &str) -> Failure {
         let source = if self.span() == self.asked { "grpc-timeout" } else { "the upstream's `timeout`" };
         let limit = Duration::from_millis(self.span().unwrap_or_default().as_millis() as u64);

@@ -1,4 +1,4 @@
-//! One request, from its arrival to its response's head.
+//! Holds the state of one request, from its arrival until its response head is ready.
 
 use http::uri::Authority;
 use http::{HeaderValue, Request, Response, request};
@@ -17,19 +17,19 @@ use crate::protocol::failure::{Code, Failure};
 use crate::protocol::grpc;
 use crate::schedule::Reason;
 
-/// Each step borrows it. Passing a request by value would copy it into the future of every step.
+/// Each step borrows this state. Passing a request by value would copy it into the future of every step.
 pub(super) struct Exchange {
     pub head: request::Parts,
     pub body: RequestBody,
     pub kind: Kind,
-    /// As the client named it.
+    /// The host that the client asked for.
     pub host: Option<Authority>,
-    /// The client's half of a WebSocket.
+    /// The client's side of a WebSocket tunnel.
     pub upgrade: Option<OnUpgrade>,
-    /// The GPUs of the worker that it is with, and why.
+    /// The GPUs of the request's current worker, and the reason why that worker was chosen.
     pub placement: Option<(Option<HeaderValue>, Reason)>,
     pub record: Box<Record>,
-    /// Decides the shape of an error.
+    /// Selects the format of error responses.
     api: Api,
 }
 
@@ -45,12 +45,12 @@ impl Exchange {
             upgrade: None,
             placement: None,
             record: Box::new(Record::new(client.peer.thread)),
-            // Until the request has an upstream, the one with the fewest conditions is the best guess at its client.
+            // Until the request is routed, guess the client's API from the upstream with the least specific `match`.
             api: routing.upstreams.last().map_or(Api::None, |upstream| upstream.config.api),
         })
     }
 
-    /// For any request but a health check.
+    /// Starts the request's metrics, log line and trace. Not called for health checks.
     pub fn begin_to_count(&mut self, client: &Client, routing: &Routing) {
         let report = Report::begin(&mut self.head, client.peer, routing.settings.logs_requests);
         self.record.begin(&client.proxy.fleet.unrouted, report);

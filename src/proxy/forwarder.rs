@@ -1,4 +1,4 @@
-//! Gets one request to a worker: waits for a place, sends, and tries again while that is safe.
+//! Forwards one request to a worker: waits for a slot, sends the request, and retries when that is safe.
 
 use std::future::pending;
 use std::ops::ControlFlow::{Break, Continue};
@@ -23,10 +23,11 @@ use crate::net::client::{Kind, Outgoing, ResponseBody, SendError, UnsentReason};
 use crate::protocol::failure::{Code, Failure};
 use crate::schedule::{self, Demand, Prefix, Reason, StickyKey};
 
-/// Tries beyond one per worker, for a request that reached none. Bounded, since a port that the
-/// probe does not use may refuse for ever.
+/// Extra tries, beyond one per worker, for a request that no worker has received. They are limited, because a port that
+/// the probe does not check may refuse connections forever.
 const SPARE_TRIES: usize = 3;
-/// A broken connection is seen before its worker's exit, and a sequence's client should be told which it was.
+/// A worker's connection breaks before gpulb sees the worker exit. Wait this long for the exit, so that a sequence's
+/// client learns whether its state is lost.
 const EXIT_NOTICE_TIMEOUT: Duration = Duration::from_millis(500);
 
 pub(super) struct Forwarder<'a> {
@@ -64,7 +65,7 @@ impl<'a> Forwarder<'a> {
         }
     }
 
-    /// Comes before the first try. If the request starts a sequence, dropping the result undoes that start.
+    /// Call before the first try. If the request starts a sequence, dropping the result undoes that start.
     pub fn begin(&self, exchange: &mut Exchange) -> SequenceStart<'a> {
         if self.may_be_resent() {
             exchange.body.keep_for_resending(self.proxy.resend_budget.share());
@@ -98,7 +99,7 @@ impl<'a> Forwarder<'a> {
         Ok(sent)
     }
 
-    /// Turns the worker's response into the client's. Its body, or its WebSocket tunnel, then owns the lease.
+    /// Converts the worker's response for the client. The response body or the WebSocket tunnel then owns the lease.
     pub fn relay(
         self,
         mut response: Response<ResponseBody>,
@@ -142,13 +143,13 @@ impl<'a> Forwarder<'a> {
             self.upstream.dispatcher.note_prefix(prefix, worker.number);
         }
         self.deadline.pass_on(&mut exchange.head.headers);
-        // A gRPC stream is open for as long as its client likes, and holds up no server's only thread.
+        // Not for gRPC: a client may keep a stream open for any time, and that does not block a single-threaded server.
         if exchange.kind != Kind::Grpc {
             exchange.body.client_wait = worker.generation.client_waits.join();
         }
     }
 
-    /// The scheduler knows nothing of regions, and takes a session that was also pinned for just a session.
+    /// Corrects the scheduler's reason, which ignores regions and says `Session` for a session with GPU affinity.
     fn reason_for(&self, lease: &Lease) -> Reason {
         match (lease.reason(), &self.wanted.demand) {
             (Reason::Sequence, _) => Reason::Sequence,
@@ -162,7 +163,7 @@ impl<'a> Forwarder<'a> {
         matches!(self.wanted.sticky, Some(StickyKey::Sequence { .. }))
     }
 
-    /// Once at the most: it may be the request that killed the worker.
+    /// A request is resent at most once, because the request itself may have crashed the worker.
     fn may_be_resent(&self) -> bool {
         self.upstream.config.idempotent
             && !self.is_sequence()
@@ -170,7 +171,7 @@ impl<'a> Forwarder<'a> {
             && self.wanted.requeued.is_none()
     }
 
-    /// `Ok` means that the request is to be tried again.
+    /// Returns `Ok` if the caller should retry the request.
     pub async fn retry_or_fail(
         &mut self,
         error: SendError,
@@ -200,7 +201,7 @@ impl<'a> Forwarder<'a> {
             UnsentReason::Busy(_) if waited < self.upstream.config.queue.timeout => return Ok(()),
             UnsentReason::Busy(cause) => return Err(self.explainer().waited_too_long(cause)),
             UnsentReason::Unreachable(_) => lease.raise(Alarm::Unreachable),
-            // So that the next try goes elsewhere.
+            // Record a failure, so that the next try goes to another worker.
             UnsentReason::Declined(_) => lease.set_outcome(Outcome::Failed),
         }
         self.tries_left -= 1;
@@ -212,7 +213,7 @@ impl<'a> Forwarder<'a> {
 
     async fn wait_in_the_queue(&self, mut place: PlaceInQueue<'_>, exchange: &mut Exchange) -> Result<Lease, Failure> {
         exchange.record.begins_to_wait();
-        // That an HTTP/1 client has left shows only once its upload has been read.
+        // Read the upload ahead: gpulb sees that an HTTP/1 client has disconnected only after reading its upload.
         let upload_fails = async {
             if exchange.head.version < Version::HTTP_2
                 && let Err(failure) = exchange.body.read_ahead().await

@@ -1,4 +1,4 @@
-//! One pass over a head's headers, in place of a dozen lookups for ones that are seldom there.
+//! Summarizes a message's headers in one pass, instead of a dozen lookups for headers that are usually absent.
 
 use http::HeaderMap;
 
@@ -8,14 +8,14 @@ const BYTES_AROUND_A_HEADER: usize = 4;
 #[derive(Debug, Default, PartialEq, Eq)]
 pub(super) struct HeaderSummary {
     pub bytes: usize,
-    /// Any that must stop at gpulb. `te: trailers` is always passed on.
+    /// Whether there is a hop-by-hop header to remove. `te: trailers` is always forwarded.
     pub has_hop_by_hop: bool,
     pub has_te: bool,
     pub has_expect: bool,
     pub has_cookie: bool,
-    /// It has come through another proxy.
+    /// Whether the request came through another proxy.
     pub is_forwarded: bool,
-    /// Any that only gpulb may put in a response.
+    /// Whether there is a response header that only gpulb may set.
     pub has_own_header: bool,
     pub has_trailer: bool,
 }

@@ -1,4 +1,4 @@
-//! A proxy's duties to the head of a message (RFC 9110, 9112 and 9113).
+//! Validates and rewrites request and response headers, as RFC 9110, 9112 and 9113 require of a proxy.
 
 use http::header::{CONNECTION, CONTENT_LENGTH, COOKIE, EXPECT, HOST, TE, TRAILER, TRANSFER_ENCODING, UPGRADE, VIA};
 use http::uri::Authority;
@@ -18,7 +18,7 @@ const FORWARDED_PROTO: HeaderName = HeaderName::from_static("x-forwarded-proto")
 const HTTP: HeaderValue = HeaderValue::from_static("http");
 const HTTPS: HeaderValue = HeaderValue::from_static("https");
 
-/// Refuses what a worker could read otherwise than gpulb does, and gives the host that was asked for.
+/// Rejects a head that a worker could parse differently from gpulb. Returns the requested host.
 pub(super) fn validate(head: &request::Parts, summary: &HeaderSummary) -> Result<Option<Authority>, Failure> {
     let refuse = |message| Err(Code::BadRequest.because(message));
     if head.method == Method::CONNECT {
@@ -69,7 +69,7 @@ pub(super) fn prepare_request(
     if kind == Kind::WebSocket {
         restore_upgrade(headers);
     }
-    // hyper answers it when the body is first read, which is once the request has a worker or a place in the queue.
+    // hyper sends `100 Continue` itself at the first read of the body, when the request has a worker or is queued.
     if summary.has_expect && has_token(headers, &EXPECT, "100-continue") {
         headers.remove(EXPECT);
     }
@@ -88,7 +88,7 @@ pub(super) fn prepare_request(
     headers.insert(FORWARDED_PROTO, if is_encrypted { HTTPS } else { HTTP });
 }
 
-/// Fails for a response that cannot be passed on faithfully.
+/// Rewrites a worker's response head for the client. Fails if the response cannot be forwarded correctly.
 pub(super) fn prepare_response<B>(response: &mut Response<B>, may_switch: bool) -> Result<(), &'static str> {
     let switches_protocols = response.status() == StatusCode::SWITCHING_PROTOCOLS;
     if switches_protocols && !may_switch {
@@ -98,7 +98,7 @@ pub(super) fn prepare_response<B>(response: &mut Response<B>, may_switch: bool) 
     if summary.has_hop_by_hop && has_other_coding(response.headers()) {
         return Err("it used a Transfer-Encoding other than chunked");
     }
-    // An HTTP/1.0 worker must not cost the client its keep-alive and its chunked framing.
+    // Use HTTP/1.1 even for an HTTP/1.0 worker, so that the client still gets keep-alive and chunked framing.
     *response.version_mut() = Version::HTTP_11;
     let headers = response.headers_mut();
     if summary.has_hop_by_hop || summary.has_te {
@@ -118,7 +118,7 @@ pub(super) fn prepare_response<B>(response: &mut Response<B>, may_switch: bool) 
     Ok(())
 }
 
-/// Says where a request went, and why.
+/// Adds the headers that tell the client which GPU got the request, and why.
 pub(super) fn add_placement(headers: &mut HeaderMap, device: Option<HeaderValue>, reason: Reason) {
     headers.insert(GPU_REASON, HeaderValue::from_static(reason.name()));
     if let Some(device) = device {
@@ -126,7 +126,7 @@ pub(super) fn add_placement(headers: &mut HeaderMap, device: Option<HeaderValue>
     }
 }
 
-/// Only chunking is undone, so stripping the header would mislabel any other coding.
+/// gpulb decodes only `chunked`. With any other coding, removing the header would mislabel the body.
 fn has_other_coding(headers: &HeaderMap) -> bool {
     tokens(headers, &TRANSFER_ENCODING).any(|coding| !coding.eq_ignore_ascii_case(b"chunked"))
 }
@@ -144,7 +144,7 @@ fn strip_hop_by_hop(headers: &mut HeaderMap) {
     while let Some(name) = headers.keys().find(|name| is_hop_by_hop(name.as_str())).cloned() {
         headers.remove(name);
     }
-    // Over HTTP/1 only the trailers that are announced are sent, so this keeps named ones out of the trailers too.
+    // HTTP/1 sends only trailers listed in `Trailer`, so this also removes trailers that `Connection` names.
     if tokens(headers, &TRAILER).any(|token| named.iter().any(|name| token.eq_ignore_ascii_case(name.as_ref()))) {
         let kept = tokens(headers, &TRAILER).filter_map(|token| HeaderName::from_bytes(token).ok());
         let kept: Vec<_> = kept.filter(|name| !named.contains(name)).collect();
@@ -160,7 +160,7 @@ fn restore_upgrade(headers: &mut HeaderMap) {
     headers.insert(UPGRADE, HeaderValue::from_static("websocket"));
 }
 
-/// Makes one line of a header's values.
+/// Joins all values of a header into one line.
 fn join(headers: &mut HeaderMap, name: HeaderName, separator: &str) {
     let values: Vec<_> = headers.get_all(&name).iter().map(HeaderValue::as_bytes).collect();
     if values.len() > 1

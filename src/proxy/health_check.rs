@@ -1,4 +1,4 @@
-//! The health checks that every traffic port answers itself.
+//! Answers HTTP and gRPC health checks on the traffic ports.
 
 use std::convert::Infallible;
 
@@ -21,7 +21,7 @@ use crate::net::client::Kind;
 use crate::protocol::grpc;
 use crate::protocol::health::{CHECK_PATH, HealthRequest, HealthResponse, WATCH_PATH};
 
-/// No upstream has a name that long, so a bigger request is for a worker.
+/// No upstream has a name this long, so a larger request is forwarded to a worker.
 const MAX_REQUEST_BYTES: usize = 4096;
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -32,7 +32,7 @@ pub(super) fn may_be_a_check(head: &request::Parts) -> bool {
     path.starts_with(OWN_PATHS) || path == CHECK_PATH || path == WATCH_PATH
 }
 
-/// `None` if it is for a worker after all. The request is then as it was.
+/// Returns `None`, and leaves the request unchanged, if the request must go to a worker instead.
 pub(super) async fn answer(
     proxy: &Proxy,
     routing: &Routing,
@@ -62,7 +62,7 @@ pub(super) async fn answer(
     Some(reply::typed(StatusCode::OK, grpc::CONTENT_TYPE_VALUE, body))
 }
 
-/// Whether `subject` is serving: now, and at each change. It ends with the drain, which it would otherwise block.
+/// Yields whether `subject` is serving, now and at each change. Ends at shutdown, so that it does not block the drain.
 fn changes(proxy: &Proxy, subject: String) -> impl Stream<Item = bool> + use<> {
     let start = (proxy.fleet.readiness.subscribe(), proxy.drain.closing.clone(), subject, None);
     stream::unfold(start, |(mut readiness, closing, subject, told)| async move {

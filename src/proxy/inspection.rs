@@ -1,4 +1,4 @@
-//! Reads a request as its `api` means it.
+//! Inspects a request according to the upstream's `api`, to find its model and what it asks for.
 
 use http::header::{CONTENT_ENCODING, CONTENT_TYPE};
 use http::{Method, request};
@@ -14,9 +14,9 @@ use crate::protocol::scan::{Facts, Schema};
 use crate::protocol::{grpc, openai, tfserving};
 use crate::schedule::Prefix;
 
-/// A prompt's start is enough to find its cache.
+/// The start of a prompt is enough to find the worker that has it in cache.
 const PROMPT_BYTES: usize = 1 << 20;
-/// For a change that carries no model.
+/// The size limit for admin requests other than a model load.
 const SMALL_CHANGE_BYTES: usize = 64 << 10;
 
 #[derive(Default)]
@@ -29,7 +29,7 @@ pub(super) struct Inspection {
 pub(super) enum Intent {
     #[default]
     Plain,
-    /// With `has_more`, later bytes may name regions or sequences too.
+    /// If `has_more` is true, the unread part of the body may name more regions or sequences.
     Infer {
         facts: Facts,
         has_more: bool,
@@ -37,7 +37,7 @@ pub(super) enum Intent {
     Prompt(Prefix),
     ListModels,
     Change(Change, Box<Call>),
-    /// A config replaces all of a server's models, so it is for the one upstream that has those in it.
+    /// A reload replaces all of a server's models, so it goes to the one upstream that serves the models named here.
     Configure(Vec<String>, Box<Call>),
     CudaStatus(Option<String>, Box<Call>),
 }
@@ -53,7 +53,7 @@ impl Inspection {
         Self { model, intent: Intent::Plain }
     }
 
-    /// Whether it concerns every upstream that stands in for one server.
+    /// Returns true if the request concerns every upstream of the model group.
     pub fn is_for_all_models(&self) -> bool {
         match &self.intent {
             Intent::ListModels | Intent::CudaStatus(..) => true,
@@ -70,7 +70,7 @@ pub(super) struct Inspector<'a> {
 }
 
 impl Inspector<'_> {
-    /// A body that makes no sense is plain: a worker will say what is wrong with it.
+    /// A malformed body gives `Intent::Plain`, so that a worker reports the error to the client.
     pub async fn read(&mut self, api: Api, needs_model: bool) -> Result<Inspection, Failure> {
         match api {
             Api::None => Ok(Inspection::default()),
@@ -120,7 +120,7 @@ impl Inspector<'_> {
         }
     }
 
-    /// All of the JSON is needed, since a sequence may be named after the tensors.
+    /// Reads all of the JSON, because the sequence id may come after the tensors.
     async fn infer_over_http(&mut self, model: String) -> Result<Inspection, Failure> {
         let (limit, encoding, json_length) =
             (self.buffer.limit, self.encoding(), kserve::json_length(&self.head.headers));

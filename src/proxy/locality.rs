@@ -1,4 +1,4 @@
-//! Turns what a request says of its data into what the scheduler understands: devices and keys.
+//! Converts a request's regions, sequence, session and prompt into the scheduler's terms: GPUs and a sticky key.
 
 use std::hash::{BuildHasher, RandomState};
 use std::sync::LazyLock;
@@ -15,7 +15,7 @@ use crate::protocol::grpc;
 use crate::protocol::scan::Facts;
 use crate::schedule::{Demand, StickyKey};
 
-/// Keyed, so that no client can make its key collide with another's.
+/// The hash has a random key, so that a client cannot make its sticky key collide with another client's.
 static KEYS: LazyLock<RandomState> = LazyLock::new(RandomState::new);
 
 pub(super) struct Locality {
@@ -43,7 +43,7 @@ pub(super) fn of(
         _ => return Ok(Locality { demand: named, sticky: session, follows_a_region: false }),
     };
     let (regions, sequence) = (cuda_regions(facts, &upstream.replicas), sequence(facts));
-    // Neither a region nor a sequence can move.
+    // Treat `prefer` as `strict`, because a region or a sequence cannot move to another GPU.
     let strict = if let Demand::Prefer(devices) = named { Demand::Only(devices) } else { named };
     let Some((name, slot)) = regions.first() else {
         let holders = upstream.replicas.devices_with(&facts.regions).filter(|_| named == Demand::Any);
@@ -71,18 +71,18 @@ pub(super) fn of(
     })
 }
 
-/// Each with its inventory slot. Other names are in host memory, or unknown to every worker.
+/// Returns the request's CUDA regions with their inventory slots. Other regions are in host memory, or unknown.
 pub(super) fn cuda_regions<'a>(facts: &'a Facts, replicas: &Replicas) -> Vec<(&'a str, usize)> {
     facts.regions.iter().filter_map(|name| Some((name.as_str(), replicas.cuda_region(name)?.slot))).collect()
 }
 
-/// Each model has its own sequences.
+/// The key includes the model, because each model has its own sequence ids.
 pub(super) fn sequence(facts: &Facts) -> Option<StickyKey> {
     let key = KEYS.hash_one((&facts.model, facts.sequence.as_ref()?));
     Some(StickyKey::Sequence { key, starts: facts.starts, ends: facts.ends })
 }
 
-/// Takes a sequence's start back if it fails in any way.
+/// Undoes the start of a sequence when dropped, unless the request succeeded.
 pub(super) struct SequenceStart<'a>(Option<(u64, &'a Dispatcher)>);
 
 impl<'a> SequenceStart<'a> {

@@ -1,4 +1,4 @@
-//! Works out which workers may take a request, and what must be checked while it runs.
+//! Decides which workers may take a request, and what must be checked while it runs.
 
 use std::sync::Arc;
 
@@ -18,7 +18,7 @@ use crate::schedule::{Demand, Prefix};
 
 pub(super) struct Plan {
     pub locality: Locality,
-    /// The start of the request's prompt, so that later prompts with the same start can follow it.
+    /// The start of the request's prompt, so that later prompts with the same start can go to the same worker.
     pub prefix: Option<Prefix>,
     /// For a gRPC stream whose later messages may belong on another worker.
     pub validator: Option<Arc<StreamValidator>>,
@@ -50,7 +50,7 @@ impl Plan {
         Ok(Self { locality, prefix, validator })
     }
 
-    /// For a request that needs nothing but one of these workers.
+    /// Returns a plan whose only constraint is `demand`.
     pub fn for_demand(demand: Demand) -> Self {
         Self { locality: Locality { demand, sticky: None, follows_a_region: false }, prefix: None, validator: None }
     }

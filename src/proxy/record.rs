@@ -1,4 +1,4 @@
-//! Follows one request to its end, however that comes, and then counts, logs and traces it.
+//! Tracks one request until it ends in any way, and then records its metrics, log line and trace.
 
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
@@ -18,7 +18,7 @@ use crate::schedule::Reason;
 use crate::telemetry::tally::Ending;
 use crate::telemetry::{Meter, Shard};
 
-/// As in nginx's logs.
+/// The status that nginx logs when the client disconnects.
 const CLIENT_LEFT: u16 = 499;
 const NO_STATUS: u16 = 502;
 
@@ -81,7 +81,7 @@ impl Record {
         }
     }
 
-    /// The record ends with the response's body.
+    /// Moves the record into the response body, so that the record ends when the body ends.
     pub fn follow(mut self: Box<Self>, response: Response<ProxyBody>, is_grpc: bool) -> Response<Recorded> {
         let mut awaits_status = is_grpc && response.status().is_success();
         if awaits_status {
@@ -96,7 +96,7 @@ impl Record {
         response.map(|body| Recorded { body, record: Some(self), awaits_status })
     }
 
-    /// False if the status is yet to come. A call that ends without one has failed.
+    /// Returns false if the gRPC status has not arrived yet. A call that ends without a status has failed.
     fn read_grpc_status(&mut self, headers: &HeaderMap, is_the_end: bool) -> bool {
         let code = grpc::status_of(headers).map(grpc::http_status_for).or(is_the_end.then_some(NO_STATUS));
         let Some(code) = code else { return false };
@@ -129,7 +129,7 @@ impl Drop for Record {
 
 pub struct Recorded {
     body: ProxyBody,
-    /// `None` for a health check, and for an answer that nobody is there to read.
+    /// `None` for a health check, and when the client has already disconnected.
     record: Option<Box<Record>>,
     awaits_status: bool,
 }
@@ -160,7 +160,7 @@ impl Body for Recorded {
         record.ending.first_byte.get_or_insert_with(|| record.arrived.elapsed());
         match polled.as_ref().map(|polled| polled.as_ref().map(Frame::trailers_ref)) {
             Some(Ok(Some(trailers))) if *awaits_status => *awaits_status = !record.read_grpc_status(trailers, true),
-            // The status that was sent no longer says how it went.
+            // The body broke, so record the error instead of the status that was already sent.
             Some(Err(error)) => {
                 let code = error.downcast_ref::<Failure>().map_or(Code::WorkerFailed, |failure| failure.code);
                 (record.ending.code, record.ending.error) = (code.on_the_wire().1.as_u16(), Some(code));

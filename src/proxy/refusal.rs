@@ -1,4 +1,4 @@
-//! Says why a request got no worker, and what would work.
+//! Builds the error messages that tell a client why its request got no worker, and what to do.
 
 use humantime::format_duration;
 

@@ -1,4 +1,4 @@
-//! The one place where gpulb's own errors become HTTP or gRPC.
+//! Converts gpulb's own errors into HTTP or gRPC responses. No other module does this.
 
 use http::header::{CONNECTION, CONTENT_TYPE, RETRY_AFTER, WWW_AUTHENTICATE};
 use http::{HeaderValue, Response, StatusCode};
@@ -11,7 +11,7 @@ use crate::protocol::grpc;
 
 const RETRY_AFTER_SECONDS: HeaderValue = HeaderValue::from_static("1");
 
-/// How a client expects an error.
+/// The error format that a client expects.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Shape {
     Plain,
@@ -55,7 +55,7 @@ pub(super) fn failure(failure: &Failure, shape: Shape) -> Response<ProxyBody> {
     }
     match failure.code {
         Code::Unauthorized => response.headers_mut().insert(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer")),
-        // It is left out over HTTP/2.
+        // The HTTP/2 server removes this header.
         Code::TooManyConnections => response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close")),
         _ => None,
     };

@@ -1,4 +1,4 @@
-//! A request's line in the log, and its span.
+//! Writes a request's log line and trace span.
 
 use std::net::IpAddr;
 use std::time::Duration;
@@ -15,7 +15,7 @@ use crate::telemetry::tally::Ending;
 use crate::telemetry::traces::{self, Span};
 use crate::telemetry::{REQUESTS, without_secrets};
 
-/// Of a client's text, in characters.
+/// The limit, in characters, on text that is copied from a request.
 const LONGEST_QUOTE: usize = 512;
 const USUAL_METHODS: [Method; 7] =
     [Method::GET, Method::POST, Method::PUT, Method::PATCH, Method::DELETE, Method::HEAD, Method::OPTIONS];
@@ -23,18 +23,18 @@ const USUAL_METHODS: [Method; 7] =
 pub(super) struct Report {
     id: String,
     method: String,
-    /// Without the query, where clients put keys.
+    /// Excludes the query, because clients put API keys there.
     path: String,
     client: IpAddr,
     is_encrypted: bool,
     pub upstream: Option<String>,
-    /// Its number and its GPUs.
+    /// The worker's number and GPUs.
     pub worker: Option<(usize, String)>,
     is_logged: bool,
     span: Option<Span>,
 }
 
-/// Secrets go first, since half of one would no longer be found.
+/// Hides secrets before truncating, because a truncated secret would not be recognized.
 fn quote(text: &str) -> String {
     without_secrets(text).chars().take(LONGEST_QUOTE).collect()
 }
@@ -44,12 +44,12 @@ fn millis(time: Duration) -> f64 {
 }
 
 impl Report {
-    /// `None` if nobody wants one.
+    /// Returns `None` if request logging and tracing are both off.
     pub fn begin(head: &mut request::Parts, peer: Peer, is_logged: bool) -> Option<Box<Self>> {
         if !is_logged && !traces::are_on() {
             return None;
         }
-        // Backends index spans by name, so that takes no text from a client.
+        // Tracing backends index spans by name, so the name must not contain arbitrary text from a client.
         let name = if USUAL_METHODS.contains(&head.method) { head.method.as_str() } else { "HTTP" };
         let span = traces::begin(name.to_owned(), &mut head.headers);
         let id = head.headers.get(REQUEST_ID).map(|id| quote(&String::from_utf8_lossy(id.as_bytes())));

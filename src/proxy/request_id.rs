@@ -24,14 +24,14 @@ impl<S: Service<Request<In>, Response = Response<Out>>, In, Out> Service<Request
 
     fn call(&mut self, mut request: Request<In>) -> Self::Future {
         let headers = request.headers_mut();
-        // One growth now, for this header and those that the proxy adds.
+        // Grow the map only once, for this header and those that the proxy adds later.
         let _ = headers.try_reserve(ADDED_HEADERS);
         let id = headers.try_entry(REQUEST_ID).ok().and_then(|entry| {
             let id = entry.or_try_insert_with(|| HeaderValue::from_static("")).ok()?;
             if id.is_empty() {
                 *id = random_id()?;
             }
-            // This keeps it out of HTTP/2's table of headers, where each new id would push out one that does repeat.
+            // Keeps the id out of the HPACK table, where each new id would evict a header that does repeat.
             id.set_sensitive(true);
             Some(id.clone())
         });

@@ -17,15 +17,15 @@ use crate::protocol::failure::{Code, Failure};
 
 const MOST_LISTED: usize = 50;
 
-/// The upstreams whose `match` holds, as far as the request's head tells.
+/// The upstreams whose `match` accepts the request's head.
 pub(super) struct Candidates<'a> {
     /// The best match.
     pub first: &'a Upstream,
-    /// All of them, best first. Empty if `first` has no `api`, since the body then decides nothing.
+    /// All candidates, best first. Empty if `first` has no `api`, because the body then cannot change the route.
     all: Vec<&'a Upstream>,
 }
 
-/// Lets each candidate's `api` read the body until one takes the request. The body is then put back unchanged.
+/// Inspects the body with each candidate's `api` until a candidate accepts the request. Restores the body unchanged.
 pub(super) async fn inspect<'a>(
     proxy: &Proxy,
     candidates: &Candidates<'a>,
@@ -54,7 +54,7 @@ impl<'a> Candidates<'a> {
     ) -> Option<Self> {
         let port = if is_encrypted { 443 } else { 80 };
         let holds = |upstream: &&Upstream| upstream.config.matches.holds(host, port, head.uri.path(), &head.headers);
-        // An upstream that an edit has added takes no request from another upstream until it can serve.
+        // An upstream added by a config edit comes last until it can serve, so it takes no traffic from the others.
         let those = |is_untried| routing.upstreams.iter().filter(move |upstream| upstream.is_untried == is_untried);
         let mut matching = those(false).chain(those(true)).filter(holds);
         let first = matching.next()?;
@@ -68,7 +68,7 @@ impl<'a> Candidates<'a> {
         self.all.is_empty().then_some(self.first)
     }
 
-    /// A request that names no model, such as a health check, goes to an upstream with no `models`, or else to the first.
+    /// A request without a model, such as a health check, goes to an upstream with no `models`, or else to the first.
     async fn choose(&self, mut inspector: Inspector<'_>) -> Result<(&'a Upstream, Inspection), Failure> {
         let first = self.first;
         let (mut last, mut unknown): (Option<(Api, Inspection)>, _) = (None, None);
@@ -99,7 +99,7 @@ impl<'a> Candidates<'a> {
         }
     }
 
-    /// Those that together stand in for the one server that a client of `chosen` believes in.
+    /// Returns the upstreams that a client sees as one server with `chosen`: the same `api`, split by model.
     pub fn model_group(&self, chosen: &'a Upstream) -> Vec<&'a Upstream> {
         let has_models = |upstream: &Upstream| !upstream.config.matches.models.is_empty();
         if !has_models(chosen) {
@@ -110,7 +110,7 @@ impl<'a> Candidates<'a> {
         all.filter(|upstream| upstream.config.api == chosen.config.api).copied().collect()
     }
 
-    /// The models that go elsewhere than to `chosen`, since a better match takes them.
+    /// Returns the models that do not go to `chosen`, because an upstream with a better match takes them.
     pub fn claimed_before(&self, chosen: &Upstream) -> Vec<String> {
         let before = self.all.iter().take_while(|upstream| !std::ptr::eq(**upstream, chosen));
         before.flat_map(|upstream| upstream.config.matches.models.clone()).collect()

@@ -1,7 +1,7 @@
-//! Checks each message of a gRPC stream that its first message placed.
+//! Checks that each message of a gRPC stream may run on the worker that was chosen for the first message.
 //!
-//! A worker runs a message only when it has all of it. So at the least the last piece of one that
-//! belongs elsewhere is kept back, and the call ends with the reason.
+//! A worker runs a message only after it has received all of it. So if a message belongs on another worker, gpulb
+//! withholds at least its last piece, and ends the call with an error that says why.
 
 use std::collections::VecDeque;
 use std::pin::Pin;
@@ -30,7 +30,7 @@ use crate::schedule::Refusal;
 /// Each piece keeps a read buffer alive, however small it is.
 const MOST_HELD_PIECES: usize = 128;
 
-/// What a stream's upload and its response share.
+/// The state that a stream's upload and its response share.
 pub(super) struct StreamValidator {
     pub worker: Mutex<Option<Arc<Backend>>>,
     refusal: OnceLock<Failure>,
@@ -55,7 +55,7 @@ struct Upload {
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum MessageState {
     Held,
-    /// It was too long to hold, and is on its way unjudged.
+    /// The message was too long to buffer, so gpulb is forwarding it before it has been validated.
     Leaving,
     Cleared,
 }
@@ -88,7 +88,8 @@ impl StreamValidator {
         RequestBody::checked(upload.boxed_unsync())
     }
 
-    /// The worker sees only that the stream has ended, and answers the messages before. Its status is replaced.
+    /// If a message was rejected, replaces the worker's status with that error. The worker sees only a normal end of
+    /// the stream, and answers the earlier messages.
     pub fn conclude(self: Arc<Self>, mut response: Response<ProxyBody>) -> Response<ProxyBody> {
         if let Some(refusal) = self.refusal.get().filter(|_| response.body().is_end_stream()) {
             response.headers_mut().extend(grpc::failure_headers(refusal));
@@ -170,7 +171,7 @@ impl Body for Upload {
             if let Some(piece) = self.passed.pop_front() {
                 return Poll::Ready(Some(Ok(Frame::data(piece))));
             }
-            // Half a message cannot be taken back, so then the stream is reset.
+            // If part of the rejected message was already forwarded, reset the stream. Otherwise end it normally.
             if let Some(refusal) = self.validator.refusal.get() {
                 return Poll::Ready((self.state == MessageState::Leaving).then(|| Err(refusal.clone())));
             }
@@ -188,7 +189,7 @@ impl Body for Upload {
             }
             match ready!(Pin::new(&mut self.body).poll_frame(cx)).transpose()?.map(Frame::into_data) {
                 Some(Ok(chunk)) => self.unread = chunk,
-                // A message that was cut short is the worker's to refuse.
+                // Forward a truncated message, and let the worker reject it.
                 None if !self.held.is_empty() => self.passed = std::mem::take(&mut self.held).into(),
                 end => return Poll::Ready(end.and_then(Result::err).map(Ok)),
             }

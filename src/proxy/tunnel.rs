@@ -1,4 +1,4 @@
-//! WebSockets. Any other upgrade, `h2c` above all, is stripped and served as plain HTTP.
+//! Tunnels WebSocket connections. For any other upgrade, such as `h2c`, gpulb strips the header and serves plain HTTP.
 
 use http::header::{CONNECTION, UPGRADE};
 use http::{Response, Version, request};
@@ -12,7 +12,7 @@ use super::headers::has_token;
 use crate::fleet::dispatch::Lease;
 use crate::net::client::ResponseBody;
 
-/// The client's half, if it asks for a WebSocket.
+/// Returns the client's side of the tunnel, if the request asks for a WebSocket.
 pub(super) fn requested(head: &mut request::Parts, summary: &HeaderSummary) -> Option<OnUpgrade> {
     let asks = summary.has_hop_by_hop
         && head.version == Version::HTTP_11
@@ -21,7 +21,7 @@ pub(super) fn requested(head: &mut request::Parts, summary: &HeaderSummary) -> O
     if asks { head.extensions.remove() } else { None }
 }
 
-/// Joins both halves after the worker's 101. The tunnel holds the lease.
+/// Connects the client to the worker after the worker's 101 response. The tunnel holds the lease.
 pub(super) fn open(client: OnUpgrade, response: Response<ResponseBody>, lease: Lease) -> Response<ProxyBody> {
     let (head, body) = response.into_parts();
     tokio::spawn(async move {

@@ -1,4 +1,4 @@
-//! Asks a worker whether it is ready, over a connection of its own that no traffic can hold up.
+//! Probes a worker for readiness. The probe uses its own connection, so that traffic cannot delay it.
 
 use std::time::Duration;
 
@@ -21,7 +21,7 @@ const MAX_REPLY_BYTES: usize = 64 << 10;
 pub(super) enum ProbeError {
     #[error("{0}")]
     NotListening(String),
-    /// It listens, but in another protocol.
+    /// The worker listens, but uses another protocol.
     #[error("{0}")]
     NotUnderstood(String),
     #[error("{0}")]
@@ -65,7 +65,7 @@ impl Probe {
         tokio::time::timeout(TIMEOUT, checks).await.unwrap_or(Err(ProbeError::NoAnswer))
     }
 
-    /// Gives the address that it has proved to listen.
+    /// Runs the configured check. Returns the address that it checked.
     async fn check(&self) -> Result<&Address, ProbeError> {
         match &self.kind {
             Ready::Tcp => listens(&self.grpc).await.map(|()| &self.grpc),
@@ -91,7 +91,7 @@ impl Probe {
         *request.uri_mut() = path.clone().into();
         let response = send(&self.http, Kind::Http, self.protocol, request).await?;
         let (status, is_grpc) = (response.status(), grpc::has_content_type(response.headers()));
-        // Read, since a server whose answer is cut off logs an error.
+        // Read the body, because a server logs an error if its response is cut off.
         let _ = Limited::new(response.into_body(), MAX_REPLY_BYTES).collect().await;
         let answered = |what| format!("GET {} at {} answered {what}", path.path(), self.http);
         if is_grpc {

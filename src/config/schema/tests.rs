@@ -1,4 +1,4 @@
-//! Holds the schema to what the reader takes.
+//! Tests that the JSON Schema agrees with the config reader.
 
 use std::collections::BTreeSet;
 use std::path::Path;
@@ -6,7 +6,7 @@ use std::path::Path;
 use super::*;
 use crate::config::{Config, Document};
 
-/// Reads a config that has `value` at `path`, and is otherwise the least that is valid.
+/// Reads a minimal valid config that has `value` at `path`.
 fn read(path: &[&str], value: Value) -> Result<Config, String> {
     let mut config = json!({"upstreams": {"m": {"command": "serve"}}});
     if path.contains(&"servers") {

@@ -1,4 +1,4 @@
-//! A worker that is taking requests.
+//! Describes a worker that is taking requests, as the proxy sees it.
 
 use std::sync::Arc;
 
@@ -9,7 +9,7 @@ use crate::config::{HostHeader, Protocol};
 use crate::net::client::{Kind, Outgoing, ResponseBody, SendError};
 use crate::telemetry::Meter;
 
-/// All that a request needs to know of the worker that it was given.
+/// Everything that a request needs to know about its assigned worker.
 pub struct Backend {
     pub number: usize,
     pub slots: Vec<usize>,
@@ -17,7 +17,7 @@ pub struct Backend {
     pub location: String,
     /// The value of `x-gpu-device`.
     pub device_header: Option<HeaderValue>,
-    /// Per worker, since during a rollout the old command may speak otherwise than the new.
+    /// Stored per worker, because during a rollout old and new workers may use different protocols.
     pub protocol: Protocol,
     pub host_header: HostHeader,
     pub generation: Arc<Generation>,
@@ -25,7 +25,7 @@ pub struct Backend {
 }
 
 impl Backend {
-    /// `request.host` is as the client named it.
+    /// `request.host` is the host that the client asked for.
     pub fn send<'a>(
         &'a self,
         thread: usize,

@@ -1,4 +1,4 @@
-//! A small request that gpulb holds whole, so that it can send it to several workers, and again later.
+//! Stores a small request completely, so that gpulb can send it to several workers and replay it later.
 
 use std::time::Duration;
 
@@ -24,9 +24,9 @@ pub struct Call {
     uri: Uri,
     headers: HeaderMap,
     pub is_grpc: bool,
-    /// As the client named it.
+    /// The host that the client asked for.
     host: Option<Authority>,
-    /// As the client sent it.
+    /// The body as the client sent it.
     body: Bytes,
 }
 
@@ -44,7 +44,7 @@ pub struct NoAnswer {
 impl Call {
     /// Everything is copied, since a slice would keep its connection's whole buffer alive.
     pub fn new(head: &request::Parts, is_grpc: bool, body: &[u8]) -> Self {
-        // gpulb reads the answer, and a replay has no deadline.
+        // Drop compression and timeout headers: gpulb must read the response, and a replay has no deadline.
         let dropped = [CONTENT_LENGTH, ACCEPT_ENCODING, TRAILER, grpc::TIMEOUT];
         let kept = head.headers.iter().filter(|(name, _)| !dropped.contains(name) && *name != "grpc-accept-encoding");
         let headers =
@@ -59,7 +59,7 @@ impl Call {
         Self { method: head.method.clone(), uri, headers, is_grpc, host, body: Bytes::copy_from_slice(body) }
     }
 
-    /// The same request with another body, uncompressed. Over gRPC it is given its framing.
+    /// Returns the same request with `message` as its uncompressed body. For gRPC, adds the framing.
     pub fn with_message(&self, message: &[u8]) -> Self {
         let mut call = Self {
             body: if self.is_grpc { grpc::frame(message) } else { Bytes::copy_from_slice(message) },
@@ -74,7 +74,7 @@ impl Call {
         self.body.get(if self.is_grpc { PREFIX_BYTES } else { 0 }..).unwrap_or_default()
     }
 
-    /// The request that takes a registration back, with this one's credentials.
+    /// Returns the request that unregisters `region`, with this request's credentials.
     pub fn unregistering(&self, memory: Memory, region: &str) -> Self {
         let (path, body) = kserve::unregistering(memory, region, self.is_grpc);
         Self { uri: path.parse().unwrap_or_default(), ..self.with_message(&body) }
@@ -108,7 +108,7 @@ impl Call {
             let body = Limited::new(body, LONGEST_ANSWER).collect().await.map_err(|error| lost(error.to_string()))?;
             Ok(Answer { head, trailers: body.trailers().cloned(), body: body.to_bytes() })
         };
-        // A worker that is busy with this answers no probe, and must not be taken for frozen.
+        // A worker that is busy with this call may not answer probes, and must not be treated as hung.
         let mut busy = worker.generation.client_waits.join();
         busy.set(true);
         let late = |_| Err(lost(format!("no answer within {}", humantime::format_duration(time_limit))));
@@ -125,7 +125,7 @@ impl Answer {
         grpc::has_content_type(&self.head.headers)
     }
 
-    /// Without gRPC's framing.
+    /// Returns the body without gRPC's framing.
     pub fn payload(&self) -> &[u8] {
         if self.is_grpc() { self.body.get(PREFIX_BYTES..).unwrap_or_default() } else { &self.body }
     }
@@ -136,7 +136,7 @@ impl Answer {
         self
     }
 
-    /// What the worker said against the request, if it did not succeed.
+    /// Returns the worker's error message if the request failed.
     pub fn refusal(&self) -> Option<String> {
         let quote = |bytes: &[u8]| {
             String::from_utf8_lossy(bytes)

@@ -1,4 +1,4 @@
-//! The rest of an upload, which goes on in a task of its own once the worker has begun to answer.
+//! Continues an upload in its own task after the worker has begun to respond.
 
 use std::task::Poll;
 
@@ -24,7 +24,7 @@ impl BackgroundUpload {
         self.0.is_some()
     }
 
-    /// An upload that failed has broken the response, and knows why.
+    /// Returns the upload's error instead of `error` if the upload failed, because that is what broke the response.
     pub fn blame(&mut self, error: BoxError) -> BoxError {
         match self.0.take_if(|upload| upload.is_finished()).and_then(FutureExt::now_or_never) {
             Some(Ok(Err(failure))) => failure.into(),
@@ -32,7 +32,7 @@ impl BackgroundUpload {
         }
     }
 
-    /// Lets it run on by itself, and says whether it has already ended well.
+    /// Detaches the upload, so that it keeps running. Returns true if it has already finished successfully.
     pub fn let_it_finish(&mut self) -> bool {
         self.0.take().is_none_or(|upload| matches!(upload.now_or_never(), Some(Ok(Ok(())))))
     }

@@ -1,4 +1,4 @@
-//! Opens connections, and tells a dead worker from a busy one.
+//! Opens connections to workers, and distinguishes a dead worker from a busy one.
 
 use std::io::ErrorKind;
 use std::net::IpAddr;
@@ -19,18 +19,18 @@ use crate::config::Address;
 
 /// Long enough for two dropped SYNs.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
-/// What this process or host can run out of, through no fault of the worker. EAGAIN is a Unix socket's full backlog.
+/// Errors for exhausted local resources, which are not the worker's fault. EAGAIN means a Unix socket's full backlog.
 const SHORTAGES: [Errno; 6] =
     [Errno::AGAIN, Errno::MFILE, Errno::NFILE, Errno::ADDRNOTAVAIL, Errno::NOBUFS, Errno::NOMEM];
 const PAUSE_IN_A_SHORTAGE: Duration = Duration::from_millis(100);
 
-/// What kept a request from a worker, which provably did not process it.
+/// Why a request was not delivered. In each case, the worker has certainly not processed it.
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum UnsentReason {
-    /// Nothing listens there.
+    /// Nothing listens at the worker's address.
     #[error("{0}")]
     Unreachable(String),
-    /// The worker is too busy to accept, or gpulb to connect. Neither says that the worker is sick.
+    /// The worker is too busy to accept, or gpulb lacks the resources to connect. The worker may still be healthy.
     #[error("{0}")]
     Busy(String),
     /// The connection closed first, or the worker declined the stream.
@@ -38,7 +38,7 @@ pub enum UnsentReason {
     Declined(String),
 }
 
-/// Knows one endpoint's connections, so that it can break them all.
+/// Tracks one endpoint's connections, so that it can abort them all.
 #[derive(Default)]
 pub(super) struct Dialer {
     open: Mutex<Vec<Open>>,
@@ -51,7 +51,7 @@ enum Open {
 }
 
 impl Dialer {
-    /// A connection's errors reach the requests that they concern, so its own result is dropped.
+    /// Runs a connection in a task. Its result is dropped, because its errors also reach the affected requests.
     pub fn drive(&self, connection: impl Future<Output: Send> + Send + 'static) -> AbortHandle {
         let task = tokio::spawn(connection).abort_handle();
         self.note(Open::Task(task.clone()));
@@ -74,7 +74,7 @@ impl Dialer {
         }
         if open.len() == open.capacity() {
             open.retain(Open::is_open);
-            // Or a list that stays nearly full would be swept at every push.
+            // Reserve more space, or a list that stays nearly full would be scanned at every push.
             let count = open.len();
             open.reserve(count);
         }
@@ -98,8 +98,8 @@ impl Open {
     }
 }
 
-/// A Unix socket comes as a `TcpStream` too. Reading, writing and closing are the same system calls,
-/// and so nothing above needs a second type.
+/// A Unix socket is also returned as a `TcpStream`. Reading, writing and closing use the same system calls, so callers
+/// need no second type.
 pub async fn connect(address: &Address) -> Result<TcpStream, UnsentReason> {
     let connecting = async {
         match address {

@@ -1,4 +1,4 @@
-//! A pool of HTTP/1.1 connections, which each request drives from its own task.
+//! Pools HTTP/1.1 connections to a worker. Each request drives its connection from its own task.
 //!
 //! hyper's client gives each connection a task, and passes the request, the response and every chunk
 //! through channels. That was a quarter of gpulb's own work. Both parse with httparse.
@@ -64,11 +64,11 @@ impl Pool {
     pub fn retain(&self, keep: impl Fn(Instant) -> bool) {
         let unwanted: Vec<_> =
             self.0.lock().extract_if(.., |idle| !keep(idle.since) || !idle.socket.is_quiet()).collect();
-        // Closed only now, so that no request waits for the lock meanwhile.
+        // Close them after the lock is released, so that no request has to wait.
         drop(unwanted);
     }
 
-    /// The most recently used.
+    /// Takes the most recently used connection that is still usable.
     fn take(&self) -> Option<Arc<Socket>> {
         let mut idle = self.0.lock();
         std::iter::from_fn(|| idle.pop())
@@ -84,10 +84,10 @@ impl Pool {
     }
 }
 
-/// Before it dials it takes over an idle connection of another traffic thread: a worker with one
-/// thread serves no new connection while an idle one holds it.
+/// Takes over another traffic thread's idle connection, or else opens a new one. A single-threaded worker serves no new
+/// connection while an idle connection occupies its thread.
 async fn open(endpoint: &Endpoint) -> Result<Arc<Socket>, UnsentReason> {
-    // Registered anew, so that its events come to this thread.
+    // Register the stream again, so that its I/O events arrive on this thread.
     let take_over = |pool: &Pool| TcpStream::from_std(Socket::into_stream(pool.take()?)?.into_std().ok()?).ok();
     let stream = match endpoint.pools.iter().find_map(|pools| take_over(&pools.http1)) {
         Some(stream) => stream,

@@ -1,4 +1,4 @@
-//! A pool of HTTP/2 connections.
+//! Pools HTTP/2 connections to a worker, and sends requests over them.
 
 mod spare;
 
@@ -26,14 +26,14 @@ use crate::config::Address;
 use crate::net::http2::{Gather, Inflow, MAX_FRAME_BYTES, Outflow, Stop};
 use crate::protocol::failure::{Failure, describe};
 
-/// Fewer if the worker says so. Beyond it another connection is dialled.
+/// The worker may set a lower limit. When all connections are full, the pool opens another.
 const STREAMS_PER_CONNECTION: usize = 100;
-/// What a client that stops reading can make gpulb hold.
+/// The most that gpulb buffers for a client that stops reading.
 const STREAM_WINDOW: u32 = 256 << 10;
-/// Room for every stream's window, so that stalled readers cannot freeze the other streams.
+/// Large enough for all stream windows, so that stalled readers cannot block the other streams.
 const CONNECTION_WINDOW: u32 = STREAM_WINDOW * STREAMS_PER_CONNECTION as u32 * 2;
-/// h2 closes the whole connection when too many small frames lie unread, and tokens for a stalled
-/// reader are just that. The stream windows already bound them.
+/// h2 closes the whole connection when too many small frames are unread, as happens with tokens for a stalled reader.
+/// This turns that check off; the stream windows already limit those frames.
 const SMALL_FRAME_BUDGET: usize = usize::MAX / 2;
 
 const MAX_HEADER_BYTES: u32 = 64 << 10;
@@ -42,7 +42,7 @@ const SETTINGS_TIMEOUT: Duration = Duration::from_secs(10);
 #[derive(Default)]
 pub(super) struct Pool {
     connections: Mutex<Vec<Connection>>,
-    /// Held while dialling, so that a burst shares one new connection, or one failure.
+    /// Locked while connecting, so that a burst of requests shares one new connection, or one failure.
     dialling: tokio::sync::Mutex<Option<(Instant, UnsentReason)>>,
 }
 
@@ -184,7 +184,7 @@ async fn handshake(dialer: &Dialer, address: &Address) -> Result<SendRequest<Byt
     }
 }
 
-/// h2 gives a clean GOAWAY as the error only of streams above its last id.
+/// Returns true if a retry is safe. h2 reports a clean GOAWAY only to streams above the last processed id.
 fn was_never_processed(error: &h2::Error) -> bool {
     let safe = if error.is_go_away() { Reason::NO_ERROR } else { Reason::REFUSED_STREAM };
     error.is_remote() && error.reason() == Some(safe)
@@ -212,7 +212,7 @@ fn open_stream(
     Ok((reply, Outflow::new(stream, is_empty)))
 }
 
-/// Fails only if the client's body does. Whatever the worker does shows in the response.
+/// Fails only if the client's body fails. A worker's failure is detected when its response is read.
 fn poll_upload(
     cx: &mut Context<'_>,
     outflow: &mut Outflow<Bytes>,

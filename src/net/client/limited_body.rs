@@ -1,4 +1,4 @@
-//! A client's body as it comes in, held to `limits`.
+//! Enforces the size limit and the stall timeout on a client's request body.
 
 use std::io::{self, ErrorKind};
 use std::pin::Pin;
@@ -17,7 +17,7 @@ use crate::net::stall::Stall;
 use crate::protocol::failure::{BoxError, Code, Failure, describe};
 use crate::protocol::grpc::Framing;
 
-/// How much of an upload that nobody wants any more is still read.
+/// How much of an unwanted upload gpulb still reads and discards.
 const MOST_DISCARDED_BYTES: usize = 64 << 20;
 const LONGEST_DISCARDING: Duration = Duration::from_secs(10);
 
@@ -26,7 +26,7 @@ pub(super) struct LimitedBody {
     body: Option<Incoming>,
     limit: u64,
     meter: Meter,
-    /// Only for a body of known length. A stream may rightly be quiet for hours.
+    /// Only for a body of known length, because a valid stream may be idle for hours.
     stall: Option<Stall>,
 }
 
@@ -91,9 +91,8 @@ impl LimitedBody {
 }
 
 impl Drop for LimitedBody {
-    /// Dropping an HTTP/2 upload resets its stream, and some clients, httpx among them, then wait for ever
-    /// to send the rest and never read their answer. gRPC's clients know better.
-    /// Dropping an HTTP/1 upload closes its connection.
+    /// Reads and discards the rest of the body. Dropping it would close an HTTP/1 connection or reset an HTTP/2 stream.
+    /// Some clients, such as httpx, then wait forever to send and never read the response; gRPC clients do not.
     fn drop(&mut self) {
         let (Some(mut body), Meter::Total(_)) = (self.body.take(), &self.meter) else { return };
         let Some(Ok(runtime)) = body.should_be_read_on().then(tokio::runtime::Handle::try_current) else { return };

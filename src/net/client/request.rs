@@ -1,4 +1,4 @@
-//! The body that goes to a worker: streamed, with room for what was read ahead or must be sent again.
+//! Streams a request body to a worker, and buffers the parts that were read ahead or may be needed for a retry.
 
 use std::collections::VecDeque;
 use std::future::poll_fn;
@@ -16,21 +16,21 @@ use crate::net::budget::Share;
 use crate::net::server::Incoming;
 use crate::protocol::failure::Failure;
 
-/// An HTTP/2 worker may refuse a stream after part of the body has left. This much is always kept
-/// for another worker; a bigger body gives up the second try, not the request.
+/// An HTTP/2 worker may refuse a stream after part of the body was sent. This much is always kept for a retry on
+/// another worker. A larger body is still sent, but cannot be retried.
 const REWIND_BYTES: usize = 256 << 10;
-/// What is kept of an idempotent request, if its share of the budget allows.
+/// The most that is kept of an idempotent request's body, if the budget allows.
 const RESEND_BYTES: usize = 32 << 20;
-/// What a queued HTTP/1 request may hold: as much as an HTTP/2 stream's window.
+/// The most that is buffered for a queued HTTP/1 request: as much as an HTTP/2 stream's window.
 const READ_AHEAD_BYTES: usize = 512 << 10;
-/// Charged per chunk at the least, since even a tiny one keeps a whole read buffer alive.
+/// Each chunk counts as at least this much, because even a tiny chunk keeps a whole read buffer alive.
 const LEAST_CHUNK_COST: usize = 4 << 10;
 
 #[derive(Default)]
 pub struct RequestBody {
     ahead: VecDeque<Frame<Bytes>>,
     rest: Option<LimitedBody>,
-    /// In place of `rest`, for a body that passes through a check.
+    /// Replaces `rest` for a body that passes through a `StreamValidator`.
     checked: Option<UnsyncBoxBody<Bytes, Failure>>,
     sent: Option<Sent>,
     /// Present if the request may be sent again after a worker has seen it.
@@ -70,7 +70,7 @@ impl RequestBody {
         self
     }
 
-    /// Reads until the body ends or enough is held. Safe to cancel.
+    /// Reads until the body ends or `READ_AHEAD_BYTES` are buffered. Safe to cancel.
     pub async fn read_ahead(&mut self) -> Result<(), Failure> {
         let cost = |frame: &Frame<Bytes>| length(frame).max(LEAST_CHUNK_COST);
         let mut held: usize = self.ahead.iter().map(cost).sum();
@@ -101,13 +101,13 @@ impl RequestBody {
         (self.sent, self.resend) = (None, None);
     }
 
-    /// For the rest of an upload whose response has begun.
+    /// Takes the rest of the body and stops recording it, because no retry is possible once the response has begun.
     pub(super) fn take_unrecorded(&mut self) -> Self {
         self.stop_recording();
         std::mem::take(self)
     }
 
-    /// Makes the body as it was when recording started. False if too much has been read since.
+    /// Restores the body to where recording started. Returns false if too much has been read since then.
     pub fn rewind(&mut self) -> bool {
         let sent = self.sent.take();
         sent.map(|sent| sent.frames.into_iter().rev().for_each(|frame| self.ahead.push_front(frame))).is_some()

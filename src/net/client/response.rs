@@ -1,4 +1,4 @@
-//! The body that comes back from a worker.
+//! Gives response bodies from HTTP/1 and HTTP/2 workers one type.
 
 use std::pin::Pin;
 use std::task::Context;

@@ -1,4 +1,4 @@
-//! A connection to a worker. It has no buffer, so an idle one costs nothing and a busy one stays in the cache.
+//! Wraps a connection to a worker. It has no buffer, so idle connections use no memory and busy ones stay in CPU cache.
 
 use std::io::{self, ErrorKind, IoSlice};
 use std::mem::MaybeUninit;
@@ -12,7 +12,7 @@ use rustix::net::{RecvFlags, Shutdown, recv, shutdown};
 use tokio::io::Interest;
 use tokio::net::TcpStream;
 
-/// Up to this is read onto the stack and copied, so that a token holds only its own bytes.
+/// Reads up to this size go to the stack and are copied, so that a streamed token keeps no large buffer alive.
 pub(super) const SMALL_READ: usize = 16 << 10;
 const BIG_READ: usize = 256 << 10;
 
@@ -27,7 +27,7 @@ impl Socket {
         Self { stream, is_severed: false.into(), has_failed_a_write: false.into() }
     }
 
-    /// `None` while something else uses it.
+    /// Returns `None` if the socket is still shared.
     pub(super) fn into_stream(socket: Arc<Self>) -> Option<TcpStream> {
         Arc::into_inner(socket).map(|socket| socket.stream)
     }
@@ -37,14 +37,14 @@ impl Socket {
         let _ = shutdown(&self.stream, Shutdown::Both);
     }
 
-    /// False once the worker has closed it or sent something unasked. It makes a system call only after an event.
+    /// Returns false if the worker closed the socket or sent unexpected data. Makes a system call only after an event.
     pub(super) fn is_quiet(&self) -> bool {
         self.stream.try_read(&mut [0]).is_err_and(|error| error.kind() == ErrorKind::WouldBlock)
             && !self.is_severed.load(Ordering::Relaxed)
             && !self.has_failed_a_write.load(Ordering::Relaxed)
     }
 
-    /// Empty when the worker has closed it.
+    /// Returns no bytes if the worker has closed the connection.
     pub(super) fn poll_receive(&self, cx: &mut Context<'_>, expects_much: bool) -> Poll<io::Result<Bytes>> {
         loop {
             ready!(self.stream.poll_read_ready(cx))?;
@@ -52,7 +52,7 @@ impl Socket {
             let outcome = self.stream.try_io(Interest::READABLE, || {
                 let (bytes, room) =
                     if expects_much { (self.receive_much()?, BIG_READ) } else { (self.receive_little()?, SMALL_READ) };
-                // A short read has emptied the socket. Telling tokio so saves the system call that would find it out.
+                // A short read means that the socket is empty. Telling tokio so saves one system call.
                 if (1..room).contains(&received.insert(bytes).len()) {
                     Err(ErrorKind::WouldBlock.into())
                 } else {
@@ -70,7 +70,7 @@ impl Socket {
         }
     }
 
-    /// After a failure nothing more gets through, so the worker never sees a request with a hole. Its answer can still be read.
+    /// After an error, shuts down writing, so the worker never gets a request with a gap. Its response stays readable.
     pub(super) fn poll_send(&self, cx: &mut Context<'_>, slices: &[IoSlice<'_>]) -> Poll<io::Result<usize>> {
         loop {
             let sent = match slices {

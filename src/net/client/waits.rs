@@ -1,13 +1,13 @@
-//! Tells a worker that is held up by its clients from one that is frozen.
+//! Distinguishes a worker that is waiting for slow clients from a worker that is hung.
 
 use std::sync::{Arc, Weak};
 
 /// Counts a worker's requests that wait for their clients, or that the scheduler does not see.
-/// A worker with a single thread answers no probe meanwhile.
+/// A single-threaded worker cannot answer probes during such a request.
 #[derive(Default)]
 pub struct ClientWaits(Arc<()>);
 
-/// One request's part in that count.
+/// Includes one request in a [`ClientWaits`] count while the request is waiting.
 #[derive(Default)]
 pub struct ClientWait {
     count: Weak<()>,

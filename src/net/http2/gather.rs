@@ -1,9 +1,8 @@
-//! Makes few system calls of an HTTP/2 connection's many frames.
+//! Batches an HTTP/2 connection's many frames into few system calls.
 //!
-//! h2 flushes after each DATA frame of 256 bytes or more, which is a write for each small message.
-//! Here a flush only asks for another turn, after the tasks that are ready have had theirs. h2 begins
-//! every turn by reading, and that is when the bytes leave. It also reads about a frame at a time, so
-//! a busy connection is read ahead.
+//! h2 flushes after each DATA frame of 256 bytes or more, which would be one write for each small message. Here a flush
+//! only schedules another poll, after the other ready tasks have run. h2 begins every poll with a read, and that read
+//! first writes the batch. h2 also reads about one frame at a time, so this reads ahead on a busy connection.
 
 use std::io::{self, Cursor, IoSlice};
 use std::pin::Pin;
@@ -16,13 +15,13 @@ use tokio_util::io::poll_read_buf;
 
 use crate::net::stall::Stall;
 
-/// Each way. Both buffers are freed when empty, so an idle connection holds nothing, and the next
-/// connection's turn finds the same memory in the cache.
+/// The buffer size for each direction. Empty buffers are freed, so an idle connection holds no memory, and the next
+/// connection reuses the same memory while it is in the CPU cache.
 const MOST_GATHERED: usize = 256 << 10;
 const USUALLY_GATHERED: usize = 32 << 10;
-/// Copying more would cost more than the system call that it saves. A frame of the default size is less.
+/// Copying more would cost more than the system call that it saves. A frame of the default size is smaller.
 const LONGEST_COPY: usize = 32 << 10;
-/// A write can fail before the reactor has seen what the peer sent first. This is time for it to look.
+/// A write can fail before the reactor has seen the peer's last data. Wait this long for that data.
 const WAIT_FOR_LAST_WORDS: Duration = Duration::from_millis(10);
 
 pub struct Gather<T> {
@@ -30,7 +29,7 @@ pub struct Gather<T> {
     gathered: Vec<u8>,
     state: State,
     read_ahead: Cursor<Vec<u8>>,
-    /// The last read took all the room that it had.
+    /// True if the last read filled its buffer.
     expects_more: bool,
     last_words: Stall,
 }
@@ -39,7 +38,7 @@ pub struct Gather<T> {
 enum State {
     Flushed,
     Unflushed,
-    /// A wake-up is coming: at once, or when the socket has room.
+    /// The task will be woken to flush: at once, or when the socket is writable.
     Due,
 }
 
@@ -181,7 +180,7 @@ mod tests {
     }
 
     #[tokio::test]
-    async fn the_last_words_of_a_peer_that_has_closed_are_still_read() {
+    async fn data_sent_by_a_peer_before_it_closed_is_still_read() {
         let (near, mut far) = std::os::unix::net::UnixStream::pair().unwrap();
         near.set_nonblocking(true).unwrap();
         let mut gather = Gather::new(tokio::net::UnixStream::from_std(near).unwrap());

@@ -1,4 +1,4 @@
-//! The body that a stream brings. The peer's window opens as it is read.
+//! Receives a body from an HTTP/2 stream, and opens the peer's window as the body is read.
 
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
@@ -9,9 +9,9 @@ use http_body::{Body, Frame, SizeHint};
 
 pub struct Inflow {
     stream: RecvStream,
-    /// h2 holds the peer to it.
+    /// The rest of the declared length, which h2 enforces.
     length_left: Option<u64>,
-    /// Kept here, since asking h2 takes its lock.
+    /// Cached, because asking h2 takes its lock.
     has_ended: bool,
 }
 
@@ -30,7 +30,7 @@ impl Body for Inflow {
             return Poll::Ready(None);
         }
         if let Some(chunk) = ready!(self.stream.poll_data(cx)).transpose()? {
-            // It fails only for a stream that has closed, which needs no more room.
+            // This fails only for a closed stream, which needs no more capacity.
             let _ = self.stream.flow_control().release_capacity(chunk.len());
             self.length_left = self.length_left.map(|left| left.saturating_sub(chunk.len() as u64));
             self.has_ended = self.stream.is_end_stream();

@@ -1,4 +1,4 @@
-//! Moves a body into a stream no faster than the peer takes it.
+//! Sends a body on an HTTP/2 stream, no faster than the peer's flow control allows.
 
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
@@ -7,21 +7,21 @@ use bytes::{Buf, Bytes};
 use h2::{Reason, SendStream};
 use http_body::{Body, Frame};
 
-/// So much is handed to h2 without asking for room, which spares most calls the asking.
+/// This much is given to h2 without reserving capacity, so most requests skip that step.
 const UNASKED_BYTES: usize = 16 << 10;
-/// Charged for each such chunk at the least, since h2 keeps every one apart.
+/// Each chunk counts as at least this much, because h2 stores every chunk separately.
 const LEAST_CHUNK_COST: usize = 4 << 10;
 
 pub struct Outflow<D> {
     stream: SendStream<D>,
-    /// A chunk for which the stream has no room yet. Room is claimed only with a chunk in hand,
-    /// or an idle stream would sit on its connection's window.
+    /// A chunk that waits for capacity. Capacity is reserved only when a chunk is ready, so that an idle stream does
+    /// not use up the connection's window.
     waiting: Option<D>,
     unasked_bytes: usize,
     is_done: bool,
 }
 
-/// Why a body is not all on its way.
+/// Why a body could not be sent completely.
 pub enum Stop<E> {
     /// The peer reset the stream, or its connection closed.
     Unwanted,
@@ -37,7 +37,7 @@ impl<D: Buf + From<Bytes>> Outflow<D> {
         self.is_done
     }
 
-    /// Otherwise it waits for the body, if it waits.
+    /// Returns true if sending waits for the peer's window, and not for more of the body.
     pub fn waits_for_peer(&self) -> bool {
         self.waiting.is_some()
     }

@@ -1,4 +1,4 @@
-//! What a connection is doing, which decides how long it may go on doing nothing.
+//! Tracks what a client connection is doing, to choose its timeout: `header_timeout` or `idle_timeout`.
 //!
 //! hyper has one timer for both an unfinished head and an idle connection, and h2 has none.
 
@@ -15,9 +15,9 @@ use crate::config::Limits;
 pub(super) struct Activity {
     /// Set when an orderly close would make a broken response look complete.
     pub must_reset: AtomicBool,
-    /// The last write found no room, so a buffer above the socket holds the end of some response.
+    /// True if the last write blocked, which means that a buffer above the socket still holds part of a response.
     pub is_backed_up: AtomicBool,
-    /// HTTP/2's pings are not the start of a request.
+    /// Needed because incoming HTTP/2 bytes, such as pings, do not mean that a request has begun.
     is_http2: AtomicBool,
     /// From the connection's start, or from a request's first byte, until the request's head is complete.
     is_in_a_head: AtomicBool,
@@ -27,7 +27,7 @@ pub(super) struct Activity {
 struct State {
     open_requests: usize,
     idle_since: Instant,
-    /// Set only for a head that did not come all at once, which spares the others a look at the clock.
+    /// Set only for a head that arrives in several reads, so that other requests need not read the clock.
     head_since: Option<Instant>,
 }
 

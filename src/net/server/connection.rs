@@ -1,4 +1,4 @@
-//! Serves one client connection, HTTP/1.1 or HTTP/2, and closes it politely.
+//! Serves one client connection, HTTP/1.1 or HTTP/2, and closes it gracefully.
 
 use std::pin::pin;
 
@@ -22,7 +22,7 @@ pub async fn serve(
     let (activity, closing) = (Activity::new(), pin!(closing));
     let (socket, close) = Socket::lend(stream, activity.clone(), listener_settings.limits.stall_timeout);
     let mut due = pin!(watchdog::until_due(&activity, &listener_settings.limits, closing));
-    // Each stage is boxed, or every idle connection would carry the room for all of them.
+    // Each stage is boxed, or every idle connection would hold enough memory for all stages.
     let transport = tokio::select! {
         biased;
         transport = Box::pin(open(socket, &listener_settings)) => transport,

@@ -1,4 +1,4 @@
-//! A response's body on its way to a client, which keeps the connection open until it has been written.
+//! Wraps a response body to keep the client's connection open until the body has been written.
 
 use std::pin::Pin;
 use std::sync::atomic::Ordering;
@@ -15,7 +15,7 @@ pub(super) struct HeldBody<B> {
     open: OpenRequest,
     /// HTTP/1.0 has no chunks, so only a reset can show that the body broke.
     ends_by_closing: bool,
-    /// Kept back for a turn, in which what came before it is written. A client that got nothing might ask again.
+    /// Delayed by one poll, so that the earlier data is written first. A client that received nothing might retry.
     error: Option<BoxError>,
 }
 

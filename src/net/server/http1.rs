@@ -1,4 +1,4 @@
-//! A client's HTTP/1 connection, which hyper speaks.
+//! Serves a client's HTTP/1 connection with hyper.
 
 use std::pin::{Pin, pin};
 use std::sync::Arc;
@@ -17,9 +17,9 @@ use super::transport::{Transport, run_to_its_end};
 use super::{Incoming, Service};
 use crate::config::Limits;
 
-/// hyper's own default, under which big bodies would be read in smaller pieces.
+/// hyper's own default. With a smaller buffer, large bodies would be read in smaller pieces.
 const LEAST_BUFFER: usize = 408 << 10;
-/// Reading this much of an upload that nobody wants costs less than a new connection.
+/// Reading and discarding this much of an unwanted upload costs less than a new connection.
 const SHORT_UPLOAD: u64 = 64 << 10;
 
 pub(super) async fn serve(
@@ -58,10 +58,11 @@ fn has_a_length(response: &Response<impl Body>) -> bool {
     body.is_end_stream() || body.size_hint().exact().is_some() || response.headers().contains_key(CONTENT_LENGTH)
 }
 
-/// hyper finds that it must close only after the head has left, and the client's next request would be lost.
+/// Adds `Connection: close`. hyper decides to close only after it has sent the head, so without this header the
+/// client's next request would be lost.
 fn announce_close<B>(response: &mut Response<B>, is_http10: bool) {
     response.headers_mut().entry(CONNECTION).or_insert(HeaderValue::from_static("close"));
-    // Or hyper adds `keep-alive`.
+    // Otherwise hyper adds `keep-alive`.
     if is_http10 {
         *response.version_mut() = Version::HTTP_10;
     }

@@ -1,4 +1,4 @@
-//! A client's HTTP/2 connection, with a task for each stream.
+//! Serves a client's HTTP/2 connection, with one task for each stream.
 
 use std::future::poll_fn;
 use std::pin::{Pin, pin};
@@ -23,9 +23,9 @@ use crate::protocol::failure::BoxError;
 use crate::protocol::grpc;
 
 const MAX_STREAMS: u32 = 1024;
-/// What one waiting upload can make gpulb hold.
+/// The most that gpulb buffers for one waiting upload.
 const STREAM_WINDOW: u32 = 512 << 10;
-/// Room for every stream's window, so that a queued upload cannot block its client's running ones.
+/// Large enough for all stream windows, so that a queued upload cannot block the same client's running uploads.
 const CONNECTION_WINDOW: u32 = STREAM_WINDOW * MAX_STREAMS * 2;
 
 struct Connection<'a, S> {
@@ -63,7 +63,7 @@ pub(super) async fn serve(
 impl<S: Service> Future for Connection<'_, S> {
     type Output = ();
 
-    /// An error is the client's doing, and h2 has already told it.
+    /// Errors are ignored: the client caused them, and h2 has already told the client.
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<()> {
         while let Some(Ok((request, reply))) = ready!(self.h2.poll_accept(cx)) {
             let (open, is_head) = (self.activity.open_request(), request.method() == Method::HEAD);
@@ -76,7 +76,7 @@ impl<S: Service> Future for Connection<'_, S> {
     }
 }
 
-/// Ending early drops the answer or its body, which resets the stream and gives up its place on the worker.
+/// Returning early drops the answer or its body, which resets the stream and frees the worker's slot.
 async fn answer_stream<B: Body<Data = bytes::Bytes, Error: Into<BoxError>> + Unpin, E>(
     answer: impl Future<Output = Result<Response<B>, E>>,
     mut reply: SendResponse<Chunk>,
@@ -86,7 +86,7 @@ async fn answer_stream<B: Body<Data = bytes::Bytes, Error: Into<BoxError>> + Unp
 ) -> Option<()> {
     let (mut outflow, mut body) = {
         let mut answer = pin!(answer);
-        // The reset is looked for first, since one poll of the answer may send the whole request to a worker.
+        // Check for a reset first, because one poll of `answer` may send the whole request to a worker.
         let answered = poll_fn(|cx| match reply.poll_reset(cx) {
             Poll::Pending => answer.as_mut().poll(cx).map(Result::ok),
             Poll::Ready(_) => Poll::Ready(None),
@@ -115,13 +115,13 @@ async fn answer_stream<B: Body<Data = bytes::Bytes, Error: Into<BoxError>> + Unp
     .await
 }
 
-/// What hyper does for HTTP/1.
+/// Removes `Connection`, and adds `Content-Length` and `Date`. For HTTP/1, hyper completes the head.
 fn complete(headers: &mut HeaderMap, length: Option<u64>) {
     headers.remove(CONNECTION);
     if let Some(length) = length.filter(|length| *length > 0) {
         headers.entry(CONTENT_LENGTH).or_insert_with(|| length.into());
     }
-    // A date is for caches, and none keeps a gRPC call.
+    // `Date` is for caches, and gRPC calls are never cached.
     if !headers.contains_key(DATE)
         && !grpc::has_content_type(headers)
         && let Ok(now) = HeaderValue::try_from(httpdate::fmt_http_date(SystemTime::now()))
@@ -130,7 +130,7 @@ fn complete(headers: &mut HeaderMap, length: Option<u64>) {
     }
 }
 
-/// A worker's own reset is passed on.
+/// If the worker reset its stream, uses the same reason for the client's stream.
 fn reason_for(error: &BoxError) -> Reason {
     error.downcast_ref().and_then(h2::Error::reason).unwrap_or(Reason::INTERNAL_ERROR)
 }

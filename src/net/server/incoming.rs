@@ -1,4 +1,4 @@
-//! A client's body, over either protocol.
+//! Gives request bodies from HTTP/1 and HTTP/2 clients one type.
 
 use std::pin::Pin;
 use std::sync::Arc;
@@ -14,14 +14,14 @@ use crate::protocol::failure::BoxError;
 pub enum Incoming {
     Http1 {
         body: hyper::body::Incoming,
-        /// For a body whose connection closes if the response comes first.
+        /// `Some` if the connection will close when the response starts before this body has ended.
         has_ended: Option<Arc<AtomicBool>>,
     },
     Http2(Inflow),
 }
 
 impl Incoming {
-    /// Whether dropping it now would cost its client something that the response does not warn of.
+    /// Returns true if dropping the body now would reset the stream or close the connection without warning the client.
     pub fn should_be_read_on(&self) -> bool {
         !self.is_end_stream() && !matches!(self, Self::Http1 { has_ended: Some(_), .. })
     }

@@ -1,4 +1,4 @@
-//! Tells HTTP/2 from HTTP/1 by a connection's first bytes, and puts them back.
+//! Detects HTTP/2 or HTTP/1 from a connection's first bytes, and then replays those bytes.
 
 use std::io::{self, IoSlice};
 use std::ops::Range;
@@ -16,7 +16,7 @@ pub(super) struct Rewound<T> {
 }
 
 impl<T: AsyncRead + Unpin> Rewound<T> {
-    /// `None` if the client left first.
+    /// Returns `None` if the client disconnects before the protocol is known.
     pub async fn read(mut io: T) -> Option<Self> {
         let (mut start, mut length) = ([0; PREFACE.len()], 0);
         while length < PREFACE.len() && PREFACE.starts_with(&start[..length]) {
@@ -38,7 +38,7 @@ impl<T: AsyncRead + Unpin> AsyncRead for Rewound<T> {
         let count = self.unread.len().min(buffer.remaining());
         buffer.put_slice(&self.start[self.unread.start..][..count]);
         self.unread.start += count;
-        // In the same read, or hyper would double its buffer for the rest. After a failure, the next finds the end.
+        // Read more in the same call, or hyper would double its buffer. If this fails, the next read finds the end.
         let may_be_a_whole_head = self.start[..self.unread.end].ends_with(b"\n");
         if buffer.remaining() > 0 && !may_be_a_whole_head {
             let _ = Pin::new(&mut self.io).poll_read(cx, buffer);
@@ -78,7 +78,7 @@ mod tests {
     use super::*;
 
     #[tokio::test]
-    async fn the_verdict_and_the_bytes_do_not_depend_on_where_the_start_was_cut() {
+    async fn the_protocol_and_the_bytes_do_not_depend_on_where_the_start_was_cut() {
         for (text, is_http2) in
             [(&b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\nrest"[..], true), (b"PRINT / HTTP/1.1\r\n\r\n", false)]
         {

@@ -1,4 +1,4 @@
-//! What a connection hands its requests to.
+//! Defines the service that a connection passes its requests to.
 
 use std::convert::Infallible;
 
@@ -9,7 +9,7 @@ use http_body::Body;
 use super::Incoming;
 use crate::protocol::failure::BoxError;
 
-/// A tower service that a connection can run. It must always be ready, since `poll_ready` is not asked.
+/// A tower service that a connection can run. It must always be ready, because `poll_ready` is never called.
 pub trait Service:
     tower::Service<Request<Incoming>, Response = Response<Self::Body>, Error = Infallible, Future: Send>
     + Clone

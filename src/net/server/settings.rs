@@ -1,4 +1,4 @@
-//! The terms on which a port takes connections.
+//! Holds a listener's limits and TLS settings, and fits them to the file descriptor limit.
 
 use std::sync::Once;
 
@@ -8,23 +8,23 @@ use tokio_rustls::TlsAcceptor;
 use crate::config::Limits;
 
 const MOST_SURPLUS: u64 = 256;
-/// Only a running request needs a connection to its worker, and no host's GPUs run this many.
+/// The most descriptors to reserve for workers. Only running requests need them, and no host runs this many at once.
 const MOST_SET_ASIDE: u64 = 8192;
 
 #[derive(Clone, Default)]
 pub struct ListenerSettings {
-    /// `connections` is cut to what the limit on descriptors allows.
+    /// `connections` is reduced to what the file descriptor limit allows.
     pub limits: Limits,
     pub tls: Option<TlsAcceptor>,
-    /// How many connections beyond the limit are told so. Any more are just closed.
+    /// How many connections over the limit get an error response. Further connections are closed at once.
     pub(super) surplus: usize,
 }
 
 impl ListenerSettings {
-    /// Raises the limit on descriptors, and leaves a good part of them for connections to workers.
+    /// Raises the file descriptor limit, and reserves part of it for connections to workers.
     pub fn new(mut limits: Limits, tls: Option<TlsAcceptor>) -> Self {
         let (wanted, _) = Self::capacity(limits.connections);
-        // If this is refused, the cap below follows the old limit.
+        // If this fails, the cap below uses the old limit.
         let _ = setrlimit(Resource::Nofile, Rlimit { current: Some(wanted), ..getrlimit(Resource::Nofile) });
         let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
         let room = room_within(descriptors);
@@ -37,10 +37,10 @@ impl ListenerSettings {
         Self { limits, tls, surplus: (descriptors / 20).clamp(1, MOST_SURPLUS) as usize }
     }
 
-    /// The limit on descriptors that gpulb would set for this many connections, and how many that allows.
+    /// Returns the descriptor limit that gpulb would set for `connections`, and how many connections that limit allows.
     pub fn capacity(connections: usize) -> (u64, usize) {
         let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
-        // No further than needed: workers inherit it, and some close every possible descriptor one by one.
+        // Raise it no more than needed: workers inherit the limit, and some close every possible descriptor one by one.
         let descriptors = maximum.unwrap_or(u64::MAX).min(connections as u64 * 3).max(current.unwrap_or(u64::MAX));
         (descriptors, room_within(descriptors))
     }

@@ -1,4 +1,4 @@
-//! A client's socket, which closes without losing what was sent to it.
+//! Wraps a client's socket so that closing it does not lose data that was already written (a lingering close).
 //!
 //! If data reaches a closed socket, the kernel resets the connection and discards what it has not
 //! yet delivered. A client that is still uploading, or acknowledging HTTP/2 frames, would lose the
@@ -20,21 +20,21 @@ use tokio::time::timeout;
 use super::activity::Activity;
 use crate::net::stall::Stall;
 
-/// A client that has everything and sends nothing for this long is done.
+/// Stop lingering when the client has acknowledged all data and has sent nothing for this long.
 const QUIET: Duration = Duration::from_millis(500);
 const LONGEST_LINGER: Duration = Duration::from_secs(30);
 const LONGEST_JOINED: usize = 2 << 10;
 /// `SIOCOUTQ` on every architecture that CUDA runs on.
 const UNACKNOWLEDGED_BYTES: Opcode = 0x5411;
 
-/// Lends the stream to hyper, which may pass it on to a tunnel, and sends it home when dropped.
+/// Lends the TCP stream to hyper, which may pass it to a tunnel. On drop, returns the stream for the lingering close.
 pub(super) struct Socket {
     /// `None` only while being dropped.
     lent: Option<(TcpStream, oneshot::Sender<TcpStream>)>,
     has_seen_end: bool,
     activity: Arc<Activity>,
     stall: Stall,
-    /// When the stall began.
+    /// The number of unacknowledged bytes when the stall began.
     undelivered: std::ffi::c_int,
 }
 
@@ -67,7 +67,7 @@ impl Socket {
         )
     }
 
-    /// Leaves it unread.
+    /// Returns the first byte without consuming it.
     pub async fn first_byte(&mut self) -> Option<u8> {
         let mut byte = [0];
         self.stream().peek(&mut byte).await.ok().filter(|read| *read == 1).map(|_| byte[0])
@@ -79,7 +79,7 @@ impl Socket {
             self.stall.note_progress();
             return written;
         }
-        // A write is possible again only when much of the kernel's buffer has drained, which takes a slow reader long.
+        // A slow reader takes long to make the socket writable again, so also count acknowledged bytes as progress.
         while !self.stall.has_begun() || self.stall.has_lasted_too_long(cx) {
             let undelivered = unacknowledged_bytes(&self.stream())?;
             if self.stall.has_begun() && undelivered >= self.undelivered {
@@ -131,8 +131,8 @@ impl AsyncRead for Socket {
             self.activity.received_bytes();
             return Poll::Ready(Ok(()));
         }
-        // hyper takes the end of input for a client that left. Hearing of it one turn late, it
-        // first writes an answer that is ready, as `printf … | nc` expects of a health check.
+        // hyper treats end of input as a disconnect. Report it one poll late, so that hyper first writes a response
+        // that is ready. A health check such as `printf … | nc` needs this.
         if !std::mem::replace(&mut self.has_seen_end, true) {
             cx.waker().wake_by_ref();
             return Poll::Pending;
@@ -152,7 +152,7 @@ impl AsyncWrite for Socket {
         cx: &mut Context<'_>,
         slices: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        // Copying a short response costs less than `writev`'s way through the kernel's file layer.
+        // Copying a short response costs less than `writev`, which goes through the kernel's file layer.
         let written = match slices {
             [only] => self.stream().poll_write(cx, only),
             _ if slices.iter().map(|slice| slice.len()).sum::<usize>() <= LONGEST_JOINED => {
@@ -176,7 +176,7 @@ impl AsyncWrite for Socket {
         Poll::Ready(Ok(()))
     }
 
-    /// The drop that follows does it.
+    /// Does nothing: the stream is shut down after the socket is dropped.
     fn poll_shutdown(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
         Poll::Ready(Ok(()))
     }

@@ -1,4 +1,4 @@
-//! TLS for the traffic ports.
+//! Sets up TLS for the traffic ports, and runs the handshakes.
 
 use std::sync::Arc;
 
@@ -17,13 +17,13 @@ const HANDSHAKE_RECORD: u8 = 22;
 const NOT_TLS: &[u8] = b"HTTP/1.1 400 Bad Request\r\nconnection: close\r\ncontent-type: application/json\r\n\
     x-gpulb-error: bad_request\r\n\r\n{\"code\":\"bad_request\",\"error\":\"this port speaks TLS; use https://\"}\n";
 
-/// A file's content, and the key that names the file.
+/// A PEM file's content, and the config key that names the file.
 pub struct Pem<'a> {
     pub bytes: Vec<u8>,
     pub place: &'a Place,
 }
 
-/// No message quotes a file, since a misplaced one may be a private key.
+/// Error messages never quote a file, because the user may have given a private key in the wrong place.
 pub fn acceptor(cert: &Pem, key: &Pem, client_ca: Option<&Pem>) -> Result<TlsAcceptor, ConfigError> {
     let chain = certificates(cert)?;
     let private = PrivateKeyDer::from_pem_slice(&key.bytes).map_err(|_| {

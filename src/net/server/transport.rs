@@ -1,4 +1,4 @@
-//! What HTTP/1 and HTTP/2 connections share: the byte stream, and the graceful close.
+//! Holds what HTTP/1 and HTTP/2 client connections share: the byte stream, and the graceful close.
 
 use std::pin::Pin;
 use std::sync::Arc;
@@ -15,9 +15,9 @@ use super::preface::Rewound;
 use super::socket::Socket;
 use crate::config::Limits;
 
-/// An idle HTTP/2 client may never acknowledge GOAWAY. This is long enough for a request that crossed it.
+/// An idle HTTP/2 client may never acknowledge GOAWAY. This is long enough for a request already in transit to arrive.
 const GOAWAY_TIMEOUT: Duration = Duration::from_millis(500);
-/// The connection itself, its socket, and the future that closes that.
+/// An idle connection has three references to its `Activity`: the connection, the socket, and the closing future.
 const HOLDERS_WHEN_IDLE: usize = 3;
 
 pub(super) type Transport = Rewound<Either<Socket, Box<TlsStream<Socket>>>>;
@@ -35,12 +35,12 @@ pub(super) async fn run_to_its_end<C: Future>(
     }
     begin_to_close(connection.as_mut());
     // Requests, response bodies and unsent chunks each hold the activity, and so keep the connection open.
-    // An HTTP/2 stream's last chunk has no task left to time it out.
+    // The check for idle HTTP/2 is needed because no task is left to time out a stream's last chunk.
     let is_held =
         || Arc::strong_count(activity) > HOLDERS_WHEN_IDLE && !activity.is_http2_and_idle_for(limits.stall_timeout);
-    // Boxed, since only the end needs a timer.
+    // Boxed, because only a closing connection needs this timer.
     while Box::pin(timeout(GOAWAY_TIMEOUT, connection.as_mut())).await.is_err() {
-        // The last turn may have only gathered a response's end, which one more writes.
+        // The last poll may have only buffered the end of a response. Poll once more to write it.
         if !is_held()
             && (poll_immediate(connection.as_mut()).await.is_some() || !activity.is_backed_up.load(Ordering::Relaxed))
         {

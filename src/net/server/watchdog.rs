@@ -1,7 +1,7 @@
-//! Says when a connection should close: at a timeout, or because gpulb is closing.
+//! Decides when a client connection should close: at a timeout, or because gpulb is shutting down.
 //!
-//! A connection is polled several times for each request. Its timer and the signal to close are looked
-//! at only when one of them has rung, or the deadline may have come closer.
+//! A connection is polled several times for each request. To save work, the timer and the shutdown signal are polled
+//! only after one of them has woken the task, or when the deadline may have moved earlier.
 
 use std::future::poll_fn;
 use std::pin::{Pin, pin};
@@ -26,7 +26,8 @@ impl Wake for TimerWaker {
     }
 }
 
-/// To be polled after the connection, whose reading moves the deadline, and always by one task.
+/// Resolves when the connection should close. Always poll this from the same task, and after the connection, because
+/// reading moves the deadline.
 pub(super) async fn until_due(activity: &Activity, limits: &Limits, mut closing: Pin<&mut impl Future<Output = ()>>) {
     let task = poll_fn(|cx| Poll::Ready(cx.waker().clone())).await;
     let timer_waker = Arc::new(TimerWaker { has_rung: true.into(), task });
@@ -47,7 +48,7 @@ pub(super) async fn until_due(activity: &Activity, limits: &Limits, mut closing:
     .await;
 }
 
-/// The timer is never set beyond `idle_timeout` from now, so a request that ends cannot bring the deadline before it.
+/// The timer is never set beyond `idle_timeout` from now, so the end of a request cannot make the timer late.
 fn poll_timer(cx: &mut Context<'_>, mut timer: Pin<&mut Sleep>, activity: &Activity, limits: &Limits) -> Poll<()> {
     let deadline = activity.deadline(limits).map(Instant::from);
     if let Some(deadline) = deadline.filter(|deadline| *deadline < timer.deadline()) {

@@ -1,4 +1,4 @@
-//! `device_id` in CUDA shared memory. A client numbers the host's GPUs, and a pinned worker only its own.
+//! Translates `device_id` for CUDA shared memory: a client numbers all the host's GPUs, a pinned worker only its own.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -33,7 +33,7 @@ struct Region {
     byte_size: u64,
 }
 
-/// Of a registration.
+/// Returns the `device_id` of a registration request.
 pub(super) fn device_id(is_grpc: bool, body: &[u8]) -> Option<i64> {
     if is_grpc {
         return Registration::decode(body).ok().map(|registration| registration.device_id);
@@ -80,7 +80,7 @@ pub fn with_device_id(is_grpc: bool, body: &[u8], device_id: i64) -> Vec<u8> {
     [&rewritten, &body[copied..]].concat()
 }
 
-/// One status reply from several. `renumber` is given a reply's position, a region's name and its worker's `device_id`.
+/// Merges several status replies. `renumber` gets a reply's position, a region's name and the worker's `device_id`.
 pub fn merge_status(is_grpc: bool, replies: &[&[u8]], renumber: impl Fn(usize, &str, u64) -> u64) -> Option<Vec<u8>> {
     if is_grpc {
         let mut regions = BTreeMap::new();

@@ -63,7 +63,7 @@ struct Infer {
 
 const TRICKY: &str = r#"[a-c"\\{}\[\],: é\n]{0,8}"#;
 
-/// Any key may stand in any place, where it must count for nothing.
+/// Generates every key in every position, including positions where the parser must ignore it.
 fn parameters() -> impl Strategy<Value = Parameters> {
     let key = prop_oneof!["sequence_(id|start|end)", "shared_memory_region", TRICKY];
     let none = Parameter::default;
@@ -108,7 +108,7 @@ fn expected(request: &Infer) -> Facts {
     }
 }
 
-/// Messages that are joined are merged, so this is the request with its fields in any order.
+/// Encodes the request with its fields in random order. This works because protobuf merges concatenated messages.
 fn shuffled(request: &Infer, seed: u64) -> Vec<u8> {
     let Infer { model, parameters, inputs, outputs, raw, unknown } = request.clone();
     let none = Infer::default;

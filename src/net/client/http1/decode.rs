@@ -1,4 +1,4 @@
-//! Finds a response's body in what a worker sends, however that is cut into reads.
+//! Decodes an HTTP/1 response body, wherever the read boundaries fall.
 
 use bytes::{Buf, Bytes};
 use http::HeaderMap;
@@ -11,7 +11,7 @@ const BROKEN_CHUNK: &str = "its chunked body is malformed";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Decoder {
-    /// So many bytes are left, and never 0.
+    /// The number of bytes left, which is never 0.
     Length(u64),
     UntilClosed,
     ChunkSize,
@@ -26,7 +26,7 @@ impl Decoder {
         if length == 0 { Self::Done } else { Self::Length(length) }
     }
 
-    /// Takes the next frame off the front of `unread`. `None` if it is done, or needs more.
+    /// Takes the next frame from the front of `unread`. Returns `None` if the body has ended or more bytes are needed.
     pub fn next(&mut self, unread: &mut Bytes) -> Result<Option<Frame<Bytes>>, String> {
         while !unread.is_empty() {
             let mut take = |most: u64| unread.split_to(most.min(unread.len() as u64) as usize);

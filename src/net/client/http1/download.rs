@@ -1,4 +1,4 @@
-//! Reads a response, and gives the connection back to its pool at the end.
+//! Reads an HTTP/1 response from a worker, and then returns the connection to its pool.
 
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
@@ -13,7 +13,7 @@ use super::head::{self, Framing};
 use crate::net::client::background_upload::{BackgroundUpload, Polled};
 use crate::net::client::socket::{SMALL_READ, Socket};
 
-/// For a head, for a chunk's size line, and for trailers.
+/// The size limit for a head, for a chunk's size line, and for trailers.
 const LONGEST_UNPARSED: usize = 408 << 10;
 
 pub(super) struct Reader {
@@ -26,7 +26,7 @@ pub struct Download {
     /// `None` once the connection is back in the pool.
     reader: Option<Reader>,
     decoder: Decoder,
-    /// `None` if the connection will be of no more use.
+    /// `None` if the connection cannot be reused.
     pool: Option<Pool>,
     pub(in crate::net::client) upload: BackgroundUpload,
 }
@@ -49,7 +49,7 @@ impl Reader {
         Poll::Ready(Err("the connection closed before it had answered".to_owned()))
     }
 
-    /// False if the worker has closed the connection.
+    /// Reads more bytes. Returns false if the worker has closed the connection.
     fn poll_more(&mut self, cx: &mut Context<'_>) -> Poll<Result<bool, String>> {
         if self.unread.len() > LONGEST_UNPARSED {
             return Poll::Ready(Err("its headers are too long".to_owned()));
@@ -101,7 +101,7 @@ impl Download {
         }
     }
 
-    /// After a 101: what has been read beyond the head, and the connection.
+    /// After a 101 response, returns the bytes already read past the head, and the connection.
     pub fn into_tunnel(mut self) -> Option<(Bytes, tokio::net::TcpStream)> {
         let Reader { socket, unread, .. } = self.reader.take()?;
         Some((unread, Socket::into_stream(socket)?))
@@ -112,7 +112,7 @@ impl Download {
             return;
         }
         let Some(pool) = self.pool.take() else { return };
-        // A worker that answered early and stays may still want the rest of the upload.
+        // A worker that responded early and keeps the connection open may still want the rest of the upload.
         let has_sent_it_all = self.upload.let_it_finish();
         if let Some(Reader { socket, unread, .. }) = self.reader.take()
             && has_sent_it_all

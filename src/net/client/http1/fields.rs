@@ -1,11 +1,11 @@
-//! Header fields, which a response has in its head and in its trailers.
+//! Converts the parsed header fields of a response's head or trailers.
 
 use bytes::Bytes;
 use http::{HeaderMap, HeaderName, HeaderValue};
 
 pub(super) const MOST_HEADERS: usize = 100;
 
-/// The fields are slices of `source`.
+/// `fields` must be slices of `source`.
 pub(super) fn append_fields<'a>(
     headers: &mut HeaderMap,
     fields: impl Iterator<Item = &'a httparse::Header<'a>>,

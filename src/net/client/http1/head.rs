@@ -12,7 +12,7 @@ use super::decode::Decoder;
 use super::fields::{MOST_HEADERS, append_fields, not_http};
 
 const LONGEST_NAME: usize = u16::MAX as usize;
-/// The proxy adds these to a response.
+/// Space for the headers that the proxy adds to a response.
 const ROOM_FOR_OWN_HEADERS: usize = 3;
 
 /// How a request's body is delimited.
@@ -23,13 +23,13 @@ pub(super) enum Length {
     Chunked,
 }
 
-/// How a response's body is delimited, and whether the connection outlives it.
+/// How a response's body is delimited, and whether the connection can be reused afterwards.
 pub(super) struct Framing {
     pub decoder: Decoder,
     pub keeps_alive: bool,
 }
 
-/// `length` alone decides the framing, so no header of the client's can make the worker read it otherwise.
+/// Only `length` decides the framing, so a client's headers cannot make the worker parse the request differently.
 pub(super) fn write_request(out: &mut Vec<u8>, head: &request::Parts, host: &Authority, length: Length) {
     let target = head.uri.path_and_query().map_or("/", |target| target.as_str());
     let slash = if target.starts_with('?') { "/" } else { "" };
@@ -40,7 +40,7 @@ pub(super) fn write_request(out: &mut Vec<u8>, head: &request::Parts, host: &Aut
         if name != HOST && name != CONTENT_LENGTH && name != TRANSFER_ENCODING {
             write_field(out, name, value.as_bytes());
         }
-        // TE is hop-by-hop, and HTTP/1.1 wants it named as such.
+        // TE is hop-by-hop, so HTTP/1.1 requires `Connection` to list it.
         if name == TE {
             write_field(out, &CONNECTION, b"te");
         }
@@ -59,8 +59,8 @@ pub(super) fn write_field(out: &mut Vec<u8>, name: &HeaderName, value: &[u8]) {
     }
 }
 
-/// Takes a final response's head off the front of `unread`, if it is all there. The request's
-/// headers are then done with, and their room is used for the response's.
+/// Takes a final response head from the front of `unread`, if the head is complete. The request's header map is then no
+/// longer needed, so it is cleared and reused for the response.
 pub(super) fn read_response(
     unread: &mut Bytes,
     request: &mut request::Parts,
@@ -83,14 +83,14 @@ pub(super) fn read_response(
         }
         let version = if parsed.version == Some(1) { Version::HTTP_11 } else { Version::HTTP_10 };
         let framing = framing(status, version, &request.method, parsed.headers)?;
-        // The one thing that httparse allows and a map does not. A request that is sent again needs its headers.
+        // Only long names pass httparse and fail in `HeaderMap`. Check them first: a retry needs the request's headers.
         if parsed.headers.iter().any(|field| field.name.len() > LONGEST_NAME) {
             return Err("its headers are too long".to_owned());
         }
         let mut headers = std::mem::take(&mut request.headers);
         headers.clear();
         headers.reserve(parsed.headers.len() + ROOM_FOR_OWN_HEADERS);
-        // The usual value names no other header, and would only be stripped again.
+        // Skip `Connection: keep-alive`: it names no other header, and the proxy would remove it anyway.
         let is_routine =
             |field: &httparse::Header| is(field, "connection") && field.value.eq_ignore_ascii_case(b"keep-alive");
         append_fields(&mut headers, parsed.headers.iter().filter(|field| !is_routine(field)), unread)?;
@@ -118,7 +118,7 @@ fn tokens<'a>(fields: &'a [httparse::Header], name: &'a str) -> impl DoubleEnded
     values.flat_map(|field| field.value.split(|byte| *byte == b',')).map(<[u8]>::trim_ascii)
 }
 
-/// HTTP/1.1 lets a length be repeated, and HTTP/2 does not.
+/// HTTP/1.1 allows a repeated `Content-Length`, but HTTP/2 does not.
 fn repeated_length<'a>(fields: &'a [httparse::Header]) -> Option<&'a [u8]> {
     tokens(fields, "content-length").nth(1)
 }
@@ -138,7 +138,7 @@ fn framing(
         _ if status == StatusCode::SWITCHING_PROTOCOLS => (Decoder::Done, false),
         _ if method == Method::HEAD || matches!(status.as_u16(), 204 | 304) => (Decoder::Done, true),
         (Some(_), _) if version == Version::HTTP_10 => return Err("it sent Transfer-Encoding in HTTP/1.0".to_owned()),
-        // A worker that sends both may not mean what is read here.
+        // A response with both headers has ambiguous framing, so do not reuse its connection.
         (Some(coding), length) if coding.eq_ignore_ascii_case(b"chunked") => (Decoder::ChunkSize, length.is_none()),
         (Some(_), _) | (None, None) => (Decoder::UntilClosed, false),
         (None, Some(Some(length))) if lengths.all(|other| other == Some(length)) => (Decoder::of_length(length), true),

@@ -1,4 +1,4 @@
-//! Writes a request, with as much as is at hand in each write.
+//! Writes an HTTP/1 request to a worker, with as much data as is available in each write.
 
 use std::collections::VecDeque;
 use std::future::poll_fn;
@@ -19,7 +19,7 @@ use crate::net::client::background_upload::BackgroundUpload;
 use crate::net::client::socket::Socket;
 use crate::protocol::failure::{Code, Failure};
 
-/// A longer chunk is written from where it lies.
+/// A longer chunk is written without being copied.
 const LONGEST_COPY: usize = 4 << 10;
 const USUAL_BYTES: usize = 1 << 10;
 /// No more of the body is taken while this much is unwritten.
@@ -29,9 +29,9 @@ const MOST_PIECES: usize = 40;
 pub(super) struct Upload {
     /// Written first.
     pieces: VecDeque<Bytes>,
-    /// The head, chunks' sizes and short chunks that follow the pieces.
+    /// Written after `pieces`. Holds the head, chunk size lines and short chunks.
     tail: Vec<u8>,
-    /// Of the body, as far as it is known.
+    /// The remaining length of the body, if known.
     left: Length,
     announced_trailers: Vec<HeaderName>,
     has_it_all: bool,
@@ -50,7 +50,7 @@ impl Upload {
         Self { pieces: VecDeque::new(), tail, left: length, announced_trailers, has_it_all: body.is_end_stream() }
     }
 
-    /// Fails only if the client's body does. Whatever the worker does shows in the response.
+    /// Fails only if the client's body fails. A worker's failure is detected when its response is read.
     pub fn poll(&mut self, cx: &mut Context<'_>, socket: &Socket, body: &mut RequestBody) -> Poll<Result<(), Failure>> {
         loop {
             while !self.has_it_all && self.pieces.len() + 2 < MOST_PIECES && self.unwritten() < ENOUGH_BYTES {
@@ -66,12 +66,12 @@ impl Upload {
                 let all = self.pieces.iter().map(|piece| &piece[..]).chain([&self.tail[..]]);
                 ready!(socket.poll_send(cx, &all.map(IoSlice::new).collect::<Vec<_>>()))
             };
-            // A worker may refuse an upload half way, answer, and close. Its answer is what counts.
+            // Ignore write errors: a worker may reject an upload midway, respond and close. Its response counts.
             self.advance(written.unwrap_or(self.unwritten()));
         }
     }
 
-    /// The upload must go on even while the client reads nothing.
+    /// Moves the rest of the upload to a task, because it must continue even while the client does not read.
     pub fn continue_in_background(mut self, socket: &Arc<Socket>, body: &mut RequestBody) -> BackgroundUpload {
         if self.has_it_all && self.unwritten() == 0 {
             return BackgroundUpload::default();
@@ -111,7 +111,7 @@ impl Upload {
     }
 
     fn push_chunk(&mut self, chunk: Bytes) {
-        // An empty chunk would be the last.
+        // Skip an empty chunk, because it would mark the end of the body.
         let is_framed = self.left == Length::Chunked && !chunk.is_empty();
         if is_framed {
             let _ = write!(self.tail, "{:x}\r\n", chunk.len());
@@ -147,7 +147,7 @@ impl Upload {
     }
 }
 
-/// Without those that a server which merges trailers into the head would act on (RFC 9110, section 6.5.1).
+/// Returns the declared trailers, except those that are unsafe if a server merges them into the head (RFC 9110, 6.5.1).
 fn announced(headers: &HeaderMap) -> Vec<HeaderName> {
     let is_barred = |name: &HeaderName| {
         [HOST, TE, TRAILER, TRANSFER_ENCODING].contains(name)

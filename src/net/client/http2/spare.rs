@@ -1,7 +1,7 @@
-//! A request's headers, kept for another try.
+//! Keeps a compact copy of a request's headers for a retry.
 //!
-//! h2 takes a head for good, and the worker may yet decline the stream. A clone of the map would count
-//! a reference to each name and value, and be five times the size, for a copy that is hardly ever used.
+//! h2 consumes the head, but the worker may still refuse the stream. Cloning the map would update a reference count for
+//! each name and value, and use five times the memory, for a copy that is rarely needed.
 
 use http::{HeaderMap, HeaderName, HeaderValue};
 
@@ -9,7 +9,7 @@ const USUAL_BYTES: usize = 384;
 const SENSITIVE: u8 = b'!';
 const ORDINARY: u8 = b' ';
 
-/// A line for each field: its name, a colon, a mark and its value. No name holds a colon, and no value a line's end.
+/// One line per field: name, colon, sensitivity mark, value. Names never contain a colon, nor values a newline.
 pub(super) struct SpareHeaders(Vec<u8>);
 
 impl SpareHeaders {
