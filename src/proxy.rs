@@ -102,7 +102,7 @@ impl Client {
         if health_check::may_be_a_check(&exchange.head)
             && let Some(answer) = Box::pin(health_check::answer(&self.proxy, &routing, &mut exchange)).await
         {
-            return Ok(answer.map(Recorded::not));
+            return Ok(answer.map(Recorded::unrecorded));
         }
         exchange.begin_to_count(&self, &routing);
         let answer = self.serve(&routing, &mut exchange).await;

@@ -61,7 +61,7 @@ impl Preset {
     }
 
     /// Adds the variables and the flags that the user has not given.
-    pub fn complete(&self, worker: &mut Supervised, command: &Place) -> Result<(), ConfigError> {
+    pub fn apply(&self, worker: &mut Supervised, command: &Place) -> Result<(), ConfigError> {
         self.describe_port(worker)?;
         let top = self.top()?;
         for (name, value) in top.get("env").map(Field::entries).transpose()?.unwrap_or_default() {

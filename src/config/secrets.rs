@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 
 /// A variable whose name ends with one of these words holds a secret.
-const TELLING_WORDS: [&str; 6] = ["KEY", "TOKEN", "SECRET", "PASSWORD", "PASS", "CREDENTIALS"];
+const SECRET_SUFFIXES: [&str; 6] = ["KEY", "TOKEN", "SECRET", "PASSWORD", "PASS", "CREDENTIALS"];
 /// Hiding a shorter value would damage ordinary words and numbers, and that would reveal the value.
 const SHORTEST: usize = 4;
 const HIDDEN: &str = "[secret]";
@@ -18,7 +18,7 @@ impl Secrets {
 
     pub(super) fn is_in_variable(name: &str) -> bool {
         let name = name.to_ascii_uppercase();
-        name.rsplit('_').next().is_some_and(|last| TELLING_WORDS.iter().any(|word| last.ends_with(word)))
+        name.rsplit('_').next().is_some_and(|last| SECRET_SUFFIXES.iter().any(|word| last.ends_with(word)))
     }
 
     pub fn hide<'a>(&self, text: &'a str) -> Cow<'a, str> {

@@ -118,7 +118,7 @@ pub(super) fn read(name: &str, field: &Field) -> Result<Upstream, ConfigError> {
     };
     let mut workers = read_workers(&keys)?;
     if let (Some(preset), Workers::Supervised(supervised)) = (&preset, &mut workers) {
-        preset.complete(supervised, &keys.command().place())?;
+        preset.apply(supervised, &keys.command().place())?;
     }
     let (api, conditions) = (keys.api().read()?, keys.0.section("match", &route::MatchKeys::names())?);
     if let Some(models) = conditions.get("models").filter(|_| api == Api::None) {

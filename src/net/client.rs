@@ -63,7 +63,7 @@ pub struct Endpoint {
     /// One set per traffic thread, so that a request runs on the thread that gets its connection's I/O events.
     pools: Box<[Pools]>,
     dialer: Dialer,
-    why_severed: OnceLock<&'static str>,
+    why_cut: OnceLock<&'static str>,
 }
 
 #[derive(Default)]
@@ -80,7 +80,7 @@ impl Endpoint {
             grpc,
             pools: (0..threads).map(|_| Pools::default()).collect(),
             dialer: Dialer::default(),
-            why_severed: OnceLock::new(),
+            why_cut: OnceLock::new(),
         }
     }
 
@@ -110,17 +110,17 @@ impl Endpoint {
     }
 
     /// Aborts every connection, so that no stream outlives its worker, or looks complete because the worker stopped.
-    pub fn sever(&self, cause: &'static str) {
-        self.why_severed.get_or_init(|| cause);
-        self.dialer.sever();
+    pub fn cut(&self, cause: &'static str) {
+        self.why_cut.get_or_init(|| cause);
+        self.dialer.cut();
     }
 
-    pub fn why_severed(&self) -> Option<&'static str> {
-        self.why_severed.get().copied()
+    pub fn why_cut(&self) -> Option<&'static str> {
+        self.why_cut.get().copied()
     }
 
-    pub async fn severed(&self) {
-        self.dialer.severed.cancelled().await;
+    pub async fn until_cut(&self) {
+        self.dialer.was_cut.cancelled().await;
     }
 
     fn retain(&self, keep: impl Fn(Instant) -> bool + Copy) {

@@ -37,7 +37,7 @@ use crate::host::runtime;
 
 const BACKLOG: i32 = 4096;
 /// How long a connection over `limits.connections` stays open to receive its error response.
-const SURPLUS_LIFE: Duration = Duration::from_secs(1);
+const OVER_LIMIT_TIMEOUT: Duration = Duration::from_secs(1);
 /// Pause after an accept error, because without free descriptors the next accept would fail at once too.
 const PAUSE_AFTER_ERROR: Duration = Duration::from_millis(100);
 /// Detects clients whose machine disappeared while their stream was idle.
@@ -158,7 +158,11 @@ impl Threads {
                 let serving = async move {
                     let _counted = counted;
                     let closing = async {
-                        if is_surplus { tokio::time::sleep(SURPLUS_LIFE).await } else { closing.cancelled().await }
+                        if is_surplus {
+                            tokio::time::sleep(OVER_LIMIT_TIMEOUT).await
+                        } else {
+                            closing.cancelled().await
+                        }
                     };
                     if let Ok(stream) = TcpStream::from_std(stream) {
                         serve(stream, listener_settings, service, closing).await;

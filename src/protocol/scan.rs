@@ -90,14 +90,14 @@ pub enum Schema {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Knowledge {
-    Lacking,
+pub enum ScanState {
+    Incomplete,
     /// Raw tensors have begun, so the facts are probably complete. Encoders put raw tensors last, but need not.
     Probable,
     /// There is nothing more to find. This also applies to a malformed message.
     Complete,
     /// The message inflates beyond the limit before its facts are known, or has far too many fields.
-    Unobtainable,
+    OverLimit,
 }
 
 struct Reader {
@@ -147,7 +147,7 @@ pub struct Scanner {
     walker: Walker,
     reader: Reader,
     /// Set when reading has stopped before the message's end.
-    conclusion: Option<Knowledge>,
+    conclusion: Option<ScanState>,
 }
 
 impl Scanner {
@@ -165,17 +165,17 @@ impl Scanner {
         self.prefix.len() == PREFIX_BYTES && self.fed == self.length
     }
 
-    pub fn knowledge(&self) -> Knowledge {
+    pub fn scan_state(&self) -> ScanState {
         let is_plain = self.prefix.len() == PREFIX_BYTES && self.inflater.is_none();
 
         match self.conclusion {
-            _ if self.walker.is_exhausted() => Knowledge::Unobtainable,
+            _ if self.walker.is_exhausted() => ScanState::OverLimit,
             Some(conclusion) => conclusion,
             // The usual case, even after the first chunk: the last tensor extends to the end of the message.
-            None if is_plain && self.walker.known_until() >= self.length as u64 => Knowledge::Complete,
-            None if self.has_ended() || self.reader.has_its_name() => Knowledge::Complete,
-            None if self.reader.has_reached_raw_tensors => Knowledge::Probable,
-            None => Knowledge::Lacking,
+            None if is_plain && self.walker.known_until() >= self.length as u64 => ScanState::Complete,
+            None if self.has_ended() || self.reader.has_its_name() => ScanState::Complete,
+            None if self.reader.has_reached_raw_tensors => ScanState::Probable,
+            None => ScanState::Incomplete,
         }
     }
 
@@ -186,7 +186,7 @@ impl Scanner {
         if let (false, &[compressed, a, b, c, d]) = (prefix.is_empty(), self.prefix.as_slice()) {
             self.length = u32::from_be_bytes([a, b, c, d]) as usize;
             self.inflater = self.encoding.filter(|_| compressed != 0).map(Inflater::new);
-            self.conclusion = (compressed != 0 && self.encoding.is_none()).then_some(Knowledge::Complete);
+            self.conclusion = (compressed != 0 && self.encoding.is_none()).then_some(ScanState::Complete);
         }
         let payload = &rest[..rest.len().min(self.length - self.fed)];
         self.fed += payload.len();
@@ -196,9 +196,9 @@ impl Scanner {
         prefix.len() + payload.len()
     }
 
-    fn read(&mut self, payload: &[u8]) -> Option<Knowledge> {
+    fn read(&mut self, payload: &[u8]) -> Option<ScanState> {
         let Some(inflater) = &mut self.inflater else {
-            return self.walker.feed(payload, &mut self.reader).err().map(|_| Knowledge::Complete);
+            return self.walker.feed(payload, &mut self.reader).err().map(|_| ScanState::Complete);
         };
         let mut conclusion = None;
         let inflated = inflater.feed(payload, |plain| {
@@ -210,14 +210,14 @@ impl Scanner {
             // Inflating gigabytes of tensors would stall every other request.
             let skips_tensors = is_over_the_limit && self.reader.has_reached_raw_tensors;
             conclusion = if self.walker.is_exhausted() {
-                Some(Knowledge::Unobtainable)
+                Some(ScanState::OverLimit)
             } else if is_malformed || self.reader.has_its_name() || skips_tensors {
-                Some(Knowledge::Complete)
+                Some(ScanState::Complete)
             } else {
-                is_over_the_limit.then_some(Knowledge::Unobtainable)
+                is_over_the_limit.then_some(ScanState::OverLimit)
             };
             if conclusion.is_some() { Break(()) } else { Continue(()) }
         });
-        conclusion.or(inflated.err().map(|_| Knowledge::Complete))
+        conclusion.or(inflated.err().map(|_| ScanState::Complete))
     }
 }

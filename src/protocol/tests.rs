@@ -12,7 +12,7 @@ use proptest::test_runner::{Config, RngSeed};
 
 use super::grpc;
 use super::inflate::Encoding;
-use super::scan::{Facts, Knowledge, Scanner, Schema};
+use super::scan::{Facts, ScanState, Scanner, Schema};
 
 fn seeded() -> Config {
     Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
@@ -33,7 +33,7 @@ fn framed(message: &[u8], encoding: Option<Encoding>) -> Vec<u8> {
 fn scanned(schema: Schema, encoding: Option<Encoding>, body: &[u8], seed: u64) -> (Facts, usize) {
     let (mut scanner, mut draw, mut fed) = (Scanner::new(schema, encoding, 1 << 20), fastrand::Rng::with_seed(seed), 0);
     let longest = draw.usize(1..200);
-    while fed < body.len() && matches!(scanner.knowledge(), Knowledge::Lacking | Knowledge::Probable) {
+    while fed < body.len() && matches!(scanner.scan_state(), ScanState::Incomplete | ScanState::Probable) {
         fed += scanner.feed(&body[fed..body.len().min(fed + draw.usize(1..=longest))]);
     }
     (scanner.facts().clone(), fed)

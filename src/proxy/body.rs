@@ -32,7 +32,7 @@ pub struct Relay {
     outcome: Outcome,
     /// Whether a late failure counts against the worker. False if the response began before the upload ended: the
     /// client then knows its worker, and could make the request fail on purpose.
-    may_blame_later: bool,
+    counts_late_failure: bool,
     client_wait: ClientWait,
 }
 
@@ -63,9 +63,9 @@ impl ProxyBody {
         }
         lease.generation().note_activity();
         response.map(|body| {
-            let (may_blame_later, client_wait) =
+            let (counts_late_failure, client_wait) =
                 (!body.came_before_the_uploads_end(), lease.generation().client_waits.join());
-            let mut relay = Relay { body, lease, ends_with_status, outcome, may_blame_later, client_wait };
+            let mut relay = Relay { body, lease, ends_with_status, outcome, counts_late_failure, client_wait };
             // Nothing polls the body of a response to HEAD, so end that body now.
             let has_ended = relay.body.is_end_stream() || method == Method::HEAD;
             if has_ended { relay.end() } else { Self::Worker(Box::new(relay)) }
@@ -93,7 +93,7 @@ fn outcome_of_grpc(headers: &HeaderMap) -> Outcome {
 
 impl Relay {
     fn end(&mut self) -> ProxyBody {
-        if self.outcome != Outcome::Failed || self.may_blame_later {
+        if self.outcome != Outcome::Failed || self.counts_late_failure {
             self.lease.set_outcome(self.outcome);
         }
         ProxyBody::Ended
@@ -107,7 +107,7 @@ impl Relay {
             // Reset the client's stream with the same reason as the worker's reset.
             (Some(reason), _) if reason != Reason::NO_ERROR && reason != Reason::REFUSED_STREAM => return Err(error),
             (_, Some(upload)) => upload.clone(),
-            _ if let Some(cause) = self.lease.generation().endpoint.why_severed() => {
+            _ if let Some(cause) = self.lease.generation().endpoint.why_cut() => {
                 Code::WorkerFailed.because(format!("the reply was cut: {cause}"))
             }
             _ => {

@@ -15,7 +15,7 @@ use crate::net::client::RequestBody;
 use crate::protocol::failure::{Code, Failure};
 use crate::protocol::grpc::{self, Decoded, PREFIX_BYTES};
 use crate::protocol::inflate::{Encoding, Inflater};
-use crate::protocol::scan::{Facts, Knowledge, Scanner, Schema};
+use crate::protocol::scan::{Facts, ScanState, Scanner, Schema};
 
 /// A request may buffer this much outside the budget, because a connection's own buffers may hold as much.
 pub(super) const FREE_BYTES: usize = 256 << 10;
@@ -149,10 +149,10 @@ impl BodyBuffer {
             if has_fed_it_all && self.held().len() >= LEAST_PIECE {
                 self.pass_what_is_held();
             }
-            match (scanner.knowledge(), fed >= self.limit) {
-                (Knowledge::Complete, _) => return Ok((scanner.facts().clone(), true)),
-                (Knowledge::Probable, true) => return Ok((scanner.facts().clone(), false)),
-                (Knowledge::Unobtainable, _) | (Knowledge::Lacking, true) => {
+            match (scanner.scan_state(), fed >= self.limit) {
+                (ScanState::Complete, _) => return Ok((scanner.facts().clone(), true)),
+                (ScanState::Probable, true) => return Ok((scanner.facts().clone(), false)),
+                (ScanState::OverLimit, _) | (ScanState::Incomplete, true) => {
                     return Err(too_much_to_inspect(self.limit));
                 }
                 _ if !has_fed_it_all => tokio::task::yield_now().await,

@@ -68,6 +68,6 @@ impl Exchange {
         if let Some((device, reason)) = self.placement {
             headers::add_placement(response.headers_mut(), device, reason);
         }
-        if has_client { self.record.follow(response, is_grpc) } else { response.map(Recorded::not) }
+        if has_client { self.record.follow(response, is_grpc) } else { response.map(Recorded::unrecorded) }
     }
 }

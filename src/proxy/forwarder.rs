@@ -117,7 +117,7 @@ impl<'a> Forwarder<'a> {
         };
         sequence_start.settle(&response);
         Ok(match self.validator {
-            Some(validator) => validator.conclude(response),
+            Some(validator) => validator.wrap_response(response),
             None => response,
         })
     }
@@ -242,7 +242,7 @@ impl<'a> Forwarder<'a> {
 
     fn describe_failure(&self, lease: &Lease, cause: &str) -> String {
         let (name, Backend { number, location, .. }) = (&self.upstream.config.name, &**lease.backend());
-        let cause = lease.generation().endpoint.why_severed().unwrap_or(cause);
+        let cause = lease.generation().endpoint.why_cut().unwrap_or(cause);
         format!("worker {number} of upstream {name} ({location}) failed a request: {cause}")
     }
 

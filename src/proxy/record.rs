@@ -135,7 +135,7 @@ pub struct Recorded {
 }
 
 impl Recorded {
-    pub(super) fn not(body: ProxyBody) -> Self {
+    pub(super) fn unrecorded(body: ProxyBody) -> Self {
         Self { body, record: None, awaits_status: false }
     }
 }

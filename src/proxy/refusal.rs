@@ -40,10 +40,10 @@ impl Explainer<'_> {
             Refusal::StateLost => state_lost(),
             Refusal::TooManySequences => too_many_sequences(),
             Refusal::BoundElsewhere(number) => {
-                let binding = self.upstream.workers.iter().find(|worker| worker.plan.number == number);
+                let bound_worker = self.upstream.workers.iter().find(|worker| worker.plan.number == number);
                 Code::BadAffinity.because(format!(
                     "the sequence is on {}, but the affinity header or a CUDA region names another GPU; a sequence cannot move",
-                    binding.map(|worker| worker.plan.location()).unwrap_or_default()
+                    bound_worker.map(|worker| worker.plan.location()).unwrap_or_default()
                 ))
             }
             Refusal::Deadline => self.deadline.failure("before the request ran"),

@@ -16,7 +16,7 @@ pub(super) struct RequestId<S>(pub S);
 impl<S: Service<Request<In>, Response = Response<Out>>, In, Out> Service<Request<In>> for RequestId<S> {
     type Response = S::Response;
     type Error = S::Error;
-    type Future = Stamp<S::Future>;
+    type Future = ResponseFuture<S::Future>;
 
     fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), S::Error>> {
         self.0.poll_ready(cx)
@@ -35,7 +35,7 @@ impl<S: Service<Request<In>, Response = Response<Out>>, In, Out> Service<Request
             id.set_sensitive(true);
             Some(id.clone())
         });
-        Stamp { inner: self.0.call(request), id }
+        ResponseFuture { inner: self.0.call(request), id }
     }
 }
 
@@ -46,14 +46,14 @@ fn random_id() -> Option<HeaderValue> {
 }
 
 pin_project_lite::pin_project! {
-    pub(super) struct Stamp<F> {
+    pub(super) struct ResponseFuture<F> {
         #[pin]
         inner: F,
         id: Option<HeaderValue>,
     }
 }
 
-impl<F: Future<Output = Result<Response<B>, E>>, B, E> Future for Stamp<F> {
+impl<F: Future<Output = Result<Response<B>, E>>, B, E> Future for ResponseFuture<F> {
     type Output = F::Output;
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<F::Output> {

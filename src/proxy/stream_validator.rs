@@ -24,7 +24,7 @@ use crate::net::client::RequestBody;
 use crate::protocol::failure::{Code, Failure};
 use crate::protocol::grpc;
 use crate::protocol::inflate::Encoding;
-use crate::protocol::scan::{Facts, Knowledge, Scanner, Schema};
+use crate::protocol::scan::{Facts, ScanState, Scanner, Schema};
 use crate::schedule::Refusal;
 
 /// Each piece keeps a read buffer alive, however small it is.
@@ -56,8 +56,8 @@ struct Upload {
 enum MessageState {
     Held,
     /// The message was too long to buffer, so gpulb is forwarding it before it has been validated.
-    Leaving,
-    Cleared,
+    ForwardedUnchecked,
+    Validated,
 }
 
 impl StreamValidator {
@@ -90,7 +90,7 @@ impl StreamValidator {
 
     /// If a message was rejected, replaces the worker's status with that error. The worker sees only a normal end of
     /// the stream, and answers the earlier messages.
-    pub fn conclude(self: Arc<Self>, mut response: Response<ProxyBody>) -> Response<ProxyBody> {
+    pub fn wrap_response(self: Arc<Self>, mut response: Response<ProxyBody>) -> Response<ProxyBody> {
         if let Some(refusal) = self.refusal.get().filter(|_| response.body().is_end_stream()) {
             response.headers_mut().extend(grpc::failure_headers(refusal));
         }
@@ -111,10 +111,10 @@ impl StreamValidator {
                 worker.location
             ))
         };
-        let is_foreign = |model: &&String| {
+        let belongs_elsewhere = |model: &&String| {
             self.others_models.contains(model) || !(self.own_models.is_empty() || self.own_models.contains(model))
         };
-        if let Some(model) = facts.model.as_ref().filter(is_foreign) {
+        if let Some(model) = facts.model.as_ref().filter(belongs_elsewhere) {
             return Err(elsewhere(format!("model {model:?} is not this upstream's")));
         }
         if let Some((name, _)) =
@@ -140,15 +140,17 @@ impl Upload {
             self.held.push(chunk.split_to(self.message.feed(&chunk)));
             let is_too_much =
                 self.held.len() >= MOST_HELD_PIECES || self.held.iter().map(Bytes::len).sum::<usize>() > FREE_BYTES;
-            match self.message.knowledge() {
-                _ if self.state == MessageState::Cleared => {}
-                Knowledge::Complete => {
+            match self.message.scan_state() {
+                _ if self.state == MessageState::Validated => {}
+                ScanState::Complete => {
                     self.validator.validate(self.message.facts())?;
-                    self.state = MessageState::Cleared;
+                    self.state = MessageState::Validated;
                 }
-                Knowledge::Unobtainable => return Err(too_much_to_inspect(self.limit)),
-                Knowledge::Lacking | Knowledge::Probable if is_too_much => self.state = MessageState::Leaving,
-                Knowledge::Lacking | Knowledge::Probable => {}
+                ScanState::OverLimit => return Err(too_much_to_inspect(self.limit)),
+                ScanState::Incomplete | ScanState::Probable if is_too_much => {
+                    self.state = MessageState::ForwardedUnchecked
+                }
+                ScanState::Incomplete | ScanState::Probable => {}
             }
             if self.state != MessageState::Held {
                 self.passed.extend(self.held.drain(..));
@@ -173,7 +175,7 @@ impl Body for Upload {
             }
             // If part of the rejected message was already forwarded, reset the stream. Otherwise end it normally.
             if let Some(refusal) = self.validator.refusal.get() {
-                return Poll::Ready((self.state == MessageState::Leaving).then(|| Err(refusal.clone())));
+                return Poll::Ready((self.state == MessageState::ForwardedUnchecked).then(|| Err(refusal.clone())));
             }
             if !self.unread.is_empty() {
                 let most = self.unread.len().min(if self.encoding.is_some() { INFLATING_STEP } else { usize::MAX });

@@ -34,7 +34,7 @@ pub(super) fn open(client: OnUpgrade, response: Response<ResponseBody>, lease: L
         tokio::select! {
             _ = copy(&mut from_client, &mut to_worker) => {}
             _ = copy(&mut from_worker, &mut to_client) => {}
-            () = lease.generation().endpoint.severed() => {}
+            () = lease.generation().endpoint.until_cut() => {}
         }
     });
     Response::from_parts(head, ProxyBody::Ended)

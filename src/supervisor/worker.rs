@@ -283,7 +283,7 @@ impl Task {
         if cause == Event::Exited {
             run.generation.endpoint.close_idle_connections();
         } else {
-            run.generation.endpoint.sever(match (cause, self.orders.desired) {
+            run.generation.endpoint.cut(match (cause, self.orders.desired) {
                 (Event::Unusable, _) => "the worker was frozen or unusable, and was stopped",
                 (_, DesiredState::Stop | DesiredState::Kill) => "gpulb is shutting down, and shutdown.grace ran out",
                 (_, DesiredState::Evacuate) => "the worker's GPU is lost or faulted",

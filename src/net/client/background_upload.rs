@@ -25,7 +25,7 @@ impl BackgroundUpload {
     }
 
     /// Returns the upload's error instead of `error` if the upload failed, because that is what broke the response.
-    pub fn blame(&mut self, error: BoxError) -> BoxError {
+    pub fn root_cause(&mut self, error: BoxError) -> BoxError {
         match self.0.take_if(|upload| upload.is_finished()).and_then(FutureExt::now_or_never) {
             Some(Ok(Err(failure))) => failure.into(),
             _ => error,
@@ -33,7 +33,7 @@ impl BackgroundUpload {
     }
 
     /// Detaches the upload, so that it keeps running. Returns true if it has already finished successfully.
-    pub fn let_it_finish(&mut self) -> bool {
+    pub fn detach(&mut self) -> bool {
         self.0.take().is_none_or(|upload| matches!(upload.now_or_never(), Some(Ok(Ok(())))))
     }
 }

@@ -42,7 +42,7 @@ pub enum UnsentReason {
 #[derive(Default)]
 pub(super) struct Dialer {
     open: Mutex<Vec<Open>>,
-    pub severed: CancellationToken,
+    pub was_cut: CancellationToken,
 }
 
 enum Open {
@@ -62,15 +62,15 @@ impl Dialer {
         self.note(Open::Socket(Arc::downgrade(socket)));
     }
 
-    pub fn sever(&self) {
-        self.severed.cancel();
-        self.open.lock().drain(..).for_each(Open::sever);
+    pub fn cut(&self) {
+        self.was_cut.cancel();
+        self.open.lock().drain(..).for_each(Open::cut);
     }
 
     fn note(&self, connection: Open) {
         let mut open = self.open.lock();
-        if self.severed.is_cancelled() {
-            return connection.sever();
+        if self.was_cut.is_cancelled() {
+            return connection.cut();
         }
         if open.len() == open.capacity() {
             open.retain(Open::is_open);
@@ -90,10 +90,10 @@ impl Open {
         }
     }
 
-    fn sever(self) {
+    fn cut(self) {
         match self {
             Self::Task(task) => task.abort(),
-            Self::Socket(socket) => socket.upgrade().iter().for_each(|socket| socket.sever()),
+            Self::Socket(socket) => socket.upgrade().iter().for_each(|socket| socket.cut()),
         }
     }
 }

@@ -95,5 +95,5 @@ async fn open(endpoint: &Endpoint) -> Result<Arc<Socket>, UnsentReason> {
     };
     let socket = Arc::new(Socket::new(stream));
     endpoint.dialer.watch(&socket);
-    endpoint.why_severed().map_or(Ok(socket), |cause| Err(UnsentReason::Declined(cause.to_owned())))
+    endpoint.why_cut().map_or(Ok(socket), |cause| Err(UnsentReason::Declined(cause.to_owned())))
 }

@@ -235,7 +235,7 @@ pub struct Download {
 
 impl Download {
     pub(super) fn poll_frame(&mut self, cx: &mut Context<'_>) -> Polled {
-        Pin::new(&mut self.inflow).poll_frame(cx).map_err(|error| self.upload.blame(error.into()))
+        Pin::new(&mut self.inflow).poll_frame(cx).map_err(|error| self.upload.root_cause(error.into()))
     }
 }
 
@@ -243,7 +243,7 @@ impl Drop for Download {
     /// A worker that answered early may still want the rest of the upload; it resets the stream if not.
     fn drop(&mut self) {
         if self.inflow.is_end_stream() {
-            self.upload.let_it_finish();
+            self.upload.detach();
         }
     }
 }

@@ -18,13 +18,13 @@ const BIG_READ: usize = 256 << 10;
 
 pub struct Socket {
     stream: TcpStream,
-    is_severed: AtomicBool,
+    was_cut: AtomicBool,
     has_failed_a_write: AtomicBool,
 }
 
 impl Socket {
     pub(super) fn new(stream: TcpStream) -> Self {
-        Self { stream, is_severed: false.into(), has_failed_a_write: false.into() }
+        Self { stream, was_cut: false.into(), has_failed_a_write: false.into() }
     }
 
     /// Returns `None` if the socket is still shared.
@@ -32,15 +32,15 @@ impl Socket {
         Arc::into_inner(socket).map(|socket| socket.stream)
     }
 
-    pub fn sever(&self) {
-        self.is_severed.store(true, Ordering::SeqCst);
+    pub fn cut(&self) {
+        self.was_cut.store(true, Ordering::SeqCst);
         let _ = shutdown(&self.stream, Shutdown::Both);
     }
 
     /// Returns false if the worker closed the socket or sent unexpected data. Makes a system call only after an event.
     pub(super) fn is_quiet(&self) -> bool {
         self.stream.try_read(&mut [0]).is_err_and(|error| error.kind() == ErrorKind::WouldBlock)
-            && !self.is_severed.load(Ordering::Relaxed)
+            && !self.was_cut.load(Ordering::Relaxed)
             && !self.has_failed_a_write.load(Ordering::Relaxed)
     }
 
@@ -60,7 +60,7 @@ impl Socket {
                 }
             });
             match (received, outcome) {
-                (Some(bytes), _) if bytes.is_empty() && self.is_severed.load(Ordering::SeqCst) => {
+                (Some(bytes), _) if bytes.is_empty() && self.was_cut.load(Ordering::SeqCst) => {
                     return Poll::Ready(Err(ErrorKind::ConnectionAborted.into()));
                 }
                 (Some(bytes), _) => return Poll::Ready(Ok(bytes)),

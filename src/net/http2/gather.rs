@@ -22,7 +22,7 @@ const USUALLY_GATHERED: usize = 32 << 10;
 /// Copying more would cost more than the system call that it saves. A frame of the default size is smaller.
 const LONGEST_COPY: usize = 32 << 10;
 /// A write can fail before the reactor has seen the peer's last data. Wait this long for that data.
-const WAIT_FOR_LAST_WORDS: Duration = Duration::from_millis(10);
+const FINAL_READ_TIMEOUT: Duration = Duration::from_millis(10);
 
 pub struct Gather<T> {
     io: T,
@@ -31,7 +31,7 @@ pub struct Gather<T> {
     read_ahead: Cursor<Vec<u8>>,
     /// True if the last read filled its buffer.
     expects_more: bool,
-    last_words: Stall,
+    final_read: Stall,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -50,7 +50,7 @@ impl<T: AsyncWrite + Unpin> Gather<T> {
             state: State::Flushed,
             read_ahead: Cursor::default(),
             expects_more: false,
-            last_words: Stall::new(WAIT_FOR_LAST_WORDS),
+            final_read: Stall::new(FINAL_READ_TIMEOUT),
         }
     }
 
@@ -106,7 +106,7 @@ impl<T: AsyncRead + AsyncWrite + Unpin> AsyncRead for Gather<T> {
             }
             // A peer that has closed may have sent its answer first.
             return match self.poll_receive(cx, buffer) {
-                Poll::Pending if self.last_words.has_lasted_too_long(cx) => Poll::Ready(Err(error)),
+                Poll::Pending if self.final_read.has_lasted_too_long(cx) => Poll::Ready(Err(error)),
                 polled => polled,
             };
         }

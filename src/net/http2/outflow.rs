@@ -8,7 +8,7 @@ use h2::{Reason, SendStream};
 use http_body::{Body, Frame};
 
 /// This much is given to h2 without reserving capacity, so most requests skip that step.
-const UNASKED_BYTES: usize = 16 << 10;
+const UNRESERVED_BYTES: usize = 16 << 10;
 /// Each chunk counts as at least this much, because h2 stores every chunk separately.
 const LEAST_CHUNK_COST: usize = 4 << 10;
 
@@ -81,7 +81,7 @@ impl<D: Buf + From<Bytes>> Outflow<D> {
                 self.unasked_bytes = self.unasked_bytes.saturating_add(chunk.remaining().max(LEAST_CHUNK_COST));
                 if !chunk.has_remaining() && !body.is_end_stream() {
                     return Poll::Ready(Ok(()));
-                } else if self.unasked_bytes <= UNASKED_BYTES || !chunk.has_remaining() {
+                } else if self.unasked_bytes <= UNRESERVED_BYTES || !chunk.has_remaining() {
                     return self.send(chunk, body.is_end_stream());
                 }
                 self.stream.reserve_capacity(1);

@@ -13,7 +13,7 @@ use hyper_util::rt::TokioIo;
 
 use super::activity::Activity;
 use super::held_body::HeldBody;
-use super::transport::{Transport, run_to_its_end};
+use super::transport::{Transport, run_until_closed};
 use super::{Incoming, Service};
 use crate::config::Limits;
 
@@ -44,7 +44,7 @@ pub(super) async fn serve(
     let mut builder = Builder::new();
     builder.header_read_timeout(None).max_buf_size(LEAST_BUFFER.max(limits.longest_head_to_read() as usize));
     let connection = pin!(builder.serve_connection(TokioIo::new(transport), service).with_upgrades());
-    run_to_its_end(connection, UpgradeableConnection::graceful_shutdown, activity, limits, due).await;
+    run_until_closed(connection, UpgradeableConnection::graceful_shutdown, activity, limits, due).await;
 }
 
 /// A client that waits for `100 Continue` may never send its body.

@@ -14,7 +14,7 @@ use http_body::Body;
 
 use super::activity::{Activity, Chunk, OpenRequest};
 use super::held_body::HeldBody;
-use super::transport::{Transport, run_to_its_end};
+use super::transport::{Transport, run_until_closed};
 use super::{Incoming, Service};
 use crate::config::Limits;
 use crate::net::http2::{Gather, Inflow, MAX_FRAME_BYTES, Outflow, Stop};
@@ -57,7 +57,7 @@ pub(super) async fn serve(
     let Some(h2) = h2 else { return };
     activity.speaks_http2();
     let mut connection = Connection { h2, service: Box::new(service), activity, stall_timeout: limits.stall_timeout };
-    run_to_its_end(Pin::new(&mut connection), |it| it.get_mut().h2.graceful_shutdown(), activity, limits, due).await;
+    run_until_closed(Pin::new(&mut connection), |it| it.get_mut().h2.graceful_shutdown(), activity, limits, due).await;
 }
 
 impl<S: Service> Future for Connection<'_, S> {

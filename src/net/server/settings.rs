@@ -9,7 +9,7 @@ use crate::config::Limits;
 
 const MOST_SURPLUS: u64 = 256;
 /// The most descriptors to reserve for workers. Only running requests need them, and no host runs this many at once.
-const MOST_SET_ASIDE: u64 = 8192;
+const MOST_RESERVED_DESCRIPTORS: u64 = 8192;
 
 #[derive(Clone, Default)]
 pub struct ListenerSettings {
@@ -47,6 +47,6 @@ impl ListenerSettings {
 }
 
 fn room_within(descriptors: u64) -> usize {
-    let set_aside = (descriptors - descriptors / 5 * 2).min(MOST_SET_ASIDE);
-    usize::try_from(descriptors - set_aside).unwrap_or(usize::MAX).max(1)
+    let reserved = (descriptors - descriptors / 5 * 2).min(MOST_RESERVED_DESCRIPTORS);
+    usize::try_from(descriptors - reserved).unwrap_or(usize::MAX).max(1)
 }

@@ -46,7 +46,7 @@ impl Socket {
         stall_timeout: Duration,
     ) -> (Self, impl Future<Output = ()>) {
         let closing = activity.clone();
-        let (binding, returned) = oneshot::channel::<TcpStream>();
+        let (return_to, returned) = oneshot::channel::<TcpStream>();
         let close = async move {
             let Ok(stream) = returned.await else { return };
             if closing.must_reset.load(Ordering::Relaxed) {
@@ -57,7 +57,7 @@ impl Socket {
         };
         (
             Self {
-                lent: Some((stream, binding)),
+                lent: Some((stream, return_to)),
                 has_seen_end: false,
                 activity,
                 stall: Stall::new(stall_timeout),
@@ -99,8 +99,8 @@ impl Socket {
 
 impl Drop for Socket {
     fn drop(&mut self) {
-        if let Some((stream, binding)) = self.lent.take() {
-            let _ = binding.send(stream);
+        if let Some((stream, return_to)) = self.lent.take() {
+            let _ = return_to.send(stream);
         }
     }
 }

@@ -23,7 +23,7 @@ const HOLDERS_WHEN_IDLE: usize = 3;
 pub(super) type Transport = Rewound<Either<Socket, Box<TlsStream<Socket>>>>;
 
 /// Runs a connection until it ends, or until it is `due` to close and nothing uses it any more.
-pub(super) async fn run_to_its_end<C: Future>(
+pub(super) async fn run_until_closed<C: Future>(
     mut connection: Pin<&mut C>,
     begin_to_close: fn(Pin<&mut C>),
     activity: &Arc<Activity>,

@@ -15,13 +15,13 @@ use super::activity::Activity;
 use crate::config::Limits;
 
 struct TimerWaker {
-    has_rung: AtomicBool,
+    was_woken: AtomicBool,
     task: Waker,
 }
 
 impl Wake for TimerWaker {
     fn wake(self: Arc<Self>) {
-        self.has_rung.store(true, Ordering::Release);
+        self.was_woken.store(true, Ordering::Release);
         self.task.wake_by_ref();
     }
 }
@@ -30,15 +30,15 @@ impl Wake for TimerWaker {
 /// reading moves the deadline.
 pub(super) async fn until_due(activity: &Activity, limits: &Limits, mut closing: Pin<&mut impl Future<Output = ()>>) {
     let task = poll_fn(|cx| Poll::Ready(cx.waker().clone())).await;
-    let timer_waker = Arc::new(TimerWaker { has_rung: true.into(), task });
-    let (ringer, mut timer) = (Waker::from(timer_waker.clone()), pin!(sleep(limits.idle_timeout)));
+    let timer_waker = Arc::new(TimerWaker { was_woken: true.into(), task });
+    let (waker, mut timer) = (Waker::from(timer_waker.clone()), pin!(sleep(limits.idle_timeout)));
     poll_fn(|_| {
-        let has_rung =
-            timer_waker.has_rung.load(Ordering::Relaxed) && timer_waker.has_rung.swap(false, Ordering::Acquire);
-        if !has_rung && !activity.is_in_a_head() {
+        let was_woken =
+            timer_waker.was_woken.load(Ordering::Relaxed) && timer_waker.was_woken.swap(false, Ordering::Acquire);
+        if !was_woken && !activity.is_in_a_head() {
             return Poll::Pending;
         }
-        let cx = &mut Context::from_waker(&ringer);
+        let cx = &mut Context::from_waker(&waker);
         if closing.as_mut().poll(cx).is_ready() {
             Poll::Ready(())
         } else {

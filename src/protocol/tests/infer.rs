@@ -181,7 +181,7 @@ fn what_servers_accept_beyond_json_hides_no_sequence() {
 fn a_message_of_endless_tiny_fields_is_given_up() {
     let mut scanner = Scanner::new(Schema::Infer, None, usize::MAX);
     scanner.feed(&framed(&[0x78, 0].repeat(1 << 18), None));
-    assert_eq!(scanner.knowledge(), Knowledge::Unobtainable);
+    assert_eq!(scanner.scan_state(), ScanState::OverLimit);
 }
 
 #[test]
@@ -189,5 +189,5 @@ fn a_message_that_inflates_beyond_the_limit_is_given_up() {
     let input = Input { contents: vec![0; 1 << 20], ..Input::default() };
     let mut scanner = Scanner::new(Schema::Infer, Some(Encoding::Gzip), 1000);
     scanner.feed(&framed(&Infer { inputs: vec![input], ..Infer::default() }.encode_to_vec(), Some(Encoding::Gzip)));
-    assert_eq!(scanner.knowledge(), Knowledge::Unobtainable);
+    assert_eq!(scanner.scan_state(), ScanState::OverLimit);
 }

@@ -78,7 +78,7 @@ impl Download {
                 None if self.decoder != Decoder::Done => {}
                 frame => break frame,
             }
-            if !ready!(reader.poll_more(cx)).map_err(|cause| self.upload.blame(cause.into()))? {
+            if !ready!(reader.poll_more(cx)).map_err(|cause| self.upload.root_cause(cause.into()))? {
                 if self.decoder != Decoder::UntilClosed {
                     return Poll::Ready(Some(Err("the connection closed before the body's end".into())));
                 }
@@ -113,7 +113,7 @@ impl Download {
         }
         let Some(pool) = self.pool.take() else { return };
         // A worker that responded early and keeps the connection open may still want the rest of the upload.
-        let has_sent_it_all = self.upload.let_it_finish();
+        let has_sent_it_all = self.upload.detach();
         if let Some(Reader { socket, unread, .. }) = self.reader.take()
             && has_sent_it_all
             && unread.is_empty()

@@ -78,7 +78,7 @@ impl Upload {
         }
         let (socket, mut body) = (socket.clone(), body.take_unrecorded());
         BackgroundUpload::spawn(async move {
-            poll_fn(|cx| self.poll(cx, &socket, &mut body)).await.inspect_err(|_| socket.sever())
+            poll_fn(|cx| self.poll(cx, &socket, &mut body)).await.inspect_err(|_| socket.cut())
         })
     }
 
