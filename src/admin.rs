@@ -1,4 +1,4 @@
-//! The admin port: health checks, metrics, the status, workers' output, operations and the dashboard.
+//! Serves the admin port: health checks, metrics, the status, workers' output, operations and the dashboard.
 
 mod access;
 mod dashboard;
@@ -56,7 +56,7 @@ impl Instance {
     }
 }
 
-/// Serves until the process ends, so that a shutdown can be watched.
+/// Serves until the process ends, so that an operator can watch a shutdown.
 pub async fn serve(listener: TcpListener, instance: Instance) {
     type Shared = State<Instance>;
     let on_gpus = |operation| post(move |state, query, headers| operations::on_gpus(operation, state, query, headers));
@@ -83,7 +83,7 @@ pub async fn serve(listener: TcpListener, instance: Instance) {
     loop {
         let (stream, peer) = server::next_connection(&listener).await;
         connections.retain(|connection| !connection.is_finished());
-        // The oldest makes way, so that idle connections cannot shut a health check out.
+        // At the limit, close the oldest connection, so that idle connections cannot block a health check.
         if connections.len() >= MAX_CONNECTIONS
             && let Some(oldest) = connections.pop_front()
         {

@@ -1,4 +1,4 @@
-//! GPU identity, and the one grammar for naming a GPU.
+//! Identifies GPUs, and defines the single syntax for naming a GPU.
 
 mod condition;
 mod inventory;
@@ -34,24 +34,24 @@ impl fmt::Display for DeviceId {
 /// What a worker can be pinned to: a whole card, or one MIG slice.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Device {
-    /// Its position in the [`Inventory`], which tables and sets are indexed by.
+    /// The device's position in the [`Inventory`]. Tables and sets use it as their index.
     pub slot: usize,
     pub id: DeviceId,
     pub simulated: bool,
-    /// All clones share it, so plans that were made while the card was lost learn it too.
+    /// Shared by all clones, so that plans made while the card was lost also get the identity when the card returns.
     identity: Arc<OnceLock<Identity>>,
-    /// Stands in for the identity of a card that has been lost since the start.
+    /// Used in place of `identity` for a card that has been lost since gpulb started.
     presumed: Identity,
 }
 
-/// What the driver says of a device.
+/// What the driver reports about a device.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Identity {
     pub uuid: String,
     pub card_uuid: String,
     pub name: String,
     pub pci: Option<PciAddress>,
-    /// The CPU cores near it. Empty if NVML cannot say.
+    /// The CPU cores near the device. Empty if NVML does not report them.
     pub cores: Vec<usize>,
 }
 
@@ -60,13 +60,13 @@ impl Device {
         self.identity.get().unwrap_or(&self.presumed)
     }
 
-    /// False for a card that has been lost since the start.
+    /// False for a card that has been lost since gpulb started.
     pub fn is_identified(&self) -> bool {
         self.identity.get().is_some()
     }
 }
 
-/// `2,3`: fit to send back as an affinity header.
+/// Formats the ids as `2,3`, which a client can send back in an affinity header.
 pub fn join_ids<'a>(devices: impl IntoIterator<Item = &'a Device>) -> String {
     let ids: Vec<_> = devices.into_iter().map(|device| device.id.to_string()).collect();
     ids.join(",")

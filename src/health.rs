@@ -1,4 +1,4 @@
-//! Judges workers, and the instance as a whole. Each reason to eject a worker has a file here.
+//! Decides whether workers and the whole instance are healthy. Each reason to eject a worker has a file here.
 
 pub mod hang;
 mod outcome;

@@ -1,4 +1,4 @@
-//! One worker's life as a state machine. The supervisor feeds it events and performs its actions.
+//! The state machine of one worker. The supervisor sends it events, and performs the actions that it returns.
 
 mod backoff;
 pub mod rollout;
@@ -9,9 +9,9 @@ use serde::{Deserialize, Serialize};
 
 use self::backoff::Backoff;
 
-/// One failed probe may be a hiccup.
+/// One failed probe may be only a passing problem.
 const FAILED_PROBES_TO_EJECT: u32 = 3;
-/// For the requests on a worker that is known to be broken. They may still end well, or hang for ever.
+/// How long requests may still run on a worker that is known to be broken. They may succeed, or hang for ever.
 const FAULTY_WORKER_DRAIN: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -23,7 +23,7 @@ pub enum State {
     Ready,
     Unhealthy,
     Draining,
-    /// Every exit passes through here: a surviving child still holds GPU memory.
+    /// Every exit goes through this state, because a child process that survives still holds GPU memory.
     Stopping,
     Backoff,
 }
@@ -37,16 +37,16 @@ impl State {
     }
 }
 
-/// Names one order to run. A worker that is told another one restarts.
+/// Identifies one order to run. A worker restarts when it is told to run with a different epoch.
 pub type Epoch = u64;
 
-/// What the worker should be doing. The lifecycle finds the way there from any state.
+/// What the worker should be doing. The lifecycle reaches the desired state from any current state.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum DesiredState {
     Run(Epoch),
     /// Finish running requests, then stop.
     Rest,
-    /// Its GPU is broken: stop soon, and never go on with this process.
+    /// The worker's GPU is broken: stop soon, and never use this process again.
     Evacuate,
     Stop,
     Kill,
@@ -59,13 +59,13 @@ pub enum Event {
     ProbeFailed,
     /// A request could not connect.
     Unreachable,
-    /// It has long said nothing, but may be busy.
+    /// The worker has sent nothing for a long time, but may be busy.
     Quiet,
-    /// It fails its requests while its peers succeed.
+    /// The worker is an outlier: it fails its requests while its peers succeed.
     Failing,
-    /// It is frozen, or another process has its port.
+    /// The worker is frozen, or another process has its port.
     Unusable,
-    /// No request is running on it.
+    /// The worker has no request in flight.
     Idle,
     /// The command ended, or could not be run.
     Exited,
@@ -93,25 +93,25 @@ pub struct Timeouts {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Progress {
     pub state: State,
-    /// Of the current or last run.
+    /// The epoch of the current or last run.
     pub epoch: Option<Epoch>,
     /// Whether a start in this epoch has failed, and none has succeeded since.
     pub start_failed: bool,
 }
 
 pub struct Lifecycle {
-    /// May be changed at any time, which moves the deadline.
+    /// May be changed at any time; [`Self::deadline`] then uses the new values.
     pub timeouts: Timeouts,
-    /// A server that something else runs is waited for without end.
+    /// False for a server that something else runs. gpulb waits for such a server without a time limit.
     is_supervised: bool,
     desired: DesiredState,
     progress: Progress,
     before: State,
     entered: Instant,
-    /// Why this run must end, whatever is wished, and since when.
+    /// Why this run must end, whatever the desired state is, and since when.
     stop_reason: Option<(StopReason, Instant)>,
     is_killed: bool,
-    /// Such a worker is given up only when it is found frozen.
+    /// A quiet worker has no deadline: the hang detector must find it frozen before it is restarted.
     is_quiet: bool,
     failed_probes: u32,
     backoff: Backoff,
@@ -166,7 +166,7 @@ impl Lifecycle {
         self.stop_reason.is_some()
     }
 
-    /// Whether a probe has failed since the last that passed.
+    /// Whether a probe has failed since the last probe that passed.
     pub fn is_suspect(&self) -> bool {
         self.failed_probes > 0
     }

@@ -30,16 +30,16 @@ use self::worker_set::{Choice, WorkerSet};
 use crate::config::{self, Balance};
 use crate::health::Outcome;
 
-/// How often [`Scheduler::observe`] expects to be called.
+/// How often the caller should call [`Scheduler::observe`].
 pub const TICK: Duration = Duration::from_millis(100);
 
 #[derive(Clone, Copy, Debug)]
 pub struct Policy {
     pub balance: Balance,
-    /// Requests at once per worker; `None` is unlimited.
+    /// The number of slots per worker; `None` is unlimited.
     pub concurrency: Option<usize>,
     pub queue: config::Queue,
-    /// What moving a request's data to another GPU is taken to cost.
+    /// The assumed cost of moving a request's data to another GPU.
     pub spill_after: Duration,
 }
 
@@ -47,15 +47,15 @@ pub struct Policy {
 pub struct Request {
     pub demand: Demand,
     pub sticky: Option<StickyKey>,
-    /// A request that is placed again keeps this, and with it its turn and its time limit.
+    /// A request that is submitted again keeps this time, and so keeps its queue position and its time limit.
     pub arrived: Instant,
-    /// Where `queue.timeout` counts from, for one that has run before and so has not waited since it arrived.
+    /// Set for a request that has already run on a worker: `queue.timeout` counts from here, not from `arrived`.
     pub requeued: Option<Instant>,
-    /// From then on its answer is of no use.
+    /// After this time the response is of no use to the client.
     pub deadline: Option<Instant>,
 }
 
-/// A place on a worker. It counts as load until it is given to [`Scheduler::release`].
+/// A slot on a worker. The slot counts as load until the caller passes the grant to [`Scheduler::release`].
 #[derive(Debug)]
 pub struct Grant {
     pub worker: usize,
@@ -96,26 +96,26 @@ pub enum Refusal {
     QueueFull,
     QueueTimeout,
     Deadline,
-    /// Every worker that may take it is absent.
+    /// Every worker that is allowed to take the request is absent.
     Unavailable,
-    /// It waited with a tie whose home has changed. Submit it again.
+    /// The binding of the request's session or sequence changed during the wait. Submit the request again.
     Rebind,
-    /// Its sequence was on a process that is gone.
+    /// The process that held the request's sequence has ended.
     StateLost,
-    /// Its sequence is on this worker, which it may not go to.
+    /// The request's sequence is on this worker, but the request is not allowed to go there.
     BoundElsewhere(usize),
     TooManySequences,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Presence {
-    /// Nothing is about to bring it back, so no request waits for it.
+    /// The worker is not expected back soon, so no request waits for it.
     Absent,
     /// Starting or restarting.
     Awaited,
-    /// Ready, but passed over for a moment. What was learned of it is kept.
+    /// Ready, but gets no requests for a moment. The scheduler keeps its estimates for the worker.
     Paused,
-    /// It takes only the sequences that it holds.
+    /// The worker takes only requests of the sequences that are bound to it.
     Draining {
         is_expected: bool,
     },
@@ -131,11 +131,11 @@ impl Presence {
 pub enum Admission {
     Granted(Grant),
     Refused(Refusal),
-    /// The answer will be among [`Scheduler::take_decisions`], perhaps at once.
+    /// [`Scheduler::take_decisions`] will return the decision, possibly on its next call.
     Queued(Ticket),
 }
 
-/// The answer to a queued request, with the `W` that it was queued with.
+/// The grant or refusal for a queued request, with the `W` that the request was queued with.
 pub type Decision<W> = (W, Result<Grant, Refusal>);
 
 /// The scheduler of one upstream. `W` is whatever the caller needs to find a waiting request again.
@@ -145,11 +145,11 @@ pub struct Scheduler<W> {
     prefixes: Index,
     waiting: Lanes<W>,
     decisions: Vec<Decision<W>>,
-    /// When a request that passed up a free worker runs out of patience.
+    /// The next time at which a request that waits for a better worker gives up and takes a free worker.
     reconsider_at: Option<Instant>,
 }
 
-/// A lane's claim on a free worker. The earliest goes first.
+/// A lane's claim on a free worker. The claim with the earliest `since` is served first.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct Turn {
     since: Instant,
@@ -171,12 +171,12 @@ impl<W> Scheduler<W> {
         }
     }
 
-    /// Puts a worker on these inventory slots, in a new seat or one that another has left. It is absent at first.
+    /// Adds a worker on these inventory slots, under a new or a reused number. The worker is absent at first.
     pub fn add_worker(&mut self, now: Instant, worker: usize, devices: Vec<usize>) {
         self.worker_set.add_worker(now, worker, devices);
     }
 
-    /// Requests that already wait keep their place and their time limit.
+    /// Requests that are already queued keep their position and their time limit.
     pub fn set_policy(&mut self, now: Instant, policy: Policy) {
         self.worker_set.set_policy(now, policy);
         self.advance(now);
@@ -192,7 +192,7 @@ impl<W> Scheduler<W> {
                 Ok(demand) => request.demand = demand,
                 Err(refusal) => return Admission::Refused(refusal),
             }
-            // One that goes by its named GPU has no more use for its tie.
+            // A request that names a GPU other than its session's does not use its sticky key again.
             request.sticky = request.sticky.filter(|_| {
                 matches!(request.demand, Demand::Binding { .. }) || !self.worker_set.has_ready(&request.demand)
             });
@@ -218,12 +218,12 @@ impl<W> Scheduler<W> {
         Admission::Queued(ticket)
     }
 
-    /// Takes a request whose client left out of the queue. After its decision this does nothing.
+    /// Removes a request from the queue because its client left. Does nothing if the request is already decided.
     pub fn cancel(&mut self, ticket: Ticket) {
         self.waiting.remove(ticket);
     }
 
-    /// True if the worker is now found to fail its requests while its peers succeed. It has been made to wait.
+    /// Frees the slot. Returns true if the worker is now ejected as an outlier; its presence is then `Awaited`.
     pub fn release(&mut self, now: Instant, grant: Grant, outcome: Outcome) -> bool {
         let is_ejected = self.worker_set.release(now, grant, outcome);
         self.advance(now);
@@ -235,7 +235,7 @@ impl<W> Scheduler<W> {
         self.refuse_the_unservable(now);
     }
 
-    /// The worker's process is gone, and with it its sequences and its cache.
+    /// Call when the worker's process has ended. Invalidates the worker's sequences and cached prefixes.
     pub fn clear_worker_state(&mut self, now: Instant, worker: usize) {
         self.worker_set.workers[worker].generation = self.worker_set.workers[worker].generation.wrapping_add(1);
         self.refuse_the_unservable(now);
@@ -253,7 +253,7 @@ impl<W> Scheduler<W> {
         self.advance(now);
     }
 
-    /// The demand for a prompt that may go anywhere. [`Self::note_prefix`] is to be told where it went.
+    /// Returns the demand for a prompt that any worker may take. Pass the chosen worker to [`Self::note_prefix`].
     pub fn steer(&self, prefix: &Prefix) -> Demand {
         if self.worker_set.policy.balance == Balance::Gpu {
             self.prefixes.steer(&self.worker_set, prefix)
@@ -266,7 +266,7 @@ impl<W> Scheduler<W> {
         self.prefixes.note(&self.worker_set, prefix, worker);
     }
 
-    /// Notes a sequence's request that is going to `worker` by another way than [`Self::submit`].
+    /// Records that a request of a sequence goes to `worker` without passing through [`Self::submit`].
     pub fn adopt(&mut self, now: Instant, sticky: StickyKey, worker: usize) -> Result<(), Refusal> {
         self.sticky_router.adopt(now, &self.worker_set, sticky, worker)
     }
@@ -279,7 +279,7 @@ impl<W> Scheduler<W> {
         self.sticky_router.has_open_sequences(now, &self.worker_set, worker)
     }
 
-    /// Brings the estimates up to date. `foreign` gives, for an inventory slot, the share of time that others use it.
+    /// Updates the estimates. `foreign` returns the foreign load of an inventory slot, as a share of time.
     pub fn observe(&mut self, now: Instant, foreign: impl Fn(usize) -> f64) {
         self.worker_set.observe(now, foreign);
         self.sticky_router.expire(now);
@@ -289,7 +289,7 @@ impl<W> Scheduler<W> {
         self.advance(now);
     }
 
-    /// Refuses what has waited too long, and places what should be placed, oldest first.
+    /// Refuses requests that have waited too long, and gives free workers to queued requests, oldest first.
     pub fn advance(&mut self, now: Instant) {
         self.reconsider_at = None;
         while let Some(ticket) = self.waiting.expired(now) {
@@ -301,7 +301,7 @@ impl<W> Scheduler<W> {
         let claims = self.waiting.demands().flat_map(|demand| [(demand, false), (demand, true)]);
         let mut turns: BinaryHeap<_> = claims.filter_map(|(demand, may_spill)| self.turn(demand, may_spill)).collect();
         while let Some(Reverse(turn)) = turns.pop() {
-            // The lane's other claim may have placed its head meanwhile.
+            // The lane's other claim may already have placed the lane's first request.
             let is_current = self.waiting.nth(&turn.demand, 0) == Some(turn.head);
             if !is_current || self.take_turn(now, turn) {
                 turns.extend(self.turn(turn.demand, turn.may_spill));
@@ -309,7 +309,7 @@ impl<W> Scheduler<W> {
         }
     }
 
-    /// When [`Self::advance`] is next due, if no other event comes first.
+    /// When the caller must next call [`Self::advance`], if no other event comes first.
     pub fn next_deadline(&self) -> Option<Instant> {
         self.waiting.next_expiry().into_iter().chain(self.reconsider_at).min()
     }
@@ -330,7 +330,7 @@ impl<W> Scheduler<W> {
         self.waiting.len()
     }
 
-    /// How many wait for a worker on this inventory slot, as opposed to for any.
+    /// Counts the queued requests that want a worker on this inventory slot, not just any worker.
     pub fn queued_for(&self, slot: usize) -> usize {
         let is_for_it = |demand: &Demand| match demand {
             Demand::Only(devices) | Demand::Prefer(devices) => devices.contains(slot),
@@ -340,8 +340,8 @@ impl<W> Scheduler<W> {
         self.waiting.demands().filter(is_for_it).map(|demand| self.waiting.lane_len(&demand)).sum()
     }
 
-    /// A claim on another GPU ranks `spill_after` later than one on its own. Otherwise, with every
-    /// GPU busy, lanes would swap requests for no gain.
+    /// A lane's claim on another GPU ranks `spill_after` later than its claim on its preferred GPU.
+    /// Otherwise, with every GPU busy, lanes would swap requests for no gain.
     fn turn(&self, demand: Demand, may_spill: bool) -> Option<Reverse<Turn>> {
         let handicap = if may_spill { demand.spill_cost(self.worker_set.policy.spill_after)? } else { Duration::ZERO };
         let head = self.waiting.nth(&demand, 0)?;
@@ -349,12 +349,12 @@ impl<W> Scheduler<W> {
         Some(Reverse(Turn { since, may_spill, head, demand }))
     }
 
-    /// Gives a free worker to one request of the lane, unless all of them do better to wait.
+    /// Gives a free worker to one request of the lane, unless all its requests should finish sooner by waiting.
     fn take_turn(&mut self, now: Instant, turn: Turn) -> bool {
         let choice = self.worker_set.choose(now, &turn.demand).filter(|choice| turn.may_spill || !choice.spills);
         let Some(Choice { worker, duration, better_off_waiting, patience, .. }) = choice else { return false };
-        // Estimates can be wrong, so none waits longer than the wait could have saved it, nor until
-        // this worker could no longer meet its deadline with a margin.
+        // Estimates can be wrong, so no request waits longer than the most that waiting could save.
+        // A request also stops waiting while the free worker can still meet its deadline with a margin.
         let impatient = (turn.head.arrived() + patience, turn.head);
         let urgent = self.waiting.first_deadline(&turn.demand, now + duration).filter(|_| better_off_waiting > 0);
         let urgent = urgent.map(|(deadline, ticket)| (deadline.checked_sub(2 * duration).unwrap_or(now), ticket));
@@ -369,7 +369,8 @@ impl<W> Scheduler<W> {
         true
     }
 
-    /// A tie that found no worker ready has no home yet, and others with its key may be waiting too.
+    /// A sticky request that found no ready worker has no binding yet, and others with its key may be queued too.
+    /// The caller must submit such a request again, so that all of them get the same worker.
     fn grant_after_a_wait(&mut self, now: Instant, request: &Request, worker: usize) -> Result<Grant, Refusal> {
         if request.sticky.is_some() && !matches!(request.demand, Demand::Binding { .. }) {
             return Err(Refusal::Rebind);
@@ -377,7 +378,7 @@ impl<W> Scheduler<W> {
         Ok(self.worker_set.grant(now, &request.demand, worker))
     }
 
-    /// Ends a wait. A request that was only holding out for a better worker takes the free one.
+    /// Takes a request out of the queue. If it was only waiting for a better worker, it gets the free worker.
     fn stop_waiting(&mut self, now: Instant, ticket: Ticket, refusal: Refusal) {
         let Some((request, waiter)) = self.waiting.remove(ticket) else { return };
         let decision = if request.deadline.is_some_and(|deadline| deadline <= now) {

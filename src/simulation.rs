@@ -1,6 +1,6 @@
-//! A multi-GPU host in virtual time, for testing and tuning the real scheduler, lifecycle and rollout.
+//! Simulates a multi-GPU host in virtual time, to test and tune the real scheduler, lifecycle and rollout.
 //!
-//! The binary does not use it. A run depends only on its scenario, and a scenario only on its seed.
+//! The binary does not use this module. A run depends only on its scenario, and a scenario only on its seed.
 
 mod contender;
 mod machine;
@@ -16,18 +16,18 @@ use self::contender::Real;
 use self::oracle::Oracle;
 use crate::config::Balance;
 
-/// Panics if the scheduler breaks one of its promises.
+/// Panics if the scheduler breaks an invariant.
 pub fn run(scenario: &Scenario, balance: Balance) -> Report {
     world::run(scenario, Real::new(scenario, balance))
 }
 
-/// The best mean among several policies that are told each GPU's true speed at every moment.
+/// Runs several policies that always know each GPU's true speed, and returns the report with the lowest mean.
 pub fn run_oracle(scenario: &Scenario) -> Report {
     let reports = Oracle::variants(scenario).into_iter().map(|oracle| world::run(scenario, oracle));
     reports.min_by(|a, b| a.mean.total_cmp(&b.mean)).unwrap_or_default()
 }
 
-/// How `balance: gpu` fares in one scenario.
+/// The results of `balance: gpu`, least-requests and the oracle in one scenario.
 #[derive(Debug)]
 pub struct Comparison {
     pub gpu: Report,
@@ -41,12 +41,13 @@ impl Comparison {
         Self { gpu, least_requests, oracle: run_oracle(scenario) }
     }
 
-    /// The mean and p95, each over that of least-requests.
+    /// The mean and the p95 of `balance: gpu`, each divided by the value for least-requests.
     pub fn ratios(&self) -> (f64, f64) {
         (self.gpu.mean / self.least_requests.mean, self.gpu.p95 / self.least_requests.p95)
     }
 
-    /// The share of the oracle's lead in the mean that it makes up, where that lead is at least 10%.
+    /// The share of the oracle's gain in mean latency over least-requests that `balance: gpu` also achieves.
+    /// `None` if the oracle gains less than 10%.
     pub fn gap_closed(&self) -> Option<f64> {
         let lead = self.least_requests.mean - self.oracle.mean;
         (lead >= 0.1 * self.least_requests.mean).then(|| (self.least_requests.mean - self.gpu.mean) / lead)

@@ -1,4 +1,4 @@
-//! What gpulb tells of itself: the log, the counts behind its metrics, traces, and its workers' output.
+//! Sets up what gpulb reports: the log, the counters for its metrics, traces, and its workers' output.
 
 mod format;
 mod meter;
@@ -25,7 +25,7 @@ use crate::config::{Config, LogFormat, SecretHistory, Secrets};
 
 /// The `tracing` target of the lines that workers print.
 pub const WORKER_OUTPUT: &str = "gpulb::worker_output";
-/// The `tracing` target of the line per request.
+/// The `tracing` target of the access log, which has one line per request.
 pub const REQUESTS: &str = "gpulb::requests";
 
 static FILTER: OnceLock<reload::Handle<Targets, Registry>> = OnceLock::new();
@@ -45,7 +45,7 @@ pub fn start(config: &Config) -> io::Result<()> {
 }
 
 pub fn configure(config: &Config) {
-    // Only our own lines: h2 traces whole frames, credentials included.
+    // Log only gpulb's own targets: the h2 crate logs whole frames, credentials included.
     let targets = Targets::new().with_target("gpulb", config.log.level).with_target(REQUESTS, Level::INFO);
     let _ = FILTER.get().map(|filter| filter.reload(targets));
     *STYLE.write() = match config.log.format {
@@ -56,7 +56,7 @@ pub fn configure(config: &Config) {
     *SECRETS.write() = SECRET_HISTORY.lock().add(&config.secrets);
 }
 
-/// Gives the last spans and lines a moment to get out before the process ends.
+/// Waits a short time for the last spans and log lines to be written before the process ends.
 pub fn flush() {
     traces::flush();
     queue::flush();
@@ -72,7 +72,7 @@ pub fn takes_colour(stream: &impl IsTerminal) -> bool {
         && std::env::var_os("TERM").is_none_or(|name| name != "dumb")
 }
 
-/// Escapes what a terminal would obey, or would reorder a line for. Line breaks and tabs stay.
+/// Escapes control characters and bidirectional overrides, which a terminal would act on. Keeps line breaks and tabs.
 pub fn printable(text: &str) -> String {
     let mut printable = String::with_capacity(text.len());
     for character in text.chars() {
@@ -87,7 +87,7 @@ pub fn printable(text: &str) -> String {
     printable
 }
 
-/// For text that may quote a config, a worker or a client.
+/// Hides the config's secrets. Use it on any text that may quote a config, a worker or a client.
 pub fn without_secrets(text: &str) -> String {
     SECRETS.read().hide(text).into_owned()
 }

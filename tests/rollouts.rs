@@ -1,4 +1,4 @@
-//! The real lifecycle and rollout, under seeded random edits and faults in virtual time.
+//! Tests the real lifecycle and rollout with seeded random edits and faults, in virtual time.
 
 use fastrand::Rng;
 use gpulb::simulation::supervision::{Command, GPUS, Host, Layout, random_layout};

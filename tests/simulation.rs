@@ -1,4 +1,4 @@
-//! The real scheduler in virtual time. A failure prints its seed, which replays it.
+//! Tests the real scheduler in virtual time. A failure prints its seed, and that seed reproduces the run.
 
 use gpulb::config::Balance;
 use gpulb::simulation::{Comparison, Scenario, Sizes, Tenants, Trouble, run};
@@ -25,10 +25,10 @@ fn plain_host() -> Scenario {
 const THREE_SPEEDS: [f64; 8] = [1.0, 0.25, 1.0, 0.5, 0.5, 1.0, 1.0, 0.25];
 const TRAINING_JOBS: Tenants = Tenants { count: 3, busy: 1.0, slowdown: 3.0, stay: 15.0 };
 
-/// The simulation itself checks, at every step, that a request is answered once, that limits, deadlines
-/// and strict affinity hold, and that each refusal has its cause; and at the end, that counts are zero.
+/// At every step the simulation checks that a request is answered once, that limits, deadlines and strict
+/// affinity hold, and that each refusal has a valid cause. At the end it checks that all counts are zero.
 #[test]
-fn every_promise_holds_under_trouble() {
+fn every_invariant_holds_under_overload_and_faults() {
     let (mut served, mut refused, mut spilled) = (0, 0, 0);
     for seed in 0..300 {
         let balance = [Balance::Gpu, Balance::Gpu, Balance::LeastRequests, Balance::RoundRobin][seed as usize % 4];
@@ -45,7 +45,7 @@ fn a_seed_replays_exactly() {
     }
 }
 
-/// With a steady overload of any kind of request, a kind that starved would wait for the whole run.
+/// The overload is constant, so a kind of request that starved would wait for the whole run.
 #[test]
 fn no_kind_of_request_starves() {
     for (pinned, prefers) in [(0.05, 0.0), (0.5, 0.0), (0.05, 0.9), (0.0, 0.05), (0.3, 0.5)] {
@@ -110,7 +110,7 @@ fn preferred_gpus_are_kept_when_idle_and_helped_when_not() {
         };
         let (quiet, busy) = (run(&preferring(0.01), Balance::Gpu), run(&preferring(0.6), Balance::Gpu));
         assert!(quiet.spilled < quiet.served / 20, "{quiet:?}");
-        // GPU 0 alone is asked for twice what it can do.
+        // The requests that prefer GPU 0 are twice what that GPU can serve.
         assert!(busy.mean < 1.5 * plain_host().service, "{busy:?}");
     }
 }

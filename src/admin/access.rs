@@ -1,4 +1,4 @@
-//! Who may use `/api/*`.
+//! Decides who may use `/api/*`.
 
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
@@ -34,7 +34,8 @@ pub(super) async fn guard(
     next.run(request).await
 }
 
-/// A web page can make a browser on this host send requests, under its own origin or a rebound name.
+/// Also checks `Host` and `Origin`, because a web page can make a browser on this host send requests,
+/// either cross-origin or through DNS rebinding.
 fn is_local(request: &Request, peer: IpAddr) -> bool {
     let is_loopback = |ip: IpAddr| ip.to_canonical().is_loopback();
     let header = || Authority::try_from(request.headers().get(HOST)?.as_bytes()).ok();

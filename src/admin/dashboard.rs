@@ -1,10 +1,10 @@
-//! The page at `/`. It holds no data, and gets all that it shows from `/api/*`.
+//! Serves the dashboard at `/`. The page contains no data, and fetches all that it shows from `/api/*`.
 
 use axum::Router;
 use axum::routing::get;
 use http::header::{CACHE_CONTROL, CONTENT_SECURITY_POLICY, CONTENT_TYPE, X_CONTENT_TYPE_OPTIONS};
 
-/// Nothing from elsewhere, no text as markup, and no other site's frame around the buttons.
+/// The page loads nothing from other origins and never inserts text as HTML. No other site may put it in a frame.
 const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src data:; \
     base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'";
 const FILES: [(&str, &str, &str); 5] = [

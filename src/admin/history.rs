@@ -1,4 +1,4 @@
-//! Each GPU's and each upstream's traffic in the last seconds, and its course over the last minutes.
+//! Keeps the traffic figures of each GPU and upstream: rates for the last seconds, and a series for the last minutes.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
@@ -29,17 +29,17 @@ struct Series {
     points: VecDeque<Point>,
 }
 
-/// Of the requests that ended in the last ten seconds.
+/// Figures for the requests that ended in the last ten seconds.
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Recent {
     pub requests_per_second: f64,
-    /// Those with the status 429, or 500 and up.
+    /// An error is a response with the status 429, or 500 and up.
     pub errors_per_second: f64,
     pub latency_p50_seconds: Option<f64>,
     pub latency_p95_seconds: Option<f64>,
     pub first_byte_p95_seconds: Option<f64>,
-    /// How many went there for each reason.
+    /// The number of requests for each routing reason.
     pub reasons: BTreeMap<String, u64>,
 }
 
@@ -94,7 +94,7 @@ impl History {
         let upstreams = routing.all_upstreams();
         self.upstreams.retain(|name, _| upstreams.iter().any(|upstream| upstream.config.name == *name));
         for upstream in &upstreams {
-            // A refusal is quick, and must not make an overloaded upstream look fast.
+            // Leave out the durations of refusals: they are short, and would make an overloaded upstream look fast.
             let mut all = upstream.meters.unplaced.take_news();
             (all.duration, all.first_byte) = Default::default();
             for meter in upstream.meters.placed() {

@@ -1,4 +1,4 @@
-//! `GET /api/logs`: what the workers have printed.
+//! Serves `GET /api/logs`, which returns the lines that the workers have printed.
 
 use axum::Json;
 use axum::extract::{RawQuery, State};
@@ -17,9 +17,9 @@ pub const MOST_LINES: usize = 10_000;
 pub struct Logs {
     /// Oldest first.
     pub lines: Vec<WorkerLine>,
-    /// As `after`, this gives the lines that come next.
+    /// Pass this number as `after` to get the lines that come next.
     pub next: u64,
-    /// Lines before these were printed too, but are over the count asked for, or no longer kept.
+    /// True if earlier lines are left out, because they exceed the requested count or are no longer kept.
     pub truncated: bool,
 }
 
@@ -48,7 +48,7 @@ fn gather(instance: &Instance, query: Option<String>) -> Result<Logs, String> {
     let gpus = gpus.map(|names| devices(instance, &names)).transpose()?;
     let most = number("lines", lines)?.map_or(USUAL_LINES, |lines| lines.min(MOST_LINES as u64) as usize);
     let next = OutputBuffer::latest_number();
-    // A number from the future was given out before gpulb restarted.
+    // An `after` above the latest number comes from before gpulb restarted, so start from the beginning.
     let after = number("after", after)?.filter(|after| *after <= next).unwrap_or(0);
 
     let routing = instance.fleet.routing.load();

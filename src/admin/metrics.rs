@@ -1,4 +1,4 @@
-//! `GET /metrics`. Every label's value comes from the config, the driver or a fixed list, never from a client.
+//! Serves `GET /metrics`. Every label's value comes from the config, the driver or a fixed list, never from a client.
 
 mod page;
 
@@ -60,7 +60,7 @@ fn requests(page: &mut Page, instance: &Instance) {
         "Requests that have ended, by HTTP status or its gRPC equivalent.",
     );
     for ((upstream, gpu), tally) in &tallies {
-        // A series that begins above 0 has a first increase that no query sees.
+        // Export the series for status 200 from 0, because `rate()` misses the first increase of a new series.
         let mut codes = BTreeMap::from_iter((!gpu.is_empty()).then_some((200, 0)));
         codes.extend(tally.codes.iter().copied());
         for (code, count) in codes {
@@ -151,7 +151,7 @@ fn gpus(page: &mut Page, gpus: &[Gpu]) {
             page.sample(&[("gpu", &gpu.id), ("state", state)], u8::from(gpu.state == state));
         }
     }
-    // A missing reading has no sample, since 0 would be a lie.
+    // A missing reading has no sample, because 0 would look like a real value.
     let mut reading = |name, help, of: fn(&Gpu) -> Option<f64>| {
         page.begin(Kind::Gauge, name, help);
         for (gpu, value) in gpus.iter().filter_map(|gpu| Some((gpu, of(gpu)?))) {

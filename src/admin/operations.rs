@@ -1,4 +1,4 @@
-//! `POST /api/reload`, `restart`, `drain` and `undrain`. Each answers when it is done.
+//! Handles `POST /api/reload`, `restart`, `drain` and `undrain`. Each answers when its operation is done.
 
 use std::convert::Infallible;
 
@@ -16,7 +16,7 @@ use super::query::{devices, parameters};
 use crate::device::DeviceSet;
 use crate::fleet::operation::{self, Fault, Listener, Operation, Request, Verdict};
 
-/// A client that accepts this is sent each step as it happens.
+/// A client that accepts this media type gets a line for each step as the step happens.
 pub const LINES: &str = "application/x-ndjson";
 
 #[derive(Serialize, Deserialize)]
@@ -76,7 +76,7 @@ pub(super) async fn on_gpus(
 async fn perform(instance: &Instance, operation: Result<Operation, String>, headers: &HeaderMap) -> Response {
     let (reporter, listener) = operation::reporter();
     match operation {
-        // If the supervisor is gone, so is the reporter, and the answer says so.
+        // If the supervisor has stopped, the reporter is dropped, and `answer` reports that gpulb has stopped.
         Ok(operation) => drop(instance.supervisor.send(Request { operation, reporter }).await),
         Err(cause) => reporter.finish(Err((Fault::BadRequest, cause))),
     }

@@ -3,7 +3,7 @@
 use super::Instance;
 use crate::device::{DeviceSet, GpuName};
 
-/// An unknown one is refused, since ignoring `gpus=2` would restart every worker. An empty one counts as absent.
+/// Refuses an unknown parameter, because ignoring `gpus=2` would restart every worker. An empty value counts as absent.
 pub(super) fn parameters<const N: usize>(
     query: Option<String>,
     names: [&str; N],

@@ -1,4 +1,4 @@
-//! The body of `/api/status`, which `gpulb status` and `top` read back.
+//! Builds the body of `/api/status`, which `gpulb status` and `top` parse.
 
 use std::collections::BTreeMap;
 use std::time::Instant;
@@ -24,7 +24,7 @@ pub struct Status {
     pub workers: Vec<Worker>,
 }
 
-/// What older releases lack has a default, since the binary is upgraded before the instance is.
+/// Missing fields have defaults, because an upgraded binary may read the status of an older running instance.
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Gpu {
@@ -32,7 +32,7 @@ pub struct Gpu {
     pub uuid: String,
     pub name: String,
     pub state: String,
-    /// What is wrong with it.
+    /// What is wrong with the GPU.
     pub reason: Option<String>,
     pub fatal_xid: Option<u64>,
     pub simulated: bool,

@@ -1,28 +1,28 @@
-//! Whether a GPU may be used, and whether gpulb holds it open.
+//! Records whether a GPU may be used, and whether a gpulb process has it open.
 
-/// Why a worker's GPU is out.
+/// Why a worker's GPU is out of use.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Outage {
     Drained,
     Broken,
 }
 
-/// Each cause comes and goes by itself: a drained GPU that was lost for a while is still drained.
+/// The fields change independently: a drained GPU that was lost for a while is still drained.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Condition {
     pub is_lost: bool,
     pub fatal_xid: Option<u64>,
-    /// The driver's own verdict.
+    /// The driver itself asks for a reset.
     pub needs_reset: bool,
     pub is_drained: bool,
     pub monitor: Monitoring,
-    /// The runs of workers on it that have not ended.
+    /// The number of worker runs on the GPU that have not ended.
     pub workers: usize,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Monitoring {
-    /// The card's monitor has yet to report, so a fault may still be unknown.
+    /// The card's monitor has not reported yet, so the card may have a fault that gpulb does not know of.
     Opening,
     #[default]
     Open,
@@ -41,7 +41,7 @@ impl Monitoring {
 impl Condition {
     pub const NAMES: [&str; 4] = ["ok", "lost", "faulted", "drained"];
 
-    /// Its `state` in the status.
+    /// The GPU's `state` in the status.
     pub fn name(self) -> &'static str {
         match self {
             Self { is_lost: true, .. } => "lost",

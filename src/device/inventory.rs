@@ -1,4 +1,4 @@
-//! The devices of this host, and which of them a name refers to.
+//! Lists the devices of this host, and finds the devices that a GPU name refers to.
 
 use std::sync::OnceLock;
 
@@ -27,7 +27,7 @@ impl Card {
 #[derive(Clone, Debug, Default)]
 pub struct Inventory {
     devices: Vec<Device>,
-    /// Those within an inherited `CUDA_VISIBLE_DEVICES`.
+    /// The devices that an inherited `CUDA_VISIBLE_DEVICES` allows.
     allowed: DeviceSet,
 }
 
@@ -52,7 +52,7 @@ impl Inventory {
         }
     }
 
-    /// For a card that NVML counts but cannot describe. It keeps its place, so that a config may name it.
+    /// Adds a card that NVML counts but cannot describe. The card keeps its index, so that a config can name it.
     pub fn add_unidentified(&mut self, index: u32) {
         let presumed = Identity { name: "unknown".to_owned(), ..Identity::default() };
         self.push(DeviceId { card: index, slice: None }, OnceLock::new(), presumed);
@@ -66,8 +66,8 @@ impl Inventory {
         }
     }
 
-    /// Takes a UUID or an address that fits no card to mean the next unidentified one.
-    /// [`Self::identify`] checks that guess before any worker runs there.
+    /// Assumes that a UUID or PCI address that matches no card means the next unidentified card.
+    /// [`Self::identify`] checks that assumption before any worker runs on the card.
     pub fn presume(&mut self, name: &GpuName) {
         if self.devices.iter().any(|device| is_named(device, name)) {
             return;
@@ -84,7 +84,7 @@ impl Inventory {
         }
     }
 
-    /// Fills in a card that was lost at the start. The error says why this is not the card that was planned for.
+    /// Sets the identity of a card that was lost at the start. The error says why it is not the expected card.
     pub fn identify(&self, card: &Card) -> Result<(), String> {
         for device in self.of_card(card.index) {
             let Identity { uuid, pci, .. } = &device.presumed;
@@ -101,9 +101,9 @@ impl Inventory {
         Ok(())
     }
 
-    /// Keeps to the devices in an inherited `CUDA_VISIBLE_DEVICES`.
+    /// Allows only the devices in an inherited `CUDA_VISIBLE_DEVICES`.
     ///
-    /// CUDA ends the list silently at a bad entry, and servers then run on the CPU; here it is an error.
+    /// CUDA silently ends the list at a bad entry, and servers then run on the CPU. Here a bad entry is an error.
     pub fn restrict(&mut self, visible: &str) -> Result<(), String> {
         let mut allowed = DeviceSet::default();
         for word in GpuName::words(visible) {
@@ -140,12 +140,12 @@ impl Inventory {
         self.devices.iter().filter(move |device| device.id.card == card)
     }
 
-    /// The devices that a name refers to, allowed or not. A card in MIG mode stands for its slices.
+    /// The devices that a name refers to, allowed or not. The name of a card in MIG mode means all its slices.
     pub fn find(&self, name: &GpuName) -> Result<Vec<&Device>, String> {
         let matching = |test: &dyn Fn(&Device) -> bool| self.devices.iter().filter(|d| test(d)).collect::<Vec<_>>();
         let found = match name {
             GpuName::All => self.usable().collect(),
-            // A card that has been lost since the start stands for any slices that it may have.
+            // A card that has been lost since the start has unknown slices, so it matches any slice number.
             GpuName::Id(id) => {
                 matching(&|d| d.id == *id || (d.id.card == id.card && (id.slice.is_none() || !d.is_identified())))
             }
@@ -183,7 +183,7 @@ impl Inventory {
         for name in names {
             let (allowed, hidden): (Vec<_>, Vec<_>) =
                 self.find(name).map_err(explain)?.into_iter().partition(|d| self.allowed.contains(d.slot));
-            // A card in MIG mode may be named when only some of its slices were handed to us.
+            // A card in MIG mode may be named even if `CUDA_VISIBLE_DEVICES` allows only some of its slices.
             if let Some(device) = hidden.iter().find(|h| allowed.iter().all(|a| a.id.card != h.id.card)) {
                 return Err(explain(format!("GPU {} is outside the inherited CUDA_VISIBLE_DEVICES", device.id)));
             }
@@ -216,7 +216,7 @@ fn begins(uuid: &str, prefix: &str) -> bool {
     uuid.get(..prefix.len()).is_some_and(|start| start.eq_ignore_ascii_case(prefix))
 }
 
-/// Only for the names that need a device's identity.
+/// Whether a UUID or a PCI address matches the device. False for every other kind of name.
 fn is_named(device: &Device, name: &GpuName) -> bool {
     let Identity { uuid, card_uuid, pci, .. } = device.identity();
     match name {

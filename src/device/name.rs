@@ -1,4 +1,4 @@
-//! Reads GPU names as people write them. The inventory says what they refer to.
+//! Parses GPU names as people write them. The inventory finds the devices that a name refers to.
 
 use std::fmt;
 
@@ -76,7 +76,7 @@ impl GpuName {
     }
 }
 
-/// `str::parse` alone would also take a sign.
+/// Accepts only digits, because `str::parse` alone would also accept a sign.
 fn decimal(text: &str) -> Option<u32> {
     text.bytes().all(|byte| byte.is_ascii_digit()).then(|| text.parse().ok())?
 }

@@ -1,4 +1,4 @@
-//! Tells a frozen worker from a busy one. Both leave their probe unanswered.
+//! Decides whether a worker that does not answer its probe is frozen or only busy.
 
 use std::time::{Duration, Instant};
 
@@ -6,27 +6,27 @@ use std::time::{Duration, Instant};
 const QUIET_AFTER: Duration = Duration::from_secs(21);
 const FROZEN_AFTER: Duration = Duration::from_secs(60);
 
-/// What can be seen of a worker from outside.
+/// The signs of a worker's activity that gpulb can observe.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Signs {
-    /// It has sent some of a response since the last look.
+    /// The worker has sent part of a response since the last check.
     pub was_heard: bool,
     pub has_requests: bool,
-    /// Its processes or its GPU are at work, or a slow client holds it up.
+    /// The worker's processes or its GPU are busy, or the worker is waiting for a slow client.
     pub is_occupied: bool,
-    /// By SIGSTOP or the like.
+    /// The worker's process was suspended, for example by SIGSTOP.
     pub is_suspended: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Verdict {
     Alive,
-    /// A new request would only wait behind whatever holds it up.
+    /// The worker is silent but may be busy. A new request would only wait, so the worker gets none.
     Quiet,
     Frozen,
 }
 
-/// The time since a worker was asked something, for as long as it has said nothing.
+/// Tracks how long a worker has sent nothing since gpulb began to wait for its answer.
 #[derive(Debug)]
 pub struct HangDetector {
     since: Instant,
@@ -38,7 +38,7 @@ impl HangDetector {
         Self { since: now, last_occupied: now }
     }
 
-    /// `longest_request` is the most that a worker is believed to spend on one request.
+    /// `longest_request` is the longest time that a healthy worker may spend on one request.
     pub fn judge(&mut self, now: Instant, signs: Signs, longest_request: Duration) -> Verdict {
         if signs.was_heard && !signs.is_suspended {
             *self = Self::new(now);
@@ -62,7 +62,7 @@ impl HangDetector {
 mod tests {
     use super::*;
 
-    /// The seconds at which a worker that shows these signs is first found quiet or worse, and frozen.
+    /// Returns the second at which a worker with these signs first stops being `Alive`, and first is `Frozen`.
     fn verdicts(signs: Signs) -> (Option<u64>, Option<u64>) {
         let start = Instant::now();
         let mut detector = HangDetector::new(start);
@@ -73,7 +73,7 @@ mod tests {
     }
 
     #[test]
-    fn only_a_worker_that_answers_or_computes_is_spared() {
+    fn a_worker_is_found_frozen_unless_it_answers_or_computes() {
         let waited_on = Signs { has_requests: true, ..Signs::default() };
         assert_eq!(verdicts(Signs { was_heard: true, ..waited_on }), (None, None));
         assert_eq!(verdicts(Signs { is_occupied: true, ..waited_on }), (Some(21), Some(600)));

@@ -1,12 +1,12 @@
-//! How a request ended, as far as that says anything about its worker.
+//! Classifies the end of a request by what it shows about the worker.
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Outcome {
-    /// It ran to a successful end, so its duration says how fast the worker is.
+    /// The request succeeded, so its duration shows how fast the worker is.
     Served,
-    /// It timed out, or its client left, before the worker answered. It would have taken at least this long.
+    /// The request timed out, or its client left, before the worker answered. Its duration is only a lower bound.
     Abandoned,
-    /// It ended in an error that a sick worker would give. A worker that fails at once must not look fast.
+    /// An error that a broken worker would give. The duration is ignored: a worker that fails at once is not fast.
     Failed,
     /// Any other error, or a tunnel.
     Other,

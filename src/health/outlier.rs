@@ -1,27 +1,28 @@
-//! Finds a worker that fails its requests while its peers succeed, as one with a dead CUDA context does.
+//! Detects an outlier: a worker that fails its requests while its peers succeed, as with a dead CUDA context.
 //!
-//! Counting failures in a row is not enough: a client can send requests that fail anywhere, and time
-//! them to land on one worker. So after a failure the worker sits out, and gets its next requests by
-//! a draw that no client can foresee. If the requests are at fault, they then fail on its peers too.
+//! Counting consecutive failures is not enough: a client can send requests that would fail on any worker, and time
+//! them to reach one worker. So after a failure the worker is a suspect: it leaves normal balancing, and gets trial
+//! requests that are chosen at random. If the requests are at fault, they then fail on the worker's peers too.
 
 use std::time::{Duration, Instant};
 
 use super::Outcome;
 
 const FAILURES_TO_EJECT: u32 = 9;
-/// The rest may have been on their way to the worker before the first came back.
+/// This many failures must be trial requests. The others may have been sent before the first failure was seen.
 const LEAST_TRIALS: u32 = 6;
-/// A suspect gets one request in this many at the most. To frame it, a client must guess every draw.
+/// A suspect gets at most one request in this many.
+/// To make a healthy worker look broken, a client must guess every random choice.
 const LEAST_ODDS: usize = 6;
 const LEAST_PEER_SUCCESSES: u32 = 2;
 /// Peers may fail a request now and then, and still count as succeeding.
 const SUCCESSES_PER_PEER_FAILURE: u32 = 8;
-/// While peers are full no request is placed, and so none is drawn. The suspect then gets one
-/// regardless, after this long for each of its failures.
+/// While all peers are full, no request is placed, so no trial request is chosen. The suspect then gets a request
+/// anyway, after this long for each of its failures.
 const EXCLUSION_PER_FAILURE: Duration = Duration::from_millis(500);
 const LONGEST_EXCLUSION: Duration = Duration::from_secs(10);
 
-/// How a request came to its worker, which decides what its failure proves.
+/// How a request's worker was chosen. This decides whether a failure counts against the worker.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ChosenBy {
     Client,
@@ -32,7 +33,7 @@ pub enum ChosenBy {
 struct Suspect {
     worker: usize,
     last_used: Instant,
-    /// It has sat out for too long, and competes for the next request like any other.
+    /// The suspect has been excluded for too long, and competes for the next request like any other worker.
     is_needed: bool,
     failures: u32,
     evidence: Evidence,
@@ -42,14 +43,14 @@ struct Suspect {
 struct Evidence {
     failed_trials: u32,
     peer_successes: u32,
-    /// Only of peers that went on to succeed, or two sick workers would excuse each other.
+    /// Counts only peers that later succeeded. Otherwise two broken workers would keep each other from being ejected.
     peer_failures: u32,
 }
 
 pub struct OutlierDetector {
     suspects: Vec<Suspect>,
     workers_up: usize,
-    /// The suspect that is to take the next request, whatever the load.
+    /// The suspect that takes the next request as a trial, whatever its load.
     drawn: Option<usize>,
     draw: fastrand::Rng,
 }
@@ -59,7 +60,7 @@ impl OutlierDetector {
         Self { suspects: Vec::new(), workers_up: 0, drawn: None, draw: fastrand::Rng::with_seed(seed) }
     }
 
-    /// For a worker that went away or came back.
+    /// Clears the record of a worker that went down or came up.
     pub fn forget(&mut self, worker: usize, workers_up: usize) {
         self.suspects.retain(|suspect| suspect.worker != worker);
         self.workers_up = workers_up;
@@ -90,8 +91,8 @@ impl OutlierDetector {
         chosen_by
     }
 
-    /// Every request has a draw of its own, so a client can be sure of no request's place, and a
-    /// suspect that is innocent keeps about its share.
+    /// Each request has its own random choice, so a client can never be sure which worker gets a request,
+    /// and a healthy suspect keeps about its share of the traffic.
     fn draw_for_next_request(&mut self) {
         self.drawn = match self.suspects.as_slice() {
             [] => None,
@@ -106,7 +107,7 @@ impl OutlierDetector {
         }
     }
 
-    /// Takes the end of a request, and says whether its worker is now proved sick.
+    /// Records how a request ended, and returns true if its worker must now be ejected.
     pub fn should_eject(&mut self, now: Instant, worker: usize, chosen_by: ChosenBy, outcome: Outcome) -> bool {
         let position = self.suspects.iter().position(|suspect| suspect.worker == worker);
         if outcome == Outcome::Served {
@@ -150,7 +151,7 @@ impl Suspect {
         if self.failures < FAILURES_TO_EJECT || failed_trials < LEAST_TRIALS || peer_successes < LEAST_PEER_SUCCESSES {
             return false;
         }
-        // If this round proves nothing, the next starts afresh.
+        // Reset the evidence, so that the count starts again if the worker is not ejected now.
         let Evidence { peer_successes, peer_failures, .. } = std::mem::take(&mut self.evidence);
         peer_failures <= peer_successes / SUCCESSES_PER_PEER_FAILURE
     }

@@ -1,19 +1,19 @@
-//! Whether the instance, or one upstream, should be sent traffic.
+//! Decides whether the instance, or one upstream, is ready for traffic.
 
 use std::collections::BTreeMap;
 
-/// Health checks name an upstream, or with the empty name the whole instance.
+/// A health check names an upstream. The empty name means the whole instance.
 #[derive(Debug, Default)]
 pub struct Readiness {
-    /// Whether each has a ready worker.
+    /// Whether each upstream has a ready worker.
     upstreams: BTreeMap<String, bool>,
     instance: bool,
     shutting_down: bool,
 }
 
 impl Readiness {
-    /// Turning ready takes every upstream, but staying so takes one: a single sick model must not
-    /// take the healthy ones out of a Service.
+    /// The instance becomes ready when every upstream is ready, and stays ready while any upstream is.
+    /// One broken model must not remove the healthy models from a Kubernetes Service.
     pub fn set(&mut self, upstreams: BTreeMap<String, bool>) {
         let serving = upstreams.values().filter(|is_ready| **is_ready).count();
         self.instance = serving > 0 && (self.instance || serving == upstreams.len());

@@ -1,14 +1,14 @@
-//! How long a failed worker waits before its next start.
+//! Computes how long a failed worker waits before its next start.
 
 use std::time::Duration;
 
 pub(super) const FIRST: Duration = Duration::from_millis(250);
 const LONGEST: Duration = Duration::from_secs(60);
-/// A worker that stayed ready this long is taken to have recovered.
+/// A worker that stayed ready this long counts as recovered.
 pub(super) const STABLE_AFTER: Duration = Duration::from_secs(60);
-/// The same for one that gave bad answers, which under light traffic take long to show.
+/// The same for a worker that was ejected as an outlier, because under light traffic its failures take long to show.
 const PROVED_AFTER: Duration = Duration::from_secs(3600);
-/// Such a worker costs clients their requests each time it returns, so it starts at 2 s.
+/// An outlier fails some clients' requests each time it returns, so its backoff starts at 2 s.
 const DOUBLINGS_AFTER_BAD_ANSWERS: u32 = 3;
 
 pub(super) struct Backoff {
@@ -41,7 +41,7 @@ impl Backoff {
         }
     }
 
-    /// Jittered, so that workers that failed together do not load their models together for ever.
+    /// Adds jitter, so that workers that failed together do not keep loading their models at the same time.
     pub fn lengthen(&mut self) {
         if std::mem::take(&mut self.gave_bad_answers) {
             self.failed_runs = self.failed_runs.max(DOUBLINGS_AFTER_BAD_ANSWERS);

@@ -1,7 +1,7 @@
-//! Brings the workers that run in line with those that the config calls for, one at a time.
+//! Starts, replaces and stops workers, one at a time, until the running workers match the config.
 //!
-//! It keeps no list of steps to perform. Each call compares what is with what should be, so an edit,
-//! a crash or a GPU fault in the middle of a rollout needs no case of its own.
+//! The rollout keeps no list of steps. Each call compares the actual state with the desired state, so an edit,
+//! a crash or a GPU fault in the middle of a rollout needs no special case.
 
 mod member;
 
@@ -13,26 +13,27 @@ use self::member::{Order, Step};
 use super::{Epoch, Progress, State};
 use crate::device::Outage;
 
-/// `S` says what a worker runs. Two are equal if a process started for one will do for the other.
+/// `S` is a worker's spec. Two specs are equal if a worker can change from one to the other without a restart.
 pub struct Rollout<S> {
     members: BTreeMap<Id, Member<S>>,
     last_epoch: Epoch,
-    /// A new command would not start, so the edit goes no further.
+    /// A new command failed to start, so the rollout applies the edit to no more workers.
     is_halted: bool,
 }
 
-/// A worker that did not start when its turn came.
+/// A worker that failed to start during its step of a rollout.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct RolloutFailure {
     pub id: Id,
-    /// As opposed to a restart with the same command.
+    /// True if the worker had a new command; false for a restart with the same command.
     pub was_edit: bool,
-    /// Not for one that was failing before, which proves nothing, nor for a server that may just not be up yet.
+    /// False if the worker was already failing, since its failure then proves nothing.
+    /// Also false for an entry of `servers`, which may just not be up yet.
     pub halts: bool,
 }
 
 impl<S: Clone + PartialEq> Rollout<S> {
-    /// Everything starts at once.
+    /// The first workers all start at once.
     pub fn new(wanted: Vec<(Place, S)>) -> Self {
         let mut rollout = Self { members: BTreeMap::new(), last_epoch: 0, is_halted: false };
         rollout.edit(wanted);
@@ -57,12 +58,12 @@ impl<S: Clone + PartialEq> Rollout<S> {
         }
     }
 
-    /// Takes the whole of a new config, and says whether any worker is affected.
+    /// Takes all workers of a new config, and returns true if any worker is affected.
     pub fn edit(&mut self, wanted: Vec<(Place, S)>) -> bool {
         let mut unclaimed: Vec<Id> = self.members.keys().copied().collect();
         let mut has_changed = false;
         for (place, spec) in wanted {
-            // Of several workers on one GPU, one that already runs this is the one to keep.
+            // Of several workers on one GPU, keep a worker that already runs this spec.
             let fitting = unclaimed.iter().enumerate().filter(|(_, id)| self.members[id].place == place);
             let best = fitting.min_by_key(|(_, id)| (self.members[id].wanted.is_none(), !self.members[id].runs(&spec)));
             let id = match best.map(|(position, _)| position) {
@@ -102,21 +103,21 @@ impl<S: Clone + PartialEq> Rollout<S> {
         member.outage.is_none() && (member.assigned.is_some() || is_coming)
     }
 
-    /// Whether it has nothing under way. Valid after [`Self::advance`].
+    /// Whether the rollout has no work in progress. Valid after [`Self::advance`].
     pub fn is_settled(&self) -> bool {
         let is_leaving = |member: &Member<S>| member.assigned.is_none() && member.progress.state != State::Stopped;
         let waits_its_turn = |member: &Member<S>| self.order_due(member).is_some();
         !self.members.values().any(|member| member.is_in_step() || is_leaving(member) || waits_its_turn(member))
     }
 
-    /// Makes every move that the last observations allow.
+    /// Takes every step that the last observations allow.
     pub fn advance(&mut self) -> Vec<RolloutFailure> {
         let rollout_failures = self.conclude_steps();
         if rollout_failures.iter().any(|rollout_failure| rollout_failure.halts) {
             self.go_back();
         }
 
-        // Those that cost no capacity go first, and so try a new command out.
+        // Workers whose step stops no serving worker go first, and so test a new command at no cost in capacity.
         let mut ids = self.ids();
         ids.sort_by_cached_key(|id| self.rivals(*id).iter().chain([id]).any(|id| self.members[id].is_serving()));
         for id in ids {
@@ -142,11 +143,11 @@ impl<S: Clone + PartialEq> Rollout<S> {
             let member = self.member(id);
             let Some(step) = member.step else { continue };
             if member.outage.is_some() {
-                // The trial cannot be held. It is due again when the GPU returns.
+                // The trial cannot run without the GPU. The step starts again when the GPU returns.
                 member.step_back();
             } else if step != Step::Clearing && member.is_ready_as_assigned() {
                 member.conclude();
-                // There is no way back for the workers whose GPU it has taken.
+                // The old workers on this worker's GPUs can no longer be rolled back to.
                 self.rivals(id).into_iter().for_each(|rival| self.member(rival).settled = None);
             } else if step == Step::Trial && member.has_failed_as_assigned() {
                 let rollout_failure = RolloutFailure {
@@ -162,7 +163,8 @@ impl<S: Clone + PartialEq> Rollout<S> {
         rollout_failures
     }
 
-    /// Workers that have already started with the new command keep it: they work, and a restart takes minutes.
+    /// Rolls back the unfinished steps. Workers that are already ready with the new command keep it,
+    /// because they work and a restart takes minutes.
     fn go_back(&mut self) {
         for member in self.members.values_mut() {
             member.must_restart = false;
@@ -172,7 +174,7 @@ impl<S: Clone + PartialEq> Rollout<S> {
         }
     }
 
-    /// What a member should run, if that is not what it has been told.
+    /// Returns the spec that a member should start now, or `None` if the member needs no new order.
     fn order_due<'a>(&self, member: &'a Member<S>) -> Option<&'a S> {
         let wanted = member.wanted.as_ref().filter(|_| member.outage.is_none() && !member.is_in_step())?;
         let spec = if self.is_halted() { member.spec()? } else { wanted };
@@ -193,13 +195,14 @@ impl<S: Clone + PartialEq> Rollout<S> {
         (member.step, member.was_failing) = (Some(Step::Clearing), member.has_failed_as_assigned());
     }
 
-    /// One at a time, and not while a peer is on its way back from a crash or a failed step.
+    /// Whether these serving workers may stop now. Steps run one at a time,
+    /// and not while a peer is restarting after a crash or a failed step.
     fn can_spare(&self, serving: &[Id]) -> bool {
         let is_short = |id: &Id| self.of_upstream(id.upstream).any(|(_, peer)| peer.is_on_its_way());
         !self.members.values().any(Member::is_in_step) && !serving.iter().any(is_short)
     }
 
-    /// A GPU seldom fits two copies of a model, so the new worker starts once its rivals are gone.
+    /// A GPU seldom fits two copies of a model, so the new worker starts only after the old workers there stop.
     fn end_clearing(&mut self, id: Id) {
         if self.members[&id].step != Some(Step::Clearing) {
             return;
@@ -223,7 +226,8 @@ impl<S: Clone + PartialEq> Rollout<S> {
         }
     }
 
-    /// Workers that the config no longer has go last, and an upstream's last ready one only when another serves.
+    /// Stops a worker that the config no longer has, after all other steps are done.
+    /// An upstream's last ready worker stops only when another worker serves.
     fn remove_if_surplus(&mut self, id: Id, is_rest_done: bool) {
         let member = &self.members[&id];
         if member.wanted.is_some() {
@@ -240,7 +244,7 @@ impl<S: Clone + PartialEq> Rollout<S> {
         }
     }
 
-    /// The workers that the config no longer has on a GPU of this one.
+    /// Returns the workers that share a GPU with this worker and that the config no longer has.
     fn rivals(&self, id: Id) -> Vec<Id> {
         let is_rival = |other: &Member<S>| other.wanted.is_none() && other.competes_with(&self.members[&id]);
         self.members().filter(|(_, other)| is_rival(other)).map(|(id, _)| id).collect()

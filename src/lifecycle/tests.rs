@@ -11,7 +11,7 @@ fn after(is_supervised: bool, now: Instant, events: &[Event]) -> (Lifecycle, Vec
     (lifecycle, actions)
 }
 
-/// Ends a started worker at `now`, restarts it, and gives the pause between.
+/// Makes a started worker fail at `now`, restarts it, and returns the backoff before the restart.
 fn fail(lifecycle: &mut Lifecycle, now: Instant, events: &[Event]) -> Duration {
     assert_eq!(events.iter().filter_map(|event| lifecycle.handle(now, *event)).last(), Some(Action::Terminate));
     lifecycle.handle(now, Event::Gone);

@@ -1,28 +1,28 @@
-//! The worker of each session and sequence.
+//! A bounded table that maps each session or sequence to its worker.
 
 use std::time::{Duration, Instant};
 
 use lru::LruCache;
 
-/// Of each kind.
+/// Sessions and sequences each have a table of this size.
 const MOST_BINDINGS: usize = 100_000;
 const FORGOTTEN_AFTER: Duration = Duration::from_secs(3600);
-/// A sequence that has been silent this long neither holds up a drain nor keeps its room in a full
-/// table. Triton's own default is a second.
+/// A sequence that has been idle this long no longer delays a drain, and a full table may evict it.
+/// Triton's own default is a second.
 const ABANDONED_AFTER: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Binding {
     pub worker: usize,
-    /// Tells the process from its successors.
+    /// Distinguishes the worker's process from the processes that replace it.
     pub generation: u32,
-    /// For a sequence that has not ended.
+    /// True for a sequence that has not ended.
     pub is_open: bool,
-    /// While a sequence is being started anew: the worker and life that still hold it if that fails.
+    /// While an open sequence is started again: the worker and generation to restore if that start fails.
     pub before: Option<(usize, u32)>,
 }
 
-/// How many sequences one life of a worker has open, and when one was last heard of.
+/// How many sequences are open on one generation of a worker, and when the last request for any of them came.
 #[derive(Clone, Copy)]
 struct Open {
     generation: u32,
@@ -44,7 +44,7 @@ impl BindingTable {
         self.table.peek(&key).map(|(binding, _)| *binding)
     }
 
-    /// Fails if the table is full of open sequences, none of which may be forgotten.
+    /// Returns false if the table is full of open sequences that are in use, since those must not be evicted.
     pub fn set(&mut self, now: Instant, key: u64, binding: Binding) -> bool {
         if self.table.len() >= MOST_BINDINGS && !self.table.contains(&key) {
             let is_in_use =
@@ -67,7 +67,7 @@ impl BindingTable {
         true
     }
 
-    /// For a sequence that has ended, which must not push an open one out.
+    /// Makes an ended sequence the next to be evicted, so that a full table does not evict an open sequence instead.
     pub fn forget_first(&mut self, key: u64) {
         self.table.demote(&key);
     }

@@ -1,4 +1,4 @@
-//! Which workers may take a request, and which it would rather have.
+//! Describes which workers may take a request, and which workers the request prefers.
 
 use std::time::Duration;
 
@@ -7,17 +7,18 @@ use crate::device::DeviceSet;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Demand {
     Any,
-    /// One on any of these devices, and never another.
+    /// A worker on any of these devices, and never another worker.
     Only(DeviceSet),
-    /// One on any of these devices, unless another is sooner by more than `spill_after`.
+    /// A worker on any of these devices, unless another worker would finish sooner by more than `spill_after`.
     Prefer(DeviceSet),
-    /// One of these workers, unless another is sooner by more than `saving`. The scheduler makes it of a prefix.
+    /// One of these workers, unless another worker would finish sooner by more than `saving`.
+    /// The scheduler derives this demand from a prompt's prefix.
     Near {
         workers: u128,
         saving: Duration,
         is_cached: bool,
     },
-    /// This process and no other. The scheduler makes it of a tie.
+    /// This worker process and no other. The scheduler derives this demand from a [`StickyKey`].
     Binding {
         worker: usize,
         generation: u32,
@@ -26,7 +27,7 @@ pub enum Demand {
 }
 
 impl Demand {
-    /// Whether a worker on these inventory slots may take it.
+    /// Whether a worker on these inventory slots may take the request.
     pub fn allows(&self, devices: &[usize]) -> bool {
         match self {
             Self::Only(wanted) => devices.iter().any(|slot| wanted.contains(*slot)),
@@ -34,7 +35,7 @@ impl Demand {
         }
     }
 
-    /// What it loses by going elsewhere, if it may.
+    /// The time that the request loses on a worker that it does not prefer. `None` if it has no such preference.
     pub(super) fn spill_cost(&self, spill_after: Duration) -> Option<Duration> {
         match self {
             Self::Prefer(_) => Some(spill_after),
@@ -43,17 +44,17 @@ impl Demand {
         }
     }
 
-    /// Whether gpulb alone chooses its worker.
+    /// Whether gpulb chooses the worker freely: the client named no GPU, session or sequence.
     pub(super) fn is_free(&self) -> bool {
         matches!(self, Self::Any | Self::Near { .. })
     }
 }
 
-/// Requests with one key belong on one worker.
+/// Requests with the same key go to the same worker.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum StickyKey {
-    /// It moves to another worker when its own stops taking requests.
+    /// A session moves to another worker when its worker stops taking requests.
     Session(u64),
-    /// It never moves, since its worker holds its state.
+    /// A sequence never moves, because its worker holds its state.
     Sequence { key: u64, starts: bool, ends: bool },
 }

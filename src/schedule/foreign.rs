@@ -1,29 +1,30 @@
-//! Tells the load that others put on a GPU from the load that gpulb put there.
+//! Estimates a GPU's foreign load: the part of its utilization that does not come from gpulb's requests.
 //!
 //! NVML's utilization is the share of a recent window in which any kernel ran. If gpulb had work
-//! on the GPU for a share `own` of that window, others account for
-//! `(utilization - own) / (1 - own)`. The window's edges are unknown, so each reading gives only
-//! bounds, and the estimate moves no further than they require.
+//! on the GPU for a share `own` of that window, foreign jobs account for
+//! `(utilization - own) / (1 - own)`. The window's start and end are unknown, so each reading gives only
+//! a lower and an upper bound, and the estimate moves only as far as those bounds require.
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-/// NVML documents a sample period between these, by product.
+/// NVML's documentation gives a sample period between these two values, depending on the product.
 const SHORTEST_PERIOD: Duration = Duration::from_micros(166_667);
 const LONGEST_PERIOD: Duration = Duration::from_secs(1);
 const GAPS_TO_KNOW_THE_PERIOD: usize = 7;
 const GAPS_KEPT: usize = 32;
-/// With less idle time than this in the window, rounding and skew would decide the result.
+/// With less idle time than this in the window, rounding and timing errors would decide the result.
 const LEAST_IDLE_SHARE: f64 = 0.1;
-/// Time constant of a move that a reading requires: one burst is not yet a tenant.
+/// Time constant for moving the estimate into a reading's bounds, so that one burst does not count as a foreign job.
 const FOLLOW: Duration = Duration::from_millis(150);
-/// Time constant for giving up a load that readings neither confirm nor rule out.
+/// Time constant for the decay of a foreign load that readings neither confirm nor rule out.
 const FADE: Duration = Duration::from_secs(8);
-/// The same in finished requests, if that is slower: one long request hides a tenant, but is no sign that it left.
+/// The same decay, in finished requests; the slower of the two applies.
+/// One long request hides a foreign job from the readings, but does not show that the job ended.
 const FADE_REQUESTS: f64 = 16.0;
 /// Marks are at least this far apart, which bounds their number at any request rate.
 const MARK_SPACING: Duration = Duration::from_millis(4);
-/// A window of the longest period may have ended a whole period ago.
+/// Covers a window of the longest period, even if that window ended a whole period ago.
 const HISTORY: Duration = Duration::from_millis(2500);
 
 /// One GPU's foreign load, across all upstreams.
@@ -62,7 +63,7 @@ impl ForeignLoad {
         self.own.busy_until(now).saturating_sub(self.own.busy_until(before)).div_duration_f64(LONGEST_PERIOD)
     }
 
-    /// Takes a utilization reading in percent, and gives the share of time that others use the GPU.
+    /// Takes a utilization reading in percent, and returns the share of time in which foreign jobs use the GPU.
     pub fn observe(&mut self, now: Instant, percent: u32) -> f64 {
         let previous = self.last_reading.replace((now, percent));
         let since_last = previous.map_or(Duration::MAX, |(at, _)| now.saturating_duration_since(at));
@@ -71,9 +72,9 @@ impl ForeignLoad {
             self.period.changed(now, since_last);
         }
         let (shortest, longest) = self.period.bounds();
-        // A new value means that its window ended since the last poll.
+        // A changed reading means that its window ended after the last poll.
         let lag = if changed { since_last.min(longest) } else { longest };
-        // Nobody uses an idle GPU, whatever our share was.
+        // A reading of 0 means no foreign load, whatever gpulb's own share was.
         let (least_own, most_own) =
             if percent == 0 { (0.0, 0.0) } else { self.own.share_bounds(now, lag, shortest, longest) };
 
@@ -91,7 +92,7 @@ impl ForeignLoad {
     }
 }
 
-/// The card's sample period, which NVML does not tell, judged by how often the reading changes.
+/// Estimates the card's sample period from how often the reading changes, because NVML does not report the period.
 #[derive(Debug, Default)]
 struct Period {
     /// When the last change was seen, and how much earlier it may have happened.
@@ -109,7 +110,7 @@ impl Period {
         }
     }
 
-    /// Every gap is a whole number of periods, and the shortest is likely to be one.
+    /// Every gap is a whole number of periods, and the shortest gap is likely to be one period.
     fn bounds(&self) -> (Duration, Duration) {
         let Some((least, most)) = self.gaps.iter().min_by_key(|(_, most)| *most) else {
             return (SHORTEST_PERIOD, LONGEST_PERIOD);
@@ -120,7 +121,7 @@ impl Period {
     }
 }
 
-/// When gpulb had at least one request on the GPU.
+/// Records the times during which gpulb had at least one request on the GPU.
 #[derive(Debug)]
 struct OwnWork {
     running: usize,
@@ -167,7 +168,7 @@ impl OwnWork {
         before.busy + (after.busy - before.busy).mul_f64((at - before.at).div_duration_f64(after.at - before.at))
     }
 
-    /// The least and the most busy share of any window that ended within `lag` of `now`.
+    /// The lowest and the highest busy share of any window that ended at most `lag` before `now`.
     fn share_bounds(&self, now: Instant, lag: Duration, shortest: Duration, longest: Duration) -> (f64, f64) {
         const END_STEPS: u32 = 12;
         if now.saturating_duration_since(self.latest.at) >= lag + longest {
@@ -191,7 +192,7 @@ impl OwnWork {
 mod tests {
     use super::*;
 
-    /// Runs a GPU for `seconds` in steps of 1 ms, and gives the estimate at each poll.
+    /// Simulates a GPU for `seconds` in steps of 1 ms, and returns the estimate at each poll.
     fn estimates(period_ms: u64, seconds: u64, own: impl Fn(u64) -> bool, tenant: impl Fn(u64) -> f64) -> Vec<f64> {
         let start = Instant::now();
         let mut load = ForeignLoad::new(start);
@@ -221,7 +222,7 @@ mod tests {
     }
 
     #[test]
-    fn our_own_work_is_never_taken_for_a_tenant() {
+    fn our_own_work_is_never_taken_for_a_foreign_job() {
         for (period, length, share) in
             [(167, 40, 0.3), (167, 1, 0.5), (167, 700, 0.5), (1000, 40, 0.8), (1000, 300, 0.5)]
         {
@@ -231,7 +232,7 @@ mod tests {
     }
 
     #[test]
-    fn a_tenant_shows_beside_our_work_and_goes_when_it_leaves() {
+    fn a_foreign_job_shows_beside_our_work_until_it_ends() {
         for period in [167, 1000] {
             let seen = estimates(period, 30, traffic(40, 0.4), |ms| f64::from((10_000..20_000).contains(&ms)));
             assert!(seen[130..200].iter().all(|share| *share > 0.9), "{period}: {seen:.2?}");
@@ -245,7 +246,7 @@ mod tests {
     }
 
     #[test]
-    fn a_tenant_hidden_by_our_own_work_outlasts_a_long_request_and_fades_over_many() {
+    fn a_foreign_job_hidden_by_our_own_work_outlasts_a_long_request_and_fades_over_many() {
         let start = Instant::now();
         let mut load = ForeignLoad::new(start);
         let mut after = |polls: std::ops::Range<u32>, turnover: bool| {

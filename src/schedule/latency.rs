@@ -1,12 +1,12 @@
 //! Learns how long a request takes on each worker.
 //!
-//! Causes of delay multiply, so the model is a sum of logarithms, which also tames heavy tails:
+//! Causes of delay multiply, so the model is a sum of logarithms. Logarithms also limit the effect of heavy tails:
 //!
 //! `ln(duration) = level + crowding(requests ahead of it) + slowness(worker) + noise`
 //!
-//! `level`, `crowding` and `noise` belong to the upstream. A worker's slowness is presumed from its
-//! foreign load, and departs from that only on evidence. Where none departs, all are equal, and
-//! since crowding only ever rises, the choice is exactly least-requests.
+//! `level`, `crowding` and `noise` are shared by the whole upstream. A worker's slowness is first presumed from
+//! its foreign load, and changes only when measured durations disagree. If all workers have the same slowness,
+//! the choice is exactly least-requests, because crowding always rises with the number of requests.
 //!
 //! The constants come from `examples/explore.rs`; run it after changing one.
 
@@ -22,26 +22,27 @@ use self::mean::Mean;
 use self::noise::{Noise, STEP, Trail};
 use self::speed::{Prior, SpeedEstimate};
 
-/// A request's duration until one has finished. It matters only when weighed against `spill_after`.
+/// The assumed duration until the first request finishes. It matters only in comparison with `spill_after`.
 const FIRST_GUESS: Duration = Duration::from_millis(100);
 const LONGEST_GUESS: Duration = Duration::from_secs(10);
-/// Below this, foreign load is noise or a desktop, and must not stop ties from rotating.
+/// Foreign load below this is noise or a desktop, and must not stop equal workers from taking turns.
 const NEGLIGIBLE_FOREIGN_LOAD: f64 = 0.1;
-/// A change in foreign load this big is a tenant coming or going.
+/// A change in foreign load this big means that a foreign job started or ended.
 const TENANT_CHANGE: f64 = 0.35;
-/// The probability that such a change outdates what was believed of the worker.
+/// The probability that such a change makes the worker's speed estimate out of date.
 const DOUBT_AFTER_TENANT_CHANGE: f64 = 0.7;
-/// A tenant is taken to cost 10% until requests show what it does cost. A harsher guess would keep
-/// traffic off a GPU whose tenant is harmless, and so never be corrected.
+/// A foreign job is assumed to slow requests by 10% until its real effect is measured. A higher guess would keep
+/// traffic off a GPU whose foreign job is harmless, and so would never be corrected.
 const FIRST_TENANT_EFFECT: f64 = 0.1;
 const NEGLIGIBLE_TENANT_EFFECT: f64 = 0.05;
-/// Five times. More comes from a slow card that has a light tenant, and must not be held against other cards.
+/// A slowdown of five times. A larger value comes from a slow card with a light foreign job,
+/// and must not be applied to other cards.
 const GREATEST_TENANT_EFFECT: f64 = 1.6;
-/// What is known fades over this many requests per worker, so that a slow worker is tried again.
+/// Estimates decay over this many requests per worker, so that a slow worker is tried again.
 const MEMORY_ROUNDS: f64 = 300.0;
-/// It never fades faster than this, or at thousands of requests a second only jitter would be left.
+/// Estimates never decay faster than this. Otherwise, at thousands of requests a second, they would be only noise.
 const LEAST_MEMORY: Duration = Duration::from_secs(10);
-/// In requests. Short, so that a change in the size of requests is not put down to the workers.
+/// In requests. Short, so that a change in request size is not mistaken for a change in a worker's speed.
 const LEVEL_MEMORY: f64 = 64.0;
 /// In requests.
 const SKEW_MEMORY: f64 = 500.0;
@@ -50,18 +51,18 @@ const GREATEST_SKEW: f64 = 50.0;
 const REFRESH_AFTER: usize = 128;
 
 pub(super) struct LatencyModel {
-    /// If not, only the upstream's own figures are learned, for `spill_after`.
+    /// If false, the model learns only the values of the whole upstream, which `spill_after` needs.
     tells_workers_apart: bool,
     workers: Vec<WorkerLatency>,
     level: Mean,
     crowding: Crowding,
     noise: Noise,
     prior: Prior,
-    /// The slowness of the workers that get the traffic. One of unknown pace is presumed to have it, and so is tried.
+    /// The slowness of the workers that get the traffic. An unmeasured worker starts with it, and so gets requests.
     usual: f64,
-    /// The slowness that a tenant at 100% adds.
+    /// The slowness that a foreign load of 100% adds.
     tenant_effect: Mean,
-    /// The mean duration over the one that the logarithms predict.
+    /// The real mean duration divided by the duration that the logarithms predict.
     skew: Mean,
     /// `exp(level) × skew`
     unit_seconds: f64,
@@ -74,7 +75,7 @@ struct WorkerLatency {
     trail: Trail,
     is_warm: bool,
     foreign: f64,
-    /// When a tenant last came or went, and the foreign load just after.
+    /// When a foreign job last started or ended, and the foreign load just after that.
     last_change: (Instant, f64),
     slowness: f64,
     /// `exp(slowness)`
@@ -112,17 +113,17 @@ impl LatencyModel {
         });
     }
 
-    /// The expected duration of a request that finds `crowd` others on `worker`.
+    /// The expected duration of a request that starts while `crowd` other requests are on `worker`.
     pub fn seconds(&self, worker: usize, crowd: usize) -> f64 {
         self.unit_seconds * self.workers[worker].factor * self.crowding.factor(crowd as f64)
     }
 
-    /// Orders workers as [`Self::seconds`] does, but believes only a share `trust` of their differences.
+    /// Ranks workers as [`Self::seconds`] does, but scales their differences in slowness by `trust` (0 to 1).
     pub fn cost(&self, worker: usize, crowd: usize, trust: f64) -> f64 {
         (self.workers[worker].slowness * trust).exp() * self.crowding.factor(crowd as f64)
     }
 
-    /// From 0 where one more request at this crowd is nearly free, to 1 where it only queues.
+    /// From 0 if one more request beside `crowd` others adds almost no delay, to 1 if that request only queues.
     pub fn saturation(&self, crowd: usize) -> f64 {
         self.crowding.elasticity(crowd as f64)
     }
@@ -135,7 +136,7 @@ impl LatencyModel {
         self.workers[worker].foreign > 0.0
     }
 
-    /// For a worker that went away or came back, and may now be another process.
+    /// Resets the estimate of a worker that went down or came up, because it may now be another process.
     pub fn forget(&mut self, worker: usize) {
         let worker = &mut self.workers[worker];
         (worker.estimate, worker.trail, worker.is_warm) = (self.prior.estimate(), Trail::default(), false);
@@ -150,25 +151,25 @@ impl LatencyModel {
         }
     }
 
-    /// Before the first request has finished, the oldest running one is all there is to go by.
+    /// Until the first request finishes, the age of the oldest running request is the only estimate of a duration.
     pub fn still_running(&mut self, age: Duration) {
         if self.level.weight == 0.0 {
             self.unit_seconds = self.unit_seconds.max(age.min(LONGEST_GUESS).as_secs_f64());
         }
     }
 
-    /// Takes a request that began at `started` and found `crowd` others on its worker.
+    /// Learns from a request that began at `started` while `crowd` other requests were on its worker.
     pub fn learn(&mut self, number: usize, started: Instant, seconds: f64, crowd: usize) {
         let (presumed, observed) = (self.presumed(number), (seconds / self.crowding.factor(crowd as f64)).ln());
         let worker = &mut self.workers[number];
-        // A first request also pays for compiling kernels, so it stands only until there is a better one.
+        // A worker's first request also compiles kernels, so its duration is used only until there is a better sample.
         let is_cold = !std::mem::replace(&mut worker.is_warm, true);
         if self.level.weight < 1.0 {
             self.level = Mean { value: observed - worker.slowness, weight: if is_cold { f64::EPSILON } else { 1.0 } };
             self.unit_seconds = self.level.value.exp();
             return;
         }
-        // One from before a tenant's move ran on both sides of it.
+        // A request that began before a foreign job started or ended ran under both loads, so skip it.
         if is_cold || started < worker.last_change.0 {
             return;
         }
@@ -206,7 +207,7 @@ impl LatencyModel {
             self.recentre();
             self.unit_seconds = self.level.value.exp() * self.skew.value;
 
-            // Where some workers differ, it takes less evidence that another does.
+            // If some workers already differ from the rest, less evidence is needed that another worker differs too.
             let odd: f64 = self.workers.iter().map(|worker| worker.estimate.chance_of_being_odd()).sum();
             self.prior = Prior::new(self.usual, odd / (self.workers.len() + 1) as f64);
             self.workers.iter_mut().for_each(|worker| worker.estimate.doubt(1.0 - kept, &self.prior));
@@ -214,7 +215,7 @@ impl LatencyModel {
         (0..self.workers.len()).for_each(|number| self.judge(number));
     }
 
-    /// Only the sum of level and slowness is ever measured, so the two could drift apart without end.
+    /// Moves `usual` back near 0. Only the sum of level and slowness is measured, so the two could drift without end.
     fn recentre(&mut self) {
         let steps = (self.usual / STEP).trunc();
         if steps != 0.0 {
@@ -229,7 +230,7 @@ impl LatencyModel {
     }
 
     fn presumed(&self, number: usize) -> f64 {
-        // The first guess gives way once the standard error is about 50%.
+        // Measurements outweigh the first guess once their standard error is down to about 50%.
         let effect = self.tenant_effect.drawn_to(FIRST_TENANT_EFFECT, 4.0 * self.noise.variance());
         let effect = effect.min(GREATEST_TENANT_EFFECT);
         self.usual + if effect < NEGLIGIBLE_TENANT_EFFECT { 0.0 } else { effect * self.workers[number].foreign }

@@ -1,4 +1,4 @@
-//! Guesses which workers have the start of a prompt cached, from where such prompts were sent.
+//! Estimates which workers have a prompt's prefix in cache, from where earlier prompts were sent.
 
 use std::time::Duration;
 
@@ -8,21 +8,22 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 use super::Demand;
 use super::worker_set::WorkerSet;
 
-/// Blocks grow with the prompt beyond this, so that a megabyte is about sixty hashes.
+/// The smallest block. Later blocks of a prompt are larger, so that a megabyte needs only about sixty hashes.
 const LEAST_BLOCK_BYTES: usize = 256;
 const BLOCK_GROWTH: usize = 8;
 const MOST_BLOCKS: usize = 131_072;
-/// About 12,000 tokens a second, as a model of 8 billion parameters reads on one large GPU.
+/// About 12,000 tokens a second: the prefill speed of a model of 8 billion parameters on one large GPU.
 const PREFILL_BYTES_PER_SECOND: f64 = 50_000.0;
-/// That speed is a guess, so no saving is believed to exceed this many typical requests.
+/// The prefill speed is a guess, so the estimated saving is capped at this many typical request durations.
 const GREATEST_SAVING: f64 = 8.0;
-/// The same for a prefix that should have more copies: one miss pays for many later hits.
+/// The cap for a hot prefix that should be on more workers: one cache miss gives many later hits.
 const SAVING_WHEN_HOT: f64 = 0.05;
-/// A prefix's share of the traffic is judged over about this many requests.
+/// A prefix's share of the traffic is measured over about this many requests.
 const HEAT_MEMORY: f64 = 128.0;
 /// A prefix with a tenth of the traffic may be on a fifth of the workers.
 const COPIES_PER_SHARE: f64 = 2.0;
-/// New text pushes old text out of a cache. Putting it where more has gone costs this share of its reading.
+/// New text evicts old text from a cache. Sending new text to a worker that has already had more of it
+/// than its peers costs this share of the text's prefill time extra.
 const CROWDING_A_CACHE: f64 = 0.1;
 const GREATEST_LEAD_BYTES: f64 = 65_536.0;
 
@@ -34,7 +35,7 @@ pub struct Prefix {
 }
 
 impl Prefix {
-    /// `None` for a prompt too short to be worth following.
+    /// Returns `None` if the prompt is shorter than one block, and so not worth tracking.
     pub fn of<'a>(model: &str, parts: impl IntoIterator<Item = &'a [u8]>) -> Option<Self> {
         let (mut hash, mut blocks, mut bytes) = (xxh3_64_with_seed(model.as_bytes(), 0), Vec::new(), 0);
         for mut part in parts {
@@ -50,7 +51,7 @@ impl Prefix {
 
 #[derive(Default)]
 struct Block {
-    /// Each worker with its life, the latest first.
+    /// The number and generation of each worker that was sent this block, the most recent first.
     holders: Vec<(u8, u32)>,
     heat: f64,
     last_request: u64,
@@ -65,7 +66,7 @@ impl Block {
 pub(super) struct Index {
     blocks: LruCache<u64, Block>,
     requests: u64,
-    /// Per worker, how much more new text it has been sent than the one with the least.
+    /// Per worker: how many more bytes of new text it was sent than the worker that was sent the least.
     leads: Vec<f64>,
 }
 
@@ -79,7 +80,7 @@ impl Index {
         Self { blocks: LruCache::unbounded(), requests: 0, leads: Vec::new() }
     }
 
-    /// The workers on which the prompt costs least to read, and by how much.
+    /// Returns the workers on which the prompt's prefill costs least, and the time that they save.
     pub fn steer(&self, worker_set: &WorkerSet, prefix: &Prefix) -> Demand {
         let (mut cached, mut deepest) = (vec![0; worker_set.workers.len()], None);
         for (hash, end) in &prefix.blocks {
@@ -109,18 +110,19 @@ impl Index {
 
         let is_hot = deepest.is_some_and(|(block, copies)| copies < block.deserved_copies(indexed(worker_set).count()));
         let most = worker_set.typical_seconds() * if is_hot { SAVING_WHEN_HOT } else { GREATEST_SAVING };
-        // Rounded, so that waiting requests share a few lanes.
+        // Round to a power of two, so that queued requests share a few lanes.
         let micros = ((extra_bytes / PREFILL_BYTES_PER_SECOND).min(most) * 1e6).log2().round().exp2();
         Demand::Near { workers, saving: Duration::from_micros(micros as u64), is_cached }
     }
 
-    /// A block keeps only the holders that it deserves, so a prompt that had to go elsewhere once moves there.
+    /// Records that the prompt went to `worker`. A block lists only as many workers as its traffic justifies,
+    /// so a rare prompt that spills once then prefers its new worker.
     pub fn note(&mut self, worker_set: &WorkerSet, prefix: &Prefix, worker: usize) {
         let Some(number) = u8::try_from(worker).ok().filter(|number| u32::from(*number) < u128::BITS) else { return };
         let (holder, workers, mut cached) =
             ((number, worker_set.workers[worker].generation), indexed(worker_set).count(), 0);
         self.requests += 1;
-        // Backwards, so that a prompt's start is forgotten last.
+        // Go backwards, so that the first blocks of a prompt are evicted last.
         for (hash, end) in prefix.blocks.iter().rev() {
             let block = self.blocks.get_or_insert_mut(*hash, Block::default);
             let age = self.requests - std::mem::replace(&mut block.last_request, self.requests);
@@ -135,7 +137,7 @@ impl Index {
         while self.blocks.len() > MOST_BLOCKS {
             self.blocks.pop_lru();
         }
-        // What follows the last whole block is never known to be cached, and is not counted as new.
+        // Text after the last whole block is never indexed, so it does not count as new text.
         self.leads.resize(worker_set.workers.len(), 0.0);
         self.leads[worker] += (prefix.blocks.last().map_or(0, |(_, end)| *end) - cached) as f64;
         let least = indexed(worker_set).map(|worker| self.leads[worker]).reduce(f64::min).unwrap_or(0.0);

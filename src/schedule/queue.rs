@@ -1,11 +1,11 @@
-//! Waiting requests, in one lane per demand, so that a pinned request blocks no other GPU.
+//! The queue of waiting requests. Each demand has its own lane, so that a pinned request blocks no other GPU.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;
 
 use super::{Demand, Request};
 
-/// Names a waiting request. Tickets sort by arrival.
+/// Identifies a waiting request. Tickets sort by arrival.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Ticket {
     arrived: Instant,
@@ -27,7 +27,7 @@ struct Entry<W> {
 #[derive(Default)]
 struct Lane {
     tickets: BTreeSet<Ticket>,
-    /// The ticket is optional only so that a time alone can bound a range.
+    /// The ticket is an `Option` only so that `(time, None)` can be the start of a range.
     deadlines: BTreeSet<(Instant, Option<Ticket>)>,
 }
 
@@ -58,7 +58,7 @@ impl<W> Lanes<W> {
         self.lanes.keys().copied()
     }
 
-    /// It expires at `limit`, or at its own deadline if that is earlier.
+    /// The request expires at `limit`, or at its own deadline if that is earlier.
     pub fn push(&mut self, request: Request, limit: Instant, waiter: W) -> Ticket {
         self.tickets_made += 1;
         let ticket = Ticket { arrived: request.arrived, number: self.tickets_made };
@@ -97,8 +97,8 @@ impl<W> Lanes<W> {
         Some((*deadline, (*ticket)?))
     }
 
-    /// Which request must go after `newcomer` overfilled the queue: the last of the longest lane.
-    /// A flood for one GPU thus cannot use up the room of requests for the others.
+    /// Returns the request to refuse after `newcomer` overfilled the queue: the last request of the longest lane.
+    /// So many requests for one GPU cannot take the whole queue from the requests for other GPUs.
     pub fn surplus(&self, newcomer: Ticket) -> Option<Ticket> {
         self.lanes
             .values()

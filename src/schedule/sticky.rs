@@ -1,4 +1,4 @@
-//! Keeps sessions and sequences on their workers, and spreads new ones.
+//! Keeps sessions and sequences on their workers, and spreads new sessions and sequences over the workers.
 
 use std::time::Instant;
 
@@ -6,13 +6,13 @@ use super::bindings::{Binding, BindingTable};
 use super::worker_set::WorkerSet;
 use super::{Demand, Refusal, StickyKey};
 
-/// How many homes a worker may be behind the others. After a long busy spell it must not get every new one.
+/// Caps `leads`, so that a worker that was busy for a long time does not then get every new binding.
 const GREATEST_LEAD: f64 = 32.0;
 
 pub(super) struct StickyRouter {
     sessions: BindingTable,
     sequences: BindingTable,
-    /// Per worker, how many more new homes it has had than the one with the fewest, weighed by its slowness.
+    /// Per worker: how many more new bindings it got than the worker with the fewest, weighted by its slowness.
     leads: Vec<f64>,
 }
 
@@ -21,7 +21,7 @@ impl StickyRouter {
         Self { sessions: BindingTable::new(), sequences: BindingTable::new(), leads: Vec::new() }
     }
 
-    /// The demand for the tie's worker. It stays `within` while no worker that could become its home is ready.
+    /// Returns the demand for the key's worker. Returns `within` while no worker is ready for a new binding.
     pub fn resolve(
         &mut self,
         now: Instant,
@@ -36,7 +36,7 @@ impl StickyRouter {
         };
         let known = match sticky {
             StickyKey::Session(key) => match self.sessions.get(key).filter(is_up) {
-                // A named GPU outranks the session, for this request only.
+                // A GPU that the request names overrides the session's worker, for this request only.
                 Some(binding) if !is_within(&binding) => return Ok(within),
                 binding => binding,
             },
@@ -56,7 +56,7 @@ impl StickyRouter {
         })
     }
 
-    /// For a sequence in a stream, which is on `worker` already.
+    /// Records a request of a sequence that arrives in a stream, when the stream is already connected to `worker`.
     pub fn adopt(
         &mut self,
         now: Instant,
@@ -108,7 +108,8 @@ impl StickyRouter {
         is_noted.then_some(()).ok_or(Refusal::TooManySequences)
     }
 
-    /// A sequence whose start failed is as it was before: open where it ran, or no reason to hold up a drain.
+    /// Undoes a failed start. A sequence that was open before stays open on its old worker.
+    /// Any other sequence is closed, so that it does not delay a drain.
     pub fn undo_start(&mut self, now: Instant, key: u64) {
         if let Some(binding) = self.sequences.get(key) {
             let (worker, generation) = binding.before.unwrap_or((binding.worker, binding.generation));
@@ -129,7 +130,7 @@ impl StickyRouter {
         self.sequences.expire(now);
     }
 
-    /// In turn, but a busy worker is passed over until it is as many turns behind as it has requests.
+    /// Round robin, but a busy worker is skipped until it is as many turns behind as it has requests in flight.
     fn new_binding(&mut self, worker_set: &WorkerSet, within: &Demand) -> Option<usize> {
         self.leads.resize(worker_set.workers.len(), 0.0);
         let ready = || worker_set.workers.iter().filter(|worker| worker.is_ready());

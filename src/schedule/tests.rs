@@ -72,7 +72,7 @@ impl Bench {
         decisions.map(|(waiter, decision)| (waiter, decision.map(|grant| grant.worker))).collect()
     }
 
-    /// Sends requests a second apart, each taking its worker's `ms`, and gives where they went.
+    /// Sends requests a second apart, each lasting its worker's `ms`. Returns the worker of each request.
     fn one_by_one(&mut self, count: usize, demand: Demand, ms: &[u64], outcome: Outcome) -> Vec<usize> {
         let place = |_| {
             let grant = self.granted(demand);
@@ -90,14 +90,14 @@ impl Bench {
         self.one_by_one(count, Demand::Any, ms, Outcome::Served)
     }
 
-    /// Where requests go that all stay in flight.
+    /// Sends requests that all stay in flight, and returns the worker of each request.
     fn burst(&mut self, count: usize) -> Vec<usize> {
         (0..count).map(|_| self.granted(Demand::Any).worker).collect()
     }
 }
 
 #[test]
-fn ties_rotate_and_a_burst_does_not_pile_onto_the_lowest_reading() {
+fn equal_workers_take_turns_and_a_burst_does_not_all_go_to_the_lowest_reading() {
     let mut bench = Bench::new(POLICY, 3);
     assert_eq!(bench.served(6, &[20, 21, 19]), [0, 1, 2, 0, 1, 2]);
     bench.scheduler.observe(bench.now, |slot| [0.5, 0.05, 0.0][slot]);
@@ -270,7 +270,7 @@ fn without_a_limit_a_preference_still_spills_past_a_long_request() {
     assert_eq!(bench.granted(prefer(0)).reason, Reason::Spill);
 }
 
-/// Sends requests one by one, and gives the first worker convicted with the count of its failures.
+/// Sends requests one by one. Returns the first worker that is ejected, and its number of failures.
 fn first_convict(
     workers: usize,
     seed: u64,
@@ -292,7 +292,7 @@ fn fails_if(condition: bool) -> Outcome {
 }
 
 #[test]
-fn a_worker_that_fails_while_a_peer_succeeds_is_convicted_after_nine_failures() {
+fn a_worker_that_fails_while_a_peer_succeeds_is_ejected_after_nine_failures() {
     for (seed, (workers, sick)) in [(2, 1), (4, 1), (4, 3), (16, 2)].repeat(20).into_iter().enumerate() {
         let (convict, failures) =
             first_convict(workers, seed as u64, 2000, Demand::Any, |worker| fails_if(worker < sick)).unwrap();
@@ -301,11 +301,11 @@ fn a_worker_that_fails_while_a_peer_succeeds_is_convicted_after_nine_failures() 
 }
 
 #[test]
-fn requests_that_fail_anywhere_or_are_pinned_convict_nobody() {
+fn requests_that_fail_anywhere_or_are_pinned_eject_no_worker() {
     assert_eq!(first_convict(1, 0, 100, Demand::Any, |_| Outcome::Failed), None);
     assert_eq!(first_convict(2, 0, 100, only(0), |_| Outcome::Failed), None);
     for workers in [2, 3, 4, 16] {
-        // In step with the rotation, in bursts, and always.
+        // Bad requests come in step with the rotation of workers, in bursts, or all the time.
         for (period, bad) in [(2, 1), (3, 1), (4, 1), (4, 3), (16, 1), (100, 50), (10, 9), (1, 1)] {
             let mut sent = 0..;
             let outcome = |_| fails_if(sent.next().unwrap() % period < bad);

@@ -1,4 +1,4 @@
-//! What the scheduler counts of one worker.
+//! The state that the scheduler keeps for one worker.
 
 use std::time::{Duration, Instant};
 
@@ -7,26 +7,27 @@ use crate::health::outlier::ChosenBy;
 
 pub(super) struct Worker {
     pub number: usize,
-    /// Tells one process in this seat from the next.
+    /// Distinguishes the processes that run, one after another, under this worker number.
     pub generation: u32,
     pub devices: Vec<usize>,
     pub presence: Presence,
     pub in_flight: usize,
-    /// The number of the last grant that went to it.
+    /// The serial number of the last grant that this worker got.
     pub last_grant: u64,
-    /// What one more request here would cost. Kept, since every choice compares every worker.
+    /// The cost of one more request on this worker. Cached, because every choice compares every worker.
     pub cost: f64,
-    /// When it last finished a request, or got work after having none.
+    /// When the worker last finished a request, or got a request while idle.
     last_progress: Instant,
 }
 
-/// How things stood when a request was granted.
+/// What the scheduler records when it grants a request.
 #[derive(Debug)]
 pub(super) struct Start {
     pub at: Instant,
     pub is_pinned: bool,
     pub chosen_by: ChosenBy,
-    /// The others on its worker. A later count would be biased, since long requests collect company.
+    /// How many other requests were on the worker at the start.
+    /// A later count would be biased, because a long request overlaps with more requests.
     pub crowd: usize,
 }
 
@@ -52,7 +53,7 @@ impl Worker {
         matches!(self.presence, Presence::Ready | Presence::Paused)
     }
 
-    /// Room aside.
+    /// Whether the worker can take a request with this demand now, if it has a free slot.
     pub fn takes_now(&self, demand: &Demand) -> bool {
         match demand {
             Demand::Binding { is_sequence, .. } => {
@@ -63,7 +64,7 @@ impl Worker {
         }
     }
 
-    /// Whether a request may wait for it.
+    /// Whether a request with this demand may wait for this worker.
     pub fn may_take(&self, demand: &Demand) -> bool {
         match (demand, self.presence) {
             (_, Presence::Absent) => false,
@@ -73,7 +74,7 @@ impl Worker {
         }
     }
 
-    /// Whether it is one that the demand names.
+    /// Whether the demand names this worker or one of its GPUs.
     pub fn suits(&self, demand: &Demand) -> bool {
         match demand {
             Demand::Any => true,

@@ -1,4 +1,4 @@
-//! Which free worker is best, and whether waiting for a busy one is better still.
+//! Chooses the best free worker for a request, and decides whether waiting for a busy worker is better.
 
 use std::time::{Duration, Instant};
 
@@ -9,22 +9,22 @@ use crate::config::Balance;
 use crate::health::Outcome;
 use crate::health::outlier::OutlierDetector;
 
-/// The arrival rate is averaged over about this many requests' durations.
+/// The arrival rate is averaged over a time of about this many typical request durations.
 const ARRIVAL_MEMORY: f64 = 100.0;
 
 const SAMPLES_PER_TICK: usize = 128;
-/// In requests per worker.
+/// `pressure` is averaged over about this many requests per worker.
 const PRESSURE_MEMORY: f64 = 100.0;
 /// The requests in flight per worker at which a serial worker is busy half of the time.
 const HALF_LOADED: f64 = 0.5;
-/// Of two idle GPUs the one without a tenant wins, however harmless the tenant has proved.
+/// Of two idle GPUs, prefer the GPU without a foreign job, even if that job has not slowed any request.
 const TENANT_PENALTY: f64 = 1.01;
 
 pub(super) struct Choice {
-    /// The best worker with room.
+    /// The best worker with a free slot.
     pub worker: usize,
     pub spills: bool,
-    /// What a request is expected to take there, once its data has moved. Zero if there is nothing to wait for.
+    /// The expected duration on that worker, without the time to move data. Zero if no faster worker is busy.
     pub duration: Duration,
     /// How many requests at the head of the lane should finish sooner by waiting for a busy worker.
     pub better_off_waiting: usize,
@@ -38,7 +38,7 @@ impl Choice {
     }
 }
 
-/// The workers of one upstream, with what has been learned of them.
+/// The workers of one upstream, with their latency estimates and outlier state.
 pub(super) struct WorkerSet {
     pub policy: Policy,
     pub workers: Vec<Worker>,
@@ -49,7 +49,8 @@ pub(super) struct WorkerSet {
     workers_up: usize,
     /// Near 1 while workers are loaded to the point where more requests only queue.
     pressure: f64,
-    /// How far differences between workers are acted on. Set at each refresh, so that all costs agree on it.
+    /// From 0 to 1: how much the estimated speed differences between workers count in a worker's cost.
+    /// It changes only at a refresh, so that all costs use the same value.
     trust: f64,
     arrivals_per_second: f64,
     arrivals_since_observed: u32,
@@ -80,7 +81,7 @@ impl WorkerSet {
         worker_set
     }
 
-    /// Requests that the seat's last worker left behind count until they end.
+    /// If the number is reused, the previous worker's requests in flight count as load until they end.
     pub fn add_worker(&mut self, now: Instant, worker: usize, devices: Vec<usize>) {
         let count = self.workers.len().max(worker + 1);
         self.workers.extend((self.workers.len()..count).map(|number| Worker::new(now, number)));
@@ -109,7 +110,7 @@ impl WorkerSet {
         self.latency.typical_seconds()
     }
 
-    /// 1 for a worker of the usual speed.
+    /// The worker's duration relative to the typical duration: 1 for a worker of the usual speed.
     pub fn slowness(&self, worker: usize) -> f64 {
         self.latency.seconds(worker, 0) / self.latency.typical_seconds()
     }
@@ -143,7 +144,7 @@ impl WorkerSet {
             self.arrivals_per_second += (rate - self.arrivals_per_second) * step;
         }
         for (number, worker) in self.workers.iter().enumerate() {
-            // A worker on several GPUs goes at the pace of the busiest.
+            // A worker on several GPUs is only as fast as its busiest GPU.
             self.latency.set_foreign(now, number, worker.devices.iter().map(|slot| foreign(*slot)).fold(0.0, f64::max));
             if worker.in_flight > 0 {
                 self.latency.still_running(worker.since_progress(now));
@@ -186,7 +187,7 @@ impl WorkerSet {
         let seconds = now.saturating_duration_since(start.at).max(Duration::from_micros(1)).as_secs_f64();
         let is_telling = match outcome {
             Outcome::Served => true,
-            // Or a worker too slow for the timeout would never be found slow.
+            // Without these samples, a worker that always times out would never be measured as slow.
             Outcome::Abandoned => seconds > self.latency.seconds(worker, start.crowd),
             Outcome::Failed | Outcome::Other => false,
         };
@@ -206,14 +207,14 @@ impl WorkerSet {
         is_ejected
     }
 
-    /// Learning costs more than choosing, and at thousands of requests a second a few say as much as all.
+    /// A sample costs more CPU than a choice. At thousands of requests a second, a random few samples are enough.
     fn wants_a_sample(&mut self) -> bool {
         self.samples_since_observed += 1;
         self.samples_since_observed <= SAMPLES_PER_TICK
             || self.draw.usize(..self.samples_since_observed) < SAMPLES_PER_TICK / 4
     }
 
-    /// `None` if no worker that the demand allows has room.
+    /// Returns `None` if no worker that the demand allows has a free slot.
     pub fn choose(&self, now: Instant, demand: &Demand) -> Option<Choice> {
         let is_free = |number: &usize| self.workers[*number].is_ready() && !self.is_full(&self.workers[*number]);
         if let Some(suspect) = self.outliers.drawn().filter(|_| demand.is_free()).filter(is_free) {
@@ -255,13 +256,13 @@ impl WorkerSet {
         )
     }
 
-    /// Late binding: compares the free worker, which would take `seconds_now`, with the full ones that are faster.
+    /// Late binding: compares the free worker, which would take `seconds_now`, with faster workers that are full.
     fn weigh_waiting(&self, now: Instant, demand: &Demand, limit: usize, seconds_now: f64, choice: &mut Choice) {
         let (mut slots_per_second, mut saving_per_second) = (0.0, 0.0);
         for (number, worker) in self.candidates(demand).filter(|(_, worker)| self.is_full(worker)) {
             let saving = seconds_now - self.seconds_to_finish(number, limit - 1, demand);
             if saving > 0.0 {
-                // One that has finished nothing for longer than usual is on a long request.
+                // A worker that has finished nothing for longer than usual is running a long request.
                 let usual_gap = self.latency.seconds(number, limit - 1) / limit as f64;
                 let rate = 1.0 / usual_gap.max(worker.since_progress(now).as_secs_f64());
                 slots_per_second += rate;
@@ -270,8 +271,8 @@ impl WorkerSet {
         }
         if slots_per_second > 0.0 {
             let saving = saving_per_second / slots_per_second;
-            // A request that waits also delays those that arrive behind it. When the fast workers
-            // cannot keep up, nothing is spare and no slow worker is left idle.
+            // A request that waits also delays the requests behind it. When the fast workers cannot keep up,
+            // there is no spare capacity, and no slow worker is left idle.
             let spare = slots_per_second - self.arrivals_per_second;
             let places = if choice.spills { saving * slots_per_second } else { (saving * spare).round() };
             choice.better_off_waiting = places as usize;
@@ -280,8 +281,8 @@ impl WorkerSet {
         }
     }
 
-    /// Near saturation, what matters is that no worker has room to spare while another queues.
-    /// Counts ensure that and estimates do not, so the estimates are phased out.
+    /// Near saturation, no worker should have spare capacity while another worker queues requests.
+    /// Request counts ensure that and speed estimates do not, so the estimates count less as pressure rises.
     fn note_pressure(&mut self, chosen: usize) {
         let workers = self.workers_up.max(1) as f64;
         let each = self.in_flight as f64 / workers;
@@ -289,8 +290,8 @@ impl WorkerSet {
         self.pressure += (pressure - self.pressure) / (self.grants_made as f64).min(PRESSURE_MEMORY * workers);
     }
 
-    /// A worker that has finished nothing for longer than usual is on a long request, which is taken
-    /// to go on for as long again. That delays a newcomer as far as the worker is serial.
+    /// The extra delay, in seconds, on a worker that has finished nothing for longer than usual. Its long request
+    /// is assumed to run as long again, which delays a new request to the degree that the worker is serial.
     fn overdue(&self, now: Instant, number: usize) -> f64 {
         let worker = &self.workers[number];
         let Some(crowd) = worker.in_flight.checked_sub(1) else { return 0.0 };
@@ -320,15 +321,15 @@ impl WorkerSet {
     }
 }
 
-/// Among equals it is the one chosen longest ago, so ties rotate.
+/// Among workers of equal cost, returns the least recently chosen, so that equal workers take turns.
 fn cheapest<'a>(workers: impl Iterator<Item = &'a Worker>) -> Option<usize> {
-    // No cost is negative, so their bits sort as they do, and one integer comparison needs no branch.
+    // Costs are never negative, so their bits sort in the same order. One integer comparison needs no branch.
     workers
         .min_by_key(|worker| u128::from(worker.cost.to_bits()) << 64 | u128::from(worker.last_grant))
         .map(|worker| worker.number)
 }
 
-/// No estimate may overflow the clock.
+/// Caps an estimate, so that adding it to an `Instant` cannot overflow.
 fn bounded(seconds: f64) -> Duration {
     Duration::try_from_secs_f64(seconds.min(1e8)).unwrap_or_default()
 }

@@ -1,4 +1,4 @@
-//! What the simulated host asks of a balancer, and the real scheduler in that role.
+//! Defines the interface of a simulated balancer, and implements it with the real scheduler.
 
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
@@ -9,13 +9,13 @@ use crate::config::Balance;
 use crate::health::Outcome;
 use crate::schedule::{self, Admission, Demand, ForeignLoad, Grant, Policy, Presence, Refusal, Scheduler, Ticket};
 
-/// A request's number, with its worker or why it got none.
+/// A request's number, with its worker or the reason for its refusal.
 pub(super) type Placement = (usize, Result<usize, Refusal>);
 
 /// Times are seconds from the start.
 pub(super) trait Contender {
     fn submit(&mut self, now: f64, request: usize, demand: Demand, deadline: Option<f64>);
-    /// For a request that was placed.
+    /// Called only for a request that got a worker.
     fn finish(&mut self, now: f64, request: usize, outcome: Outcome);
     fn placements(&mut self, now: f64, machines: &[Machine]) -> Vec<Placement>;
 
@@ -26,7 +26,7 @@ pub(super) trait Contender {
     fn next_wake(&self) -> Option<f64> {
         None
     }
-    /// The requests that it believes to be waiting or running.
+    /// The number of requests that the balancer counts as waiting or running.
     fn counted(&self) -> usize;
 }
 
@@ -129,7 +129,7 @@ impl Contender for Real {
         self.scheduler.advance(self.at(now));
     }
 
-    /// A microsecond late, so that rounding never wakes it early.
+    /// Adds a microsecond, so that rounding never wakes the scheduler early.
     fn next_wake(&self) -> Option<f64> {
         self.scheduler.next_deadline().map(|due| (due - self.origin).as_secs_f64() + 1e-6)
     }

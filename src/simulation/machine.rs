@@ -1,4 +1,4 @@
-//! One simulated GPU with its worker, and the readings that NVML would give of it.
+//! Simulates one GPU with its worker, and the NVML utilization readings of that GPU.
 
 use std::collections::VecDeque;
 
@@ -39,7 +39,7 @@ impl<'a> Machine<'a> {
         self.requests.len()
     }
 
-    /// Seconds per unit of work for a lone request, as things stand.
+    /// Seconds per unit of work for a request that runs alone, under the current foreign load.
     pub fn lone_pace(&self) -> f64 {
         self.scenario.lone_pace(self.gpu, self.has_tenant)
     }

@@ -1,5 +1,5 @@
-//! A balancer that is told each GPU's true speed, tenants included, and how its worker batches.
-//! It does not know a request's size. It shares no code with the scheduler.
+//! A reference balancer that knows each GPU's true speed, foreign jobs included, and how its worker batches.
+//! The oracle does not know a request's size, and shares no code with the scheduler.
 
 use std::collections::VecDeque;
 
@@ -11,9 +11,9 @@ use crate::schedule::Demand;
 
 pub(super) struct Oracle<'a> {
     scenario: &'a Scenario,
-    /// How much of the delay that a request causes others it counts.
+    /// The weight that the oracle gives to the delay that a request causes for other requests.
     altruism: f64,
-    /// Whether it leaves a slow worker idle while a fast one would finish sooner.
+    /// Whether the oracle leaves a slow worker idle when waiting for a fast worker would finish sooner.
     holds_out: bool,
     arrivals_per_second: f64,
     waiting: VecDeque<usize>,
@@ -40,7 +40,7 @@ impl<'a> Oracle<'a> {
         useful.into_iter().map(variant).collect()
     }
 
-    /// The mean duration of a request that makes `in_flight` on its worker.
+    /// The mean duration of a request on a worker that has `in_flight` requests, this request included.
     fn seconds(&self, machine: &Machine, in_flight: usize) -> f64 {
         let slots = self.scenario.slots;
         let crowding = self.scenario.batch_factor(in_flight.min(slots)) * (in_flight as f64 / slots as f64).max(1.0);
@@ -78,7 +78,7 @@ impl Contender for Oracle<'_> {
         self.running -= 1;
     }
 
-    /// One at a time, so that each choice sees the one before.
+    /// Places one request per call, so that each choice sees the effect of the previous choice.
     fn placements(&mut self, _: f64, machines: &[Machine]) -> Vec<Placement> {
         let Some((request, worker)) = self.waiting.front().and_then(|head| Some((*head, self.choose(machines)?)))
         else {

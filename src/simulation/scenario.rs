@@ -1,4 +1,4 @@
-//! What to simulate.
+//! Describes the host and the workload of a simulation, and generates both from a seed.
 
 use std::fmt;
 use std::time::Duration;
@@ -10,17 +10,17 @@ use crate::config::Queue;
 #[derive(Clone, Debug)]
 pub struct Scenario {
     pub seed: u64,
-    /// One per GPU, each with one worker.
+    /// The speed of each GPU. Each GPU has one worker.
     pub speeds: Vec<f64>,
-    /// Offered work as a share of what the host can do at the least.
+    /// The offered load, as a share of the host's lowest capacity.
     pub load: f64,
     /// Seconds that a mean request takes, alone on a card of speed 1.
     pub service: f64,
     pub sizes: Sizes,
-    /// After each this many requests per GPU, the load drops by up to 80% or returns, and sizes
-    /// shift by up to 3 times either way.
+    /// Each time this many requests per GPU have arrived, the load drops by up to 80% or returns to normal,
+    /// and requests become up to 3 times larger or smaller.
     pub shifts_after: Option<usize>,
-    /// How many requests a worker runs together. The rest wait inside it, in order.
+    /// How many requests a worker runs together. Further requests wait inside the worker, in order.
     pub slots: usize,
     /// Each further request of a batch slows the others by this share.
     pub batch_cost: f64,
@@ -41,26 +41,26 @@ pub enum Sizes {
     LogNormal {
         sigma: f64,
     },
-    /// This share of requests is so many times longer than the rest.
+    /// A `share` of the requests is `times` times longer than the rest.
     Streams {
         share: f64,
         times: f64,
     },
 }
 
-/// Somebody else's jobs.
+/// The foreign jobs on the host.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Tenants {
     pub count: usize,
-    /// The share of time that each has a kernel running.
+    /// The share of time in which each job has a kernel running.
     pub busy: f64,
-    /// How many times longer our GPU work takes beside one.
+    /// How many times longer a request's GPU work takes beside a foreign job.
     pub slowdown: f64,
-    /// They move to other GPUs after this many seconds.
+    /// The jobs move to other GPUs after this many seconds.
     pub stay: f64,
 }
 
-/// Each is the probability that it befalls a request.
+/// Each field is a probability per request.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Trouble {
     pub pinned: f64,
@@ -68,7 +68,7 @@ pub struct Trouble {
     pub deadline: f64,
     pub client_leaves: f64,
     pub fails: f64,
-    /// That its arrival coincides with a worker going down for a while.
+    /// The probability that a worker goes down for a while when the request arrives.
     pub outage: f64,
 }
 
@@ -77,7 +77,7 @@ fn pick<T: Copy>(draw: &mut Rng, choices: &[T]) -> T {
 }
 
 impl Scenario {
-    /// Any host and workload, with nothing going wrong.
+    /// A random host and workload, without faults.
     pub fn from_seed(seed: u64) -> Self {
         let draw = &mut Rng::with_seed(seed);
         let gpus: usize = pick(draw, &[1, 2, 3, 4, 8, 8, 16, 64]);
@@ -92,7 +92,7 @@ impl Scenario {
         let service = pick(draw, &[0.005, 0.04, 0.2, 1.0]);
         let (busy, slowdown) = pick(draw, &[(1.0, 3.0), (1.0, 2.0), (0.5, 1.6), (0.3, 1.3), (1.0, 1.0)]);
         let count = if draw.bool() { (gpus * draw.usize(1..=4)).div_ceil(8) } else { 0 };
-        // Long enough for a request to feel it: a job that leaves sooner is only noise.
+        // A foreign job stays long enough to affect requests: a job that leaves sooner is only noise.
         let stay = pick(draw, &[250.0, 1000.0, 5000.0]) * f64::max(service, 0.04);
         let sizes = [
             Sizes::LogNormal { sigma: 0.25 },
@@ -120,7 +120,7 @@ impl Scenario {
         }
     }
 
-    /// A short run with overload, tight limits, affinity, deadlines, departures and outages.
+    /// A short run with overload, tight limits, affinity, deadlines, clients that leave, and outages.
     pub fn troubled(seed: u64) -> Self {
         let (calm, draw) = (Self::from_seed(seed), &mut Rng::with_seed(!seed));
         let requests_long = |times: f64| Duration::from_secs_f64(calm.service * times);
@@ -144,18 +144,18 @@ impl Scenario {
         }
     }
 
-    /// Seconds per unit of work for a lone request.
+    /// Seconds per unit of work for a request that runs alone.
     pub(super) fn lone_pace(&self, gpu: usize, has_tenant: bool) -> f64 {
         let slowdown = if has_tenant { self.tenants.slowdown } else { 1.0 };
         self.cpu_share + (1.0 - self.cpu_share) * slowdown / self.speeds[gpu]
     }
 
-    /// How many times longer each of `running` requests takes than a lone one.
+    /// How many times longer each of `running` requests takes than a request that runs alone.
     pub(super) fn batch_factor(&self, running: usize) -> f64 {
         1.0 + self.batch_cost * running.saturating_sub(1) as f64
     }
 
-    /// Capacity is taken with the tenants on the fastest cards, so that no move overloads the host.
+    /// Computes capacity with the foreign jobs on the fastest cards, so that no move of a job overloads the host.
     pub fn arrivals_per_second(&self) -> f64 {
         let mut gpus: Vec<_> = (0..self.speeds.len()).collect();
         gpus.sort_by(|a, b| self.speeds[*b].total_cmp(&self.speeds[*a]));

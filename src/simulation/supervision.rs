@@ -1,4 +1,4 @@
-//! Workers in virtual time, for testing the real lifecycle and the real rollout together.
+//! Simulates worker processes in virtual time, to test the real lifecycle and the real rollout together.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
@@ -48,12 +48,12 @@ struct Process {
 struct Worker {
     lifecycle: Lifecycle,
     devices: Vec<usize>,
-    /// As last told.
+    /// The command that the rollout last assigned to the worker.
     command: Option<Command>,
     process: Option<Process>,
 }
 
-/// It panics if two processes ever share a GPU, or a planned stop cuts a request that had time left.
+/// Panics if two processes ever share a GPU, or if a planned stop interrupts a request before the drain timeout.
 pub struct Host {
     now: Instant,
     draw: Rng,
@@ -61,7 +61,7 @@ pub struct Host {
     workers: BTreeMap<Id, Worker>,
     outages: [Option<Outage>; GPUS],
     pub spawns: usize,
-    /// The fewest workers that were ready at one time since this was last set.
+    /// The fewest workers that were ready at one time since the test last reset this field.
     pub fewest_ready: usize,
 }
 
@@ -88,7 +88,7 @@ impl Host {
         ids.into_iter().for_each(|id| self.rollout.restart(id));
     }
 
-    /// A worker dies, freezes or gives bad answers, or a GPU goes out or comes back.
+    /// Makes a worker exit, freeze or fail its requests, or takes a GPU out of use or puts it back.
     pub fn inject_fault(&mut self) {
         let gpu = self.draw.usize(..GPUS);
         let events = [Event::Exited, Event::Unusable, Event::Failing, Event::Quiet, Event::Unreachable];
@@ -110,7 +110,7 @@ impl Host {
         self.rollout.is_halted()
     }
 
-    /// Runs until the rollout is over and every worker that can be ready is, and gives those.
+    /// Runs until the rollout is over and every worker that can start is ready. Returns the ready workers.
     pub fn settle(&mut self) -> Layout {
         for _ in 0..TICKS_TO_SETTLE {
             self.tick();

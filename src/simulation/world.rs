@@ -1,4 +1,4 @@
-//! The event loop, which also checks every promise that a balancer makes.
+//! Runs the simulation's event loop, and checks the balancer's invariants at every step.
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
@@ -11,20 +11,20 @@ use super::machine::Machine;
 use crate::health::Outcome;
 use crate::schedule::{Demand, Refusal, TICK};
 
-/// The share of requests, at the start, that the latencies leave out.
+/// This share of the requests, at the start of a run, is left out of the latency figures.
 const WARM_UP: f64 = 0.1;
 /// Allows for rounding between seconds and instants.
 const TIME_SLACK: f64 = 1e-5;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Report {
-    /// Of served requests, in seconds from their arrival.
+    /// The latency of served requests, in seconds from their arrival.
     pub mean: f64,
     pub p95: f64,
     pub longest: f64,
     pub served: usize,
     pub refused: usize,
-    /// Requests that ran off the GPU that they preferred.
+    /// Requests that did not run on a GPU that they preferred.
     pub spilled: usize,
 }
 
@@ -59,9 +59,9 @@ struct World<'a, C> {
     machines: Vec<Machine<'a>>,
     ready: Vec<bool>,
     requests: Vec<Request>,
-    /// Keyed by the bits of the time, which sort as positive floats do.
+    /// Keyed by the bits of the time, because positive floats sort in the same order as their bits.
     agenda: BinaryHeap<Reverse<(u64, Event)>>,
-    /// Nothing that a balancer does draws from it, so all see the same workload.
+    /// No action of a balancer uses this generator, so all balancers get the same workload.
     draw: Rng,
     arrivals_per_second: f64,
     size_factor: f64,
@@ -107,7 +107,7 @@ impl<C: Contender> World<'_, C> {
         self.agenda.push(Reverse((at.to_bits(), event)));
     }
 
-    /// Performs the next event, and gives its time.
+    /// Performs the next event, and returns its time.
     fn step(&mut self) -> f64 {
         let Reverse((planned, event)) = *self.agenda.peek().expect("a poll is always planned");
         let (planned, wake) = (f64::from_bits(planned), self.contender.next_wake().unwrap_or(f64::INFINITY));

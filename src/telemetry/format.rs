@@ -1,7 +1,7 @@
-//! Turns an event into a line of text or JSON.
+//! Formats a `tracing` event as a line of text or JSON.
 //!
-//! `tracing-subscriber`'s formatters give only a finished line. Hiding a secret in that would miss
-//! one that had been escaped, and could break the JSON, so here it is hidden value by value.
+//! `tracing-subscriber`'s formatters give only a finished line. Redacting that line would miss a secret that had
+//! been escaped, and could break the JSON, so this module redacts each value before it formats the line.
 
 use std::fmt::{Debug, Write};
 use std::time::SystemTime;
@@ -35,7 +35,7 @@ struct Line {
     time: SystemTime,
     level: Level,
     is_worker_output: bool,
-    /// The name and the fields of the span that it is in.
+    /// The name and the fields of the span that the event is in.
     span: Option<(&'static str, Fields)>,
     fields: Fields,
 }
@@ -95,7 +95,7 @@ impl Line {
             Value::from(self.fields.message.as_str())
         );
         for (name, value) in self.span.iter().flat_map(|(_, tags)| &tags.others).chain(&self.fields.others) {
-            // Text has `worker{number=2}`, where the span's name says what is numbered.
+            // The text format has `worker{number=2}`. JSON has no span name, so it uses that name as the key.
             let name = self.span.as_ref().filter(|_| *name == "number").map_or(*name, |(span, _)| span);
             let _ = write!(line, r#","{name}":{value}"#);
         }
@@ -119,7 +119,7 @@ impl Line {
 }
 
 impl Fields {
-    /// A value is quoted unless it is one plain word, so that a client's text cannot pose as another field.
+    /// Quotes a value unless it is one plain word, so that a client's text cannot look like another field.
     fn pairs(&self) -> String {
         let is_plain = |c: char| c.is_alphanumeric() || "-_./:,[]".contains(c);
         let mut pairs = String::new();

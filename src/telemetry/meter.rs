@@ -1,5 +1,5 @@
-//! Where finished requests are counted. A request finds its place without a lookup, and each traffic
-//! thread has counts of its own, which is why this is not a metrics crate's registry.
+//! Counts finished requests by upstream and GPU. This is not a metrics crate's registry, because here a request
+//! finds its counters without a lookup, and each traffic thread has its own counters.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -11,7 +11,7 @@ use super::tally::Tally;
 /// One thread's counts since they were last collected.
 pub type Shard = Arc<Mutex<Tally>>;
 
-/// The requests of one upstream on one GPU, or on one group of GPUs.
+/// Counts the requests of one upstream on one GPU, or on one group of GPUs.
 pub struct Meter {
     /// As in `x-gpu-device`. Empty for requests that reached no GPU.
     pub gpu: String,
@@ -26,9 +26,9 @@ struct Counters {
     news: Tally,
 }
 
-/// An upstream's meters. They outlive its workers, so that no count ever falls.
+/// An upstream's meters. They are kept when its workers are removed, so that no counter ever decreases.
 pub struct Meters {
-    /// For requests that no worker was chosen for.
+    /// Counts the requests that got no worker.
     pub unplaced: Meter,
     placed: Mutex<BTreeMap<Vec<usize>, Arc<Meter>>>,
 }
@@ -46,7 +46,7 @@ impl Meter {
         self.collect().total.clone()
     }
 
-    /// What has been counted since this was last asked.
+    /// Returns the counts since the previous call.
     pub fn take_news(&self) -> Tally {
         std::mem::take(&mut self.collect().news)
     }

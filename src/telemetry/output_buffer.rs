@@ -1,4 +1,4 @@
-//! The last lines that a worker printed, across its restarts.
+//! Keeps the last lines that a worker printed, across its restarts.
 
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 const MOST_LINES: usize = 1000;
 const MOST_BYTES: usize = 256 << 10;
 
-/// Lines are numbered across all workers, so that one number says how far a reader has got.
+/// Lines are numbered across all workers, so that one number is enough as a reader's cursor.
 static LINES_PRINTED: AtomicU64 = AtomicU64::new(0);
 
 #[derive(Default)]
@@ -30,13 +30,13 @@ pub struct Printed {
 }
 
 impl OutputBuffer {
-    /// Of the latest line of any worker.
+    /// The number of the latest line that any worker printed.
     pub fn latest_number() -> u64 {
         LINES_PRINTED.load(Ordering::SeqCst)
     }
 
     pub fn push(&self, text: String) {
-        // Numbered under the lock, so that a reader who knows of a number also finds its line.
+        // Take the number under the lock, so that a reader that sees a line's number also finds the line.
         let kept = &mut *self.0.lock();
         let number = LINES_PRINTED.fetch_add(1, Ordering::SeqCst) + 1;
         kept.bytes += text.len();

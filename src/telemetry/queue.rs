@@ -1,4 +1,4 @@
-//! Log lines go through a bounded queue, so a stalled terminal or pipe holds up nothing.
+//! Writes log lines through a bounded queue, so that a stalled terminal or pipe blocks no other thread.
 
 use std::io::{self, Write};
 use std::time::Duration;
@@ -6,10 +6,10 @@ use std::time::Duration;
 use parking_lot::{Condvar, Mutex};
 
 const BULK_BYTES: usize = 4 << 20;
-/// The margin above `BULK_BYTES` keeps a chatty worker from crowding out the report of its own death.
+/// The room above `BULK_BYTES` is for gpulb's own lines, so that a worker's output cannot displace its crash report.
 const TOTAL_BYTES: usize = BULK_BYTES + (1 << 20);
 const FLUSH_PATIENCE: Duration = Duration::from_secs(1);
-/// Lets lines gather, so that a line per request is not also a wake-up and a write per request.
+/// Lets lines accumulate, so that logging each request does not cost a wake-up and a write per request.
 const BETWEEN_WRITES: Duration = Duration::from_millis(2);
 
 static QUEUE: Mutex<Queue> = Mutex::new(Queue { bytes: Vec::new(), dropped_lines: 0, writing: false });
@@ -25,7 +25,7 @@ pub(super) fn start() -> io::Result<()> {
     std::thread::Builder::new().name("log".to_owned()).spawn(write_for_ever).map(drop)
 }
 
-/// A line is queued or dropped whole. Those that come in bulk, from workers and requests, are dropped first.
+/// Queues or drops a whole line. Bulk lines (worker output and the access log) are dropped first.
 pub(super) fn push(line: &str, comes_in_bulk: bool) {
     let mut queue = QUEUE.lock();
     if queue.bytes.len() + line.len() <= if comes_in_bulk { BULK_BYTES } else { TOTAL_BYTES } {

@@ -1,11 +1,11 @@
-//! Counts of finished requests, as plain numbers.
+//! Counters and histograms of finished requests, as plain numbers.
 
 use std::time::Duration;
 
 use crate::protocol::failure::Code;
 use crate::schedule::Reason;
 
-/// Ten to a decade, so that a percentile is right to about 12%.
+/// Ten buckets per factor of ten, so that a percentile is accurate to about 12%.
 const STEPS: [u32; 10] = [100, 125, 160, 200, 250, 320, 400, 500, 630, 800];
 const DECADES: usize = 7;
 /// The buckets' upper ends in microseconds, from 100 µs to 800 s.
@@ -32,7 +32,7 @@ pub struct Ending {
 
 #[derive(Clone, Default)]
 pub struct Tally {
-    /// Bounded, since a status has three digits.
+    /// The count for each HTTP status. The list is bounded, because a status has three digits.
     pub codes: Vec<(u16, u64)>,
     pub retries: u64,
     reasons: [u64; Reason::ALL.len()],
@@ -45,7 +45,7 @@ pub struct Tally {
 #[derive(Clone)]
 pub struct Histogram {
     sum_nanos: u128,
-    /// The last is for what is beyond every bound.
+    /// The last bucket counts the times above the highest bound.
     counts: [u64; BOUNDS.len() + 1],
 }
 
@@ -116,7 +116,7 @@ impl Histogram {
         self.sum_nanos as f64 / 1e9
     }
 
-    /// How many took at most 1, 2.5, 5, 10… milliseconds, each with that bound in seconds.
+    /// Returns the bounds 1, 2.5, 5, 10… ms, in seconds, each with the number of requests that took at most that long.
     pub fn coarse_buckets(&self) -> impl Iterator<Item = (f64, u64)> {
         let running = self.counts.iter().scan(0, |total, count| {
             *total += count;
@@ -128,7 +128,7 @@ impl Histogram {
         buckets.filter(move |(position, _)| is_coarse(*position)).map(|(_, (bound, total))| (seconds(bound), total))
     }
 
-    /// In seconds: the time within which this share finished. `None` if there were none.
+    /// The time in seconds within which this share of the requests finished. `None` if there were no requests.
     pub fn quantile(&self, share: f64) -> Option<f64> {
         let mut rank = share * self.count() as f64;
         for (position, count) in self.counts.iter().map(|count| *count as f64).enumerate() {

@@ -1,4 +1,4 @@
-//! A span per request, sent over OTLP if the standard `OTEL_*` variables ask for that.
+//! Sends one span per request over OTLP, if the standard `OTEL_*` variables ask for that.
 
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -27,7 +27,7 @@ pub use opentelemetry_sdk::trace::Span;
 use crate::host::runtime;
 
 const USUAL_TIMEOUT: Duration = Duration::from_secs(10);
-/// A collector that is down must not hold up the exit.
+/// A collector that is down must not delay gpulb's exit for long.
 const FLUSH_PATIENCE: Duration = Duration::from_secs(2);
 
 static TRACING: OnceLock<(SdkTracerProvider, SdkTracer)> = OnceLock::new();
@@ -36,12 +36,13 @@ pub fn are_on() -> bool {
     TRACING.get().is_some()
 }
 
-/// Continues the trace that `traceparent` names, and rewrites that to make the worker's spans children of this one.
+/// Starts a span in the trace that `traceparent` names.
+/// Rewrites that header, so that the worker's spans become children of the new span.
 pub fn begin(name: String, headers: &mut HeaderMap) -> Option<Span> {
     let ((_, tracer), propagator) = (TRACING.get()?, TraceContextPropagator::new());
     let parent = propagator.extract_with_context(&Context::new(), &HeaderExtractor(headers));
     let span = tracer.span_builder(name).with_kind(SpanKind::Server).start_with_context(tracer, &parent);
-    // `tracestate` stays as it came, unless there was no trace for it to belong to.
+    // Keep the client's `tracestate` unchanged, but remove it if the client sent no valid trace.
     let mut rewritten = HeaderMap::new();
     let own = Context::new().with_remote_span_context(span.span_context().clone());
     propagator.inject_context(&own, &mut HeaderInjector(&mut rewritten));
@@ -53,7 +54,7 @@ pub fn begin(name: String, headers: &mut HeaderMap) -> Option<Span> {
     Some(span)
 }
 
-/// The variables may be meant for the workers, so one that gpulb cannot use stops nothing.
+/// The `OTEL_*` variables may be meant for the workers, so a value that gpulb cannot use is only a warning.
 pub(super) fn start() {
     let exporters = variable("OTEL_TRACES_EXPORTER").map(|names| names.to_lowercase());
     let is_asked_for = match exporters {
@@ -85,7 +86,7 @@ fn otlp_setting(name: &str) -> Option<String> {
     variable(&format!("OTEL_EXPORTER_OTLP_TRACES_{name}")).or_else(|| variable(&format!("OTEL_EXPORTER_OTLP_{name}")))
 }
 
-/// Only the host, since the URL may hold a password.
+/// Names only the collector's host, because the URL may contain a password.
 fn destination() -> String {
     let url = otlp_setting("ENDPOINT").and_then(|url| url.parse::<Uri>().ok());
     let host = url.as_ref().and_then(|url| url.authority()?.as_str().rsplit('@').next());
@@ -100,7 +101,7 @@ fn resource() -> Resource {
     if is_named { resource } else { resource.with_service_name("gpulb") }.build()
 }
 
-/// The SDK exports from a plain thread, and both of its clients need a runtime.
+/// Wraps the OTLP exporter. The SDK exports from a plain thread, but its HTTP and gRPC clients need a Tokio runtime.
 #[derive(Debug)]
 struct Exporter {
     otlp: SpanExporter,
@@ -118,7 +119,7 @@ impl Exporter {
             let timeout = otlp_setting("TIMEOUT").and_then(|millis| millis.parse().ok());
             let timeout = timeout.map_or(USUAL_TIMEOUT, Duration::from_millis);
             let builder = SpanExporter::builder().with_http().with_protocol(protocol);
-            // A host that sends in the clear need not have any root certificate.
+            // A host that sends without TLS may have no root certificates, so do not load them.
             if !is_encrypted {
                 return Ok(builder.build()?);
             }

@@ -1,4 +1,4 @@
-//! Prometheus's text format.
+//! Writes metrics in Prometheus's text format.
 
 use std::fmt::{Display, Write};
 
@@ -21,7 +21,7 @@ pub(super) struct Page {
 }
 
 impl Page {
-    /// The samples that follow are this metric's.
+    /// Starts a metric. The samples that follow belong to this metric.
     pub fn begin(&mut self, kind: Kind, metric: &'static str, help: &str) -> &mut Self {
         let kind = match kind {
             Kind::Counter => "counter",

@@ -1,17 +1,17 @@
-//! One worker as a rollout sees it.
+//! The state that a rollout keeps for one worker.
 
 use crate::device::Outage;
 use crate::lifecycle::{DesiredState, Epoch, Progress, State};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Id {
-    /// Outlives a change of the upstream's name.
+    /// Stays the same when the upstream is renamed.
     pub upstream: u64,
-    /// The value of `{worker}`, kept for as long as the worker is.
+    /// The value of `{worker}`. It stays the same for as long as the worker exists.
     pub number: usize,
 }
 
-/// What makes a worker of a new config the same one as a worker of the old.
+/// Workers of an old and a new config are the same worker if they have the same place.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Place {
     pub upstream: u64,
@@ -29,11 +29,11 @@ pub(super) struct Order<S> {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Step {
-    /// The workers in its way are stopping.
+    /// The old workers on this worker's GPUs are stopping.
     Clearing,
-    /// It has its new order, and is not yet ready with it.
+    /// The worker has its new order, and is not yet ready with that order.
     Trial,
-    /// It goes back if the rollout halts.
+    /// The worker failed to start with its new order. It is rolled back if the rollout halts.
     Failed,
 }
 
@@ -41,19 +41,19 @@ pub struct Member<S> {
     pub place: Place,
     pub progress: Progress,
     pub outage: Option<Outage>,
-    /// What the config says. `None` if it no longer has this worker.
+    /// The spec in the config. `None` if the config no longer has this worker.
     pub(super) wanted: Option<S>,
-    /// What the worker has been told. `None` is to stay stopped.
+    /// The order that the worker was given. `None` means that the worker must stay stopped.
     pub(super) assigned: Option<Order<S>>,
-    /// What it goes back to if a step fails.
+    /// The order that the worker is rolled back to if a step fails.
     pub(super) settled: Option<Order<S>>,
     pub(super) step: Option<Step>,
     pub(super) must_restart: bool,
-    /// Whether it already failed to start before its step.
+    /// Whether the worker was already failing to start before its step.
     pub(super) was_failing: bool,
-    /// It was stopped to make room, so `settled` may run again only once there is room.
+    /// The worker was stopped to free its GPU, so `settled` may run again only when the GPU has room.
     is_evicted: bool,
-    /// A bit for each recent config that had it, the newest lowest.
+    /// One bit per recent config, set if that config had this worker. The lowest bit is the newest config.
     editions: u64,
 }
 
@@ -82,7 +82,7 @@ impl<S: Clone + PartialEq> Member<S> {
         }
     }
 
-    /// What it runs, or is about to.
+    /// The spec that the worker runs, or is about to run.
     pub fn spec(&self) -> Option<&S> {
         self.assigned.as_ref().map(|order| &order.spec)
     }
@@ -103,9 +103,9 @@ impl<S: Clone + PartialEq> Member<S> {
         self.is_in_assigned_epoch() && self.progress.start_failed && self.progress.state != State::Stopped
     }
 
-    /// Says whether this changes what it should run.
+    /// Sets the wanted spec, and returns true if the spec changed.
     pub(super) fn want(&mut self, spec: Option<S>) -> bool {
-        // An equal spec may still differ in what needs no restart, such as the probe.
+        // An equal spec may still differ in settings that need no restart, such as the probe.
         for order in self.assigned.iter_mut().chain(&mut self.settled) {
             if let Some(newer) = spec.as_ref().filter(|spec| **spec == order.spec) {
                 order.spec = newer.clone();
@@ -122,7 +122,7 @@ impl<S: Clone + PartialEq> Member<S> {
         has_changed
     }
 
-    /// An edit that is taken back in time finds the old process still there, and lets it go on.
+    /// If an edit is reverted before the old process stops, the worker gets its old order back and does not restart.
     pub(super) fn begin_trial(&mut self, epoch: Epoch, is_halted: bool) {
         let old = self.settled.as_ref().filter(|old| is_halted || Some(&old.spec) == self.wanted.as_ref());
         self.assigned = match old {
@@ -173,12 +173,12 @@ impl<S: Clone + PartialEq> Member<S> {
         self.outage.is_none() && self.assigned.is_some() && is_between_runs && !self.has_failed_as_assigned()
     }
 
-    /// Stopped to make room for a successor, which has yet to prove itself.
+    /// Whether the worker was stopped to free its GPU for a new worker that is not ready yet.
     pub(super) fn is_displaced(&self) -> bool {
         self.assigned.is_none() && self.settled.is_some()
     }
 
-    /// Two may share a GPU if some config had them both.
+    /// Whether `other` can start beside this worker. Two workers may share a GPU if some config had both.
     pub(super) fn leaves_room_for(&self, other: &Self) -> bool {
         let is_stopped = self.progress.state == State::Stopped;
         let fits_beside = self.editions & other.editions != 0 && (is_stopped || self.is_in_assigned_epoch());

@@ -1,30 +1,31 @@
-//! How much longer a request takes when others share its worker.
+//! Learns how much longer a request takes when other requests share its worker.
 //!
-//! A serial worker takes n times as long with n requests, and one that batches hardly longer until
-//! its batch is full. One curve serves the whole upstream, whose workers run the same server.
+//! A serial worker takes n times as long with n requests. A worker that batches takes hardly longer until its
+//! batch is full. The whole upstream shares one curve, because its workers run the same server.
 
 use std::ops::RangeInclusive;
 
 use super::mean::Mean;
 
-/// The crowds at which the curve is learned. It is straight between them, and beyond.
+/// The numbers of other requests at which the curve is learned. It is linear between knots and after the last knot.
 const KNOTS: [f64; 19] = [0., 1., 2., 3., 4., 6., 8., 12., 16., 24., 32., 48., 64., 96., 128., 192., 256., 384., 512.];
-/// Of ln(duration) over ln(requests); a serial worker's is 1. The floor keeps the curve rising.
+/// The allowed slopes of ln(duration) over ln(requests); a serial worker has 1. The minimum keeps the curve rising.
 const SLOPES: RangeInclusive<f64> = 0.3..=2.0;
-/// Until a knot's standard error is down to about 25%, it leans to what a serial worker would do.
+/// Until a knot's standard error is down to about 25%, the knot stays near the value for a serial worker.
 const CAUTION: f64 = 15.0;
 /// In requests.
 const KNOT_MEMORY: f64 = 1000.0;
 const LEVEL_MEMORY: f64 = 3000.0;
-/// A knot that reads too high is avoided and so never corrected, which is why knots fade faster than beliefs.
+/// Knots decay this many times faster than speed estimates.
+/// The scheduler avoids a knot whose value is too high, so no new sample would correct that knot.
 const FADING: i32 = 4;
 
 pub(super) struct Crowding {
     /// The logarithm of the factor, as measured near each knot.
     seen: [Mean; KNOTS.len()],
     factors: [f64; KNOTS.len()],
-    /// The curve's own level, far slower than the upstream's. Crowds rise and fall on all workers
-    /// together, and a quick level would soak up the very differences that the curve is made of.
+    /// The curve's own level, which changes far more slowly than the upstream's. Load rises and falls on all workers
+    /// together, so a fast level would absorb the differences that the curve must measure.
     level: Mean,
 }
 
@@ -35,13 +36,13 @@ impl Default for Crowding {
 }
 
 impl Crowding {
-    /// 1 for a request that runs alone.
+    /// The factor by which `crowd` other requests lengthen a request: 1 for a request that runs alone.
     pub fn factor(&self, crowd: f64) -> f64 {
         let (below, share) = locate(crowd);
         self.factors[below] + (self.factors[below + 1] - self.factors[below]) * share
     }
 
-    /// The slope around `crowd`, up to 1.
+    /// The slope of ln(duration) over ln(requests) around `crowd`, capped at 1.
     pub fn elasticity(&self, crowd: f64) -> f64 {
         let (fewer, more) = (crowd * 0.75, crowd * 1.25 + 0.5);
         (self.factor(more) / self.factor(fewer)).log((more + 1.0) / (fewer + 1.0)).min(1.0)
@@ -60,8 +61,8 @@ impl Crowding {
         self.level.value += by;
     }
 
-    /// Draws the curve outwards from its best-known knot. Gives the logarithm of the factor that it
-    /// took out of the whole curve to start it at 1.
+    /// Rebuilds the curve outwards from the knot with the most samples, and scales the curve to start at 1.
+    /// Returns the logarithm of the factor that the curve was divided by.
     pub fn refit(&mut self, kept: f64, variance: f64) -> f64 {
         self.seen.iter_mut().for_each(|seen| seen.weight = (seen.weight * kept.powi(FADING)).min(KNOT_MEMORY));
         let anchor = (0..KNOTS.len()).max_by(|a, b| self.seen[*a].weight.total_cmp(&self.seen[*b].weight)).unwrap_or(0);
@@ -79,7 +80,7 @@ impl Crowding {
     }
 }
 
-/// The knot below `crowd`, and how far it is towards the next: over 1 beyond the last.
+/// Returns the knot below `crowd`, and the fraction of the way to the next knot (over 1 after the last knot).
 fn locate(crowd: f64) -> (usize, f64) {
     let below = KNOTS[1..KNOTS.len() - 1].partition_point(|knot| *knot <= crowd);
     (below, (crowd - KNOTS[below]) / (KNOTS[below + 1] - KNOTS[below]))

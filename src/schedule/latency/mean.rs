@@ -12,13 +12,13 @@ impl Mean {
         self.value += (sample - self.value) * weight / self.weight;
     }
 
-    /// A plain mean at first, and then one of roughly the last `memory` samples.
+    /// Adds a sample. The result is a plain mean at first, and then a moving mean of about the last `memory` samples.
     pub fn follow(&mut self, sample: f64, memory: f64) {
         self.weight = self.weight.min(memory - 1.0);
         self.add(sample, 1.0);
     }
 
-    /// The mean, had there also been samples of `prior` worth `weight`.
+    /// Returns the mean as if `prior` had also been added, with this `weight`.
     pub fn drawn_to(mut self, prior: f64, weight: f64) -> f64 {
         self.add(prior, weight.max(f64::EPSILON));
         self.value

@@ -1,24 +1,24 @@
-//! How far one worker's durations fall from each other. The shape is learned, not assumed: where one
-//! request in ten is a long stream, three long ones in a row must not make a worker look slow.
+//! Learns the distribution of the random variation in a worker's durations. No shape is assumed: if one
+//! request in ten is a long stream, three long requests in a row must not make a worker look slow.
 
 use super::mean::Mean;
 
 /// The resolution of errors and of slowness: about 10%.
 pub(super) const STEP: f64 = 0.1;
-/// For errors of up to 3,000 times either way.
+/// Enough bins for durations up to 3,000 times longer or shorter than expected.
 const BINS: usize = 161;
 const MIDDLE: f64 = (BINS / 2) as f64;
-/// In requests: of the upstream for the shape, and of one worker for its own mean and its current run.
+/// In requests: `MEMORY` for the upstream's distribution, and the next two for one worker's mean and recent errors.
 const MEMORY: f64 = 1000.0;
 const OWN_MEMORY: f64 = 40.0;
 const RUN: f64 = 8.0;
-/// Added to every bin, as a share of all samples, so that no single request can decide anything.
+/// Added to every bin, as a share of all samples, so that no single request can decide an estimate.
 const OUTLIER_SHARE: f64 = 0.004;
 const LEAST_WORTH: f64 = 0.02;
 
 pub(super) struct Noise {
     counts: [f64; BINS],
-    /// How well each error agrees with what has been seen, in no particular unit.
+    /// The likelihood of each error, given the samples so far. Not normalised.
     likelihoods: [f64; BINS],
     variance: Mean,
     run_variance: Mean,
@@ -29,7 +29,7 @@ pub(super) struct Noise {
 #[derive(Default)]
 pub(super) struct Trail {
     mean: Mean,
-    /// The mean error of its last few.
+    /// The mean error of the worker's last few samples.
     run: f64,
 }
 
@@ -51,8 +51,8 @@ impl Noise {
         self.variance.value
     }
 
-    /// What one sample counts for, up to 1. Requests that queued behind one long request are all
-    /// late, and are one piece of evidence; that shows as runs that vary more than chance allows.
+    /// The weight of one sample, up to 1. Requests that queued behind one long request are all late, so together they
+    /// are one piece of evidence. The sign of this is that `run` varies more than it would for independent samples.
     pub fn worth(&self) -> f64 {
         let if_independent = self.variance.value / (2.0 * RUN - 1.0);
         (if_independent / self.run_variance.value.max(f64::EPSILON)).clamp(LEAST_WORTH, 1.0)
@@ -65,7 +65,7 @@ impl Noise {
         self.likelihoods[below] * (1.0 - share) + self.likelihoods[below + 1] * share
     }
 
-    /// The error is taken from the worker's own mean, or a slow worker would be explained away as noise.
+    /// Measures the error from the worker's own mean. Otherwise a slow worker's durations would count as noise.
     pub fn add(&mut self, slowness: f64, trail: &mut Trail) {
         let error = (trail.mean.weight > 0.0).then_some(slowness - trail.mean.value);
         trail.mean.follow(slowness, OWN_MEMORY);

@@ -1,4 +1,4 @@
-//! How slow one worker may be: a probability for "as presumed", and one for each other value.
+//! Estimates one worker's slowness as a distribution: a probability for the presumed value, and one for each other.
 
 use std::ops::RangeInclusive;
 
@@ -7,12 +7,12 @@ use super::noise::{Noise, STEP};
 /// From 7 times faster than usual to 20 times slower.
 const FASTEST: f64 = -2.0;
 const VALUES: usize = 51;
-/// The prior probability that a worker is not as presumed.
+/// The prior probability that a worker's slowness is not the presumed value.
 const ODD_SHARE: RangeInclusive<f64> = 0.06..=0.5;
-/// An odd worker is expected to differ by about a factor of two, and by no less than 15%.
+/// Such a worker is expected to differ by about a factor of two, and by no less than 15%.
 const TYPICAL_DIFFERENCE: f64 = 0.7;
 const LEAST_DIFFERENCE: f64 = 0.15;
-/// Acting on less would gain nothing, and stop ties from rotating.
+/// A smaller difference is ignored: using it would gain nothing, and would stop equal workers from taking turns.
 const NEGLIGIBLE_DEPARTURE: f64 = 0.09;
 
 #[derive(Clone)]
@@ -21,7 +21,7 @@ pub(super) struct SpeedEstimate {
     otherwise: [f64; VALUES],
 }
 
-/// What is believed of a worker about which nothing is known.
+/// The estimate for a worker that has no samples yet.
 pub(super) struct Prior(SpeedEstimate);
 
 fn value(position: usize) -> f64 {
@@ -45,20 +45,20 @@ impl Prior {
 }
 
 impl SpeedEstimate {
-    /// Bayes' rule, for a request that showed `slowness`.
+    /// Applies Bayes' rule for a request whose measured slowness was `slowness`.
     pub fn update(&mut self, slowness: f64, presumed: f64, noise: &Noise) {
         self.as_presumed *= noise.likelihood(slowness - presumed);
         for (position, probability) in self.otherwise.iter_mut().enumerate() {
             *probability *= noise.likelihood(slowness - value(position));
         }
         let scale = 1.0 / (self.as_presumed + self.otherwise.iter().sum::<f64>());
-        // The floor keeps clear of subnormal numbers, which are slow, and of zero, which is final.
+        // The minimum avoids subnormal numbers, which are slow, and zero, which no later sample could raise.
         for probability in self.otherwise.iter_mut().chain([&mut self.as_presumed]) {
             *probability = (*probability * scale).max(1e-30);
         }
     }
 
-    /// Allows for the worker having changed, with this probability.
+    /// Mixes the prior back in. `changed` is the probability that the worker's speed has changed.
     pub fn doubt(&mut self, changed: f64, prior: &Prior) {
         self.as_presumed += (prior.0.as_presumed - self.as_presumed) * changed;
         for (probability, fresh) in self.otherwise.iter_mut().zip(prior.0.otherwise) {
@@ -66,19 +66,19 @@ impl SpeedEstimate {
         }
     }
 
-    /// Moves every value down by `steps`, no further than the ends.
+    /// Shifts the distribution down by `steps`. Probability that would leave the range stays at the range's end.
     pub fn lower(&mut self, steps: isize) {
         for (position, probability) in std::mem::replace(&mut self.otherwise, [0.0; VALUES]).into_iter().enumerate() {
             self.otherwise[position.saturating_add_signed(-steps).min(VALUES - 1)] += probability;
         }
     }
 
-    /// The probability that the worker is not as presumed.
+    /// The probability that the worker's slowness is not the presumed value.
     pub fn chance_of_being_odd(&self) -> f64 {
         1.0 - self.as_presumed
     }
 
-    /// By how much the worker should be taken to be slower than presumed.
+    /// The expected slowness minus `presumed`, or 0 if that difference is negligible.
     pub fn departure(&self, presumed: f64) -> f64 {
         let mean: f64 = self.otherwise.iter().enumerate().map(|(position, p)| p * (value(position) - presumed)).sum();
         if mean.abs() < NEGLIGIBLE_DEPARTURE { 0.0 } else { mean }

@@ -72,7 +72,7 @@ fn a_sequence_outlasts_a_drain_but_not_its_process() {
 }
 
 #[test]
-fn requests_of_one_session_that_waited_for_the_first_worker_get_no_home_apart() {
+fn requests_of_one_session_that_waited_for_the_first_worker_are_not_bound_separately() {
     let mut bench = Bench::new(SERIAL, 2);
     (0..2).for_each(|worker| bench.scheduler.set_presence(bench.now, worker, Presence::Awaited));
     for waiter in [1, 2] {
