@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use self::backoff::Backoff;
 
 /// One failed probe may be only a passing problem.
-const FAILED_PROBES_TO_EJECT: u32 = 3;
+const FAILED_PROBES_UNTIL_UNHEALTHY: u32 = 3;
 /// How long requests may still run on a worker that is known to be broken. They may succeed, or hang for ever.
 const FAULTY_WORKER_DRAIN: Duration = Duration::from_secs(5);
 
@@ -198,7 +198,9 @@ impl Lifecycle {
         match (self.state(), event) {
             (Starting | Unhealthy, Event::ProbePassed) => self.enter(now, Ready),
             (Ready, Event::Unreachable | Event::Quiet) => self.enter(now, Unhealthy),
-            (Ready, Event::ProbeFailed) if self.failed_probes >= FAILED_PROBES_TO_EJECT => self.enter(now, Unhealthy),
+            (Ready, Event::ProbeFailed) if self.failed_probes >= FAILED_PROBES_UNTIL_UNHEALTHY => {
+                self.enter(now, Unhealthy)
+            }
             (Ready, Event::Failing) => {
                 self.backoff.note_bad_answers();
                 self.stop_reason = Some((StopReason::OwnFault, now));

@@ -24,7 +24,6 @@ mod stream_validator;
 mod tunnel;
 
 use std::convert::Infallible;
-use std::pin::Pin;
 use std::sync::Arc;
 
 use http::{HeaderValue, Request, Response};
@@ -39,7 +38,7 @@ use self::record::Recorded;
 use crate::fleet::{Fleet, Routing};
 use crate::net::budget::Budget;
 use crate::net::server::{Drain, Incoming, Peer, Service};
-use crate::protocol::failure::{Code, Failure};
+use crate::protocol::failure::Failure;
 
 /// Memory for all bodies buffered for inspection. One request at a time may exceed this by up to `limits.inspect`.
 const INSPECT_BUDGET_BYTES: usize = 256 << 20;
@@ -80,17 +79,6 @@ impl Proxy {
             Box::pin(client.clone().answer(exchange, routing))
         })
     }
-
-    /// Fails if `shutdown.grace` runs out before the work is done.
-    async fn before_shutdown<F: Future>(&self, work: Pin<&mut F>) -> Result<F::Output, Failure> {
-        tokio::select! {
-            biased;
-            done = work => Ok(done),
-            () = self.drain.out_of_time.cancelled() => {
-                Err(Code::QueueTimeout.because("gpulb is shutting down, and the request has not run; send it again"))
-            }
-        }
-    }
 }
 
 impl Client {
@@ -129,7 +117,7 @@ impl Client {
         loop {
             let mut lease = forwarder.acquire(exchange).await?;
             match forwarder.send(&mut lease, exchange).await? {
-                Ok(response) => return forwarder.relay(response, lease, sequence_start, exchange),
+                Ok(response) => return forwarder.relay(sequence_start, response, lease, exchange),
                 Err(error) => Box::pin(forwarder.retry_or_fail(error, lease, exchange)).await?,
             }
         }

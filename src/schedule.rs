@@ -343,19 +343,20 @@ impl<W> Scheduler<W> {
     /// A lane's claim on another GPU ranks `spill_after` later than its claim on its preferred GPU.
     /// Otherwise, with every GPU busy, lanes would swap requests for no gain.
     fn turn(&self, demand: Demand, may_spill: bool) -> Option<Reverse<Turn>> {
-        let handicap = if may_spill { demand.spill_cost(self.worker_set.policy.spill_after)? } else { Duration::ZERO };
+        let spill_delay =
+            if may_spill { demand.spill_cost(self.worker_set.policy.spill_after)? } else { Duration::ZERO };
         let head = self.waiting.nth(&demand, 0)?;
-        let since = head.arrived() + handicap;
+        let since = head.arrived() + spill_delay;
         Some(Reverse(Turn { since, may_spill, head, demand }))
     }
 
     /// Gives a free worker to one request of the lane, unless all its requests should finish sooner by waiting.
     fn take_turn(&mut self, now: Instant, turn: Turn) -> bool {
         let choice = self.worker_set.choose(now, &turn.demand).filter(|choice| turn.may_spill || !choice.spills);
-        let Some(Choice { worker, duration, better_off_waiting, patience, .. }) = choice else { return false };
+        let Some(Choice { worker, duration, better_off_waiting, longest_wait, .. }) = choice else { return false };
         // Estimates can be wrong, so no request waits longer than the most that waiting could save.
         // A request also stops waiting while the free worker can still meet its deadline with a margin.
-        let impatient = (turn.head.arrived() + patience, turn.head);
+        let impatient = (turn.head.arrived() + longest_wait, turn.head);
         let urgent = self.waiting.first_deadline(&turn.demand, now + duration).filter(|_| better_off_waiting > 0);
         let urgent = urgent.map(|(deadline, ticket)| (deadline.checked_sub(2 * duration).unwrap_or(now), ticket));
         let (gives_up, first_to) = urgent.map_or(impatient, |urgent| urgent.min(impatient));

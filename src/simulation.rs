@@ -2,7 +2,7 @@
 //!
 //! The binary does not use this module. A run depends only on its scenario, and a scenario only on its seed.
 
-mod contender;
+mod balancer;
 mod machine;
 mod oracle;
 mod scenario;
@@ -12,7 +12,7 @@ mod world;
 pub use scenario::{Scenario, Sizes, Tenants, Trouble};
 pub use world::Report;
 
-use self::contender::Real;
+use self::balancer::Real;
 use self::oracle::Oracle;
 use crate::config::Balance;
 

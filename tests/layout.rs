@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
+use syn::buffer::{Cursor, TokenBuffer};
 use syn::visit::{self, Visit};
 
 /// Each imports only those of earlier rows.
@@ -23,9 +24,9 @@ const ORDER: [&[&str]; 13] = [
 ];
 const PURE: [&str; 6] = ["device", "config", "protocol", "health", "schedule", "lifecycle"];
 /// Parts of paths, and methods, that do I/O, read a clock, start a task, or draw from an unseeded generator.
-const IMPURE: &str = "tokio tokio_util hyper h2 rustix socket2 tracing::debug tracing::info tracing::warn tracing::error tempfile which std::fs std::env std::process \
+const IMPURE: &str = "tokio tokio_util hyper h2 rustix socket2 tracing::trace tracing::debug tracing::info tracing::warn tracing::error tempfile which std::fs std::env std::process \
     std::thread std::os stdin stdout stderr println eprintln TcpStream TcpListener UdpSocket ToSocketAddrs SystemTime \
-    Instant::now Rng::new .elapsed .exists .is_dir .is_file .metadata .canonicalize";
+    Instant::now Rng::new .elapsed .exists .is_dir .is_file .metadata .canonicalize .try_exists .read_dir .read_link";
 
 type Name = Vec<String>;
 
@@ -50,6 +51,23 @@ impl File {
         self.imports.insert(alias.unwrap_or_else(|| path.last().unwrap().clone()), path.clone());
         self.paths.push(path);
     }
+
+    fn scan(&mut self, mut cursor: Cursor) {
+        let mut before = String::new();
+        while let Some((token, next)) = cursor.token_tree() {
+            match (cursor.ident(), cursor.any_group()) {
+                (Some((name, _)), _) => match self.paths.last_mut() {
+                    Some(path) if before.ends_with("::") => path.push(name.to_string()),
+                    _ if before.ends_with('.') => self.paths.push(vec![format!(".{name}")]),
+                    _ => self.paths.push(vec![name.to_string()]),
+                },
+                (_, Some((inside, ..))) => self.scan(inside),
+                _ => {}
+            }
+            before = if cursor.punct().is_some() { before + &token.to_string() } else { String::new() };
+            cursor = next;
+        }
+    }
 }
 
 impl Visit<'_> for File {
@@ -68,6 +86,12 @@ impl Visit<'_> for File {
     fn visit_path(&mut self, path: &syn::Path) {
         self.paths.push(path.segments.iter().map(|segment| segment.ident.to_string()).collect());
         visit::visit_path(self, path);
+    }
+
+    /// `syn` does not parse a macro's body, so this looks for paths and methods among its tokens.
+    fn visit_macro(&mut self, call: &syn::Macro) {
+        self.scan(TokenBuffer::new2(call.tokens.clone()).begin());
+        visit::visit_macro(self, call);
     }
 
     fn visit_expr_method_call(&mut self, call: &syn::ExprMethodCall) {
@@ -105,7 +129,7 @@ impl Source {
 
     /// The file that defines what `path` names in the file `from`. It follows `pub use`. `None` outside this crate.
     fn resolve(&self, from: &Name, path: &[String]) -> Option<Name> {
-        let (first, rest) = path.split_first()?;
+        let (first, rest) = path.split_first().filter(|(first, rest)| !rest.is_empty() || *first == "super")?;
         let child = |parent: &Name, name: &String| Some([parent.as_slice(), std::slice::from_ref(name)].concat());
         let mut module = match first.as_str() {
             "crate" => Name::new(),
@@ -196,11 +220,11 @@ fn pure_modules_use_no_io_and_no_clock() {
 fn these_checks_find_what_they_are_for() {
     let mut source = Source(BTreeMap::new());
     for (module, text) in [
-        ("admin", "use crate::proxy::Proxy;"),
+        ("admin", "fn f() { vec![crate::proxy::Proxy]; }"),
         ("proxy", "pub use a::A;"),
         ("proxy::a", "use super::b::B;"),
         ("proxy::b", "fn f(_: super::A) {}"),
-        ("health", "use std::{fmt, fs}; fn f(t: Instant) { Instant::now(); t.elapsed(); fastrand::u8(..); }"),
+        ("health", "use std::{fmt, fs}; fn f(t: Instant) { Instant::now(); vec![t.elapsed(), fastrand::u8(..)]; }"),
     ] {
         source.add(module.split("::").map(String::from).collect(), text);
     }

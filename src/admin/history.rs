@@ -95,12 +95,12 @@ impl History {
         self.upstreams.retain(|name, _| upstreams.iter().any(|upstream| upstream.config.name == *name));
         for upstream in &upstreams {
             // Leave out the durations of refusals: they are short, and would make an overloaded upstream look fast.
-            let mut all = upstream.meters.unplaced.take_news();
+            let mut all = upstream.meters.unplaced.take_delta();
             (all.duration, all.first_byte) = Default::default();
             for meter in upstream.meters.placed() {
-                let news = meter.take_news();
-                meter.slots.iter().for_each(|slot| by_slot.entry(*slot).or_default().add(&news));
-                all.add(&news);
+                let delta = meter.take_delta();
+                meter.slots.iter().for_each(|slot| by_slot.entry(*slot).or_default().add(&delta));
+                all.add(&delta);
             }
             let point = Point { queued: upstream.dispatcher.queued(), ..Point::default() };
             self.upstreams.entry(upstream.config.name.clone()).or_default().step(lasted, all, point);
@@ -112,17 +112,17 @@ impl History {
                 queued: routing.queued_for(device.slot),
                 ..Point::default()
             };
-            let news = by_slot.remove(&device.slot).unwrap_or_default();
-            self.gpus.entry(device.id.to_string()).or_default().step(lasted, news, point);
+            let delta = by_slot.remove(&device.slot).unwrap_or_default();
+            self.gpus.entry(device.id.to_string()).or_default().step(lasted, delta, point);
         }
     }
 }
 
 impl Series {
-    fn step(&mut self, lasted: Duration, news: Tally, point: Point) {
-        push_within(&mut self.steps, RECENT_STEPS, (lasted, news));
+    fn step(&mut self, lasted: Duration, delta: Tally, point: Point) {
+        push_within(&mut self.steps, RECENT_STEPS, (lasted, delta));
         let (mut all, seconds) = (Tally::default(), self.steps.iter().map(|(time, _)| time.as_secs_f64()).sum::<f64>());
-        self.steps.iter().for_each(|(_, news)| all.add(news));
+        self.steps.iter().for_each(|(_, delta)| all.add(delta));
         let rate = |counts: &dyn Fn(u16) -> bool| {
             let count: u64 = all.codes.iter().filter(|(code, _)| counts(*code)).map(|(_, count)| count).sum();
             (count as f64 / seconds * 100.0).round() / 100.0
@@ -161,12 +161,20 @@ mod tests {
 
     #[test]
     fn rates_cover_the_last_seconds_and_points_the_last_minutes() {
-        let (mut series, mut news, zero) = (Series::default(), Tally::default(), Duration::ZERO);
+        let (mut series, mut delta, zero) = (Series::default(), Tally::default(), Duration::ZERO);
         for code in [200, 429, 404, 503] {
             let (duration, reason) = (Duration::from_millis(100), Some(Reason::Spill));
-            news.count(&Ending { code, error: None, reason, retries: 0, queue_wait: zero, first_byte: None, duration });
+            delta.count(&Ending {
+                code,
+                error: None,
+                reason,
+                retries: 0,
+                queue_wait: zero,
+                first_byte: None,
+                duration,
+            });
         }
-        series.step(2 * STEP, news, Point::default());
+        series.step(2 * STEP, delta, Point::default());
         let Recent { requests_per_second, errors_per_second, latency_p50_seconds, reasons, .. } = series.recent.clone();
         assert_eq!((requests_per_second, errors_per_second, latency_p50_seconds), (2.0, 1.0, Some(0.09)));
         assert_eq!(reasons, [("spill".to_owned(), 4)].into());

@@ -17,7 +17,7 @@ impl Place {
         // `token:abc`, with no space after the colon, is read as one key. Cut the secret off.
         let key = ["token:", "api_keys:"].into_iter().find(|secret| key.starts_with(secret)).unwrap_or(key);
         // Do the same for a variable written as in a shell, `HF_TOKEN=abc`.
-        let is_assignment = |start: &&str| start.chars().all(|c| c.is_ascii_alphanumeric() || "_=".contains(c));
+        let is_assignment = |start: &&str| start.chars().all(|c| c.is_ascii_alphanumeric() || "_=-. ".contains(c));
         let key = key.split_inclusive('=').next().filter(is_assignment).unwrap_or(key);
         let dot = if self.path.is_empty() { "" } else { "." };
         Self { path: format!("{}{dot}{}", self.path, key.escape_debug()), node: node.or(self.node) }

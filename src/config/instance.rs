@@ -4,6 +4,7 @@ use std::cell::RefCell;
 use std::net::SocketAddr;
 use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
 use std::time::Duration;
 
 use http::HeaderName;
@@ -165,9 +166,12 @@ impl Config {
 
 impl Default for Limits {
     fn default() -> Self {
-        let empty = Node { id: None, value: Value::Map(Vec::new()) };
-        (section!(LimitKeys, read_limits).read)(&Field::root(&empty, Path::new("/"), &|_| None))
-            .expect("the defaults are valid")
+        static DEFAULTS: LazyLock<Limits> = LazyLock::new(|| {
+            let empty = Node { id: None, value: Value::Map(Vec::new()) };
+            (section!(LimitKeys, read_limits).read)(&Field::root(&empty, Path::new("/"), &|_| None))
+                .expect("the defaults are valid")
+        });
+        *DEFAULTS
     }
 }
 

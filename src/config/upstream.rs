@@ -122,9 +122,9 @@ pub(super) fn read(name: &str, field: &Field) -> Result<Upstream, ConfigError> {
     }
     let (api, conditions) = (keys.api().read()?, keys.0.section("match", &route::MatchKeys::names())?);
     if let Some(models) = conditions.get("models").filter(|_| api == Api::None) {
-        return Err(
-            models.error("gpulb must know where a request names its model; set `api` to kserve, openai or tfserving")
-        );
+        let [_none, others @ .., last] = APIS.map(|(name, _)| name);
+        let apis = format!("{} or {last}", others.join(", "));
+        return Err(models.error(format!("gpulb must know where a request names its model; set `api` to {apis}")));
     }
     let matches = keys.r#match().read()?;
     // With a `host_header` or a `match.host`, the user has said which names are right.

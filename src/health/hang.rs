@@ -8,9 +8,9 @@ const FROZEN_AFTER: Duration = Duration::from_secs(60);
 
 /// The signs of a worker's activity that gpulb can observe.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Signs {
+pub struct Activity {
     /// The worker has sent part of a response since the last check.
-    pub was_heard: bool,
+    pub sent_data: bool,
     pub has_requests: bool,
     /// The worker's processes or its GPU are busy, or the worker is waiting for a slow client.
     pub is_occupied: bool,
@@ -39,18 +39,20 @@ impl HangDetector {
     }
 
     /// `longest_request` is the longest time that a healthy worker may spend on one request.
-    pub fn judge(&mut self, now: Instant, signs: Signs, longest_request: Duration) -> Verdict {
-        if signs.was_heard && !signs.is_suspended {
+    pub fn judge(&mut self, now: Instant, activity: Activity, longest_request: Duration) -> Verdict {
+        if activity.sent_data && !activity.is_suspended {
             *self = Self::new(now);
         }
-        if signs.is_occupied && signs.has_requests {
+        if activity.is_occupied && activity.has_requests {
             self.last_occupied = now;
         }
         let (silent, idle) =
             (now.saturating_duration_since(self.since), now.saturating_duration_since(self.last_occupied));
         if silent < QUIET_AFTER {
             Verdict::Alive
-        } else if signs.is_suspended || (silent >= FROZEN_AFTER && (idle >= QUIET_AFTER || silent >= longest_request)) {
+        } else if activity.is_suspended
+            || (silent >= FROZEN_AFTER && (idle >= QUIET_AFTER || silent >= longest_request))
+        {
             Verdict::Frozen
         } else {
             Verdict::Quiet
@@ -63,10 +65,10 @@ mod tests {
     use super::*;
 
     /// Returns the second at which a worker with these signs first stops being `Alive`, and first is `Frozen`.
-    fn verdicts(signs: Signs) -> (Option<u64>, Option<u64>) {
+    fn verdicts(activity: Activity) -> (Option<u64>, Option<u64>) {
         let start = Instant::now();
         let mut detector = HangDetector::new(start);
-        let judge = |second| detector.judge(start + Duration::from_secs(second), signs, Duration::from_secs(600));
+        let judge = |second| detector.judge(start + Duration::from_secs(second), activity, Duration::from_secs(600));
         let all: Vec<_> = (0..1000).map(judge).collect();
         let first = |test: fn(&Verdict) -> bool| all.iter().position(test).map(|second| second as u64);
         (first(|verdict| *verdict != Verdict::Alive), first(|verdict| *verdict == Verdict::Frozen))
@@ -74,11 +76,11 @@ mod tests {
 
     #[test]
     fn a_worker_is_found_frozen_unless_it_answers_or_computes() {
-        let waited_on = Signs { has_requests: true, ..Signs::default() };
-        assert_eq!(verdicts(Signs { was_heard: true, ..waited_on }), (None, None));
-        assert_eq!(verdicts(Signs { is_occupied: true, ..waited_on }), (Some(21), Some(600)));
+        let waited_on = Activity { has_requests: true, ..Activity::default() };
+        assert_eq!(verdicts(Activity { sent_data: true, ..waited_on }), (None, None));
+        assert_eq!(verdicts(Activity { is_occupied: true, ..waited_on }), (Some(21), Some(600)));
         assert_eq!(verdicts(waited_on), (Some(21), Some(60)));
-        assert_eq!(verdicts(Signs { is_occupied: true, ..Signs::default() }), (Some(21), Some(60)));
-        assert_eq!(verdicts(Signs { is_suspended: true, is_occupied: true, ..waited_on }), (Some(21), Some(21)));
+        assert_eq!(verdicts(Activity { is_occupied: true, ..Activity::default() }), (Some(21), Some(60)));
+        assert_eq!(verdicts(Activity { is_suspended: true, is_occupied: true, ..waited_on }), (Some(21), Some(21)));
     }
 }

@@ -34,7 +34,7 @@ struct Suspect {
     worker: usize,
     last_used: Instant,
     /// The suspect has been excluded for too long, and competes for the next request like any other worker.
-    is_needed: bool,
+    exclusion_expired: bool,
     failures: u32,
     evidence: Evidence,
 }
@@ -72,7 +72,7 @@ impl OutlierDetector {
     }
 
     pub fn is_excluded(&self, worker: usize) -> bool {
-        self.suspects.iter().any(|suspect| suspect.worker == worker && !suspect.is_needed)
+        self.suspects.iter().any(|suspect| suspect.worker == worker && !suspect.exclusion_expired)
     }
 
     pub fn drawn(&self) -> Option<usize> {
@@ -84,7 +84,7 @@ impl OutlierDetector {
             return ChosenBy::Client;
         }
         if let Some(suspect) = self.suspects.iter_mut().find(|suspect| suspect.worker == worker) {
-            (suspect.last_used, suspect.is_needed) = (now, false);
+            (suspect.last_used, suspect.exclusion_expired) = (now, false);
         }
         let chosen_by = if self.drawn == Some(worker) { ChosenBy::Draw } else { ChosenBy::Load };
         self.draw_for_next_request();
@@ -103,7 +103,7 @@ impl OutlierDetector {
     pub fn requests_are_waiting(&mut self, now: Instant) {
         for suspect in &mut self.suspects {
             let pause = EXCLUSION_PER_FAILURE.saturating_mul(suspect.failures).min(LONGEST_EXCLUSION);
-            suspect.is_needed = now >= suspect.last_used + pause;
+            suspect.exclusion_expired = now >= suspect.last_used + pause;
         }
     }
 
@@ -127,7 +127,7 @@ impl OutlierDetector {
         self.suspects.push(Suspect {
             worker,
             last_used: now,
-            is_needed: false,
+            exclusion_expired: false,
             failures: 1,
             evidence: Evidence::default(),
         });

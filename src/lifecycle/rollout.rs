@@ -107,24 +107,27 @@ impl<S: Clone + PartialEq> Rollout<S> {
     pub fn is_settled(&self) -> bool {
         let is_leaving = |member: &Member<S>| member.assigned.is_none() && member.progress.state != State::Stopped;
         let waits_its_turn = |member: &Member<S>| self.order_due(member).is_some();
-        !self.members.values().any(|member| member.is_in_step() || is_leaving(member) || waits_its_turn(member))
+        !self.members.values().any(|member| member.has_active_step() || is_leaving(member) || waits_its_turn(member))
     }
 
     /// Takes every step that the last observations allow.
     pub fn advance(&mut self) -> Vec<RolloutFailure> {
         let rollout_failures = self.conclude_steps();
         if rollout_failures.iter().any(|rollout_failure| rollout_failure.halts) {
-            self.go_back();
+            self.roll_back();
         }
 
         // Workers whose step stops no serving worker go first, and so test a new command at no cost in capacity.
         let mut ids = self.ids();
-        ids.sort_by_cached_key(|id| self.rivals(*id).iter().chain([id]).any(|id| self.members[id].is_serving()));
+        ids.sort_by_cached_key(|id| {
+            self.old_workers_on_same_gpus(*id).iter().chain([id]).any(|id| self.members[id].is_serving())
+        });
         for id in ids {
             self.begin_step(id);
             self.end_clearing(id);
         }
-        let is_quiet = !self.members.values().any(|member| member.is_in_step() || self.order_due(member).is_some());
+        let is_quiet =
+            !self.members.values().any(|member| member.has_active_step() || self.order_due(member).is_some());
         for id in self.ids() {
             if self.is_halted() {
                 self.bring_back(id);
@@ -144,11 +147,11 @@ impl<S: Clone + PartialEq> Rollout<S> {
             let Some(step) = member.step else { continue };
             if member.outage.is_some() {
                 // The trial cannot run without the GPU. The step starts again when the GPU returns.
-                member.step_back();
+                member.roll_back_step();
             } else if step != Step::Clearing && member.is_ready_as_assigned() {
                 member.conclude();
                 // The old workers on this worker's GPUs can no longer be rolled back to.
-                self.rivals(id).into_iter().for_each(|rival| self.member(rival).settled = None);
+                self.old_workers_on_same_gpus(id).into_iter().for_each(|rival| self.member(rival).settled = None);
             } else if step == Step::Trial && member.has_failed_as_assigned() {
                 let rollout_failure = RolloutFailure {
                     id,
@@ -165,18 +168,18 @@ impl<S: Clone + PartialEq> Rollout<S> {
 
     /// Rolls back the unfinished steps. Workers that are already ready with the new command keep it,
     /// because they work and a restart takes minutes.
-    fn go_back(&mut self) {
+    fn roll_back(&mut self) {
         for member in self.members.values_mut() {
             member.must_restart = false;
             if member.step.is_some() {
-                member.step_back();
+                member.roll_back_step();
             }
         }
     }
 
     /// Returns the spec that a member should start now, or `None` if the member needs no new order.
     fn order_due<'a>(&self, member: &'a Member<S>) -> Option<&'a S> {
-        let wanted = member.wanted.as_ref().filter(|_| member.outage.is_none() && !member.is_in_step())?;
+        let wanted = member.wanted.as_ref().filter(|_| member.outage.is_none() && !member.has_active_step())?;
         let spec = if self.is_halted() { member.spec()? } else { wanted };
         (member.must_restart || !member.runs(spec)).then_some(spec)
     }
@@ -186,8 +189,9 @@ impl<S: Clone + PartialEq> Rollout<S> {
         if self.order_due(member).is_none() {
             return;
         }
-        let rivals = if self.is_halted() { Vec::new() } else { self.rivals(id) };
-        let serving: Vec<Id> = rivals.iter().copied().chain([id]).filter(|id| self.members[id].is_serving()).collect();
+        let old_workers_on_same_gpus = if self.is_halted() { Vec::new() } else { self.old_workers_on_same_gpus(id) };
+        let serving: Vec<Id> =
+            old_workers_on_same_gpus.iter().copied().chain([id]).filter(|id| self.members[id].is_serving()).collect();
         if !serving.is_empty() && !self.can_spare(&serving) {
             return;
         }
@@ -198,8 +202,8 @@ impl<S: Clone + PartialEq> Rollout<S> {
     /// Whether these serving workers may stop now. Steps run one at a time,
     /// and not while a peer is restarting after a crash or a failed step.
     fn can_spare(&self, serving: &[Id]) -> bool {
-        let is_short = |id: &Id| self.of_upstream(id.upstream).any(|(_, peer)| peer.is_on_its_way());
-        !self.members.values().any(Member::is_in_step) && !serving.iter().any(is_short)
+        let is_short = |id: &Id| self.of_upstream(id.upstream).any(|(_, peer)| peer.is_restarting());
+        !self.members.values().any(Member::has_active_step) && !serving.iter().any(is_short)
     }
 
     /// A GPU seldom fits two copies of a model, so the new worker starts only after the old workers there stop.
@@ -207,10 +211,10 @@ impl<S: Clone + PartialEq> Rollout<S> {
         if self.members[&id].step != Some(Step::Clearing) {
             return;
         }
-        let (rivals, is_halted) = (self.rivals(id), self.is_halted());
+        let (old_workers_on_same_gpus, is_halted) = (self.old_workers_on_same_gpus(id), self.is_halted());
         if !is_halted {
-            rivals.iter().for_each(|rival| self.member(*rival).evict());
-            if rivals.iter().any(|rival| self.members[rival].progress.state != State::Stopped) {
+            old_workers_on_same_gpus.iter().for_each(|rival| self.member(*rival).evict());
+            if old_workers_on_same_gpus.iter().any(|rival| self.members[rival].progress.state != State::Stopped) {
                 return;
             }
         }
@@ -245,7 +249,7 @@ impl<S: Clone + PartialEq> Rollout<S> {
     }
 
     /// Returns the workers that share a GPU with this worker and that the config no longer has.
-    fn rivals(&self, id: Id) -> Vec<Id> {
+    fn old_workers_on_same_gpus(&self, id: Id) -> Vec<Id> {
         let is_rival = |other: &Member<S>| other.wanted.is_none() && other.competes_with(&self.members[&id]);
         self.members().filter(|(_, other)| is_rival(other)).map(|(id, _)| id).collect()
     }

@@ -85,7 +85,7 @@ fn a_drain_can_be_called_off_unless_the_gpu_broke() {
 #[test]
 fn under_any_events_one_copy_runs_at_most_and_only_on_request() {
     use Event::*;
-    let wishes = [
+    let desired_states = [
         super::DesiredState::Rest,
         super::DesiredState::Evacuate,
         super::DesiredState::Stop,
@@ -94,14 +94,14 @@ fn under_any_events_one_copy_runs_at_most_and_only_on_request() {
     .map(DesiredState);
     let others =
         [RUN, RUN_ANEW, ProbePassed, ProbeFailed, Unreachable, Quiet, Failing, Unusable, Idle, Exited, Gone, Deadline];
-    let events = [&wishes[..], &others].concat();
+    let events = [&desired_states[..], &others].concat();
     for seed in 0..200 {
         let (mut draw, now) = (fastrand::Rng::with_seed(seed), Instant::now());
         let mut lifecycle = Lifecycle::new(now, TIMEOUTS, true, seed);
         let (mut running, mut stopped) = (false, true);
         for _ in 0..400 {
             let event = events[draw.usize(..events.len())];
-            stopped = wishes.contains(&event) || (stopped && ![RUN, RUN_ANEW].contains(&event));
+            stopped = desired_states.contains(&event) || (stopped && ![RUN, RUN_ANEW].contains(&event));
             running &= !(event == Gone && lifecycle.state() == State::Stopping);
             if lifecycle.handle(now, event) == Some(Action::Spawn) {
                 assert!(!running && !stopped, "seed {seed}");

@@ -12,6 +12,7 @@ use tokio::time::sleep_until;
 use super::exchange::Exchange;
 use crate::fleet::Upstream;
 use crate::net::client::Kind;
+use crate::net::server::Drain;
 use crate::protocol::failure::{Code, Failure};
 use crate::protocol::grpc;
 
@@ -65,5 +66,16 @@ impl Deadline {
 
     fn span(&self) -> Option<Duration> {
         self.configured.into_iter().chain(self.asked).min()
+    }
+}
+
+/// Fails if `shutdown.grace` runs out before the work is done.
+pub(super) async fn before_shutdown<F: Future>(drain: &Drain, work: Pin<&mut F>) -> Result<F::Output, Failure> {
+    tokio::select! {
+        biased;
+        done = work => Ok(done),
+        () = drain.out_of_time.cancelled() => {
+            Err(Code::QueueTimeout.because("gpulb is shutting down, and the request has not run; send it again"))
+        }
     }
 }

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use http::{Response, StatusCode, Version};
 
 use super::body::ProxyBody;
-use super::deadline::Deadline;
+use super::deadline::{Deadline, before_shutdown};
 use super::exchange::Exchange;
 use super::locality::{Locality, SequenceStart};
 use super::plan::Plan;
@@ -102,9 +102,9 @@ impl<'a> Forwarder<'a> {
     /// Converts the worker's response for the client. The response body or the WebSocket tunnel then owns the lease.
     pub fn relay(
         self,
+        sequence_start: SequenceStart,
         mut response: Response<ResponseBody>,
         lease: Lease,
-        sequence_start: SequenceStart,
         exchange: &mut Exchange,
     ) -> Result<Response<ProxyBody>, Failure> {
         headers::prepare_response(&mut response, exchange.upgrade.is_some())
@@ -225,7 +225,7 @@ impl<'a> Forwarder<'a> {
         let waiting = pin!(place.wait(&self.wanted));
         let decision = tokio::select! {
             biased;
-            decision = self.proxy.before_shutdown(waiting) => decision,
+            decision = before_shutdown(&self.proxy.drain, waiting) => decision,
             failure = upload_fails => Err(failure),
         };
         exchange.record.has_waited();
@@ -235,7 +235,7 @@ impl<'a> Forwarder<'a> {
     pub async fn until_a_worker_is_free(&self) -> Result<(), Failure> {
         let decision = match self.upstream.dispatcher.submit(&self.wanted) {
             Break(decision) => decision,
-            Continue(mut place) => self.proxy.before_shutdown(pin!(place.wait(&self.wanted))).await?,
+            Continue(mut place) => before_shutdown(&self.proxy.drain, pin!(place.wait(&self.wanted))).await?,
         };
         decision.map(drop).map_err(|refusal| self.explainer().refused(refusal))
     }

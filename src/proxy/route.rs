@@ -7,7 +7,7 @@ use http::uri::Authority;
 
 use super::Proxy;
 use super::body_buffer::BodyBuffer;
-use super::deadline::Deadline;
+use super::deadline::{Deadline, before_shutdown};
 use super::exchange::Exchange;
 use super::inspection::{Inspection, Inspector, Intent};
 use crate::config::Api;
@@ -37,7 +37,7 @@ pub(super) async fn inspect<'a>(
     let (upstream, inspection) = {
         let inspector = Inspector { head: &exchange.head, is_grpc: exchange.kind == Kind::Grpc, buffer: &mut buffer };
         let choosing = pin!(candidates.choose(inspector));
-        let chosen = proxy.before_shutdown(pin!(deadline.limit(choosing))).await?;
+        let chosen = before_shutdown(&proxy.drain, pin!(deadline.limit(choosing))).await?;
         chosen.ok_or_else(|| deadline.failure("before the request had arrived"))??
     };
     exchange.body = buffer.into_body();

@@ -19,7 +19,7 @@ use std::time::{Duration, Instant};
 
 use self::crowding::Crowding;
 use self::mean::Mean;
-use self::noise::{Noise, STEP, Trail};
+use self::noise::{Noise, RecentSamples, STEP};
 use self::speed::{Prior, SpeedEstimate};
 
 /// The assumed duration until the first request finishes. It matters only in comparison with `spill_after`.
@@ -72,7 +72,7 @@ pub(super) struct LatencyModel {
 
 struct WorkerLatency {
     estimate: SpeedEstimate,
-    trail: Trail,
+    recent_samples: RecentSamples,
     is_warm: bool,
     foreign: f64,
     /// When a foreign job last started or ended, and the foreign load just after that.
@@ -104,7 +104,7 @@ impl LatencyModel {
     pub fn grow_to(&mut self, now: Instant, workers: usize) {
         self.workers.resize_with(workers, || WorkerLatency {
             estimate: self.prior.estimate(),
-            trail: Trail::default(),
+            recent_samples: RecentSamples::default(),
             is_warm: false,
             foreign: 0.0,
             last_change: (now, 0.0),
@@ -113,41 +113,42 @@ impl LatencyModel {
         });
     }
 
-    /// The expected duration of a request that starts while `crowd` other requests are on `worker`.
-    pub fn seconds(&self, worker: usize, crowd: usize) -> f64 {
-        self.unit_seconds * self.workers[worker].factor * self.crowding.factor(crowd as f64)
+    /// The expected duration of a request that starts while `others_in_flight` other requests are on `worker`.
+    pub fn seconds(&self, worker: usize, others_in_flight: usize) -> f64 {
+        self.unit_seconds * self.workers[worker].factor * self.crowding.factor(others_in_flight as f64)
     }
 
     /// Ranks workers as [`Self::seconds`] does, but scales their differences in slowness by `trust` (0 to 1).
-    pub fn cost(&self, worker: usize, crowd: usize, trust: f64) -> f64 {
-        (self.workers[worker].slowness * trust).exp() * self.crowding.factor(crowd as f64)
+    pub fn cost(&self, worker: usize, others_in_flight: usize, trust: f64) -> f64 {
+        (self.workers[worker].slowness * trust).exp() * self.crowding.factor(others_in_flight as f64)
     }
 
-    /// From 0 if one more request beside `crowd` others adds almost no delay, to 1 if that request only queues.
-    pub fn saturation(&self, crowd: usize) -> f64 {
-        self.crowding.elasticity(crowd as f64)
+    /// From 0 if one more request beside `others_in_flight` others adds almost no delay, to 1 if that request only queues.
+    pub fn saturation(&self, others_in_flight: usize) -> f64 {
+        self.crowding.elasticity(others_in_flight as f64)
     }
 
     pub fn typical_seconds(&self) -> f64 {
         self.unit_seconds
     }
 
-    pub fn has_tenant(&self, worker: usize) -> bool {
+    pub fn has_foreign_job(&self, worker: usize) -> bool {
         self.workers[worker].foreign > 0.0
     }
 
     /// Resets the estimate of a worker that went down or came up, because it may now be another process.
     pub fn forget(&mut self, worker: usize) {
         let worker = &mut self.workers[worker];
-        (worker.estimate, worker.trail, worker.is_warm) = (self.prior.estimate(), Trail::default(), false);
+        (worker.estimate, worker.recent_samples, worker.is_warm) =
+            (self.prior.estimate(), RecentSamples::default(), false);
     }
 
     pub fn set_foreign(&mut self, now: Instant, worker: usize, share: f64) {
         let worker = &mut self.workers[worker];
         worker.foreign = if share < NEGLIGIBLE_FOREIGN_LOAD { 0.0 } else { share };
         if (worker.foreign - worker.last_change.1).abs() >= TENANT_CHANGE {
-            worker.estimate.doubt(DOUBT_AFTER_TENANT_CHANGE, &self.prior);
-            (worker.trail, worker.last_change) = (Trail::default(), (now, worker.foreign));
+            worker.estimate.mix_in_prior(DOUBT_AFTER_TENANT_CHANGE, &self.prior);
+            (worker.recent_samples, worker.last_change) = (RecentSamples::default(), (now, worker.foreign));
         }
     }
 
@@ -158,9 +159,10 @@ impl LatencyModel {
         }
     }
 
-    /// Learns from a request that began at `started` while `crowd` other requests were on its worker.
-    pub fn learn(&mut self, number: usize, started: Instant, seconds: f64, crowd: usize) {
-        let (presumed, observed) = (self.presumed(number), (seconds / self.crowding.factor(crowd as f64)).ln());
+    /// Learns from a request that began at `started` while `others_in_flight` other requests were on its worker.
+    pub fn learn(&mut self, number: usize, started: Instant, seconds: f64, others_in_flight: usize) {
+        let (presumed, observed) =
+            (self.presumed(number), (seconds / self.crowding.factor(others_in_flight as f64)).ln());
         let worker = &mut self.workers[number];
         // A worker's first request also compiles kernels, so its duration is used only until there is a better sample.
         let is_cold = !std::mem::replace(&mut worker.is_warm, true);
@@ -184,8 +186,8 @@ impl LatencyModel {
                 self.usual += (worker.slowness - self.usual) / LEVEL_MEMORY;
             }
         }
-        self.noise.add(slowness, &mut worker.trail);
-        self.crowding.learn(crowd, seconds.ln() - worker.slowness);
+        self.noise.add(slowness, &mut worker.recent_samples);
+        self.crowding.learn(others_in_flight, seconds.ln() - worker.slowness);
         self.skew.follow(error.exp().min(GREATEST_SKEW), SKEW_MEMORY);
         self.level.follow(self.level.value + error, LEVEL_MEMORY);
         self.samples_since_refresh = self.samples_since_refresh.saturating_add(1);
@@ -193,7 +195,7 @@ impl LatencyModel {
     }
 
     /// Whether requests come so fast that a refresh should not wait for the next tick.
-    pub fn has_much_news(&self) -> bool {
+    pub fn needs_refresh(&self) -> bool {
         self.samples_since_refresh as usize >= REFRESH_AFTER.max(self.workers.len() * 8)
     }
 
@@ -208,9 +210,9 @@ impl LatencyModel {
             self.unit_seconds = self.level.value.exp() * self.skew.value;
 
             // If some workers already differ from the rest, less evidence is needed that another worker differs too.
-            let odd: f64 = self.workers.iter().map(|worker| worker.estimate.chance_of_being_odd()).sum();
+            let odd: f64 = self.workers.iter().map(|worker| worker.estimate.chance_of_differing()).sum();
             self.prior = Prior::new(self.usual, odd / (self.workers.len() + 1) as f64);
-            self.workers.iter_mut().for_each(|worker| worker.estimate.doubt(1.0 - kept, &self.prior));
+            self.workers.iter_mut().for_each(|worker| worker.estimate.mix_in_prior(1.0 - kept, &self.prior));
         }
         (0..self.workers.len()).for_each(|number| self.judge(number));
     }
@@ -224,7 +226,7 @@ impl LatencyModel {
             self.crowding.raise_level(steps * STEP);
             for worker in &mut self.workers {
                 worker.estimate.lower(steps as isize);
-                worker.trail.lower(steps * STEP);
+                worker.recent_samples.lower(steps * STEP);
             }
         }
     }

@@ -58,7 +58,7 @@ struct Block {
 }
 
 impl Block {
-    fn deserved_copies(&self, workers: usize) -> usize {
+    fn target_copies(&self, workers: usize) -> usize {
         ((self.heat / HEAT_MEMORY * COPIES_PER_SHARE * workers as f64).ceil() as usize).clamp(1, workers.max(1))
     }
 }
@@ -108,7 +108,7 @@ impl Index {
         let extra_bytes =
             others.clone().map(|other| cost(other) - cost(best)).sum::<f64>() / others.count().max(1) as f64;
 
-        let is_hot = deepest.is_some_and(|(block, copies)| copies < block.deserved_copies(indexed(worker_set).count()));
+        let is_hot = deepest.is_some_and(|(block, copies)| copies < block.target_copies(indexed(worker_set).count()));
         let most = worker_set.typical_seconds() * if is_hot { SAVING_WHEN_HOT } else { GREATEST_SAVING };
         // Round to a power of two, so that queued requests share a few lanes.
         let micros = ((extra_bytes / PREFILL_BYTES_PER_SECOND).min(most) * 1e6).log2().round().exp2();
@@ -132,7 +132,7 @@ impl Index {
                 *other != number && worker_set.workers[usize::from(*other)].generation == *generation
             });
             block.holders.insert(0, holder);
-            block.holders.truncate(block.deserved_copies(workers));
+            block.holders.truncate(block.target_copies(workers));
         }
         while self.blocks.len() > MOST_BLOCKS {
             self.blocks.pop_lru();

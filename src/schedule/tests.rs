@@ -271,7 +271,7 @@ fn without_a_limit_a_preference_still_spills_past_a_long_request() {
 }
 
 /// Sends requests one by one. Returns the first worker that is ejected, and its number of failures.
-fn first_convict(
+fn first_ejected(
     workers: usize,
     seed: u64,
     count: usize,
@@ -294,23 +294,23 @@ fn fails_if(condition: bool) -> Outcome {
 #[test]
 fn a_worker_that_fails_while_a_peer_succeeds_is_ejected_after_nine_failures() {
     for (seed, (workers, sick)) in [(2, 1), (4, 1), (4, 3), (16, 2)].repeat(20).into_iter().enumerate() {
-        let (convict, failures) =
-            first_convict(workers, seed as u64, 2000, Demand::Any, |worker| fails_if(worker < sick)).unwrap();
-        assert!(convict < sick && failures == 9, "seed {seed}: worker {convict} after {failures}");
+        let (ejected, failures) =
+            first_ejected(workers, seed as u64, 2000, Demand::Any, |worker| fails_if(worker < sick)).unwrap();
+        assert!(ejected < sick && failures == 9, "seed {seed}: worker {ejected} after {failures}");
     }
 }
 
 #[test]
 fn requests_that_fail_anywhere_or_are_pinned_eject_no_worker() {
-    assert_eq!(first_convict(1, 0, 100, Demand::Any, |_| Outcome::Failed), None);
-    assert_eq!(first_convict(2, 0, 100, only(0), |_| Outcome::Failed), None);
+    assert_eq!(first_ejected(1, 0, 100, Demand::Any, |_| Outcome::Failed), None);
+    assert_eq!(first_ejected(2, 0, 100, only(0), |_| Outcome::Failed), None);
     for workers in [2, 3, 4, 16] {
         // Bad requests come in step with the rotation of workers, in bursts, or all the time.
         for (period, bad) in [(2, 1), (3, 1), (4, 1), (4, 3), (16, 1), (100, 50), (10, 9), (1, 1)] {
             let mut sent = 0..;
             let outcome = |_| fails_if(sent.next().unwrap() % period < bad);
             assert_eq!(
-                first_convict(workers, 1, 3000, Demand::Any, outcome),
+                first_ejected(workers, 1, 3000, Demand::Any, outcome),
                 None,
                 "{workers} workers, {bad} in {period}"
             );

@@ -28,7 +28,7 @@ pub(super) struct Start {
     pub chosen_by: ChosenBy,
     /// How many other requests were on the worker at the start.
     /// A later count would be biased, because a long request overlaps with more requests.
-    pub crowd: usize,
+    pub others_in_flight: usize,
 }
 
 impl Worker {
@@ -93,7 +93,7 @@ impl Worker {
             self.last_progress = now;
         }
         self.in_flight += 1;
-        Start { at: now, is_pinned, chosen_by, crowd: self.in_flight - 1 }
+        Start { at: now, is_pinned, chosen_by, others_in_flight: self.in_flight - 1 }
     }
 
     pub fn end(&mut self, now: Instant) {

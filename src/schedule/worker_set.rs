@@ -18,7 +18,7 @@ const PRESSURE_MEMORY: f64 = 100.0;
 /// The requests in flight per worker at which a serial worker is busy half of the time.
 const HALF_LOADED: f64 = 0.5;
 /// Of two idle GPUs, prefer the GPU without a foreign job, even if that job has not slowed any request.
-const TENANT_PENALTY: f64 = 1.01;
+const FOREIGN_JOB_PENALTY: f64 = 1.01;
 
 pub(super) struct Choice {
     /// The best worker with a free slot.
@@ -29,12 +29,12 @@ pub(super) struct Choice {
     /// How many requests at the head of the lane should finish sooner by waiting for a busy worker.
     pub better_off_waiting: usize,
     /// The most that such a wait can save.
-    pub patience: Duration,
+    pub longest_wait: Duration,
 }
 
 impl Choice {
     fn at_once(worker: usize, spills: bool) -> Self {
-        Self { worker, spills, duration: Duration::ZERO, better_off_waiting: 0, patience: Duration::ZERO }
+        Self { worker, spills, duration: Duration::ZERO, better_off_waiting: 0, longest_wait: Duration::ZERO }
     }
 }
 
@@ -185,10 +185,10 @@ impl WorkerSet {
         self.workers[worker].end(now);
         self.in_flight -= 1;
         let seconds = now.saturating_duration_since(start.at).max(Duration::from_micros(1)).as_secs_f64();
-        let is_telling = match outcome {
+        let is_valid_sample = match outcome {
             Outcome::Served => true,
             // Without these samples, a worker that always times out would never be measured as slow.
-            Outcome::Abandoned => seconds > self.latency.seconds(worker, start.crowd),
+            Outcome::Abandoned => seconds > self.latency.seconds(worker, start.others_in_flight),
             Outcome::Failed | Outcome::Other => false,
         };
         let is_ejected =
@@ -197,9 +197,9 @@ impl WorkerSet {
             self.set_presence(worker, Presence::Awaited);
         }
         // Requests pinned to one GPU may be of another size than the rest, which says nothing of the GPU.
-        if is_telling && !start.is_pinned && self.wants_a_sample() {
-            self.latency.learn(worker, start.at, seconds, start.crowd);
-            if self.latency.has_much_news() {
+        if is_valid_sample && !start.is_pinned && self.wants_a_sample() {
+            self.latency.learn(worker, start.at, seconds, start.others_in_flight);
+            if self.latency.needs_refresh() {
                 self.refresh(now);
             }
         }
@@ -276,7 +276,7 @@ impl WorkerSet {
             let spare = slots_per_second - self.arrivals_per_second;
             let places = if choice.spills { saving * slots_per_second } else { (saving * spare).round() };
             choice.better_off_waiting = places as usize;
-            choice.patience = bounded(saving);
+            choice.longest_wait = bounded(saving);
             choice.duration = bounded(self.latency.seconds(choice.worker, self.workers[choice.worker].in_flight));
         }
     }
@@ -294,14 +294,14 @@ impl WorkerSet {
     /// is assumed to run as long again, which delays a new request to the degree that the worker is serial.
     fn overdue(&self, now: Instant, number: usize) -> f64 {
         let worker = &self.workers[number];
-        let Some(crowd) = worker.in_flight.checked_sub(1) else { return 0.0 };
-        let late = worker.since_progress(now).as_secs_f64() - self.latency.seconds(number, crowd);
+        let Some(others_in_flight) = worker.in_flight.checked_sub(1) else { return 0.0 };
+        let late = worker.since_progress(now).as_secs_f64() - self.latency.seconds(number, others_in_flight);
         late.max(0.0) * self.latency.saturation(worker.in_flight)
     }
 
-    fn seconds_to_finish(&self, number: usize, crowd: usize, demand: &Demand) -> f64 {
+    fn seconds_to_finish(&self, number: usize, others_in_flight: usize, demand: &Demand) -> f64 {
         let moving = demand.spill_cost(self.policy.spill_after).filter(|_| !self.workers[number].suits(demand));
-        self.latency.seconds(number, crowd) + moving.unwrap_or_default().as_secs_f64()
+        self.latency.seconds(number, others_in_flight) + moving.unwrap_or_default().as_secs_f64()
     }
 
     fn is_full(&self, worker: &Worker) -> bool {
@@ -311,8 +311,8 @@ impl WorkerSet {
     fn reprice(&mut self, number: usize) {
         let worker = &mut self.workers[number];
         worker.cost = match self.policy.balance {
-            Balance::Gpu if worker.in_flight == 0 && self.latency.has_tenant(number) => {
-                self.latency.cost(number, 0, self.trust) * TENANT_PENALTY
+            Balance::Gpu if worker.in_flight == 0 && self.latency.has_foreign_job(number) => {
+                self.latency.cost(number, 0, self.trust) * FOREIGN_JOB_PENALTY
             }
             Balance::Gpu => self.latency.cost(number, worker.in_flight, self.trust),
             Balance::LeastRequests => worker.in_flight as f64,

@@ -7,7 +7,7 @@ use super::Scenario;
 pub(super) struct Machine<'a> {
     scenario: &'a Scenario,
     gpu: usize,
-    has_tenant: bool,
+    has_foreign_job: bool,
     /// Each request with its work left, in order of arrival. The first `slots` are running.
     requests: VecDeque<(usize, f64)>,
     updated: f64,
@@ -25,7 +25,7 @@ impl<'a> Machine<'a> {
         Self {
             scenario,
             gpu,
-            has_tenant: false,
+            has_foreign_job: false,
             requests: VecDeque::new(),
             updated: 0.0,
             next_finish: f64::INFINITY,
@@ -41,7 +41,7 @@ impl<'a> Machine<'a> {
 
     /// Seconds per unit of work for a request that runs alone, under the current foreign load.
     pub fn lone_pace(&self) -> f64 {
-        self.scenario.lone_pace(self.gpu, self.has_tenant)
+        self.scenario.lone_pace(self.gpu, self.has_foreign_job)
     }
 
     pub fn start(&mut self, now: f64, request: usize, work: f64) {
@@ -55,8 +55,8 @@ impl<'a> Machine<'a> {
         });
     }
 
-    pub fn set_tenant(&mut self, now: f64, has_tenant: bool) {
-        self.change(now, |machine| machine.has_tenant = has_tenant);
+    pub fn set_tenant(&mut self, now: f64, has_foreign_job: bool) {
+        self.change(now, |machine| machine.has_foreign_job = has_foreign_job);
     }
 
     /// The running request with the least work left, and that work.
@@ -87,7 +87,7 @@ impl<'a> Machine<'a> {
         let (done, running) = ((now - self.updated) / self.pace(), self.running());
         self.requests.iter_mut().take(running).for_each(|(_, work)| *work -= done);
 
-        let tenant = if self.has_tenant { self.scenario.tenants.busy } else { 0.0 };
+        let tenant = if self.has_foreign_job { self.scenario.tenants.busy } else { 0.0 };
         let all_on_the_cpu = (self.scenario.cpu_share / self.lone_pace()).powi(running as i32);
         let busy_share = 1.0 - all_on_the_cpu * (1.0 - tenant);
         while let Some(period) = self.scenario.sample_period.filter(|_| self.period_ends <= now) {

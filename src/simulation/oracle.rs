@@ -4,7 +4,7 @@
 use std::collections::VecDeque;
 
 use super::Scenario;
-use super::contender::{Contender, Placement};
+use super::balancer::{Balancer, Placement};
 use super::machine::Machine;
 use crate::health::Outcome;
 use crate::schedule::Demand;
@@ -12,9 +12,9 @@ use crate::schedule::Demand;
 pub(super) struct Oracle<'a> {
     scenario: &'a Scenario,
     /// The weight that the oracle gives to the delay that a request causes for other requests.
-    altruism: f64,
+    others_delay_weight: f64,
     /// Whether the oracle leaves a slow worker idle when waiting for a fast worker would finish sooner.
-    holds_out: bool,
+    waits_for_faster: bool,
     arrivals_per_second: f64,
     waiting: VecDeque<usize>,
     running: usize,
@@ -23,10 +23,10 @@ pub(super) struct Oracle<'a> {
 
 impl<'a> Oracle<'a> {
     pub fn variants(scenario: &'a Scenario) -> Vec<Self> {
-        let variant = |(altruism, holds_out)| Self {
+        let variant = |(others_delay_weight, waits_for_faster)| Self {
             scenario,
-            altruism,
-            holds_out,
+            others_delay_weight,
+            waits_for_faster,
             arrivals_per_second: scenario.arrivals_per_second(),
             waiting: VecDeque::new(),
             running: 0,
@@ -51,11 +51,11 @@ impl<'a> Oracle<'a> {
         let is_full = |machine: &Machine| self.scenario.concurrency.is_some_and(|limit| machine.in_flight() >= limit);
         let cost = |machine: &Machine| {
             let (others, own) = (machine.in_flight(), self.seconds(machine, machine.in_flight() + 1));
-            own + self.altruism * others as f64 * (own - self.seconds(machine, others))
+            own + self.others_delay_weight * others as f64 * (own - self.seconds(machine, others))
         };
         let free = machines.iter().enumerate().filter(|(_, machine)| !is_full(machine)).map(|(gpu, m)| (gpu, cost(m)));
         let (best, _) = free.min_by(|a, b| a.1.total_cmp(&b.1).then(self.last_used[a.0].cmp(&self.last_used[b.0])))?;
-        if !self.holds_out {
+        if !self.waits_for_faster {
             return Some(best);
         }
         let at_once = self.seconds(&machines[best], machines[best].in_flight() + 1);
@@ -69,7 +69,7 @@ impl<'a> Oracle<'a> {
     }
 }
 
-impl Contender for Oracle<'_> {
+impl Balancer for Oracle<'_> {
     fn submit(&mut self, _: f64, request: usize, _: Demand, _: Option<f64>) {
         self.waiting.push_back(request);
     }

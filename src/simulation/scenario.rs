@@ -145,8 +145,8 @@ impl Scenario {
     }
 
     /// Seconds per unit of work for a request that runs alone.
-    pub(super) fn lone_pace(&self, gpu: usize, has_tenant: bool) -> f64 {
-        let slowdown = if has_tenant { self.tenants.slowdown } else { 1.0 };
+    pub(super) fn lone_pace(&self, gpu: usize, has_foreign_job: bool) -> f64 {
+        let slowdown = if has_foreign_job { self.tenants.slowdown } else { 1.0 };
         self.cpu_share + (1.0 - self.cpu_share) * slowdown / self.speeds[gpu]
     }
 

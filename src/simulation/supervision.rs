@@ -153,8 +153,8 @@ impl Host {
         for (_, removed) in self.workers.extract_if(.., |id, _| self.rollout.get(*id).is_none()) {
             assert!(removed.process.is_none(), "a worker was forgotten while it ran");
         }
-        let wishes: Vec<_> = self.rollout.members().map(|(id, member)| (id, member.desired())).collect();
-        wishes.into_iter().for_each(|(id, desired)| self.apply(id, Event::DesiredState(desired)));
+        let desired_states: Vec<_> = self.rollout.members().map(|(id, member)| (id, member.desired())).collect();
+        desired_states.into_iter().for_each(|(id, desired)| self.apply(id, Event::DesiredState(desired)));
         self.fewest_ready = self.fewest_ready.min(self.ready().len());
     }
 

@@ -6,7 +6,7 @@ use std::collections::BinaryHeap;
 use fastrand::Rng;
 
 use super::Scenario;
-use super::contender::Contender;
+use super::balancer::Balancer;
 use super::machine::Machine;
 use crate::health::Outcome;
 use crate::schedule::{Demand, Refusal, TICK};
@@ -55,7 +55,7 @@ enum Event {
 
 struct World<'a, C> {
     scenario: &'a Scenario,
-    contender: C,
+    balancer: C,
     machines: Vec<Machine<'a>>,
     ready: Vec<bool>,
     requests: Vec<Request>,
@@ -71,12 +71,12 @@ struct World<'a, C> {
     report: Report,
 }
 
-pub(super) fn run(scenario: &Scenario, mut contender: impl Contender) -> Report {
+pub(super) fn run(scenario: &Scenario, mut balancer: impl Balancer) -> Report {
     let (gpus, mut draw) = (scenario.speeds.len(), Rng::with_seed(scenario.seed.rotate_left(32)));
-    (0..gpus).for_each(|worker| contender.set_ready(0.0, worker, true));
+    (0..gpus).for_each(|worker| balancer.set_ready(0.0, worker, true));
     let mut world = World {
         scenario,
-        contender,
+        balancer,
         machines: (0..gpus).map(|gpu| Machine::new(scenario, gpu, draw.f64())).collect(),
         ready: vec![true; gpus],
         requests: Vec::with_capacity(scenario.requests),
@@ -93,7 +93,7 @@ pub(super) fn run(scenario: &Scenario, mut contender: impl Contender) -> Report 
         let now = world.step();
         world.place(now);
     }
-    assert_eq!(world.contender.counted(), 0, "counts return to zero: {scenario}");
+    assert_eq!(world.balancer.counted(), 0, "counts return to zero: {scenario}");
 
     let mut latencies = world.latencies;
     latencies.sort_unstable_by(f64::total_cmp);
@@ -102,7 +102,7 @@ pub(super) fn run(scenario: &Scenario, mut contender: impl Contender) -> Report 
     Report { mean, p95: at(latencies.len() * 95 / 100), longest: at(latencies.len().saturating_sub(1)), ..world.report }
 }
 
-impl<C: Contender> World<'_, C> {
+impl<C: Balancer> World<'_, C> {
     fn plan(&mut self, at: f64, event: Event) {
         self.agenda.push(Reverse((at.to_bits(), event)));
     }
@@ -110,7 +110,7 @@ impl<C: Contender> World<'_, C> {
     /// Performs the next event, and returns its time.
     fn step(&mut self) -> f64 {
         let Reverse((planned, event)) = *self.agenda.peek().expect("a poll is always planned");
-        let (planned, wake) = (f64::from_bits(planned), self.contender.next_wake().unwrap_or(f64::INFINITY));
+        let (planned, wake) = (f64::from_bits(planned), self.balancer.next_wake().unwrap_or(f64::INFINITY));
         let machine = self.machines.iter().min_by(|a, b| a.next_finish.total_cmp(&b.next_finish)).expect("a GPU");
         let now = planned.min(wake).min(machine.next_finish);
         if now == machine.next_finish
@@ -118,8 +118,8 @@ impl<C: Contender> World<'_, C> {
         {
             self.end(now, request, if self.requests[request].fails { Outcome::Other } else { Outcome::Served });
         } else if now == wake {
-            self.contender.wake(now);
-            assert!(self.contender.next_wake().is_none_or(|next| next > now), "time moves on: {}", self.scenario);
+            self.balancer.wake(now);
+            assert!(self.balancer.next_wake().is_none_or(|next| next > now), "time moves on: {}", self.scenario);
         } else {
             self.agenda.pop();
             self.perform(now, event);
@@ -131,7 +131,7 @@ impl<C: Contender> World<'_, C> {
         match event {
             Event::Arrival => self.arrive(now),
             Event::Poll => {
-                self.contender.poll(now, &mut self.machines);
+                self.balancer.poll(now, &mut self.machines);
                 self.plan(now + TICK.as_secs_f64(), Event::Poll);
             }
             Event::TenantsMove if self.scenario.tenants.count > 0 => {
@@ -151,7 +151,7 @@ impl<C: Contender> World<'_, C> {
 
     fn set_ready(&mut self, now: f64, worker: usize, ready: bool) {
         self.ready[worker] = ready;
-        self.contender.set_ready(now, worker, ready);
+        self.balancer.set_ready(now, worker, ready);
     }
 
     fn arrive(&mut self, now: f64) {
@@ -185,7 +185,7 @@ impl<C: Contender> World<'_, C> {
         let deadline = has_deadline.then_some(now + a_while);
         self.requests.push(Request { arrived: now, work, demand, deadline, fails, stage: Stage::Waiting });
         self.waiting += 1;
-        self.contender.submit(now, number, demand, deadline);
+        self.balancer.submit(now, number, demand, deadline);
         if self.requests.len() < self.scenario.requests {
             let gap = -(1.0 - self.draw.f64()).ln() / self.arrivals_per_second;
             self.plan(now + gap, Event::Arrival);
@@ -197,11 +197,11 @@ impl<C: Contender> World<'_, C> {
         match std::mem::replace(&mut request.stage, Stage::Ended) {
             Stage::Running(worker) => {
                 self.machines[worker].remove(now, number);
-                self.contender.finish(now, number, outcome);
+                self.balancer.finish(now, number, outcome);
             }
             _ => {
                 self.waiting -= 1;
-                self.contender.cancel(number);
+                self.balancer.cancel(number);
             }
         }
         self.ended += 1;
@@ -214,7 +214,7 @@ impl<C: Contender> World<'_, C> {
     fn place(&mut self, now: f64) {
         let mut refusals = Vec::new();
         loop {
-            let placements = self.contender.placements(now, &self.machines);
+            let placements = self.balancer.placements(now, &self.machines);
             if placements.is_empty() {
                 break;
             }

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use super::run::Run;
-use crate::health::hang::{HangDetector, Signs, Verdict};
+use crate::health::hang::{Activity, HangDetector, Verdict};
 use crate::host::processes;
 
 const CHECK_EVERY: Duration = Duration::from_secs(1);
@@ -34,12 +34,12 @@ impl ActivityMonitor {
         let cpu_time = descendants.iter().map(|member| member.cpu_time).sum();
         let uses_cpu = self.cpu_time.replace(cpu_time).is_some_and(|before| cpu_time >= before + COMPUTING);
         let is_held_up = run.generation.client_waits.any();
-        let signs = Signs {
-            was_heard: run.generation.take_activity(),
+        let activity = Activity {
+            sent_data: run.generation.take_activity(),
             has_requests: load.has_requests || is_held_up,
             is_occupied: uses_cpu || load.is_gpu_busy || is_held_up,
             is_suspended: descendants.iter().any(|member| member.is_suspended),
         };
-        self.hang_detector.judge(now, signs, load.longest_request)
+        self.hang_detector.judge(now, activity, load.longest_request)
     }
 }

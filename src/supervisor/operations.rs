@@ -224,7 +224,7 @@ impl Reconciler {
         let fail = |cause: String| Some(Err((Fault::Failed, cause)));
         let is_opening = |device: &Device| gpus.condition(device.slot).monitor == Monitoring::Opening;
         let is_rolling_back =
-            pending.rollout_failure.is_some() && self.rollout.members().any(|(_, member)| member.is_on_its_way());
+            pending.rollout_failure.is_some() && self.rollout.members().any(|(_, member)| member.is_restarting());
         match pending.goal {
             _ if self.phase != Phase::Serving => Some(Err(shutting_down())),
             Goal::Reloaded | Goal::Restarted(_) if !self.rollout.is_settled() || is_rolling_back => None,

@@ -17,13 +17,13 @@ pub struct Meter {
     pub gpu: String,
     pub slots: Vec<usize>,
     shards: Box<[Shard]>,
-    books: Mutex<Counters>,
+    counters: Mutex<Counters>,
 }
 
 #[derive(Default)]
 struct Counters {
     total: Tally,
-    news: Tally,
+    delta: Tally,
 }
 
 /// An upstream's meters. They are kept when its workers are removed, so that no counter ever decreases.
@@ -35,7 +35,7 @@ pub struct Meters {
 
 impl Meter {
     pub fn new(gpu: String, slots: Vec<usize>, threads: usize) -> Self {
-        Self { gpu, slots, shards: (0..threads).map(|_| Shard::default()).collect(), books: Mutex::default() }
+        Self { gpu, slots, shards: (0..threads).map(|_| Shard::default()).collect(), counters: Mutex::default() }
     }
 
     pub fn shard(&self, thread: usize) -> &Shard {
@@ -47,18 +47,18 @@ impl Meter {
     }
 
     /// Returns the counts since the previous call.
-    pub fn take_news(&self) -> Tally {
-        std::mem::take(&mut self.collect().news)
+    pub fn take_delta(&self) -> Tally {
+        std::mem::take(&mut self.collect().delta)
     }
 
     fn collect(&self) -> parking_lot::MutexGuard<'_, Counters> {
-        let mut books = self.books.lock();
+        let mut counters = self.counters.lock();
         for shard in &self.shards {
             let fresh = std::mem::take(&mut *shard.lock());
-            books.total.add(&fresh);
-            books.news.add(&fresh);
+            counters.total.add(&fresh);
+            counters.delta.add(&fresh);
         }
-        books
+        counters
     }
 }
 

@@ -8,7 +8,7 @@ use parking_lot::{Condvar, Mutex};
 const BULK_BYTES: usize = 4 << 20;
 /// The room above `BULK_BYTES` is for gpulb's own lines, so that a worker's output cannot displace its crash report.
 const TOTAL_BYTES: usize = BULK_BYTES + (1 << 20);
-const FLUSH_PATIENCE: Duration = Duration::from_secs(1);
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(1);
 /// Lets lines accumulate, so that logging each request does not cost a wake-up and a write per request.
 const BETWEEN_WRITES: Duration = Duration::from_millis(2);
 
@@ -41,7 +41,7 @@ pub fn dropped_lines() -> u64 {
 }
 
 pub(super) fn flush() {
-    QUEUE_CHANGED.wait_while_for(&mut QUEUE.lock(), |queue| queue.writing || !queue.bytes.is_empty(), FLUSH_PATIENCE);
+    QUEUE_CHANGED.wait_while_for(&mut QUEUE.lock(), |queue| queue.writing || !queue.bytes.is_empty(), FLUSH_TIMEOUT);
 }
 
 fn write_for_ever() {

@@ -28,7 +28,7 @@ use crate::host::runtime;
 
 const USUAL_TIMEOUT: Duration = Duration::from_secs(10);
 /// A collector that is down must not delay gpulb's exit for long.
-const FLUSH_PATIENCE: Duration = Duration::from_secs(2);
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
 
 static TRACING: OnceLock<(SdkTracerProvider, SdkTracer)> = OnceLock::new();
 
@@ -75,7 +75,7 @@ pub(super) fn start() {
 }
 
 pub(super) fn flush() {
-    let _ = TRACING.get().map(|(provider, _)| provider.shutdown_with_timeout(FLUSH_PATIENCE));
+    let _ = TRACING.get().map(|(provider, _)| provider.shutdown_with_timeout(FLUSH_TIMEOUT));
 }
 
 fn variable(name: &str) -> Option<String> {

@@ -31,7 +31,7 @@ pub enum Alarm {
 pub struct Generation {
     pub endpoint: Arc<Endpoint>,
     alarms: mpsc::Sender<Alarm>,
-    was_heard: AtomicBool,
+    sent_data: AtomicBool,
     pub client_waits: ClientWaits,
     /// Cancelled when the process and its state are gone, or are about to be.
     pub ended: CancellationToken,
@@ -45,7 +45,7 @@ impl Generation {
         let generation = Self {
             endpoint,
             alarms,
-            was_heard: AtomicBool::new(false),
+            sent_data: AtomicBool::new(false),
             client_waits: ClientWaits::default(),
             ended: CancellationToken::new(),
             last_pause: Mutex::new(None),
@@ -69,13 +69,13 @@ impl Generation {
 
     /// Records that response data arrived. Runs for every chunk, so it avoids needless writes to this shared flag.
     pub fn note_activity(&self) {
-        if !self.was_heard.load(Ordering::Relaxed) {
-            self.was_heard.store(true, Ordering::Relaxed);
+        if !self.sent_data.load(Ordering::Relaxed) {
+            self.sent_data.store(true, Ordering::Relaxed);
         }
     }
 
     /// Returns whether any response data has arrived since the last call.
     pub fn take_activity(&self) -> bool {
-        self.was_heard.swap(false, Ordering::Relaxed)
+        self.sent_data.swap(false, Ordering::Relaxed)
     }
 }

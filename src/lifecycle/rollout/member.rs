@@ -54,7 +54,7 @@ pub struct Member<S> {
     /// The worker was stopped to free its GPU, so `settled` may run again only when the GPU has room.
     is_evicted: bool,
     /// One bit per recent config, set if that config had this worker. The lowest bit is the newest config.
-    editions: u64,
+    config_history: u64,
 }
 
 impl<S: Clone + PartialEq> Member<S> {
@@ -70,7 +70,7 @@ impl<S: Clone + PartialEq> Member<S> {
             must_restart: false,
             was_failing: false,
             is_evicted: false,
-            editions: 0,
+            config_history: 0,
         }
     }
 
@@ -115,7 +115,7 @@ impl<S: Clone + PartialEq> Member<S> {
         if has_changed && self.step.is_some() {
             match spec {
                 Some(_) => self.step = Some(Step::Clearing),
-                None => self.step_back(),
+                None => self.roll_back_step(),
             }
         }
         self.wanted = spec;
@@ -136,7 +136,7 @@ impl<S: Clone + PartialEq> Member<S> {
         (self.settled, self.step, self.is_evicted) = (self.assigned.clone(), None, false);
     }
 
-    pub(super) fn step_back(&mut self) {
+    pub(super) fn roll_back_step(&mut self) {
         (self.assigned, self.step) = (self.settled.clone().filter(|_| !self.is_evicted), None);
     }
 
@@ -149,7 +149,7 @@ impl<S: Clone + PartialEq> Member<S> {
     }
 
     pub(super) fn note_edition(&mut self) {
-        self.editions = self.editions << 1 | u64::from(self.wanted.is_some());
+        self.config_history = self.config_history << 1 | u64::from(self.wanted.is_some());
     }
 
     pub(super) fn runs(&self, spec: &S) -> bool {
@@ -160,7 +160,7 @@ impl<S: Clone + PartialEq> Member<S> {
         self.settled.as_ref().is_some_and(|old| self.runs(&old.spec))
     }
 
-    pub(super) fn is_in_step(&self) -> bool {
+    pub(super) fn has_active_step(&self) -> bool {
         matches!(self.step, Some(Step::Clearing | Step::Trial))
     }
 
@@ -168,7 +168,7 @@ impl<S: Clone + PartialEq> Member<S> {
         self.outage.is_none() && self.assigned.is_some() && self.progress.state == State::Ready
     }
 
-    pub fn is_on_its_way(&self) -> bool {
+    pub fn is_restarting(&self) -> bool {
         let is_between_runs = !matches!(self.progress.state, State::Ready | State::Unhealthy);
         self.outage.is_none() && self.assigned.is_some() && is_between_runs && !self.has_failed_as_assigned()
     }
@@ -181,7 +181,8 @@ impl<S: Clone + PartialEq> Member<S> {
     /// Whether `other` can start beside this worker. Two workers may share a GPU if some config had both.
     pub(super) fn leaves_room_for(&self, other: &Self) -> bool {
         let is_stopped = self.progress.state == State::Stopped;
-        let fits_beside = self.editions & other.editions != 0 && (is_stopped || self.is_in_assigned_epoch());
+        let fits_beside =
+            self.config_history & other.config_history != 0 && (is_stopped || self.is_in_assigned_epoch());
         !self.competes_with(other) || (is_stopped && self.assigned.is_none()) || fits_beside
     }
 

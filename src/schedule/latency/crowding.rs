@@ -31,28 +31,32 @@ pub(super) struct Crowding {
 
 impl Default for Crowding {
     fn default() -> Self {
-        Self { seen: Default::default(), factors: KNOTS.map(|crowd| crowd + 1.0), level: Mean::default() }
+        Self {
+            seen: Default::default(),
+            factors: KNOTS.map(|others_in_flight| others_in_flight + 1.0),
+            level: Mean::default(),
+        }
     }
 }
 
 impl Crowding {
-    /// The factor by which `crowd` other requests lengthen a request: 1 for a request that runs alone.
-    pub fn factor(&self, crowd: f64) -> f64 {
-        let (below, share) = locate(crowd);
+    /// The factor by which `others_in_flight` other requests lengthen a request: 1 for a request that runs alone.
+    pub fn factor(&self, others_in_flight: f64) -> f64 {
+        let (below, share) = locate(others_in_flight);
         self.factors[below] + (self.factors[below + 1] - self.factors[below]) * share
     }
 
-    /// The slope of ln(duration) over ln(requests) around `crowd`, capped at 1.
-    pub fn elasticity(&self, crowd: f64) -> f64 {
-        let (fewer, more) = (crowd * 0.75, crowd * 1.25 + 0.5);
+    /// The slope of ln(duration) over ln(requests) around `others_in_flight`, capped at 1.
+    pub fn elasticity(&self, others_in_flight: f64) -> f64 {
+        let (fewer, more) = (others_in_flight * 0.75, others_in_flight * 1.25 + 0.5);
         (self.factor(more) / self.factor(fewer)).log((more + 1.0) / (fewer + 1.0)).min(1.0)
     }
 
     /// `duration` is a logarithm, with the worker's slowness taken out.
-    pub fn learn(&mut self, crowd: usize, duration: f64) {
-        let alone = duration - self.factor(crowd as f64).ln();
+    pub fn learn(&mut self, others_in_flight: usize, duration: f64) {
+        let alone = duration - self.factor(others_in_flight as f64).ln();
         self.level.follow(alone, LEVEL_MEMORY);
-        let (below, share) = locate(crowd as f64);
+        let (below, share) = locate(others_in_flight as f64);
         let nearest = below + usize::from(share > 0.5);
         self.seen[nearest].add(self.factors[nearest].ln() + alone - self.level.value, 1.0);
     }
@@ -80,8 +84,8 @@ impl Crowding {
     }
 }
 
-/// Returns the knot below `crowd`, and the fraction of the way to the next knot (over 1 after the last knot).
-fn locate(crowd: f64) -> (usize, f64) {
-    let below = KNOTS[1..KNOTS.len() - 1].partition_point(|knot| *knot <= crowd);
-    (below, (crowd - KNOTS[below]) / (KNOTS[below + 1] - KNOTS[below]))
+/// Returns the knot below `others_in_flight`, and the fraction of the way to the next knot (over 1 after the last knot).
+fn locate(others_in_flight: f64) -> (usize, f64) {
+    let below = KNOTS[1..KNOTS.len() - 1].partition_point(|knot| *knot <= others_in_flight);
+    (below, (others_in_flight - KNOTS[below]) / (KNOTS[below + 1] - KNOTS[below]))
 }

@@ -27,13 +27,13 @@ pub(super) struct Noise {
 
 /// One worker's recent samples.
 #[derive(Default)]
-pub(super) struct Trail {
+pub(super) struct RecentSamples {
     mean: Mean,
     /// The mean error of the worker's last few samples.
     run: f64,
 }
 
-impl Trail {
+impl RecentSamples {
     pub fn lower(&mut self, by: f64) {
         self.mean.value -= by;
     }
@@ -66,14 +66,14 @@ impl Noise {
     }
 
     /// Measures the error from the worker's own mean. Otherwise a slow worker's durations would count as noise.
-    pub fn add(&mut self, slowness: f64, trail: &mut Trail) {
-        let error = (trail.mean.weight > 0.0).then_some(slowness - trail.mean.value);
-        trail.mean.follow(slowness, OWN_MEMORY);
+    pub fn add(&mut self, slowness: f64, recent_samples: &mut RecentSamples) {
+        let error = (recent_samples.mean.weight > 0.0).then_some(slowness - recent_samples.mean.value);
+        recent_samples.mean.follow(slowness, OWN_MEMORY);
         let Some(error) = error else { return };
-        trail.run += (error - trail.run) / RUN;
+        recent_samples.run += (error - recent_samples.run) / RUN;
         self.counts[((error / STEP + MIDDLE + 0.5) as usize).min(BINS - 1)] += 1.0;
         self.variance.follow(error * error, MEMORY);
-        self.run_variance.follow(trail.run * trail.run, MEMORY);
+        self.run_variance.follow(recent_samples.run * recent_samples.run, MEMORY);
         self.unsmoothed_samples += 1.0;
         if self.unsmoothed_samples >= self.variance.weight / 8.0 {
             self.smooth();

@@ -59,7 +59,7 @@ impl SpeedEstimate {
     }
 
     /// Mixes the prior back in. `changed` is the probability that the worker's speed has changed.
-    pub fn doubt(&mut self, changed: f64, prior: &Prior) {
+    pub fn mix_in_prior(&mut self, changed: f64, prior: &Prior) {
         self.as_presumed += (prior.0.as_presumed - self.as_presumed) * changed;
         for (probability, fresh) in self.otherwise.iter_mut().zip(prior.0.otherwise) {
             *probability += (fresh - *probability) * changed;
@@ -74,7 +74,7 @@ impl SpeedEstimate {
     }
 
     /// The probability that the worker's slowness is not the presumed value.
-    pub fn chance_of_being_odd(&self) -> f64 {
+    pub fn chance_of_differing(&self) -> f64 {
         1.0 - self.as_presumed
     }
 

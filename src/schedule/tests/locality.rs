@@ -1,14 +1,14 @@
 use super::*;
 
 impl Bench {
-    fn tied(&mut self, sticky: StickyKey, demand: Demand, waiter: u32) -> Admission {
+    fn submit_sticky(&mut self, sticky: StickyKey, demand: Demand, waiter: u32) -> Admission {
         let request = Request { demand, sticky: Some(sticky), arrived: self.now, requeued: None, deadline: None };
         self.scheduler.submit(self.now, request, || waiter)
     }
 
     #[track_caller]
-    fn home_of(&mut self, sticky: StickyKey, demand: Demand) -> Result<usize, Refusal> {
-        match self.tied(sticky, demand, 0) {
+    fn worker_of(&mut self, sticky: StickyKey, demand: Demand) -> Result<usize, Refusal> {
+        match self.submit_sticky(sticky, demand, 0) {
             Admission::Granted(grant) => Ok(grant.worker).inspect(|_| self.release(grant)),
             Admission::Refused(refusal) => Err(refusal),
             Admission::Queued(_) => panic!("it had to wait"),
@@ -38,11 +38,11 @@ fn step(key: u64, starts: bool, ends: bool) -> StickyKey {
 fn sessions_spread_evenly_stay_and_move_only_when_their_worker_goes() {
     let mut bench = Bench::new(POLICY, 4);
     let bindings = |bench: &mut Bench| {
-        (0..40).map(|key| bench.home_of(StickyKey::Session(key), Demand::Any).unwrap()).collect::<Vec<_>>()
+        (0..40).map(|key| bench.worker_of(StickyKey::Session(key), Demand::Any).unwrap()).collect::<Vec<_>>()
     };
     let before = bindings(&mut bench);
     assert_eq!(before, [0, 1, 2, 3].repeat(10));
-    assert_eq!((bench.home_of(StickyKey::Session(0), only(2)), bindings(&mut bench)), (Ok(2), before.clone()));
+    assert_eq!((bench.worker_of(StickyKey::Session(0), only(2)), bindings(&mut bench)), (Ok(2), before.clone()));
 
     bench.scheduler.set_presence(bench.now, 1, Presence::Draining { is_expected: true });
     let after = bindings(&mut bench);
@@ -54,21 +54,21 @@ fn sessions_spread_evenly_stay_and_move_only_when_their_worker_goes() {
 #[test]
 fn a_sequence_outlasts_a_drain_but_not_its_process() {
     let mut bench = Bench::new(SERIAL, 2);
-    assert_eq!([1, 2, 3].map(|key| bench.home_of(step(key, true, false), Demand::Any)), [Ok(0), Ok(1), Ok(0)]);
-    assert_eq!(bench.home_of(step(1, false, false), only(1)), Err(Refusal::BoundElsewhere(0)));
+    assert_eq!([1, 2, 3].map(|key| bench.worker_of(step(key, true, false), Demand::Any)), [Ok(0), Ok(1), Ok(0)]);
+    assert_eq!(bench.worker_of(step(1, false, false), only(1)), Err(Refusal::BoundElsewhere(0)));
     bench.scheduler.set_presence(bench.now, 0, Presence::Draining { is_expected: false });
-    assert_eq!(bench.home_of(step(4, true, true), Demand::Any), Ok(1));
+    assert_eq!(bench.worker_of(step(4, true, true), Demand::Any), Ok(1));
     for key in [1, 3] {
         assert!(bench.scheduler.has_open_sequences(bench.now, 0));
-        assert_eq!(bench.home_of(step(key, false, true), Demand::Any), Ok(0));
+        assert_eq!(bench.worker_of(step(key, false, true), Demand::Any), Ok(0));
     }
     assert!(!bench.scheduler.has_open_sequences(bench.now, 0));
 
     let _running = bench.granted(only(1));
-    bench.tied(step(2, false, false), Demand::Any, 7);
+    bench.submit_sticky(step(2, false, false), Demand::Any, 7);
     bench.scheduler.clear_worker_state(bench.now, 1);
     assert_eq!(bench.decisions(), [(7, Err(Refusal::Rebind))]);
-    assert_eq!(bench.home_of(step(2, false, false), Demand::Any), Err(Refusal::StateLost));
+    assert_eq!(bench.worker_of(step(2, false, false), Demand::Any), Err(Refusal::StateLost));
 }
 
 #[test]
@@ -76,7 +76,7 @@ fn requests_of_one_session_that_waited_for_the_first_worker_are_not_bound_separa
     let mut bench = Bench::new(SERIAL, 2);
     (0..2).for_each(|worker| bench.scheduler.set_presence(bench.now, worker, Presence::Awaited));
     for waiter in [1, 2] {
-        bench.tied(StickyKey::Session(9), Demand::Any, waiter);
+        bench.submit_sticky(StickyKey::Session(9), Demand::Any, waiter);
     }
     (0..2).for_each(|worker| bench.scheduler.set_presence(bench.now, worker, Presence::Ready));
     assert_eq!(bench.decisions(), [1, 2].map(|waiter| (waiter, Err(Refusal::Rebind))));
@@ -123,9 +123,9 @@ fn the_index_is_bounded() {
 fn a_start_that_fails_leaves_the_sequence_as_it_was() {
     let mut bench = Bench::new(POLICY, 2);
     for (gpu, fails) in [(0, false), (1, true)] {
-        assert_eq!(bench.home_of(step(1, true, false), only(gpu)), Ok(gpu));
+        assert_eq!(bench.worker_of(step(1, true, false), only(gpu)), Ok(gpu));
         fails.then(|| bench.scheduler.undo_start(bench.now, 1));
     }
-    assert_eq!(bench.home_of(step(1, false, false), Demand::Any), Ok(0));
+    assert_eq!(bench.worker_of(step(1, false, false), Demand::Any), Ok(0));
     assert_eq!([0, 1].map(|worker| bench.scheduler.has_open_sequences(bench.now, worker)), [true, false]);
 }

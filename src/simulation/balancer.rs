@@ -13,7 +13,7 @@ use crate::schedule::{self, Admission, Demand, ForeignLoad, Grant, Policy, Prese
 pub(super) type Placement = (usize, Result<usize, Refusal>);
 
 /// Times are seconds from the start.
-pub(super) trait Contender {
+pub(super) trait Balancer {
     fn submit(&mut self, now: f64, request: usize, demand: Demand, deadline: Option<f64>);
     /// Called only for a request that got a worker.
     fn finish(&mut self, now: f64, request: usize, outcome: Outcome);
@@ -66,7 +66,7 @@ impl Real {
     }
 }
 
-impl Contender for Real {
+impl Balancer for Real {
     fn submit(&mut self, now: f64, request: usize, demand: Demand, deadline: Option<f64>) {
         let wanted = schedule::Request {
             demand,
