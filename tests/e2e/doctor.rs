@@ -146,7 +146,7 @@ fn a_broken_config_is_one_failure_and_shows_no_secret() {
         ("upstreams: {m: {command: 'true', env: {HF_TOKEN=hunter2}}}", "`NAME: value`"),
         ("upstreams: {m: {command: 'true', env: {export HF_TOKEN=hunter2}}}", "`NAME: value`"),
         ("upstreams: {m: {command: 'true', --api-key=hunter2}}", "unknown key"),
-        ("admin: {admin.token=hunter2}", "unknown key"),
+        ("nvml: {admin.token=hunter2}", "unknown key"),
         ("api_keys: [hunter2]", "at least one upstream"),
         ("upstreams: {m: {command: 'true ${HF_TOKEN}', gpus: [5]}}", "no GPU 5"),
         ("upstreams: {m: {command: 'true', workdir: '${HF_TOKEN}'}}", "no folder"),
