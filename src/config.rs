@@ -74,10 +74,7 @@ pub struct Config {
 
 impl Config {
     pub fn names_a_gpu(&self) -> bool {
-        self.upstreams.iter().any(|upstream| match &upstream.workers {
-            Workers::Supervised(_) => true,
-            Workers::External(servers) => servers.iter().any(|server| server.gpus.is_some()),
-        })
+        !self.named_gpus().is_empty()
     }
 
     pub fn named_gpus(&self) -> Vec<GpuName> {

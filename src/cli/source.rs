@@ -9,7 +9,7 @@ use tokio_rustls::TlsAcceptor;
 
 pub use files::Files;
 
-use crate::config::{Config, ConfigError, Document, Flags, Placed, Workers};
+use crate::config::{Config, ConfigError, Document, Flags, Placed};
 use crate::device::Inventory;
 use crate::fleet::LoadedConfig;
 use crate::net::server::tls::{self, Pem};
@@ -62,7 +62,7 @@ impl Source {
 
     pub fn plan(self, inventory: &Inventory) -> Result<LoadedConfig, PlanError> {
         for upstream in &self.config.upstreams {
-            if let Workers::Supervised(workers) = &upstream.workers
+            if let Some(workers) = upstream.workers.supervised()
                 && !workers.workdir.value.is_dir()
             {
                 let folder = workers.workdir.value.display();

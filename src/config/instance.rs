@@ -21,7 +21,7 @@ use super::values::{header_name, listen_address};
 use super::yaml::{Node, Value};
 use super::{
     Admin, Affinity, AffinityMode, Config, ConfigError, Document, Environment, Limits, Log, LogFormat, Nvml, Reload,
-    Secrets, Shutdown, Tls, Upstream, Workers, ports, shape, upstream,
+    Secrets, Shutdown, Tls, Upstream, ports, shape, upstream,
 };
 
 pub const MAX_SIMULATED_GPUS: u32 = 64;
@@ -154,10 +154,11 @@ impl Config {
             && config.tls.is_none();
         config.upstreams.iter_mut().for_each(|upstream| upstream.needs_a_local_host &= is_open_to_pages);
         let stated = config.api_keys.iter().chain(&config.admin.token).cloned();
-        let env = config.upstreams.iter().flat_map(|upstream| match &upstream.workers {
-            Workers::Supervised(workers) => workers.env.as_slice(),
-            Workers::External(_) => &[],
-        });
+        let env = config
+            .upstreams
+            .iter()
+            .filter_map(|upstream| upstream.workers.supervised())
+            .flat_map(|workers| &workers.env);
         let passed_on = env.filter(|(name, _)| Secrets::is_in_variable(name)).map(|(_, value)| value.render(&|_| None));
         config.secrets = stated.chain(passed_on).chain(secrets.into_inner()).collect();
         Ok(config)

@@ -114,6 +114,15 @@ impl Supervised {
 }
 
 impl WorkerPlan {
+    /// The TCP ports of an entry of `servers`. A supervised worker has none until it runs.
+    pub fn external_ports(&self) -> impl Iterator<Item = u16> {
+        let ports = match &self.origin {
+            Origin::External { http, grpc } => [http.port(), grpc.port()],
+            Origin::Supervised(_) => [None, None],
+        };
+        ports.into_iter().flatten()
+    }
+
     /// What to run, given where the worker listens and the path of this binary.
     pub fn launch(&self, config: &Supervised, listeners: &Listeners, own_path: &str) -> Launch {
         let Listeners { ports, socket, scratch } = listeners;

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::ops::RangeInclusive;
 
 use super::field::Field;
-use super::{Config, ConfigError, HTTP_PORT, Origin, Supervised, UpstreamPlan};
+use super::{Config, ConfigError, HTTP_PORT, Supervised, UpstreamPlan, WorkerPlan};
 
 /// Describes which other ports a server uses, besides the port that gpulb gives it.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -59,13 +59,10 @@ pub fn ports_needed(plans: &[UpstreamPlan]) -> usize {
 
 impl Config {
     pub fn check_worker_ports(&self, plans: &[UpstreamPlan]) -> Result<(), ConfigError> {
-        let servers = plans.iter().flat_map(|plan| &plan.workers).flat_map(|worker| match &worker.origin {
-            Origin::External { http, grpc } => [http.port(), grpc.port()],
-            Origin::Supervised(_) => [None, None],
-        });
+        let servers = plans.iter().flat_map(|plan| &plan.workers).flat_map(WorkerPlan::external_ports);
         let range = &self.worker_ports.value;
         let own = self.listen.iter().chain([&self.admin.listen]).map(|address| address.port());
-        let taken: BTreeSet<_> = own.chain(servers.flatten()).filter(|port| range.contains(port)).collect();
+        let taken: BTreeSet<_> = own.chain(servers).filter(|port| range.contains(port)).collect();
         let (needed, available) = (ports_needed(plans), range.len() - taken.len());
         if needed <= available {
             return Ok(());

@@ -129,11 +129,8 @@ impl Registry {
         self.context.ports.lock().set_range(settings.worker_ports.clone());
         (self.settings, self.must_publish) = (settings, true);
 
-        let addresses = wanted.iter().flat_map(|(_, spec)| match &spec.plan.origin {
-            config::Origin::External { http, grpc } => [http.port(), grpc.port()],
-            config::Origin::Supervised(_) => [None, None],
-        });
-        self.context.ports.lock().external_ports = addresses.flatten().collect();
+        self.context.ports.lock().external_ports =
+            wanted.iter().flat_map(|(_, spec)| spec.plan.external_ports()).collect();
         let stops = wanted.iter().map(|(_, spec)| spec.timeouts(Duration::ZERO).stop);
         let mut longest_stop = self.context.longest_stop.lock();
         *longest_stop = stops.fold(*longest_stop, Duration::max);

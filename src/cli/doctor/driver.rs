@@ -39,13 +39,16 @@ pub(super) fn check(
     }));
     let fix = "if gpulb should use it, see `dmesg`; this is normal in a job or a container that has only some GPUs";
     report.extend(host.iter().flat_map(Host::describe_uncounted).map(|card| GPU.warn(card, fix)));
-    host.filter(|host| host.has_a_working_gpu() || config.is_some_and(|config| !config.names_a_gpu()))
+    host.filter(|host| host.has_a_working_gpu() || needs_no_gpu(config))
+}
+
+fn needs_no_gpu(config: Option<&Config>) -> bool {
+    config.is_some_and(|config| !config.names_a_gpu())
 }
 
 fn judge_driver(discovered: anyhow::Result<Option<Host>>, config: Option<&Config>) -> (Finding, Option<Host>) {
     const INSTALL: &str = "install the NVIDIA driver, or start the container with --gpus";
     let simulated = config.map_or(0, |config| config.nvml.simulate_if_missing);
-    let needs_no_gpu = config.is_some_and(|config| !config.names_a_gpu());
     match discovered {
         Err(error) => {
             let message = format!("{error:#}");
@@ -60,14 +63,14 @@ fn judge_driver(discovered: anyhow::Result<Option<Host>>, config: Option<&Config
         Ok(None) if simulated > 0 => {
             (DRIVER.warn(format!("{NO_LIBRARY}, and simulates {simulated}"), INSTALL), Some(Host::simulated(simulated)))
         }
-        Ok(None) if needs_no_gpu => {
+        Ok(None) if needs_no_gpu(config) => {
             (DRIVER.skip(format!("{NO_LIBRARY}; the config names none")), Some(Host::default()))
         }
         Ok(None) => (DRIVER.fail(NO_LIBRARY, INSTALL), None),
         Ok(Some(host)) => {
             let folder = host.libraries.0.map(|folder| format!(", from {folder}")).unwrap_or_default();
             let versions = format!("{}{folder}", host.versions.as_deref().unwrap_or_default());
-            let finding = if host.has_a_working_gpu() || needs_no_gpu {
+            let finding = if host.has_a_working_gpu() || needs_no_gpu(config) {
                 DRIVER.ok(versions)
             } else {
                 DRIVER
@@ -102,7 +105,7 @@ fn check_masks(host: Option<&mut Host>, config: Option<&Config>) -> Finding {
     let Some(host) = host.filter(|host| host.has_a_working_gpu()) else { return MASKS.skip(inherited) };
     let (earlier, named) = (host.warnings.len(), config.map(Config::named_gpus).unwrap_or_default());
     match (host.keep_to_visible_devices(&named), host.warnings.get(earlier)) {
-        (Err(_), _) if config.is_some_and(|config| !config.names_a_gpu()) => MASKS.skip(inherited),
+        (Err(_), _) if needs_no_gpu(config) => MASKS.skip(inherited),
         (Err(cause), _) => MASKS.fail(cause, "correct or unset CUDA_VISIBLE_DEVICES"),
         (Ok(()), Some(warning)) => MASKS.warn(warning, "export CUDA_DEVICE_ORDER=PCI_BUS_ID"),
         (Ok(()), None) => MASKS.ok(format!("{inherited}; usable GPUs: {}", join_ids(host.inventory.usable()))),

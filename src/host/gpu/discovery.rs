@@ -8,7 +8,7 @@ use anyhow::{Context, bail};
 use humantime::format_duration;
 use tokio::time::{Instant, timeout_at};
 
-use super::helper::{Helper, LIBRARY_PATH, Variables};
+use super::helper::{Helper, Libraries};
 use super::messages::{Examination, Fault, Job, Listing, Target};
 use crate::device::{Card, GpuName, Inventory, PciAddress};
 
@@ -33,22 +33,6 @@ pub struct Host {
     /// The cards that the kernel driver lists but NVML does not count.
     pub uncounted: Vec<PciAddress>,
     pub libraries: Libraries,
-}
-
-/// Where the driver's libraries are, if the loader does not find them by itself.
-#[derive(Clone, Copy, Default)]
-pub struct Libraries(pub Option<&'static str>);
-
-impl Libraries {
-    /// Appends the folder to the `LD_LIBRARY_PATH` that a process started with `env` would have.
-    pub fn add_to(self, mut env: Variables) -> Variables {
-        if let Some(folder) = self.0 {
-            let own = env.iter().rfind(|(name, _)| name == LIBRARY_PATH).map(|(_, path)| path.clone());
-            let path = own.or_else(|| std::env::var(LIBRARY_PATH).ok()).filter(|path| !path.is_empty());
-            env.push((LIBRARY_PATH.to_owned(), path.map_or(folder.to_owned(), |path| format!("{path}:{folder}"))));
-        }
-        env
-    }
 }
 
 impl Host {
@@ -140,7 +124,7 @@ impl Host {
     pub async fn examine(&self, card: u32) -> Result<Examination, Fault> {
         let job = Job::Examine { card: target(&self.inventory, card) };
         let failed = |cause| Fault::NoAccess(format!("the process that asks NVML {cause}"));
-        let helper = Helper::start(&job, &self.libraries.add_to(Vec::new()));
+        let helper = Helper::start(&job, self.libraries);
         let answer = helper.map_err(|error| failed(format!("cannot start: {error}")))?.next().await;
         answer.unwrap_or_else(|| Err(failed("has crashed".to_owned())))
     }
@@ -172,8 +156,7 @@ async fn list(
     time_limit: Duration,
 ) -> anyhow::Result<Option<(String, BTreeMap<u32, Result<Card, Fault>>)>> {
     let deadline = Instant::now() + time_limit;
-    let mut helper =
-        Helper::start(&Job::List, &libraries.add_to(Vec::new())).context("cannot start the process that asks NVML")?;
+    let mut helper = Helper::start(&Job::List, libraries).context("cannot start the process that asks NVML")?;
     let broken =
         |cause: &str| format!("the NVML library is there but does not work: {cause}; see whether `nvidia-smi` runs");
     let (versions, count) = match timeout_at(deadline, helper.next()).await {

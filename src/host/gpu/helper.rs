@@ -20,10 +20,26 @@ use crate::host::processes::{OwnChild, link};
 pub const SUBCOMMAND: &str = "ask-driver";
 /// The helper's process name, as `ps` shows it.
 pub const HELPER_NAME: &CStr = c"gpu-helper";
-pub(super) const LIBRARY_PATH: &str = "LD_LIBRARY_PATH";
+const LIBRARY_PATH: &str = "LD_LIBRARY_PATH";
 
 /// Environment variables to add to gpulb's own. If a name occurs twice, the later value wins.
 pub type Variables = Vec<(String, String)>;
+
+/// Where the driver's libraries are, if the loader does not find them by itself.
+#[derive(Clone, Copy, Default)]
+pub struct Libraries(pub Option<&'static str>);
+
+impl Libraries {
+    /// Appends the folder to the `LD_LIBRARY_PATH` that a process started with `env` would have.
+    pub fn add_to(self, mut env: Variables) -> Variables {
+        if let Some(folder) = self.0 {
+            let own = env.iter().rfind(|(name, _)| name == LIBRARY_PATH).map(|(_, path)| path.clone());
+            let path = own.or_else(|| std::env::var(LIBRARY_PATH).ok()).filter(|path| !path.is_empty());
+            env.push((LIBRARY_PATH.to_owned(), path.map_or(folder.to_owned(), |path| format!("{path}:{folder}"))));
+        }
+        env
+    }
+}
 
 /// A helper that answers with messages of type `M`. Its process ends when this is dropped, or when gpulb dies.
 pub(super) struct Helper<M> {
@@ -34,8 +50,8 @@ pub(super) struct Helper<M> {
 }
 
 impl<M: DeserializeOwned> Helper<M> {
-    pub fn start(job: &Job, env: &Variables) -> io::Result<Self> {
-        Self::start_with(job, |command| command.envs(env.iter().cloned()))
+    pub fn start(job: &Job, libraries: Libraries) -> io::Result<Self> {
+        Self::start_with(job, |command| command.envs(libraries.add_to(Vec::new())))
     }
 
     pub fn start_with(

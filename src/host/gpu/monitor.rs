@@ -4,7 +4,6 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 use tracing::{error, info, warn};
 
@@ -63,16 +62,15 @@ impl Monitor {
 
     pub async fn run(mut self) {
         let (gpus, card) = (self.gpus.clone(), self.card);
-        let mut conditions = gpus.conditions.subscribe();
         loop {
             tokio::select! {
                 () = self.keep_watching() => {}
                 () = limit_openings(&gpus, card) => {}
-                () = wait_for(&mut conditions, |all| gpus.is_out_of_use(all, card)) => {}
+                () = gpus.until(|all| gpus.is_out_of_use(all, card)) => {}
             }
             self.release().await;
             // `Opening` shows that an `undrain` happened, even if a `drain` followed it at once.
-            wait_for(&mut conditions, |all| !gpus.is_out_of_use(all, card) || is_opening(&gpus, all, card)).await;
+            gpus.until(|all| !gpus.is_out_of_use(all, card) || is_opening(&gpus, all, card)).await;
             // An `undrain` means that the operator has repaired the card, so one good sample is enough.
             (self.back_at, self.pause) = (Some(Instant::now()), FIRST_PAUSE);
         }
@@ -129,7 +127,7 @@ impl Monitor {
         let card = Target { may_open_all, ..discovery::target(&self.gpus.inventory, self.card) };
         let is_identified = self.gpus.inventory.of_card(self.card).all(|device| device.is_identified());
         let job = if is_identified { Job::Monitor { card, poll } } else { Job::Identify { card } };
-        let helper = Helper::start(&job, &self.gpus.libraries.add_to(Vec::new()));
+        let helper = Helper::start(&job, self.gpus.libraries);
         self.helper = Some(helper.map_err(|error| Fault::NoAccess(format!("its monitor cannot start: {error}")))?);
         self.has_opened_all = false;
         while let Some(helper) = &mut self.helper
@@ -275,16 +273,10 @@ fn is_opening(gpus: &Gpus, all: &[Condition], card: u32) -> bool {
 
 /// Ends `Opening` after a timeout, so that a hung monitor does not block workers and `undrain`. Never resolves.
 async fn limit_openings(gpus: &Gpus, card: u32) {
-    let mut conditions = gpus.conditions.subscribe();
     loop {
-        wait_for(&mut conditions, |all| is_opening(gpus, all, card)).await;
-        if timeout(LONGEST_OPENING, wait_for(&mut conditions, |all| !is_opening(gpus, all, card))).await.is_err() {
+        gpus.until(|all| is_opening(gpus, all, card)).await;
+        if timeout(LONGEST_OPENING, gpus.until(|all| !is_opening(gpus, all, card))).await.is_err() {
             gpus.change(&gpus.slots_of_card(card), |condition| condition.monitor = Monitoring::Open);
         }
     }
-}
-
-async fn wait_for(conditions: &mut watch::Receiver<Vec<Condition>>, holds: impl Fn(&[Condition]) -> bool) {
-    // The sender lives as long as the monitors.
-    let _ = conditions.wait_for(|all| holds(all)).await;
 }

@@ -5,8 +5,7 @@
 
 use std::ffi::OsString;
 
-use super::discovery::Libraries;
-use super::helper::{Helper, Variables};
+use super::helper::{Helper, Libraries, Variables};
 use super::messages::{CudaAnswer, Job};
 use crate::config::{Listeners, Origin, PinBy, WorkerPlan};
 use crate::device::{Device, Inventory, join_uuids};

@@ -8,7 +8,8 @@ use arc_swap::ArcSwap;
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
-use super::discovery::{Host, Libraries};
+use super::discovery::Host;
+use super::helper::Libraries;
 use super::messages::{OPENED_ALL, Readings};
 use crate::config;
 use crate::device::{Condition, Device, DeviceSet, Inventory, Monitoring};
@@ -163,13 +164,18 @@ impl Gpus {
     /// Resolves once the monitors of these devices have reported, and have found no fault.
     pub async fn until_healthy(&self, slots: &[usize]) {
         let is_healthy = |condition: Condition| condition.monitor == Monitoring::Open && condition.outage().is_none();
-        let _ = self.conditions.subscribe().wait_for(|all| slots.iter().all(|slot| is_healthy(all[*slot]))).await;
+        self.until(|all| slots.iter().all(|slot| is_healthy(all[*slot]))).await;
     }
 
     /// Resolves once one of these devices is lost, faulted or drained.
     pub async fn until_one_is_out(&self, slots: &[usize]) {
-        let _ =
-            self.conditions.subscribe().wait_for(|all| slots.iter().any(|slot| all[*slot].outage().is_some())).await;
+        self.until(|all| slots.iter().any(|slot| all[*slot].outage().is_some())).await;
+    }
+
+    /// Resolves once the conditions, by inventory slot, pass the test.
+    pub(super) async fn until(&self, holds: impl Fn(&[Condition]) -> bool) {
+        // The wait fails only if the sender is dropped, and `self` holds the sender.
+        let _ = self.conditions.subscribe().wait_for(|all| holds(all)).await;
     }
 
     pub fn among(&self, devices: &DeviceSet) -> impl Iterator<Item = &Device> {
