@@ -8,6 +8,7 @@ mod flags;
 mod instance;
 mod key;
 mod kind;
+mod nesting;
 mod plan;
 mod ports;
 mod preset;

@@ -14,6 +14,7 @@ use std::fmt;
 use serde::de::{self, DeserializeSeed, Deserializer, EnumAccess, MapAccess, SeqAccess, Visitor};
 
 use super::error::{ConfigError, NodeId, Place};
+use super::nesting::{MAX_DEPTH, first_line_too_deep};
 
 pub const MAX_FILE_BYTES: usize = 1 << 20;
 /// Needed because aliases can expand a small file into a huge tree.
@@ -83,6 +84,9 @@ impl Document {
 
     /// The tree, with merge keys applied and repeated keys refused.
     pub(super) fn tree(&self) -> Result<Node, ConfigError> {
+        if let Some(line) = first_line_too_deep(&self.text) {
+            return Err(Place::default().error(too_deep(line)));
+        }
         let syntax = |error: serde_yaml::Error| Place::default().error(self.syntax_message(&error));
         let mut root = self.shape(None).map_err(syntax)?;
         if !root.is_null() {
@@ -107,6 +111,9 @@ impl Document {
     }
 
     fn syntax_message(&self, error: &serde_yaml::Error) -> String {
+        if let Some(at) = error.location().filter(|_| error.to_string().contains("recursion limit exceeded")) {
+            return too_deep(at.line());
+        }
         let line = error.location().and_then(|at| self.text.lines().nth(at.line().checked_sub(1)?));
         let odd_space = self.text.lines().position(|line| line.contains(is_odd_space));
         let hint = match (line, odd_space) {
@@ -121,6 +128,12 @@ impl Document {
         };
         format!("not valid YAML: {error}{hint}")
     }
+}
+
+fn too_deep(line: usize) -> String {
+    format!(
+        "line {line} nests lists and maps more than {MAX_DEPTH} deep, which is the most that a config may; close the [ and {{ before it"
+    )
 }
 
 pub(super) const ODD_SPACE_ADVICE: &str = "a no-break space, as text copied from a web page does; type a plain space";
