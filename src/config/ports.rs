@@ -28,11 +28,11 @@ impl PortLayout {
     }
 
     /// Returns the ports to try: above `last`, then from the start of the range. Ports in `random_from..` come last.
-    pub fn candidates(&self, range: &RangeInclusive<u16>, last: u16) -> Vec<u16> {
-        let mut ports: Vec<_> =
-            (*range.start()..=range.end().saturating_sub(self.reach())).step_by(self.spacing.into()).collect();
-        ports.sort_by_key(|port| (port + self.reach() >= self.random_from, *port <= last));
-        ports
+    pub fn candidates(&self, range: &RangeInclusive<u16>, last: u16) -> impl Iterator<Item = u16> + use<> {
+        let (reach, random_from) = (self.reach(), self.random_from);
+        let all = (*range.start()..=range.end().saturating_sub(reach)).step_by(self.spacing.into());
+        let ranks = [(false, false), (false, true), (true, false), (true, true)].into_iter();
+        ranks.flat_map(move |rank| all.clone().filter(move |port| (port + reach >= random_from, *port <= last) == rank))
     }
 
     fn reach(&self) -> u16 {

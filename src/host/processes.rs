@@ -40,14 +40,23 @@ pub fn entry(pid: Pid) -> Option<Entry> {
     })
 }
 
-/// Lists all pids. Empty if `/proc` belongs to another PID namespace, whose pids would name the wrong processes.
+/// False if `/proc` belongs to another PID namespace, whose pids would name the wrong processes.
+fn is_ours() -> bool {
+    fs::read_link("/proc/self").is_ok_and(|link| link.as_os_str() == getpid().to_string().as_str())
+}
+
 fn pids() -> impl Iterator<Item = Pid> {
-    let is_ours = fs::read_link("/proc/self").is_ok_and(|link| link.as_os_str() == getpid().to_string().as_str());
-    let entries = fs::read_dir("/proc").ok().filter(|_| is_ours).into_iter().flatten();
+    let entries = fs::read_dir("/proc").ok().filter(|_| is_ours()).into_iter().flatten();
     entries.filter_map(|entry| Pid::from_raw(entry.ok()?.file_name().to_str()?.parse().ok()?))
 }
 
-/// Returns the processes that match `is_root`, and all their descendants.
+fn children(of: Pid) -> Vec<Entry> {
+    let threads = fs::read_dir(format!("/proc/{of}/task")).into_iter().flatten().flatten();
+    let lists: String = threads.filter_map(|thread| fs::read_to_string(thread.path().join("children")).ok()).collect();
+    lists.split_whitespace().filter_map(|pid| entry(Pid::from_raw(pid.parse().ok()?)?)).collect()
+}
+
+/// Returns the processes that match `is_root`, and all their descendants. Reads every process of the host.
 pub fn trees(is_root: impl Fn(&Entry) -> bool) -> Vec<Entry> {
     let (mut found, mut others): (Vec<_>, Vec<_>) = pids().filter_map(entry).partition(is_root);
     let mut visited = 0;
@@ -58,8 +67,14 @@ pub fn trees(is_root: impl Fn(&Entry) -> bool) -> Vec<Entry> {
     found
 }
 
+/// Reads only the descendants, so that its cost does not grow with the number of workers.
 pub fn descendants(of: Pid) -> Vec<Entry> {
-    trees(|entry| entry.parent == Some(of))
+    let (mut found, mut visited) = (if is_ours() { children(of) } else { Vec::new() }, 0);
+    while let Some(parent) = found.get(visited).map(|entry| entry.pid) {
+        found.extend(children(parent));
+        visited += 1;
+    }
+    found
 }
 
 /// Returns each file descriptor's path in `/proc`, and its target. Fails for another user's process.
