@@ -44,13 +44,20 @@ impl Share {
         }
         true
     }
+
+    /// Gives back what is above `bytes`. An overdraft ends if the share then covers `bytes`.
+    pub fn shrink_to(&mut self, bytes: usize) {
+        let Some(surplus) = self.bytes.checked_sub(bytes) else { return };
+        self.budget.left.fetch_add(surplus, Ordering::Relaxed);
+        self.bytes = bytes;
+        if std::mem::take(&mut self.has_overdraft) {
+            self.budget.is_overdrawn.store(false, Ordering::Relaxed);
+        }
+    }
 }
 
 impl Drop for Share {
     fn drop(&mut self) {
-        self.budget.left.fetch_add(self.bytes, Ordering::Relaxed);
-        if self.has_overdraft {
-            self.budget.is_overdrawn.store(false, Ordering::Relaxed);
-        }
+        self.shrink_to(0);
     }
 }

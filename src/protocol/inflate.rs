@@ -6,9 +6,6 @@ use std::ops::ControlFlow;
 use flate2::write::{MultiGzDecoder, ZlibDecoder};
 use http::HeaderValue;
 
-/// Input bytes per step. One step's output is at most about 1000 times as large.
-const STEP_BYTES: usize = 1 << 10;
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Encoding {
     Gzip,
@@ -43,17 +40,21 @@ impl Inflater {
     }
 
     /// Decompresses `input` and passes the output to `sink`. After `sink` returns `Break`, do not call this again.
-    pub fn feed(&mut self, input: &[u8], mut sink: impl FnMut(&[u8]) -> ControlFlow<()>) -> Result<(), Corrupt> {
-        for step in input.chunks(STEP_BYTES) {
-            let (written, output) = match self {
-                Self::Gzip(decoder) => (decoder.write_all(step).and_then(|()| decoder.flush()), decoder.get_mut()),
-                Self::Deflate(decoder) => (decoder.write_all(step).and_then(|()| decoder.flush()), decoder.get_mut()),
+    pub fn feed(&mut self, mut input: &[u8], mut sink: impl FnMut(&[u8]) -> ControlFlow<()>) -> Result<(), Corrupt> {
+        // One `write` inflates no more than the decoder's own buffer holds, 32 KiB, however dense the input is.
+        while !input.is_empty() {
+            let (written, flushed, output) = match self {
+                Self::Gzip(decoder) => (decoder.write(input), decoder.flush(), decoder.get_mut()),
+                Self::Deflate(decoder) => (decoder.write(input), decoder.flush(), decoder.get_mut()),
             };
-            if sink(output).is_break() {
+            // Take the output, so that a stalled upload keeps no buffer.
+            if sink(&std::mem::take(output)).is_break() {
                 return Ok(());
             }
-            output.clear();
-            written.map_err(|_| Corrupt)?;
+            match (written, flushed) {
+                (Ok(length @ 1..), Ok(())) => input = &input[length..],
+                _ => return Err(Corrupt),
+            }
         }
         Ok(())
     }

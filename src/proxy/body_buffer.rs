@@ -19,6 +19,8 @@ use crate::protocol::scan::{Facts, ScanState, Scanner, Schema};
 
 /// A request may buffer this much outside the budget, because a connection's own buffers may hold as much.
 pub(super) const FREE_BYTES: usize = 256 << 10;
+/// An inflated text of this size needs no share of the budget.
+const FREE_TEXT_BYTES: usize = 16 << 10;
 /// Compressed bytes to inflate before yielding to other requests. They inflate to at most 4 MiB.
 pub(super) const INFLATING_STEP: usize = 4 << 10;
 /// Smaller chunks are copied together, because each chunk keeps a whole read buffer alive.
@@ -88,6 +90,7 @@ impl BodyBuffer {
             return self.body.preceded_by(self.first);
         }
         self.pass_what_is_held();
+        self.share.shrink_to((self.passed_bytes + self.copied_bytes).saturating_sub(FREE_BYTES));
         let last = self.passed.pop().map(|bytes| Bytes::from_owner(Held { bytes, _share: self.share }));
         self.passed.into_iter().chain(last).rev().fold(self.body, RequestBody::preceded_by)
     }
@@ -108,32 +111,53 @@ impl BodyBuffer {
         Ok(Text { bytes: held[..held.len().min(most)].into(), is_whole: held.len() <= most })
     }
 
-    async fn inflate(&mut self, encoding: Encoding, mut fed: usize, most: usize) -> Result<Text<'static>, Failure> {
-        let (mut inflater, mut text, charged) = (Inflater::new(encoding), Vec::new(), self.copied_bytes);
-        while text.len() <= most && (fed < self.held().len() || self.read_more().await?) {
+    /// A long text is inflated twice: first only to learn its length, and then into memory that the budget covers.
+    /// So a small upload that stalls, or that waits for room, does not hold what it inflates to.
+    async fn inflate(&mut self, encoding: Encoding, start: usize, most: usize) -> Result<Text<'static>, Failure> {
+        let mut text = Vec::new();
+        let length = self.inflate_into(&mut text, FREE_TEXT_BYTES.min(most), encoding, start, most).await?;
+        let wanted = length.min(most);
+        if text.len() < wanted {
+            drop(text);
+            // The free bytes are for what a connection holds anyway, so the whole text is charged.
+            self.copied_bytes += wanted + FREE_BYTES;
+            self.make_room().await?;
+            text = Vec::with_capacity(wanted);
+            self.inflate_into(&mut text, wanted, encoding, start, most).await?;
+            self.copied_bytes -= wanted + FREE_BYTES;
+        }
+        Ok(Text { bytes: text.into(), is_whole: length <= most })
+    }
+
+    /// Keeps the first `kept` bytes of the text. Returns the text's length, or any length above `most`.
+    async fn inflate_into(
+        &mut self,
+        text: &mut Vec<u8>,
+        kept: usize,
+        encoding: Encoding,
+        mut fed: usize,
+        most: usize,
+    ) -> Result<usize, Failure> {
+        let (mut inflater, mut length) = (Inflater::new(encoding), 0);
+        while length <= most && (fed < self.held().len() || self.read_more().await?) {
             if fed > self.limit {
                 return Err(too_much_to_inspect(self.limit));
             }
-
             let step = &self.held()[fed..self.held().len().min(fed + INFLATING_STEP)];
             fed += step.len();
             let inflated = inflater.feed(step, |plain| {
-                text.extend_from_slice(plain);
-                if text.len() > most { Break(()) } else { Continue(()) }
+                text.extend_from_slice(&plain[..plain.len().min(kept - text.len())]);
+                length += plain.len();
+                if length > most { Break(()) } else { Continue(()) }
             });
             if inflated.is_err() {
                 break;
             }
-            self.copied_bytes = charged + text.len();
-            self.make_room().await?;
-            if text.len() > FREE_BYTES {
+            if length > FREE_BYTES {
                 tokio::task::yield_now().await;
             }
         }
-        self.copied_bytes = charged;
-        let is_whole = text.len() <= most;
-        text.truncate(most);
-        Ok(Text { bytes: text.into(), is_whole })
+        Ok(length)
     }
 
     /// Scans the first gRPC message. Returns its facts, and whether they are complete.
