@@ -2,6 +2,7 @@
 settings:
   api: openai
   ready: /health
+  deep_probe: /health_generate
 env:
   # Otherwise each probe generates a token, which would show as foreign load.
   SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION: 0

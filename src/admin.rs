@@ -72,7 +72,7 @@ pub async fn serve(listener: TcpListener, instance: Instance) {
         .layer(middleware::from_fn_with_state(instance.fleet.clone(), access::guard));
     let router = Router::new()
         .route("/livez", get(async || "live\n"))
-        .route("/readyz", get(async |State(it): Shared, RawQuery(query)| it.fleet.readyz(query.as_deref())))
+        .route("/readyz", get(async |State(it): Shared, RawQuery(query)| it.fleet.readyz(query.as_deref(), true)))
         .route("/metrics", get(metrics::answer))
         .merge(dashboard::routes())
         .nest("/api", api)

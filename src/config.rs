@@ -202,6 +202,9 @@ pub struct Upstream {
     /// Whether a request's Host must be a name for this machine, to stop DNS rebinding.
     pub needs_a_local_host: bool,
     pub ready: Ready,
+    /// A path that runs the engine. gpulb asks it when requests stall.
+    pub deep_probe: Option<PathAndQuery>,
+    pub abandoned: Abandoned,
     /// Requests at once per worker; `None` is unlimited.
     pub concurrency: Option<usize>,
     pub queue: Queue,
@@ -213,6 +216,20 @@ pub struct Upstream {
     pub drain_timeout: Duration,
     pub api: Api,
     pub session_header: Option<HeaderName>,
+}
+
+impl Upstream {
+    /// The longest time that a healthy worker may spend on one request without a word.
+    pub fn longest_request(&self) -> Duration {
+        self.drain_timeout.max(Duration::from_secs(600))
+    }
+}
+
+/// What becomes of a running request whose client has left or whose time is up.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Abandoned {
+    Cancel,
+    Finish,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -90,6 +90,8 @@ pub struct Worker {
 #[derive(Clone, Debug, Default)]
 pub struct WorkerStatus {
     pub progress: Progress,
+    /// The evidence for the worker's state, as a phrase with the worker as its subject.
+    pub reason: Option<String>,
     /// The pid of the worker's command, not of its keeper.
     pub pid: Option<u32>,
     pub restarts: u64,
@@ -177,7 +179,7 @@ impl Fleet {
     pub fn refresh_readiness(&self) {
         let routing = self.routing.load();
         let has_ready_worker = |upstream: &Upstream| {
-            (upstream.config.name.clone(), upstream.workers.iter().any(|worker| worker.state() == State::Ready))
+            (upstream.config.name.clone(), upstream.workers.iter().any(|worker| worker.state().is_serving()))
         };
         self.readiness.send_modify(|readiness| readiness.set(routing.upstreams.iter().map(has_ready_worker).collect()));
     }
@@ -192,16 +194,18 @@ impl Fleet {
             && progress.all(|it| it.start_failed || matches!(it.state, State::Backoff | State::Stopped))
     }
 
-    /// The answer to `readyz`, given its query string.
-    pub fn readyz(&self, query: Option<&str>) -> (http::StatusCode, String) {
+    /// The answer to `readyz`, for the upstream that the query names.
+    pub fn readyz(&self, query: Option<&str>, may_see_names: bool) -> (http::StatusCode, String) {
         let name = query.unwrap_or_default().split('&').find_map(|pair| pair.strip_prefix("upstream="));
         let name = percent_encoding::percent_decode_str(name.unwrap_or_default()).decode_utf8_lossy();
         let readiness = self.readiness.borrow();
+        let upstreams = || readiness.upstreams().filter(|_| may_see_names);
         if !readiness.knows(&name) {
-            let known: Vec<_> = readiness.upstreams().map(|(name, _)| name).collect();
-            return (http::StatusCode::NOT_FOUND, format!("no such upstream; there are: {}\n", known.join(", ")));
+            let known: Vec<_> = upstreams().map(|(name, _)| name).collect();
+            let hint = if may_see_names { format!("; there are: {}", known.join(", ")) } else { String::new() };
+            return (http::StatusCode::NOT_FOUND, format!("no such upstream{hint}\n"));
         }
-        let lacking = readiness.upstreams().filter(|(_, is_ready)| !is_ready);
+        let lacking = upstreams().filter(|(_, is_ready)| !is_ready);
         let lacking: String = lacking.map(|(name, _)| format!("no ready worker: {name}\n")).collect();
         match readiness.check(&name) {
             Ok(()) => (http::StatusCode::OK, "ready\n".to_owned()),

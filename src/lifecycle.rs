@@ -8,9 +8,10 @@ use std::time::{Duration, Instant};
 use serde::{Deserialize, Serialize};
 
 use self::backoff::Backoff;
+use crate::health::{Availability, Intake, Observation, Verdict};
 
-/// One failed probe may be only a passing problem.
-const FAILED_PROBES_UNTIL_UNHEALTHY: u32 = 3;
+/// Fewer failed starts may have a passing cause, such as GPU memory that the driver has not freed yet.
+const FAILED_STARTS_UNTIL_HOPELESS: u32 = 3;
 /// How long requests may still run on a worker that is known to be broken. They may succeed, or hang for ever.
 const FAULTY_WORKER_DRAIN: Duration = Duration::from_secs(5);
 
@@ -21,6 +22,7 @@ pub enum State {
     Stopped,
     Starting,
     Ready,
+    Busy,
     Unhealthy,
     Draining,
     /// Every exit goes through this state, because a child process that survives still holds GPU memory.
@@ -29,8 +31,30 @@ pub enum State {
 }
 
 impl State {
-    pub const ALL: [Self; 7] =
-        [Self::Stopped, Self::Starting, Self::Ready, Self::Unhealthy, Self::Draining, Self::Stopping, Self::Backoff];
+    pub const ALL: [Self; 8] = [
+        Self::Stopped,
+        Self::Starting,
+        Self::Ready,
+        Self::Busy,
+        Self::Unhealthy,
+        Self::Draining,
+        Self::Stopping,
+        Self::Backoff,
+    ];
+
+    /// The state of a running worker that has passed a probe and is not being stopped.
+    fn of(verdict: Verdict) -> Self {
+        match verdict.intake() {
+            Intake::All | Intake::Trials => Self::Ready,
+            Intake::LastResort => Self::Busy,
+            Intake::Nothing => Self::Unhealthy,
+        }
+    }
+
+    /// Whether the worker counts for readiness, and as capacity that a rollout must keep.
+    pub fn is_serving(self) -> bool {
+        matches!(self, Self::Ready | Self::Busy)
+    }
 
     pub fn name(self) -> String {
         format!("{self:?}").to_lowercase()
@@ -55,15 +79,8 @@ pub enum DesiredState {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Event {
     DesiredState(DesiredState),
-    ProbePassed,
-    ProbeFailed,
-    /// A request could not connect.
-    Unreachable,
-    /// The worker has sent nothing for a long time, but may be busy.
-    Quiet,
-    /// The worker is an outlier: it fails its requests while its peers succeed.
-    Failing,
-    /// The worker is frozen, or another process has its port.
+    Observed(Observation),
+    /// Another process has the worker's port, or the worker is on the wrong GPU.
     Unusable,
     /// The worker has no request in flight.
     Idle,
@@ -106,14 +123,12 @@ pub struct Lifecycle {
     is_supervised: bool,
     desired: DesiredState,
     progress: Progress,
-    before: State,
     entered: Instant,
     /// Why this run must end, whatever the desired state is, and since when.
     stop_reason: Option<(StopReason, Instant)>,
     is_killed: bool,
-    /// A quiet worker has no deadline: the hang detector must find it frozen before it is restarted.
-    is_quiet: bool,
-    failed_probes: u32,
+    availability: Availability,
+    failed_starts: u32,
     backoff: Backoff,
     starts: u64,
 }
@@ -131,12 +146,11 @@ impl Lifecycle {
             is_supervised,
             desired: DesiredState::Rest,
             progress: Progress::default(),
-            before: State::Stopped,
             entered: now,
             stop_reason: None,
             is_killed: false,
-            is_quiet: false,
-            failed_probes: 0,
+            availability: Availability::default(),
+            failed_starts: 0,
             backoff: Backoff::new(seed),
             starts: 0,
         }
@@ -158,17 +172,17 @@ impl Lifecycle {
         self.starts.saturating_sub(1)
     }
 
-    pub fn is_quiet(&self) -> bool {
-        self.is_quiet
+    /// The evidence about the current or last run.
+    pub fn availability(&self) -> &Availability {
+        &self.availability
+    }
+
+    pub fn keeps_failing_to_start(&self) -> bool {
+        self.failed_starts >= FAILED_STARTS_UNTIL_HOPELESS
     }
 
     pub fn must_stop(&self) -> bool {
         self.stop_reason.is_some()
-    }
-
-    /// Whether a probe has failed since the last probe that passed.
-    pub fn is_suspect(&self) -> bool {
-        self.failed_probes > 0
     }
 
     pub fn deadline(&self) -> Option<Instant> {
@@ -176,7 +190,7 @@ impl Lifecycle {
         let after = |limit| self.entered + limit;
         match self.state() {
             State::Starting if self.is_supervised || !self.progress.start_failed => Some(after(start)),
-            State::Unhealthy if self.is_supervised && !self.is_quiet => Some(after(start)),
+            State::Unhealthy if self.is_supervised && !self.availability.is_silent() => Some(after(start)),
             State::Draining => {
                 self.stop_reason.map(|(_, since)| since + FAULTY_WORKER_DRAIN).into_iter().chain([after(drain)]).min()
             }
@@ -187,32 +201,26 @@ impl Lifecycle {
     }
 
     pub fn handle(&mut self, now: Instant, event: Event) -> Option<Action> {
-        use State::{Backoff, Draining, Ready, Starting, Stopped, Stopping, Unhealthy};
+        use State::{Backoff, Busy, Draining, Ready, Starting, Stopped, Stopping, Unhealthy};
         match event {
             Event::DesiredState(desired) => self.desired = desired,
-            Event::ProbePassed => (self.failed_probes, self.is_quiet) = (0, false),
-            Event::ProbeFailed => (self.failed_probes, self.is_quiet) = (self.failed_probes.saturating_add(1), false),
-            Event::Quiet => self.is_quiet = true,
+            Event::Observed(observation) => self.availability.observe(observation),
             _ => {}
         }
+        let verdict = self.availability.verdict();
         match (self.state(), event) {
-            (Starting | Unhealthy, Event::ProbePassed) => self.enter(now, Ready),
-            (Ready, Event::Unreachable | Event::Quiet) => self.enter(now, Unhealthy),
-            (Ready, Event::ProbeFailed) if self.failed_probes >= FAILED_PROBES_UNTIL_UNHEALTHY => {
-                self.enter(now, Unhealthy)
+            (Ready | Busy | Unhealthy | Draining, Event::Observed(_))
+                if verdict == Verdict::Frozen && self.is_supervised =>
+            {
+                return self.fail(now);
             }
-            (Ready, Event::Failing) => {
-                self.backoff.note_bad_answers();
-                self.stop_reason = Some((StopReason::OwnFault, now));
-                self.enter(now, Draining);
+            (Ready | Busy | Unhealthy | Draining, Event::Observed(_)) if verdict.is_ejected() => self.eject(now),
+            (Starting | Ready | Busy | Unhealthy, Event::Observed(_)) if verdict != Verdict::Unproved => {
+                self.enter(now, State::of(verdict))
             }
             (Starting, Event::Deadline) if !self.is_supervised => self.progress.start_failed = true,
-            (Starting | Ready | Unhealthy | Draining, Event::Exited | Event::Unusable)
-            | (Starting | Unhealthy, Event::Deadline) => {
-                self.progress.start_failed |= self.state() == Starting;
-                self.stop_reason.get_or_insert((StopReason::OwnFault, now));
-                return self.stop(now, Action::Terminate);
-            }
+            (Starting | Ready | Busy | Unhealthy | Draining, Event::Exited | Event::Unusable)
+            | (Starting | Unhealthy, Event::Deadline) => return self.fail(now),
             (Draining, Event::Idle | Event::Deadline) => return self.stop(now, Action::Terminate),
             (Stopping, Event::Deadline) => return self.stop(now, Action::Kill),
             (Stopping, Event::Gone) if matches!(self.stop_reason, Some((StopReason::OwnFault, _))) => {
@@ -227,17 +235,19 @@ impl Lifecycle {
     }
 
     fn follow_desired_state(&mut self, now: Instant) -> Option<Action> {
-        use State::{Backoff, Draining, Ready, Starting, Stopped, Stopping, Unhealthy};
+        use State::{Backoff, Busy, Draining, Ready, Starting, Stopped, Stopping, Unhealthy};
         let is_current = self.progress.epoch.map(DesiredState::Run) == Some(self.desired);
         if self.desired == DesiredState::Evacuate {
             self.stop_reason.get_or_insert((StopReason::GpuFault, now));
         }
         match (self.state(), self.desired) {
-            (Draining, _) if is_current && self.stop_reason.is_none() => self.enter(now, self.before),
-            (Starting | Ready | Unhealthy | Draining | Backoff, _) if is_current => {}
+            (Draining, _) if is_current && self.stop_reason.is_none() => {
+                self.enter(now, State::of(self.availability.verdict()))
+            }
+            (Starting | Ready | Busy | Unhealthy | Draining | Backoff, _) if is_current => {}
             (Stopped | Backoff, DesiredState::Run(_)) => {
                 self.backoff.reset();
-                self.progress.start_failed = false;
+                (self.progress.start_failed, self.failed_starts) = (false, 0);
                 return self.start(now);
             }
             (Backoff, _) => self.enter(now, Stopped),
@@ -245,7 +255,7 @@ impl Lifecycle {
             (_, DesiredState::Kill) if !self.is_killed => return self.stop(now, Action::Kill),
             (Stopping, _) => {}
             (Starting, _) | (_, DesiredState::Stop) => return self.stop(now, Action::Terminate),
-            (Ready | Unhealthy, _) => self.enter(now, Draining),
+            (Ready | Busy | Unhealthy, _) => self.enter(now, Draining),
             (Draining, _) => {}
         }
         None
@@ -254,9 +264,28 @@ impl Lifecycle {
     fn start(&mut self, now: Instant) -> Option<Action> {
         let DesiredState::Run(epoch) = self.desired else { return None };
         (self.progress.epoch, self.stop_reason, self.is_killed) = (Some(epoch), None, false);
+        self.availability = Availability::default();
         self.starts += 1;
         self.enter(now, State::Starting);
         Some(Action::Spawn)
+    }
+
+    /// Stops the worker at once, for a fault of its own.
+    fn fail(&mut self, now: Instant) -> Option<Action> {
+        if self.state() == State::Starting {
+            (self.progress.start_failed, self.failed_starts) = (true, self.failed_starts.saturating_add(1));
+        }
+        self.stop_reason.get_or_insert((StopReason::OwnFault, now));
+        self.stop(now, Action::Terminate)
+    }
+
+    /// Stops the worker after a short drain, since some of its requests may still succeed.
+    fn eject(&mut self, now: Instant) {
+        if self.stop_reason.is_none() {
+            self.backoff.note_bad_answers();
+            self.stop_reason = Some((StopReason::OwnFault, now));
+            self.enter(now, State::Draining);
+        }
     }
 
     fn stop(&mut self, now: Instant, signal: Action) -> Option<Action> {
@@ -266,11 +295,17 @@ impl Lifecycle {
     }
 
     fn enter(&mut self, now: Instant, state: State) {
-        if self.state() == State::Ready {
+        let before = std::mem::replace(&mut self.progress.state, state);
+        if state.is_serving() {
+            (self.progress.start_failed, self.failed_starts) = (false, 0);
+        } else if before.is_serving() {
             self.backoff.note_ready_for(now.saturating_duration_since(self.entered));
         }
-        self.progress.start_failed &= state != State::Ready;
-        (self.before, self.progress.state, self.entered) = (self.state(), state, now);
+        // A busy spell does not interrupt a stable run. Entering `Stopping` again restarts its timer.
+        let goes_on = (before.is_serving() && state.is_serving()) || (before == state && state != State::Stopping);
+        if !goes_on {
+            self.entered = now;
+        }
     }
 }
 

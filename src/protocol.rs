@@ -1,6 +1,7 @@
 //! Defines wire formats, the model servers' APIs, and gpulb's own error codes. Nothing here does I/O.
 
 pub mod change;
+pub mod events;
 pub mod failure;
 pub mod grpc;
 pub mod health;

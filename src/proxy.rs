@@ -7,6 +7,7 @@ mod body_buffer;
 mod broadcast;
 mod deadline;
 mod exchange;
+mod finishing;
 mod forwarder;
 mod header_summary;
 mod headers;

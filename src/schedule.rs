@@ -28,7 +28,8 @@ use self::sticky::StickyRouter;
 use self::worker::Start;
 use self::worker_set::{Choice, WorkerSet};
 use crate::config::{self, Balance};
-use crate::health::Outcome;
+use crate::health::outlier::Finding;
+use crate::health::{Outcome, Route};
 
 /// How often the caller should call [`Scheduler::observe`].
 pub const TICK: Duration = Duration::from_millis(100);
@@ -47,6 +48,8 @@ pub struct Policy {
 pub struct Request {
     pub demand: Demand,
     pub sticky: Option<StickyKey>,
+    pub route: Route,
+    /// When gpulb had read enough of the request to place it.
     /// A request that is submitted again keeps this time, and so keeps its queue position and its time limit.
     pub arrived: Instant,
     /// Set for a request that has already run on a worker: `queue.timeout` counts from here, not from `arrived`.
@@ -55,12 +58,24 @@ pub struct Request {
     pub deadline: Option<Instant>,
 }
 
+impl Request {
+    pub fn new(demand: Demand, arrived: Instant) -> Self {
+        Self { demand, sticky: None, route: Route::default(), arrived, requeued: None, deadline: None }
+    }
+}
+
 /// A slot on a worker. The slot counts as load until the caller passes the grant to [`Scheduler::release`].
 #[derive(Debug)]
 pub struct Grant {
     pub worker: usize,
     pub reason: Reason,
     start: Start,
+}
+
+impl Grant {
+    pub fn route(&self) -> Route {
+        self.start.route
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -98,6 +113,8 @@ pub enum Refusal {
     Deadline,
     /// Every worker that is allowed to take the request is absent.
     Unavailable,
+    /// The same, and the command of one of those workers keeps failing.
+    StartFailed,
     /// The binding of the request's session or sequence changed during the wait. Submit the request again.
     Rebind,
     /// The process that held the request's sequence has ended.
@@ -111,6 +128,8 @@ pub enum Refusal {
 pub enum Presence {
     /// The worker is not expected back soon, so no request waits for it.
     Absent,
+    /// Like `Absent`, because the worker's command fails at every start.
+    FailingToStart,
     /// Starting or restarting.
     Awaited,
     /// Ready, but gets no requests for a moment. The scheduler keeps its estimates for the worker.
@@ -119,6 +138,8 @@ pub enum Presence {
     Draining {
         is_expected: bool,
     },
+    /// The worker takes only requests that no ready worker can take.
+    Busy,
     Ready,
 }
 
@@ -188,7 +209,7 @@ impl<W> Scheduler<W> {
             return Admission::Refused(Refusal::Deadline);
         }
         if let Some(sticky) = request.sticky {
-            match self.sticky_router.resolve(now, &self.worker_set, sticky, request.demand) {
+            match self.sticky_router.resolve(now, &self.worker_set, sticky, &request) {
                 Ok(demand) => request.demand = demand,
                 Err(refusal) => return Admission::Refused(refusal),
             }
@@ -199,13 +220,15 @@ impl<W> Scheduler<W> {
         }
         self.worker_set.count_arrival();
         if self.waiting.lane_len(&request.demand) == 0
-            && let Some(choice) =
-                self.worker_set.choose(now, &request.demand).filter(|choice| choice.better_off_waiting == 0)
+            && let Some(choice) = self
+                .worker_set
+                .choose(now, &request.demand, request.route)
+                .filter(|choice| choice.better_off_waiting == 0)
         {
-            return Admission::Granted(self.worker_set.grant(now, &request.demand, choice.worker));
+            return Admission::Granted(self.worker_set.grant(now, &request, choice.worker));
         }
         if !self.worker_set.expects_a_worker_for(&request.demand) {
-            return Admission::Refused(Refusal::Unavailable);
+            return Admission::Refused(self.why_unservable(&request.demand));
         }
         let limit = request.requeued.unwrap_or(request.arrived) + self.worker_set.policy.queue.timeout;
         let ticket = self.waiting.push(request, limit, waiter());
@@ -223,11 +246,11 @@ impl<W> Scheduler<W> {
         self.waiting.remove(ticket);
     }
 
-    /// Frees the slot. Returns true if the worker is now ejected as an outlier; its presence is then `Awaited`.
-    pub fn release(&mut self, now: Instant, grant: Grant, outcome: Outcome) -> bool {
-        let is_ejected = self.worker_set.release(now, grant, outcome);
+    /// Frees the slot. Returns the evidence if the worker is now ejected; its presence is then `Awaited`.
+    pub fn release(&mut self, now: Instant, grant: Grant, outcome: Outcome) -> Option<Finding> {
+        let ejection = self.worker_set.release(now, grant, outcome);
         self.advance(now);
-        is_ejected
+        ejection
     }
 
     pub fn set_presence(&mut self, now: Instant, worker: usize, presence: Presence) {
@@ -245,12 +268,22 @@ impl<W> Scheduler<W> {
         let unservable: Vec<_> =
             self.waiting.demands().filter(|demand| !self.worker_set.expects_a_worker_for(demand)).collect();
         for demand in unservable {
-            let refusal = if matches!(demand, Demand::Binding { .. }) { Refusal::Rebind } else { Refusal::Unavailable };
+            let is_bound = matches!(demand, Demand::Binding { .. });
+            let refusal = if is_bound { Refusal::Rebind } else { self.why_unservable(&demand) };
             while let Some(ticket) = self.waiting.nth(&demand, 0) {
                 self.stop_waiting(now, ticket, refusal);
             }
         }
         self.advance(now);
+    }
+
+    fn why_unservable(&self, demand: &Demand) -> Refusal {
+        let mut allowed = self.worker_set.workers.iter().filter(|worker| worker.is_allowed_by(demand));
+        if allowed.any(|worker| worker.presence == Presence::FailingToStart) {
+            Refusal::StartFailed
+        } else {
+            Refusal::Unavailable
+        }
     }
 
     /// Returns the demand for a prompt that any worker may take. Pass the chosen worker to [`Self::note_prefix`].
@@ -271,8 +304,9 @@ impl<W> Scheduler<W> {
         self.sticky_router.adopt(now, &self.worker_set, sticky, worker)
     }
 
-    pub fn undo_start(&mut self, now: Instant, key: u64) {
-        self.sticky_router.undo_start(now, key);
+    /// Call once for each request that starts a sequence, when its result is known.
+    pub fn settle_start(&mut self, now: Instant, key: u64, has_succeeded: bool) {
+        self.sticky_router.settle_start(now, key, has_succeeded);
     }
 
     pub fn has_open_sequences(&self, now: Instant, worker: usize) -> bool {
@@ -283,9 +317,7 @@ impl<W> Scheduler<W> {
     pub fn observe(&mut self, now: Instant, foreign: impl Fn(usize) -> f64) {
         self.worker_set.observe(now, foreign);
         self.sticky_router.expire(now);
-        if self.waiting.demands().any(|demand| demand.is_free()) {
-            self.worker_set.outliers.requests_are_waiting(now);
-        }
+        self.worker_set.outliers.observe(now, self.waiting.demands().any(|demand| demand.is_free()));
         self.advance(now);
     }
 
@@ -322,6 +354,23 @@ impl<W> Scheduler<W> {
         self.worker_set.workers[worker].in_flight
     }
 
+    /// What the worker's recent requests say about it, short of an ejection.
+    pub fn finding(&self, worker: usize) -> Option<Finding> {
+        self.worker_set.outliers.finding(worker)
+    }
+
+    /// The route of the worker's oldest request in flight.
+    pub fn oldest_route(&self, worker: usize) -> Option<Route> {
+        self.worker_set.workers[worker].oldest_route()
+    }
+
+    /// Whether a request waits that this worker could take: in the queue, or inside the worker while it is busy.
+    pub fn is_waited_for(&self, worker: usize) -> bool {
+        let worker = &self.worker_set.workers[worker];
+        (worker.presence == Presence::Busy && worker.in_flight > 1)
+            || self.waiting.demands().any(|demand| worker.takes_now(&demand))
+    }
+
     pub fn is_idle(&self) -> bool {
         self.worker_set.in_flight == 0 && self.waiting.len() == 0
     }
@@ -334,7 +383,9 @@ impl<W> Scheduler<W> {
     pub fn queued_for(&self, slot: usize) -> usize {
         let is_for_it = |demand: &Demand| match demand {
             Demand::Only(devices) | Demand::Prefer(devices) => devices.contains(slot),
-            Demand::Binding { worker, .. } => self.worker_set.workers[*worker].devices.contains(&slot),
+            Demand::Among(_) | Demand::Binding { .. } => {
+                self.worker_set.workers.iter().any(|worker| worker.suits(demand) && worker.devices.contains(&slot))
+            }
             Demand::Any | Demand::Near { .. } => false,
         };
         self.waiting.demands().filter(is_for_it).map(|demand| self.waiting.lane_len(&demand)).sum()
@@ -352,7 +403,8 @@ impl<W> Scheduler<W> {
 
     /// Gives a free worker to one request of the lane, unless all its requests should finish sooner by waiting.
     fn take_turn(&mut self, now: Instant, turn: Turn) -> bool {
-        let choice = self.worker_set.choose(now, &turn.demand).filter(|choice| turn.may_spill || !choice.spills);
+        let route = self.waiting.get(turn.head).map(|request| request.route).unwrap_or_default();
+        let choice = self.worker_set.choose(now, &turn.demand, route).filter(|choice| turn.may_spill || !choice.spills);
         let Some(Choice { worker, duration, better_off_waiting, longest_wait, .. }) = choice else { return false };
         // Estimates can be wrong, so no request waits longer than the most that waiting could save.
         // A request also stops waiting while the free worker can still meet its deadline with a margin.
@@ -376,7 +428,7 @@ impl<W> Scheduler<W> {
         if request.sticky.is_some() && !matches!(request.demand, Demand::Binding { .. }) {
             return Err(Refusal::Rebind);
         }
-        Ok(self.worker_set.grant(now, &request.demand, worker))
+        Ok(self.worker_set.grant(now, request, worker))
     }
 
     /// Takes a request out of the queue. If it was only waiting for a better worker, it gets the free worker.
@@ -385,7 +437,7 @@ impl<W> Scheduler<W> {
         let decision = if request.deadline.is_some_and(|deadline| deadline <= now) {
             Err(Refusal::Deadline)
         } else {
-            let choice = self.worker_set.choose(now, &request.demand);
+            let choice = self.worker_set.choose(now, &request.demand, request.route);
             choice.ok_or(refusal).and_then(|choice| self.grant_after_a_wait(now, &request, choice.worker))
         };
         self.decisions.push((waiter, decision));

@@ -3,6 +3,7 @@
 //! The binary does not use this module. A run depends only on its scenario, and a scenario only on its seed.
 
 mod balancer;
+pub mod health;
 mod machine;
 mod oracle;
 mod scenario;

@@ -1,6 +1,8 @@
 //! Runs the workers: a reconciler decides each worker's desired state, and one task per worker applies it.
 
 mod activity_monitor;
+mod clock;
+mod deep_probe;
 mod folder;
 pub mod keeper;
 mod operations;
@@ -15,6 +17,7 @@ mod run;
 mod spec;
 mod worker;
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -23,6 +26,7 @@ use tokio::sync::{Notify, mpsc, watch};
 use tokio_util::task::TaskTracker;
 use tracing::error;
 
+use self::clock::Clock;
 use self::operations::Pending;
 use self::pin_check::PinChecks;
 use self::ports::Ports;
@@ -42,6 +46,8 @@ const CHECK_REMOVED_EVERY: Duration = Duration::from_millis(100);
 /// What the workers' tasks share.
 struct Context {
     fleet: Arc<Fleet>,
+    /// Every time that can count against a worker is read from this clock.
+    clock: Arc<Clock>,
     ports: Mutex<Ports>,
     pin_checks: Arc<PinChecks>,
     /// The value of `{self}`.
@@ -76,8 +82,8 @@ struct Reconciler {
     pending: Vec<Pending>,
     /// Why the last reload of the config file was refused.
     refusal: Option<String>,
-    /// The worker on which the last accepted config failed, and the error message.
-    rollout_failure: Option<(Id, String)>,
+    /// For each upstream on which the accepted config failed: the worker, and the error message.
+    rollout_failures: BTreeMap<u64, (Id, String)>,
 }
 
 impl Supervisor {
@@ -93,6 +99,7 @@ impl Supervisor {
         let context = Arc::new(Context {
             pin_checks: PinChecks::new(fleet.gpus.clone()),
             fleet,
+            clock: Clock::start(),
             ports: Mutex::new(Ports::new(settings.worker_ports.clone())),
             own_path,
             traffic_threads,
@@ -110,7 +117,7 @@ impl Supervisor {
             phase,
             pending: Vec::new(),
             refusal: None,
-            rollout_failure: None,
+            rollout_failures: BTreeMap::new(),
         };
         reconciler.reconcile();
         let phase = watch::Sender::new(phase);
@@ -168,10 +175,13 @@ impl Reconciler {
         self.registry.follow(&self.rollout, self.phase);
 
         let has_recovered = |id: Id| self.rollout.get(id).is_some_and(|member| member.is_up_to_date_and_ready());
-        self.rollout_failure.take_if(|(id, _)| has_recovered(*id));
-        let rollout_failure = self.rollout_failure.as_ref().map(|(_, message)| message);
-        *self.context.fleet.config_error.lock() = self.refusal.as_ref().or(rollout_failure).cloned();
+        self.rollout_failures.retain(|_, (id, _)| !has_recovered(*id));
+        *self.context.fleet.config_error.lock() = self.refusal.clone().or_else(|| self.describe_rollout_failures());
         self.conclude_operations();
+    }
+
+    fn describe_rollout_failures(&self) -> Option<String> {
+        self.rollout_failures.values().map(|(_, message)| message.clone()).reduce(|all, next| all + "\n" + &next)
     }
 
     fn observe(&mut self) {
@@ -218,7 +228,7 @@ impl Reconciler {
         let consequence = match (was_edit, halts) {
             _ if is_a_server => ". It gets traffic once its probe passes",
             (true, true) => {
-                ". The rollout is halted, and the workers that it has not finished go back to what they ran; \
+                ". The rollout is halted for this upstream, and the workers that it has not finished go back to what they ran; \
                  correct the config, or try again with `gpulb reload`"
             }
             (false, true) => ". The restart is halted, and the other workers are left running",
@@ -230,7 +240,7 @@ impl Reconciler {
         let message = sentence + &last_lines;
         self.pending.iter_mut().for_each(|pending| pending.note_rollout_failure(&message));
         if was_edit {
-            self.rollout_failure = Some((id, message));
+            self.rollout_failures.insert(id.upstream, (id, message));
         }
     }
 }

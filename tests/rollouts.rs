@@ -72,6 +72,22 @@ fn a_command_that_will_not_start_leaves_the_old_workers_serving() {
 }
 
 #[test]
+fn one_upstreams_bad_edit_neither_holds_up_anothers_nor_is_tried_again_by_it() {
+    for_seeds(200, |seed, draw| {
+        let both = |first, second| {
+            (0..GPUS).map(|gpu| if gpu < 3 { (0, vec![gpu], first) } else { (1, vec![gpu], second) }).collect()
+        };
+        let (mut host, bad) = (running(seed, &both(Command::Works(0), Command::Works(0))), broken(draw));
+        for version in draw.u32(..2)..3 {
+            host.edit(&both(bad, Command::Works(version)));
+            let (was_halted, spawns) = (host.is_halted(), host.spawns);
+            assert_eq!(host.settle(), both(Command::Works(0), Command::Works(version)));
+            assert!(host.is_halted() && (!was_halted || host.spawns == spawns + 3));
+        }
+    });
+}
+
+#[test]
 fn after_any_edits_and_faults_the_last_config_is_what_runs() {
     for_seeds(400, |seed, draw| {
         let any = |draw: &mut Rng| if draw.u8(..4) == 0 { broken(draw) } else { working(draw) };

@@ -9,7 +9,7 @@ groups:
           summary: "{{ $labels.instance }} cannot be scraped."
 
       - alert: GpulbNoReadyWorker
-        expr: sum without (gpu, state) (gpulb_workers{state="ready"}) == 0
+        expr: sum without (gpu, state) (gpulb_workers{state=~"ready|busy"}) == 0
         # Longer than loading a model. If clients notice sooner, so does the next alert.
         for: 15m
         labels: {severity: critical}

@@ -1,6 +1,7 @@
 """Edits, kills and GPU faults under mixed traffic on loopback. Exits 1 if gpulb breaks a promise or leaks."""
 
 import argparse
+import re
 import statistics
 import sys
 import tempfile
@@ -20,6 +21,8 @@ SPANS = 5
 MOST_GROWTH_MIB = 8
 # Longer than gpulb keeps an idle connection to a worker.
 COOL_DOWN_SECONDS = 3
+EJECTION = re.compile("fails its requests while|is hung|is frozen")
+SICKNESSES = ("sicken", "hang", "hang_with_a_timeout", "freeze")
 
 
 def idle_descriptors(gpulb: Instance) -> int:
@@ -77,6 +80,7 @@ def storm(gpulb: Instance, seconds: float, seed: int) -> list[str]:
     wrongs = [f"{name}: {request}" for name, request in headed if name.startswith(BROKEN)]
     checks = {
         "memory grew": memory[-1] > memory[1] + MOST_GROWTH_MIB,
+        "a healthy worker was ejected": len(EJECTION.findall(gpulb.log())) != sum(done[name] for name in SICKNESSES),
         "descriptors leaked": descriptors_after > descriptors_before,
         "a request still counts as running": any(worker["in_flight"] for worker in gpulb.status()["workers"]),
     }

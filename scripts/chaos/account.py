@@ -34,6 +34,8 @@ def heading(request: Request, runs: int, troubles: list[Trouble]) -> str:
             return "its worker died during the response, visibly"
         case "sick" if any(sickness.gpu == request.gpu for sickness in met(request, troubles, "sick")):
             return "failed by a sick worker before its ejection"
+        case "timeout" if any(hang.gpu in (request.gpu, request.pin) for hang in met(request, troubles, "hung")):
+            return "timed out on a hung worker"
         case "gpu_unavailable" if runs == 0 and any(out.gpu == request.pin for out in met(request, troubles, "out")):
             return "pinned to a GPU that was out"
     return f"{BROKEN}: {request.outcome}"

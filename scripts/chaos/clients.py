@@ -10,7 +10,7 @@ import grpc
 import httpx
 
 from instance import GPUS, UPSTREAMS
-from worker import SICK, STREAM_PARTS
+from worker import ERROR_EVENT, SICK, STREAM_PARTS
 
 PROTOCOLS = ("http1", "http2", "grpc")
 MOST_REQUESTS_PER_CLIENT = 100_000
@@ -38,7 +38,9 @@ def over_http(client: httpx.Client, request: Request, method: str, headers: dict
     except httpx.HTTPError as error:
         request.outcome = repr(error) if request.gpu is None else "cut"
         return b""
-    if response.status_code != 200:
+    if answer == ERROR_EVENT:
+        request.outcome = "sick"
+    elif response.status_code != 200:
         code = response.headers.get("x-gpulb-error", f"status {response.status_code}")
         request.outcome = "sick" if answer == SICK.encode() else code
     return answer

@@ -1,5 +1,6 @@
 """What is done to gpulb, with a record of the losses that each may cause."""
 
+import itertools
 import os
 import random
 import signal
@@ -9,13 +10,14 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from instance import GPUS, UPSTREAMS, Instance, until
+from worker import ERRORS
 
 GPU_IS_LOST = "-15"
 
 
 @dataclass
 class Trouble:
-    """`dead` and `sick` are of one upstream's worker, and `out` is of the whole GPU."""
+    """`dead`, `sick` and `hung` are of one upstream's worker, and `out` is of the whole GPU."""
 
     kind: str
     upstream: str | None
@@ -27,13 +29,15 @@ class Trouble:
 class Events:
     def __init__(self, instance: Instance, seed: int) -> None:
         self.gpulb, self.draw = instance, random.Random(seed)
+        self.sicknesses = itertools.cycle([*ERRORS, "event"])
         self.troubles: list[Trouble] = []
         self.gpu, self.upstream = 0, UPSTREAMS[0]
 
     def endless(self) -> Iterator[Callable[[], None]]:
         """Each round has every kind, in a new order."""
         planned = [self.roll_out, self.edit_twice, self.edit_live, self.edit_invalid, self.edit_broken, self.restart]
-        faults = [*[self.kill] * 4, self.kill_in_a_rollout, self.freeze, self.sicken, self.lose_gpu, self.fatal_xid]
+        faults = [*[self.kill] * 4, self.kill_in_a_rollout, self.freeze, self.lose_gpu, self.fatal_xid]
+        faults += [*[self.sicken] * 3, self.hang, self.hang_with_a_timeout]
         while True:
             for event in self.draw.sample([*planned, self.drain, *faults], len(planned) + 1 + len(faults)):
                 self.gpu, self.upstream = self.draw.randrange(GPUS), self.draw.choice(UPSTREAMS)
@@ -58,7 +62,22 @@ class Events:
         self.harm("dead", lambda pid: os.kill(pid, signal.SIGSTOP))
 
     def sicken(self) -> None:
-        self.harm("sick", lambda pid: self.gpulb.write(f"sick-{pid}", ""))
+        sickness = next(self.sicknesses)
+        self.harm("sick", lambda pid: self.gpulb.write(f"sick-{pid}", sickness))
+
+    def hang(self) -> None:
+        self.harm("dead", lambda pid: self.gpulb.write(f"sick-{pid}", "deep hang"))
+
+    def hang_with_a_timeout(self) -> None:
+        with self.trouble("hung"):
+            self.set_timeout("3s")
+            self.harm("dead", lambda pid: self.gpulb.write(f"sick-{pid}", "hang"))
+            self.set_timeout("none")
+
+    def set_timeout(self, timeout: str) -> None:
+        self.gpulb.timeout = timeout
+        self.gpulb.configure()
+        self.gpulb.command("reload")
 
     def begin_rollout(self) -> None:
         self.gpulb.version += 1

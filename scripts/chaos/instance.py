@@ -30,6 +30,7 @@ def until(what: str, condition: Callable[[], object]) -> None:
 class Instance:
     def __init__(self, binary: Path, folder: Path) -> None:
         self.binary, self.folder, self.version, self.concurrency = binary, folder, 0, 4
+        self.timeout = "none"
         subprocess.run([ROOT / "tests/stand_ins/build", folder], check=True)
         self.write("count", str(GPUS))
         self.configure()
@@ -56,6 +57,8 @@ class Instance:
                 "match": {"headers": {"x-upstream": name}},
                 "idempotent": name == "resent",
                 "concurrency": self.concurrency,
+                "timeout": self.timeout,
+                "deep_probe": "/deep",
                 "queue": {"timeout": "2m"},
             }
             for name in UPSTREAMS

@@ -11,11 +11,19 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from threading import Event
 
 import grpc
 
 STREAM_PARTS = 5
 SICK = "sick worker"
+ERROR_EVENT = b'data: {"error": "sick worker"}\n\n'
+ERRORS = {
+    "500": grpc.StatusCode.INTERNAL,
+    "424": grpc.StatusCode.FAILED_PRECONDITION,
+    "503": grpc.StatusCode.UNAVAILABLE,
+    "429": grpc.StatusCode.RESOURCE_EXHAUSTED,
+}
 
 
 def run(request: bytes, parts: int) -> Iterator[bytes]:
@@ -27,8 +35,17 @@ def run(request: bytes, parts: int) -> Iterator[bytes]:
         yield hashlib.sha256(request).digest()
 
 
-def is_sick() -> bool:
-    return Path(f"sick-{os.getpid()}").exists()
+def sickness() -> str | None:
+    """One of `ERRORS`, `event`, `hang`, or `deep hang`, which the deep probe reports."""
+    file = Path(f"sick-{os.getpid()}")
+    return file.read_text() if file.exists() else None
+
+
+def error_of_this_request() -> str | None:
+    kind = sickness()
+    if kind is not None and "hang" in kind:
+        Event().wait()
+    return kind
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -37,19 +54,23 @@ class Handler(BaseHTTPRequestHandler):
     # One write for the head and the body, as most servers make.
     wbufsize = 1 << 16
 
-    def answer(self, status: int, body: bytes) -> None:
+    def answer(self, status: int, body: bytes, content_type: str = "application/octet-stream") -> None:
         self.send_response_only(status)
+        self.send_header("content-type", content_type)
         self.send_header("content-length", str(len(body)))
         self.end_headers()
         self.wfile.write(body)
 
     def do_GET(self) -> None:
-        self.answer(200, b"")
+        self.answer(503 if (self.path, sickness()) == ("/deep", "deep hang") else 200, b"")
 
     def do_POST(self) -> None:
         request = self.rfile.read(int(self.headers["content-length"]))
-        if is_sick():
-            self.answer(500, SICK.encode())
+        error = error_of_this_request()
+        if error == "event":
+            self.answer(200, ERROR_EVENT, "text/event-stream")
+        elif error is not None:
+            self.answer(int(error), SICK.encode())
         elif self.path == "/stream":
             self.send_response_only(200)
             self.send_header("transfer-encoding", "chunked")
@@ -68,8 +89,9 @@ class Server(ThreadingHTTPServer):
 
 def rpc(parts: int) -> "grpc.RpcMethodHandler[bytes, bytes]":
     def call(request: bytes, context: grpc.ServicerContext) -> Iterator[bytes]:
-        if is_sick():
-            context.abort(grpc.StatusCode.INTERNAL, SICK)
+        error = error_of_this_request()
+        if error is not None:
+            context.abort(ERRORS.get(error, grpc.StatusCode.INTERNAL), SICK)
         return run(request, parts)
 
     return grpc.unary_stream_rpc_method_handler(call)

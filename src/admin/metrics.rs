@@ -135,7 +135,7 @@ fn workers(page: &mut Page, workers: &[Worker]) {
         }
     };
     each("gpulb_worker_restarts_total", "Starts of a worker after its first, planned ones too.", |it| it.restarts);
-    each("gpulb_worker_failures_total", "Times that a worker died, froze, sickened or did not start.", |it| {
+    each("gpulb_worker_failures_total", "Times that a worker died, froze, was ejected or did not start.", |it| {
         it.failures
     });
 }

@@ -63,6 +63,8 @@ pub struct Worker {
     pub supervised: bool,
     pub in_flight: usize,
     pub state: State,
+    /// The evidence for the state.
+    pub reason: Option<String>,
     pub pid: Option<u32>,
     pub restarts: u64,
     pub failures: u64,
@@ -116,7 +118,7 @@ impl Status {
 
 fn workers_of(upstream: &fleet::Upstream) -> impl Iterator<Item = Worker> {
     upstream.workers.iter().map(|worker| {
-        let WorkerStatus { progress, pid, restarts, failures, listeners, last_failure, .. } =
+        let WorkerStatus { progress, reason, pid, restarts, failures, listeners, last_failure, .. } =
             worker.status.lock().clone();
         Worker {
             upstream: upstream.config.name.clone(),
@@ -125,6 +127,7 @@ fn workers_of(upstream: &fleet::Upstream) -> impl Iterator<Item = Worker> {
             supervised: matches!(worker.plan.origin, Origin::Supervised(_)),
             in_flight: upstream.dispatcher.in_flight(worker.plan.number),
             state: progress.state,
+            reason,
             pid,
             restarts,
             failures,

@@ -23,12 +23,13 @@ pub(super) fn of(status: &Status) -> Vec<Line<'static>> {
     let readiness = if status.ready { cell("ready", GOOD) } else { cell("not ready", BAD) };
     let simulated = if status.gpus.iter().any(|gpu| gpu.simulated) { ", on simulated GPUs" } else { "" };
     let mut lines = vec![Line::from(vec![plain(format!("gpulb {}: ", status.version)), readiness, plain(simulated)])];
-    let is_served = |name: &&str| status.workers.iter().any(|it| it.upstream == *name && it.state == State::Ready);
+    let is_served = |name: &&str| status.workers.iter().any(|it| it.upstream == *name && it.state.is_serving());
     let lacking = status.upstreams.iter().map(|upstream| upstream.name.as_str()).filter(|name| !is_served(name));
     lines.extend(lacking.map(|name| cell(format!("no ready worker: {name}"), BAD).into()));
     lines.extend(status.config_error.iter().flat_map(|error| paragraph(&format!("config error: {error}"), BAD)));
     let reason = |gpu: &Gpu| Some(cell(format!("GPU {}: {}", gpu.id, gpu.reason.as_ref()?), BAD).into());
     lines.extend(status.gpus.iter().filter_map(reason));
+    lines.extend(status.workers.iter().filter_map(verdict_line));
 
     let headings = ["GPU", "WORKERS", "OURS", "FOREIGN", "MEM GiB", "RUN", "WAIT", "REQ/S", "P50", "P95", "WHY"];
     lines.extend(table(headings, status.gpus.iter().map(|gpu| gpu_row(gpu, &status.workers))));
@@ -91,7 +92,7 @@ fn gpu_row(gpu: &Gpu, workers: &[Worker]) -> [Cell; 11] {
 
 fn upstream_row(Upstream { name, in_flight, queued, recent }: &Upstream, workers: &[Worker]) -> [Cell; 9] {
     let own = || workers.iter().filter(|worker| worker.upstream == *name);
-    let (ready, all) = (own().filter(|worker| worker.state == State::Ready).count(), own().count());
+    let (ready, all) = (own().filter(|worker| worker.state.is_serving()).count(), own().count());
     let tone = match ready {
         0 => BAD,
         _ if ready < all => BUSY,
@@ -108,6 +109,14 @@ fn upstream_row(Upstream { name, in_flight, queued, recent }: &Upstream, workers
         time(recent.latency_p95_seconds),
         time(recent.first_byte_p95_seconds),
     ]
+}
+
+/// A line of its own, because `top` would cut a column this long. A start or a planned stop needs no explanation.
+fn verdict_line(worker: &Worker) -> Option<Line<'static>> {
+    let is_judged = matches!(worker.state, State::Ready | State::Busy | State::Unhealthy);
+    let reason = worker.reason.as_ref().filter(|_| is_judged)?;
+    let style = if worker.state.is_serving() { BUSY } else { BAD };
+    Some(cell(format!("{}, worker {}: {reason}", worker.upstream, worker.worker), style).into())
 }
 
 fn worker_row(worker: &Worker) -> [Cell; 8] {
@@ -155,7 +164,7 @@ fn tone(state: State) -> Style {
     match state {
         State::Ready => GOOD,
         State::Unhealthy | State::Backoff => BAD,
-        State::Starting | State::Draining | State::Stopping | State::Stopped => BUSY,
+        State::Starting | State::Busy | State::Draining | State::Stopping | State::Stopped => BUSY,
     }
 }
 

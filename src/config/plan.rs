@@ -179,6 +179,7 @@ impl WorkerPlan {
     /// `GPU 2`, `GPUs 2,3` or `no GPU`.
     pub fn location(&self) -> String {
         match self.devices.len() {
+            0 if let Origin::External { http, .. } = &self.origin => http.to_string(),
             0 => "no GPU".to_owned(),
             1 => format!("GPU {}", join_ids(&self.devices)),
             _ => format!("GPUs {}", join_ids(&self.devices)),

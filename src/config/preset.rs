@@ -14,7 +14,7 @@ macro_rules! presets {
 pub(super) const PRESETS: [(&str, &str); 8] =
     presets!["llama-server", "mlserver", "ollama", "sglang", "tei", "tfserving", "triton", "vllm"];
 /// The keys of an upstream that a preset may set.
-const SETTINGS: [&str; 3] = ["api", "ready", "host_header"];
+const SETTINGS: [&str; 4] = ["api", "ready", "deep_probe", "host_header"];
 const SHELLS: [&str; 5] = ["sh", "bash", "dash", "zsh", "ash"];
 
 pub fn preset_names() -> [&'static str; PRESETS.len()] {

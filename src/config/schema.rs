@@ -9,7 +9,7 @@ pub fn schema() -> Value {
     let mut schema = shape::requiring(&["upstreams"], shape::section(TopKeys::declarations()));
     schema["$schema"] = "http://json-schema.org/draft-07/schema#".into();
     schema["title"] = "gpulb config".into();
-    schema["patternProperties"] = json!({"^x-": {"description": "A home for YAML anchors."}});
+    schema["patternProperties"] = json!({"^x-": {"description": "Ignored. Define YAML anchors here."}});
     schema["definitions"] = shape::definitions();
     schema
 }

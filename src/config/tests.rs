@@ -126,6 +126,8 @@ fn an_error_names_the_line_the_key_and_what_would_work() {
     let top = |line: &str| format!("{}{line}\n", upstream("command: a"));
     for (text, place, advice) in [
         (upstream("comand: a"), "line 3: upstreams.m.comand:", "did you mean `command`?"),
+        (with_command("deep_probe: health"), "line 4: upstreams.m.deep_probe:", "/health_generate"),
+        (with_command("abandoned: true"), "line 4: upstreams.m.abandoned:", "finish"),
         (upstream("command: a {prot}"), "line 3: upstreams.m.command:", "did you mean `port`?"),
         (upstream("command:\n- a\n- ${UNSET}"), "line 5: upstreams.m.command[1]:", "${UNSET:-default}"),
         (upstream("command: cd x && a"), "line 3: upstreams.m.command:", "sh -c"),
@@ -173,7 +175,17 @@ fn aliases_cannot_blow_a_small_file_up() {
     for level in 1..10 {
         text += &format!("a{level}: &a{level} [{}]\n", format!("*a{},", level - 1).repeat(9));
     }
-    assert!(load(&text).is_err() && load("a: &a [*a]").is_err() && load("[".repeat(5000)).is_err());
+    assert!(load(&text).is_err() && load("a: &a [*a]").is_err());
+}
+
+#[test]
+fn deep_nesting_is_refused_at_its_limit_and_brackets_in_text_are_not() {
+    for (opening, count) in [("[", 200), ("[", 200_000), ("{a: ", 200_000), ("['a]', ", 100_000), ("[ # ]\n", 100_000)]
+    {
+        assert!(load(opening.repeat(count)).is_err_and(|error| error.contains("more than 128 deep")), "{opening}");
+    }
+    let brackets = "[".repeat(2000);
+    assert!(load(upstream(&format!("command: [a, 'it''s {brackets}', \"\\\"{brackets}\"] # {brackets}"))).is_ok());
 }
 
 #[test]

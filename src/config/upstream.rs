@@ -4,6 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use http::HeaderName;
+use http::uri::PathAndQuery;
 use serde_json::{Value, json};
 
 use super::field::Field;
@@ -12,10 +13,10 @@ use super::kind::{
     boolean, choice, count, count_or, duration, path, positive_duration, positive_duration_or, section, text,
 };
 use super::preset::Preset;
-use super::values::{header_name, ready, word_or};
+use super::values::{header_name, probe_path, ready, word_or};
 use super::{
-    Address, Api, Balance, ConfigError, CpuAffinity, HostHeader, Match, PinBy, Placed, PortLayout, Protocol, Queue,
-    Ready, Server, Supervised, Template, Upstream, Workers, command, preset_names, route, shape,
+    Abandoned, Address, Api, Balance, ConfigError, CpuAffinity, HostHeader, Match, PinBy, Placed, PortLayout, Protocol,
+    Queue, Ready, Server, Supervised, Template, Upstream, Workers, command, preset_names, route, shape,
 };
 use crate::device::{GpuName, MAX_DEVICES};
 
@@ -39,6 +40,10 @@ keys!(UpstreamKeys {
     host_header: HostHeader = "keep" => choice(&[("keep", HostHeader::Keep), ("worker", HostHeader::Worker)]),
     /// The probe: auto, /a/path, grpc, grpc:SERVICE or tcp.
     ready: Ready = "auto" => text(ready),
+    /// A path that runs the engine, asked when requests stall; or none.
+    deep_probe: Option<PathAndQuery> = "none" => text(word_or("none", probe_path)),
+    /// finish keeps a request's slot after its client has left, for servers that cannot cancel.
+    abandoned: Abandoned = "cancel" => choice(&[("cancel", Abandoned::Cancel), ("finish", Abandoned::Finish)]),
     /// Requests at once per worker; the rest wait.
     concurrency: Option<usize> = "unlimited" => count_or("unlimited", 1..=MAX_REQUESTS),
     /// Requests that wait for a worker.
@@ -137,6 +142,8 @@ pub(super) fn read(name: &str, field: &Field) -> Result<Upstream, ConfigError> {
         host_header: keys.host_header().read()?,
         needs_a_local_host: !names_its_hosts && preset.as_ref().map_or(Ok(false), Preset::needs_a_local_host)?,
         ready: keys.ready().read()?,
+        deep_probe: keys.deep_probe().read()?,
+        abandoned: keys.abandoned().read()?,
         concurrency: keys.concurrency().read()?,
         queue: keys.queue().read()?,
         timeout: keys.timeout().read()?,

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use bytesize::ByteSize;
 use http::HeaderName;
+use http::uri::PathAndQuery;
 
 use super::Ready;
 use super::error::suggest;
@@ -114,6 +115,11 @@ pub fn listen_address(text: &str) -> Result<SocketAddr, String> {
 
 pub(super) fn header_name(text: &str) -> Result<HeaderName, String> {
     text.parse().map_err(|_| format!("{text:?} is not a header name; use letters, digits and hyphens"))
+}
+
+pub(super) fn probe_path(text: &str) -> Result<PathAndQuery, String> {
+    let path = text.parse().ok().filter(|_| text.starts_with('/'));
+    path.ok_or_else(|| format!("{text:?} is not a path; write for example /health_generate"))
 }
 
 pub(super) fn ready(text: &str) -> Result<Ready, String> {

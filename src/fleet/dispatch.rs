@@ -6,16 +6,17 @@ mod lease;
 
 use std::ops::ControlFlow::{self, Break, Continue};
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use tokio::sync::{Notify, oneshot};
 
 pub use backend::Backend;
-pub use generation::{Alarm, Generation};
+pub use generation::{Alarm, Alarms, Generation};
 pub use lease::Lease;
 
-use crate::health::Outcome;
+use crate::health::{Outcome, Route};
 use crate::host::gpu::Gpus;
 use crate::schedule::{
     Admission, Demand, Grant, Policy, Prefix, Presence, Refusal, Request, Scheduler, StickyKey, TICK, Ticket,
@@ -91,7 +92,7 @@ impl Dispatcher {
         })
     }
 
-    /// Makes a worker available to the scheduler. `presence` is `Ready` or `Draining`.
+    /// Makes a worker available to the scheduler. `presence` is `Ready`, `Busy` or `Draining`.
     pub fn serve(self: &Arc<Self>, backend: Arc<Backend>, presence: Presence) {
         self.update(|state, now| {
             let worker = backend.number;
@@ -124,24 +125,30 @@ impl Dispatcher {
         self.state.lock().scheduler.adopt(Instant::now(), sticky, worker)
     }
 
-    pub fn undo_start(&self, key: u64) {
-        self.state.lock().scheduler.undo_start(Instant::now(), key);
+    pub fn settle_start(&self, key: u64, has_succeeded: bool) {
+        self.state.lock().scheduler.settle_start(Instant::now(), key, has_succeeded);
     }
 
     pub fn has_open_sequences(&self, worker: usize) -> bool {
         self.state.lock().scheduler.has_open_sequences(Instant::now(), worker)
     }
 
-    /// Picks a random serving worker for gpulb's own small requests, which bypass the queue.
+    /// Picks a random serving worker for gpulb's own small requests, which bypass the queue. A busy worker comes last.
     pub fn any_worker(self: &Arc<Self>) -> Option<Arc<Backend>> {
         self.update(|state, now| {
             self.leave_idle_mode(state, now);
-            fastrand::choice(state.serving.iter().flatten().collect::<Vec<_>>()).cloned()
+            let rank =
+                |backend: &&Arc<Backend>| (backend.generation.verdict.borrow().is_responsive(), fastrand::u32(..));
+            state.serving.iter().flatten().max_by_key(rank).cloned()
         })
     }
 
     pub fn in_flight(&self, worker: usize) -> usize {
         self.state.lock().scheduler.in_flight(worker)
+    }
+
+    pub fn oldest_route(&self, worker: usize) -> Option<Route> {
+        self.state.lock().scheduler.oldest_route(worker)
     }
 
     pub fn queued(&self) -> usize {
@@ -183,6 +190,10 @@ impl Dispatcher {
         }
         let foreign = |slot| self.gpus.readings(slot, now).foreign_utilization.unwrap_or(0);
         state.scheduler.observe(now, |slot| f64::from(foreign(slot)) / 100.0);
+        for Backend { number, generation, .. } in state.serving.iter().flatten().map(Arc::as_ref) {
+            generation.report(state.scheduler.finding(*number));
+            generation.is_waited_for.store(state.scheduler.is_waited_for(*number), Ordering::Relaxed);
+        }
     }
 
     /// Ticks at once after an idle period, so that the first request is also placed with fresh GPU readings.

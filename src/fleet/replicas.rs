@@ -19,8 +19,8 @@ pub use journal::{Entry, already_registered};
 pub use model_group::apply_to_all;
 
 use self::state::{CudaRegion, ReplicationState};
-use crate::device::DeviceSet;
 use crate::fleet::dispatch::{Alarm, Backend, Generation};
+use crate::health::Verdict;
 use crate::protocol::change::Change;
 use crate::protocol::failure::{Code, Failure};
 use crate::protocol::{kserve, tfserving};
@@ -48,6 +48,19 @@ impl Topic {
         self.state.lock().falls_behind(&worker.generation);
         worker.generation.raise(Alarm::Behind);
     }
+
+    /// Leaves a change to the replay for the workers that would not answer it soon.
+    /// A busy worker is still asked if no other can answer, since the client needs one answer.
+    fn skip_the_unresponsive(&self, entry: &Entry) {
+        let workers = self.state.lock().takers(entry);
+        let is_any_responsive = workers.iter().any(|worker| verdict_on(worker).is_responsive());
+        let is_asked = |verdict: Verdict| verdict.is_responsive() || (verdict == Verdict::Busy && !is_any_responsive);
+        workers.iter().filter(|worker| !is_asked(verdict_on(worker))).for_each(|worker| self.falls_behind(worker));
+    }
+}
+
+fn verdict_on(worker: &Backend) -> Verdict {
+    *worker.generation.verdict.borrow()
 }
 
 impl Replicas {
@@ -55,20 +68,27 @@ impl Replicas {
         self.memory.state.lock().cuda_regions.get(name).copied()
     }
 
-    pub fn devices_with(&self, regions: &BTreeSet<String>) -> Option<DeviceSet> {
-        if regions.is_empty() { None } else { self.memory.state.lock().devices_with(regions) }
+    /// Returns the numbers of the workers that lack one of these regions.
+    pub fn workers_without(&self, regions: &BTreeSet<String>) -> Vec<usize> {
+        if regions.is_empty() { Vec::new() } else { self.memory.state.lock().workers_without(regions) }
     }
 
     pub fn holders_of_memory(&self, device: Option<usize>) -> Vec<Arc<Backend>> {
-        self.memory.state.lock().current(device)
+        let mut holders = self.memory.state.lock().current(device);
+        holders.retain(|worker| !matches!(verdict_on(worker), Verdict::Silent | Verdict::Frozen));
+        holders
     }
 
     pub fn has_a_worker_for(&self, entry: &Entry) -> bool {
-        !self.topic(&entry.change).state.lock().current(entry.device).is_empty()
+        !self.topic(&entry.change).state.lock().takers(entry).is_empty()
     }
 
     pub fn is_current(&self, generation: &Arc<Generation>) -> bool {
         [&self.models, &self.memory].iter().all(|topic| topic.state.lock().is_current(generation))
+    }
+
+    pub fn update(&self, worker: &Arc<Backend>) {
+        [&self.models, &self.memory].iter().for_each(|topic| topic.state.lock().update(worker));
     }
 
     /// Replays the changes that the worker has missed, if any. The error says why the worker must not get traffic yet.
@@ -99,13 +119,14 @@ impl Replicas {
     ) -> Result<Option<Answer>, Failure> {
         let (topic, what) = (self.topic(&entry.change), entry.change.describe());
         topic.state.lock().journal.admit(entry)?;
+        topic.skip_the_unresponsive(entry);
         let (mut accepted, mut asked, mut failures) = (Vec::new(), Vec::<Arc<Backend>>::new(), Vec::new());
         let mut first_answer = None;
         loop {
             // List the workers again in each round: a worker that started meanwhile has not replayed this change.
             let workers = {
                 let mut state = topic.state.lock();
-                let mut workers = state.current(entry.device);
+                let mut workers = state.takers(entry);
                 workers.retain(|worker| asked.iter().all(|other| !Arc::ptr_eq(&other.generation, &worker.generation)));
                 let should_record =
                     (first_answer.is_some() || may_defer) && (failures.is_empty() || entry.change.region().is_none());

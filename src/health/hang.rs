@@ -18,11 +18,15 @@ pub struct Activity {
     pub is_suspended: bool,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Verdict {
-    Alive,
-    /// The worker is silent but may be busy. A new request would only wait, so the worker gets none.
-    Quiet,
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Silence {
+    /// The worker has sent something lately.
+    #[default]
+    Brief,
+    /// The worker has long sent nothing, but a request may be keeping it busy.
+    Busy,
+    /// The worker has long sent nothing, and has had no request in that time.
+    Unexplained,
     Frozen,
 }
 
@@ -31,31 +35,36 @@ pub enum Verdict {
 pub struct HangDetector {
     since: Instant,
     last_occupied: Instant,
+    /// Stays true when the clients leave, because a worker that cannot cancel is still busy with their requests.
+    had_requests: bool,
 }
 
 impl HangDetector {
     pub fn new(now: Instant) -> Self {
-        Self { since: now, last_occupied: now }
+        Self { since: now, last_occupied: now, had_requests: false }
     }
 
     /// `longest_request` is the longest time that a healthy worker may spend on one request.
-    pub fn judge(&mut self, now: Instant, activity: Activity, longest_request: Duration) -> Verdict {
+    pub fn judge(&mut self, now: Instant, activity: Activity, longest_request: Duration) -> Silence {
         if activity.sent_data && !activity.is_suspended {
             *self = Self::new(now);
         }
-        if activity.is_occupied && activity.has_requests {
+        self.had_requests |= activity.has_requests;
+        if activity.is_occupied && self.had_requests {
             self.last_occupied = now;
         }
         let (silent, idle) =
             (now.saturating_duration_since(self.since), now.saturating_duration_since(self.last_occupied));
         if silent < QUIET_AFTER {
-            Verdict::Alive
+            Silence::Brief
         } else if activity.is_suspended
             || (silent >= FROZEN_AFTER && (idle >= QUIET_AFTER || silent >= longest_request))
         {
-            Verdict::Frozen
+            Silence::Frozen
+        } else if self.had_requests {
+            Silence::Busy
         } else {
-            Verdict::Quiet
+            Silence::Unexplained
         }
     }
 }
@@ -64,14 +73,14 @@ impl HangDetector {
 mod tests {
     use super::*;
 
-    /// Returns the second at which a worker with these signs first stops being `Alive`, and first is `Frozen`.
+    /// Returns the second at which a worker with these signs first has a long silence, and first is frozen.
     fn verdicts(activity: Activity) -> (Option<u64>, Option<u64>) {
         let start = Instant::now();
         let mut detector = HangDetector::new(start);
         let judge = |second| detector.judge(start + Duration::from_secs(second), activity, Duration::from_secs(600));
         let all: Vec<_> = (0..1000).map(judge).collect();
-        let first = |test: fn(&Verdict) -> bool| all.iter().position(test).map(|second| second as u64);
-        (first(|verdict| *verdict != Verdict::Alive), first(|verdict| *verdict == Verdict::Frozen))
+        let first = |test: fn(&Silence) -> bool| all.iter().position(test).map(|second| second as u64);
+        (first(|verdict| *verdict != Silence::Brief), first(|verdict| *verdict == Silence::Frozen))
     }
 
     #[test]
@@ -82,5 +91,15 @@ mod tests {
         assert_eq!(verdicts(waited_on), (Some(21), Some(60)));
         assert_eq!(verdicts(Activity { is_occupied: true, ..Activity::default() }), (Some(21), Some(60)));
         assert_eq!(verdicts(Activity { is_suspended: true, is_occupied: true, ..waited_on }), (Some(21), Some(21)));
+    }
+
+    #[test]
+    fn a_silence_is_explained_by_a_request_even_after_its_client_has_left() {
+        let (start, computing) = (Instant::now(), Activity { is_occupied: true, ..Activity::default() });
+        for (has_requests, expected) in [(true, Silence::Busy), (false, Silence::Unexplained)] {
+            let mut detector = HangDetector::new(start);
+            detector.judge(start, Activity { has_requests, ..computing }, Duration::MAX);
+            assert_eq!(detector.judge(start + QUIET_AFTER, computing, Duration::MAX), expected);
+        }
     }
 }

@@ -1,26 +1,26 @@
-//! Detects an outlier: a worker that fails its requests while its peers succeed, as with a dead CUDA context.
+//! Detects an outlier: a worker whose requests fail or time out while its peers succeed, as with a dead CUDA context.
 //!
 //! Counting consecutive failures is not enough: a client can send requests that would fail on any worker, and time
 //! them to reach one worker. So after a failure the worker is a suspect: it leaves normal balancing, and gets trial
 //! requests that are chosen at random. If the requests are at fault, they then fail on the worker's peers too.
+//!
+//! Each failure is counted in two streaks: one for the whole worker, which any success ends, and one for the request's
+//! route, which only a success on that route ends.
 
-use std::time::{Duration, Instant};
+mod streak;
 
-use super::Outcome;
+use std::collections::BTreeMap;
+use std::time::Instant;
 
-const FAILURES_TO_EJECT: u32 = 9;
-/// This many failures must be trial requests. The others may have been sent before the first failure was seen.
-const LEAST_TRIALS: u32 = 6;
+pub use streak::{Exclusion, Failure, Finding, Standing};
+
+use self::streak::Streak;
+use super::Route;
+
 /// A suspect gets at most one request in this many.
 /// To make a healthy worker look broken, a client must guess every random choice.
 const LEAST_ODDS: usize = 6;
-const LEAST_PEER_SUCCESSES: u32 = 2;
-/// Peers may fail a request now and then, and still count as succeeding.
-const SUCCESSES_PER_PEER_FAILURE: u32 = 8;
-/// While all peers are full, no request is placed, so no trial request is chosen. The suspect then gets a request
-/// anyway, after this long for each of its failures.
-const EXCLUSION_PER_FAILURE: Duration = Duration::from_millis(500);
-const LONGEST_EXCLUSION: Duration = Duration::from_secs(10);
+const MOST_STREAKS_PER_WORKER: usize = 16;
 
 /// How a request's worker was chosen. This decides whether a failure counts against the worker.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -30,129 +30,156 @@ pub enum ChosenBy {
     Draw,
 }
 
-struct Suspect {
-    worker: usize,
-    last_used: Instant,
-    /// The suspect has been excluded for too long, and competes for the next request like any other worker.
-    exclusion_expired: bool,
-    failures: u32,
-    evidence: Evidence,
-}
-
-#[derive(Default)]
-struct Evidence {
-    failed_trials: u32,
-    peer_successes: u32,
-    /// Counts only peers that later succeeded. Otherwise two broken workers would keep each other from being ejected.
-    peer_failures: u32,
-}
-
 pub struct OutlierDetector {
-    suspects: Vec<Suspect>,
+    /// The streaks of each suspect. No list is empty.
+    suspects: BTreeMap<usize, Vec<Streak>>,
     workers_up: usize,
-    /// The suspect that takes the next request as a trial, whatever its load.
-    drawn: Option<usize>,
+    /// If there is a suspect at this position, it takes the next request as a trial, whatever its load.
+    drawn: usize,
+    /// A second random number, which decides whether a thinned trial takes place.
+    thinning_draw: u32,
     draw: fastrand::Rng,
 }
 
 impl OutlierDetector {
     pub fn new(seed: u64) -> Self {
-        Self { suspects: Vec::new(), workers_up: 0, drawn: None, draw: fastrand::Rng::with_seed(seed) }
+        Self {
+            suspects: BTreeMap::new(),
+            workers_up: 0,
+            drawn: 0,
+            thinning_draw: 0,
+            draw: fastrand::Rng::with_seed(seed),
+        }
     }
 
     /// Clears the record of a worker that went down or came up.
     pub fn forget(&mut self, worker: usize, workers_up: usize) {
-        self.suspects.retain(|suspect| suspect.worker != worker);
+        self.suspects.remove(&worker);
         self.workers_up = workers_up;
-        self.clear_suspects_if_none_succeeds();
+        if workers_up < 2 {
+            self.suspects.clear();
+        }
     }
 
-    pub fn has_suspects(&self) -> bool {
-        !self.suspects.is_empty()
+    pub fn has_suspects(&self, route: Route) -> bool {
+        self.suspects_for(route).next().is_some()
     }
 
-    pub fn is_excluded(&self, worker: usize) -> bool {
-        self.suspects.iter().any(|suspect| suspect.worker == worker && !suspect.exclusion_expired)
+    pub fn exclusion(&self, worker: usize, route: Route) -> Exclusion {
+        self.streaks(worker, route).map(Streak::exclusion).max().unwrap_or(Exclusion::None)
     }
 
-    pub fn drawn(&self) -> Option<usize> {
-        self.drawn.filter(|drawn| self.suspects.iter().any(|suspect| suspect.worker == *drawn))
+    /// The suspect that takes the next request on this route as a trial.
+    pub fn drawn(&self, route: Route) -> Option<usize> {
+        let is_due = |worker: &usize| {
+            self.streaks(*worker, route).all(|streak| self.thinning_draw.is_multiple_of(streak.thinning()))
+        };
+        self.suspects_for(route).nth(self.drawn).filter(is_due)
     }
 
-    pub fn granted(&mut self, now: Instant, worker: usize, is_free_to_go_anywhere: bool) -> ChosenBy {
+    /// Returns the worker's longest streak, if that is long enough to report.
+    pub fn finding(&self, worker: usize) -> Option<Finding> {
+        let findings = self.suspects.get(&worker)?.iter().filter_map(Streak::finding);
+        findings.max_by_key(|finding| (finding.count, !finding.is_on_one_route))
+    }
+
+    pub fn granted(&mut self, now: Instant, worker: usize, route: Route, is_free_to_go_anywhere: bool) -> ChosenBy {
         if !is_free_to_go_anywhere {
             return ChosenBy::Client;
         }
-        if let Some(suspect) = self.suspects.iter_mut().find(|suspect| suspect.worker == worker) {
-            (suspect.last_used, suspect.exclusion_expired) = (now, false);
+        if !self.has_suspects(route) {
+            return ChosenBy::Load;
         }
-        let chosen_by = if self.drawn == Some(worker) { ChosenBy::Draw } else { ChosenBy::Load };
+        let chosen_by = if self.drawn(route) == Some(worker) { ChosenBy::Draw } else { ChosenBy::Load };
+        let streaks = self.suspects.get_mut(&worker).into_iter().flatten();
+        streaks.filter(|streak| streak.covers(route)).for_each(|streak| streak.granted(now, chosen_by));
         self.draw_for_next_request();
         chosen_by
+    }
+
+    /// Call at each tick. `requests_wait` is true if the queue has a request that may go to any worker.
+    pub fn observe(&mut self, now: Instant, requests_wait: bool) {
+        self.retain(|_, streak| !streak.is_stale(now));
+        if requests_wait {
+            self.suspects.values_mut().flatten().for_each(|streak| streak.requests_are_waiting(now));
+        }
+    }
+
+    pub fn served(&mut self, worker: usize, route: Route, chosen_by: ChosenBy, granted: Instant) {
+        if self.suspects.is_empty() {
+            return;
+        }
+        let longest = self.streaks(worker, route).max_by_key(|streak| streak.failures);
+        let failures = longest.map(|streak| streak.by_cause).unwrap_or_default();
+        self.retain(|suspect, streak| suspect != worker || !streak.covers(route));
+        let odds = self.odds();
+        let peers = self.suspects.values_mut().flatten().filter(|streak| streak.covers(route));
+        peers.for_each(|streak| streak.peer_succeeded(failures, chosen_by, granted, odds));
+    }
+
+    /// Records a failure. Returns the evidence if the worker must now be ejected.
+    pub fn failed(&mut self, now: Instant, worker: usize, route: Route, failure: Failure) -> Option<Finding> {
+        if failure.chosen_by == ChosenBy::Client {
+            return None;
+        }
+        let (streaks, mut proof, mut is_new) = (self.suspects.entry(worker).or_default(), None, false);
+        for scope in [None, Some(route)] {
+            match streaks.iter_mut().find(|streak| streak.route == scope) {
+                Some(streak) => proof = proof.or(streak.lengthen(now, failure)),
+                None => {
+                    make_room(streaks);
+                    streaks.push(Streak::new(now, scope, failure));
+                    is_new = true;
+                }
+            }
+        }
+        if is_new {
+            [None, Some(route)].into_iter().for_each(|scope| self.clear_if_shared(scope));
+            self.draw_for_next_request();
+        }
+        // The peers' successes may be old, so check that some peer is still sound.
+        proof.filter(|_| self.suspects_for(route).count() < self.workers_up)
+    }
+
+    /// If every worker fails, none is an outlier. But one new failure does not clear a peer that has long failed alone.
+    fn clear_if_shared(&mut self, scope: Option<Route>) {
+        let alike = || self.suspects.values().flatten().filter(|streak| streak.route == scope);
+        if alike().count() >= self.workers_up && !alike().any(Streak::stands_out) {
+            self.retain(|_, streak| streak.route != scope);
+        }
     }
 
     /// Each request has its own random choice, so a client can never be sure which worker gets a request,
     /// and a healthy suspect keeps about its share of the traffic.
     fn draw_for_next_request(&mut self) {
-        self.drawn = match self.suspects.as_slice() {
-            [] => None,
-            suspects => suspects.get(self.draw.usize(..self.workers_up.max(LEAST_ODDS))).map(|suspect| suspect.worker),
-        };
+        (self.drawn, self.thinning_draw) = (self.draw.usize(..self.odds()), self.draw.u32(..));
     }
 
-    pub fn requests_are_waiting(&mut self, now: Instant) {
-        for suspect in &mut self.suspects {
-            let pause = EXCLUSION_PER_FAILURE.saturating_mul(suspect.failures).min(LONGEST_EXCLUSION);
-            suspect.exclusion_expired = now >= suspect.last_used + pause;
-        }
+    fn odds(&self) -> usize {
+        self.workers_up.max(LEAST_ODDS)
     }
 
-    /// Records how a request ended, and returns true if its worker must now be ejected.
-    pub fn should_eject(&mut self, now: Instant, worker: usize, chosen_by: ChosenBy, outcome: Outcome) -> bool {
-        let position = self.suspects.iter().position(|suspect| suspect.worker == worker);
-        if outcome == Outcome::Served {
-            let failures = position.map_or(0, |position| self.suspects.swap_remove(position).failures);
-            for Suspect { evidence, .. } in &mut self.suspects {
-                evidence.peer_failures = evidence.peer_failures.saturating_add(failures);
-                evidence.peer_successes =
-                    evidence.peer_successes.saturating_add((chosen_by != ChosenBy::Client).into());
-            }
-        }
-        if chosen_by == ChosenBy::Client || outcome != Outcome::Failed {
-            return false;
-        }
-        if let Some(position) = position {
-            return self.suspects[position].fails_again(chosen_by);
-        }
-        self.suspects.push(Suspect {
-            worker,
-            last_used: now,
-            exclusion_expired: false,
-            failures: 1,
-            evidence: Evidence::default(),
+    fn suspects_for(&self, route: Route) -> impl Iterator<Item = usize> {
+        let is_covered = move |streaks: &[Streak]| streaks.iter().any(|streak| streak.covers(route));
+        self.suspects.iter().filter(move |(_, streaks)| is_covered(streaks)).map(|(worker, _)| *worker)
+    }
+
+    fn streaks(&self, worker: usize, route: Route) -> impl Iterator<Item = &Streak> {
+        self.suspects.get(&worker).into_iter().flatten().filter(move |streak| streak.covers(route))
+    }
+
+    fn retain(&mut self, keep: impl Fn(usize, &Streak) -> bool) {
+        self.suspects.retain(|worker, streaks| {
+            streaks.retain(|streak| keep(*worker, streak));
+            !streaks.is_empty()
         });
-        self.clear_suspects_if_none_succeeds();
-        self.draw_for_next_request();
-        false
-    }
-
-    fn clear_suspects_if_none_succeeds(&mut self) {
-        if self.suspects.len() >= self.workers_up {
-            self.suspects.clear();
-        }
     }
 }
 
-impl Suspect {
-    fn fails_again(&mut self, chosen_by: ChosenBy) -> bool {
-        self.failures = self.failures.saturating_add(1);
-        self.evidence.failed_trials += u32::from(chosen_by == ChosenBy::Draw);
-        let Evidence { failed_trials, peer_successes, .. } = self.evidence;
-        if self.failures < FAILURES_TO_EJECT || failed_trials < LEAST_TRIALS || peer_successes < LEAST_PEER_SUCCESSES {
-            return false;
-        }
-        // Reset the evidence, so that the count starts again if the worker is not ejected now.
-        let Evidence { peer_successes, peer_failures, .. } = std::mem::take(&mut self.evidence);
-        peer_failures <= peer_successes / SUCCESSES_PER_PEER_FAILURE
+/// Drops the oldest of the shortest streaks, so that failures on many rare routes cannot push out a long streak.
+fn make_room(streaks: &mut Vec<Streak>) {
+    let shortest = streaks.iter().enumerate().min_by_key(|(_, streak)| (streak.route.is_none(), streak.failures));
+    if let Some((position, _)) = shortest.filter(|_| streaks.len() >= MOST_STREAKS_PER_WORKER) {
+        streaks.remove(position);
     }
 }

@@ -5,18 +5,17 @@ use std::collections::BTreeMap;
 /// A health check names an upstream. The empty name means the whole instance.
 #[derive(Debug, Default)]
 pub struct Readiness {
-    /// Whether each upstream has a ready worker.
+    /// Whether each upstream has a worker that is ready or busy.
     upstreams: BTreeMap<String, bool>,
-    instance: bool,
+    has_been_ready: bool,
     shutting_down: bool,
 }
 
 impl Readiness {
-    /// The instance becomes ready when every upstream is ready, and stays ready while any upstream is.
+    /// The instance becomes ready when every upstream is ready, and from then on any upstream is enough.
     /// One broken model must not remove the healthy models from a Kubernetes Service.
     pub fn set(&mut self, upstreams: BTreeMap<String, bool>) {
-        let serving = upstreams.values().filter(|is_ready| **is_ready).count();
-        self.instance = serving > 0 && (self.instance || serving == upstreams.len());
+        self.has_been_ready |= !upstreams.is_empty() && upstreams.values().all(|is_ready| *is_ready);
         self.upstreams = upstreams;
     }
 
@@ -43,7 +42,10 @@ impl Readiness {
     pub fn check(&self, name: &str) -> Result<(), &'static str> {
         match name {
             _ if self.shutting_down => Err("shutting down"),
-            "" => self.instance.then_some(()).ok_or("not every upstream has a ready worker"),
+            "" if !self.has_been_ready => Err("not every upstream has a ready worker"),
+            "" => {
+                self.upstreams.values().any(|is_ready| *is_ready).then_some(()).ok_or("no upstream has a ready worker")
+            }
             _ => (self.upstreams.get(name) == Some(&true)).then_some(()).ok_or("it has no ready worker"),
         }
     }
@@ -56,13 +58,8 @@ mod tests {
     #[test]
     fn it_turns_ready_with_every_upstream_and_stays_so_with_any() {
         let mut readiness = Readiness::default();
-        let steps = [
-            (true, false, false),
-            (true, true, true),
-            (false, true, true),
-            (false, false, false),
-            (false, true, false),
-        ];
+        let steps =
+            [(true, false, false), (true, true, true), (false, true, true), (false, false, false), (false, true, true)];
         for (a, b, expected) in steps {
             readiness.set([("a".to_owned(), a), ("b".to_owned(), b)].into());
             assert_eq!(readiness.check("").is_ok(), expected);

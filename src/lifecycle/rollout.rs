@@ -3,12 +3,14 @@
 //! The rollout keeps no list of steps. Each call compares the actual state with the desired state, so an edit,
 //! a crash or a GPU fault in the middle of a rollout needs no special case.
 
+mod halts;
 mod member;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 pub use member::{Id, Member, Place};
 
+use self::halts::Halts;
 use self::member::{Order, Step};
 use super::{Epoch, Progress, State};
 use crate::device::Outage;
@@ -17,8 +19,8 @@ use crate::device::Outage;
 pub struct Rollout<S> {
     members: BTreeMap<Id, Member<S>>,
     last_epoch: Epoch,
-    /// A new command failed to start, so the rollout applies the edit to no more workers.
-    is_halted: bool,
+    /// Where a new command failed to start, the rollout applies the edit to no more workers.
+    halts: Halts,
 }
 
 /// A worker that failed to start during its step of a rollout.
@@ -35,7 +37,7 @@ pub struct RolloutFailure {
 impl<S: Clone + PartialEq> Rollout<S> {
     /// The first workers all start at once.
     pub fn new(wanted: Vec<(Place, S)>) -> Self {
-        let mut rollout = Self { members: BTreeMap::new(), last_epoch: 0, is_halted: false };
+        let mut rollout = Self { members: BTreeMap::new(), last_epoch: 0, halts: Halts::default() };
         rollout.edit(wanted);
         for member in rollout.members.values_mut() {
             member.assigned = member.wanted.clone().map(|spec| Order { spec, epoch: 0 });
@@ -58,10 +60,10 @@ impl<S: Clone + PartialEq> Rollout<S> {
         }
     }
 
-    /// Takes all workers of a new config, and returns true if any worker is affected.
-    pub fn edit(&mut self, wanted: Vec<(Place, S)>) -> bool {
+    /// Takes all workers of a new config, and returns the upstreams whose rollout begins or resumes.
+    pub fn edit(&mut self, wanted: Vec<(Place, S)>) -> BTreeSet<u64> {
         let mut unclaimed: Vec<Id> = self.members.keys().copied().collect();
-        let mut has_changed = false;
+        let mut changed = BTreeSet::new();
         for (place, spec) in wanted {
             // Of several workers on one GPU, keep a worker that already runs this spec.
             let fitting = unclaimed.iter().enumerate().filter(|(_, id)| self.members[id].place == place);
@@ -70,21 +72,26 @@ impl<S: Clone + PartialEq> Rollout<S> {
                 Some(position) => unclaimed.remove(position),
                 None => self.free_id(place.upstream),
             };
-            has_changed |= self.members.entry(id).or_insert_with(|| Member::new(place)).want(Some(spec));
+            let has_changed = self.members.entry(id).or_insert_with(|| Member::new(place)).want(Some(spec));
+            changed.extend(has_changed.then_some(id.upstream));
         }
-        for (_, member) in self.members.iter_mut().filter(|(id, _)| unclaimed.contains(id)) {
-            has_changed |= member.want(None);
+        for (id, member) in self.members.iter_mut().filter(|(id, _)| unclaimed.contains(id)) {
+            changed.extend(member.want(None).then_some(id.upstream));
         }
-        if has_changed {
+        if !changed.is_empty() {
             self.members.values_mut().for_each(Member::note_edition);
-            self.resume();
         }
-        has_changed
+        // A halted upstream may still be on a GPU that the edit gives to another, and must then try to move again.
+        let mut resumed = self.halts.resume(changed);
+        while let Some(upstream) = self.halted_upstream_in_the_way() {
+            resumed.extend(self.halts.resume([upstream].into()));
+        }
+        resumed
     }
 
-    /// Gives a halted rollout another try.
+    /// Gives every halted rollout another try.
     pub fn resume(&mut self) {
-        self.is_halted = false;
+        self.halts = Halts::default();
     }
 
     pub fn restart(&mut self, id: Id) {
@@ -93,13 +100,14 @@ impl<S: Clone + PartialEq> Rollout<S> {
         }
     }
 
+    /// Whether the rollout of any upstream is halted.
     pub fn is_halted(&self) -> bool {
-        self.is_halted
+        !self.halts.is_empty()
     }
 
     /// Whether requests should wait for this worker while it is not ready.
     pub fn expects(&self, member: &Member<S>) -> bool {
-        let is_coming = (member.wanted.is_some() && !self.is_halted()) || member.is_displaced();
+        let is_coming = (member.wanted.is_some() && !self.halts.has(member.place.upstream)) || member.is_displaced();
         member.outage.is_none() && (member.assigned.is_some() || is_coming)
     }
 
@@ -113,9 +121,7 @@ impl<S: Clone + PartialEq> Rollout<S> {
     /// Takes every step that the last observations allow.
     pub fn advance(&mut self) -> Vec<RolloutFailure> {
         let rollout_failures = self.conclude_steps();
-        if rollout_failures.iter().any(|rollout_failure| rollout_failure.halts) {
-            self.roll_back();
-        }
+        rollout_failures.iter().filter(|failure| failure.halts).for_each(|failure| self.roll_back(failure));
 
         // Workers whose step stops no serving worker go first, and so test a new command at no cost in capacity.
         let mut ids = self.ids();
@@ -129,10 +135,11 @@ impl<S: Clone + PartialEq> Rollout<S> {
         let is_quiet =
             !self.members.values().any(|member| member.has_active_step() || self.order_due(member).is_some());
         for id in self.ids() {
-            if self.is_halted() {
+            let is_halted = self.halts.has(id.upstream);
+            if is_halted {
                 self.bring_back(id);
             }
-            self.remove_if_surplus(id, is_quiet && !self.is_halted());
+            self.remove_if_surplus(id, is_quiet && !is_halted);
         }
         if is_quiet {
             self.members.values_mut().filter(|member| member.step == Some(Step::Failed)).for_each(Member::conclude);
@@ -159,7 +166,6 @@ impl<S: Clone + PartialEq> Rollout<S> {
                     halts: !member.was_failing && member.place.server.is_none(),
                 };
                 member.step = Some(Step::Failed);
-                self.is_halted |= rollout_failure.halts && rollout_failure.was_edit;
                 rollout_failures.push(rollout_failure);
             }
         }
@@ -168,19 +174,49 @@ impl<S: Clone + PartialEq> Rollout<S> {
 
     /// Rolls back the unfinished steps. Workers that are already ready with the new command keep it,
     /// because they work and a restart takes minutes.
-    fn roll_back(&mut self) {
+    fn roll_back(&mut self, failure: &RolloutFailure) {
+        let group = self.upstreams_that_depend_on(failure.id.upstream);
         for member in self.members.values_mut() {
-            member.must_restart = false;
-            if member.step.is_some() {
+            let is_in_the_group = group.contains(&member.place.upstream);
+            member.must_restart &= failure.was_edit && !is_in_the_group;
+            if is_in_the_group && member.step.is_some() {
                 member.roll_back_step();
             }
         }
+        if failure.was_edit {
+            self.halts.add(group);
+        }
+    }
+
+    /// Returns this upstream, those that take a GPU from it or give it one, and those that the config no longer has.
+    /// A removed upstream stays, because the failed one may be its replacement.
+    fn upstreams_that_depend_on(&self, upstream: u64) -> BTreeSet<u64> {
+        let is_removed = |id: &Id| self.of_upstream(id.upstream).all(|(_, member)| member.wanted.is_none());
+        let removed = self.members.keys().filter(|id| is_removed(id)).map(|id| id.upstream);
+        let takers = self.members().filter(|(_, member)| member.has_a_change_to_make());
+        let trades: Vec<_> = takers
+            .flat_map(|(taker, _)| self.old_workers_on_same_gpus(taker).into_iter().map(move |giver| (taker, giver)))
+            .collect();
+        let mut group: BTreeSet<_> = removed.chain([upstream]).collect();
+        while let Some((taker, giver)) =
+            trades.iter().find(|(taker, giver)| group.contains(&taker.upstream) != group.contains(&giver.upstream))
+        {
+            group.extend([taker.upstream, giver.upstream]);
+        }
+        group
+    }
+
+    fn halted_upstream_in_the_way(&self) -> Option<u64> {
+        let is_taker = |member: &Member<S>| member.has_a_change_to_make() && !self.halts.has(member.place.upstream);
+        let takers = self.members().filter(|(_, member)| is_taker(member));
+        let mut givers = takers.flat_map(|(id, _)| self.old_workers_on_same_gpus(id)).map(|id| id.upstream);
+        givers.find(|upstream| self.halts.has(*upstream))
     }
 
     /// Returns the spec that a member should start now, or `None` if the member needs no new order.
     fn order_due<'a>(&self, member: &'a Member<S>) -> Option<&'a S> {
         let wanted = member.wanted.as_ref().filter(|_| member.outage.is_none() && !member.has_active_step())?;
-        let spec = if self.is_halted() { member.spec()? } else { wanted };
+        let spec = if self.halts.has(member.place.upstream) { member.spec()? } else { wanted };
         (member.must_restart || !member.runs(spec)).then_some(spec)
     }
 
@@ -189,7 +225,8 @@ impl<S: Clone + PartialEq> Rollout<S> {
         if self.order_due(member).is_none() {
             return;
         }
-        let old_workers_on_same_gpus = if self.is_halted() { Vec::new() } else { self.old_workers_on_same_gpus(id) };
+        let old_workers_on_same_gpus =
+            if self.halts.has(id.upstream) { Vec::new() } else { self.old_workers_on_same_gpus(id) };
         let serving: Vec<Id> =
             old_workers_on_same_gpus.iter().copied().chain([id]).filter(|id| self.members[id].is_serving()).collect();
         if !serving.is_empty() && !self.can_spare(&serving) {
@@ -211,7 +248,7 @@ impl<S: Clone + PartialEq> Rollout<S> {
         if self.members[&id].step != Some(Step::Clearing) {
             return;
         }
-        let (old_workers_on_same_gpus, is_halted) = (self.old_workers_on_same_gpus(id), self.is_halted());
+        let (old_workers_on_same_gpus, is_halted) = (self.old_workers_on_same_gpus(id), self.halts.has(id.upstream));
         if !is_halted {
             old_workers_on_same_gpus.iter().for_each(|rival| self.member(*rival).evict());
             if old_workers_on_same_gpus.iter().any(|rival| self.members[rival].progress.state != State::Stopped) {
@@ -249,8 +286,11 @@ impl<S: Clone + PartialEq> Rollout<S> {
     }
 
     /// Returns the workers that share a GPU with this worker and that the config no longer has.
+    /// A halted upstream's worker is not among them if some config had it beside this worker.
     fn old_workers_on_same_gpus(&self, id: Id) -> Vec<Id> {
-        let is_rival = |other: &Member<S>| other.wanted.is_none() && other.competes_with(&self.members[&id]);
+        let member = &self.members[&id];
+        let may_stay = |other: &Member<S>| self.halts.has(other.place.upstream) && other.shared_a_config_with(member);
+        let is_rival = |other: &Member<S>| other.wanted.is_none() && other.competes_with(member) && !may_stay(other);
         self.members().filter(|(_, other)| is_rival(other)).map(|(id, _)| id).collect()
     }
 

@@ -22,7 +22,12 @@ impl Stall {
     }
 
     pub fn begin_again(&mut self) {
-        self.timer = Some(Box::pin(sleep(self.limit)));
+        self.extend(self.limit);
+    }
+
+    /// Makes the timer end this long from now.
+    pub fn extend(&mut self, by: Duration) {
+        self.timer = Some(Box::pin(sleep(by)));
     }
 
     pub fn has_begun(&self) -> bool {

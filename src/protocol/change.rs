@@ -1,5 +1,7 @@
 //! Describes requests that change a server's state, and so must reach more than one worker.
 
+use crate::config::Api;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Memory {
     System,
@@ -22,6 +24,11 @@ pub enum Change {
 }
 
 impl Change {
+    /// The API that has this request. A server with another API would only refuse it.
+    pub fn api(&self) -> Api {
+        if *self == Self::Configure { Api::Tfserving } else { Api::Kserve }
+    }
+
     pub fn is_about_memory(&self) -> bool {
         matches!(self, Self::RegisterSystem(_) | Self::RegisterCuda(..) | Self::Unregister(..))
     }

@@ -23,6 +23,7 @@ pub enum Code {
     WorkerFailed,
     QueueTimeout,
     GpuUnavailable,
+    StartFailed,
     TooManyConnections,
     Timeout,
 }
@@ -45,7 +46,7 @@ pub enum GrpcStatus {
 }
 
 impl Code {
-    pub const ALL: [Self; 15] = [
+    pub const ALL: [Self; 16] = [
         Self::BadRequest,
         Self::ClientLeft,
         Self::BadAffinity,
@@ -59,6 +60,7 @@ impl Code {
         Self::WorkerFailed,
         Self::QueueTimeout,
         Self::GpuUnavailable,
+        Self::StartFailed,
         Self::TooManyConnections,
         Self::Timeout,
     ];
@@ -86,6 +88,7 @@ impl Code {
             Self::WorkerFailed => ("worker_failed", StatusCode::BAD_GATEWAY, GrpcStatus::Unavailable),
             Self::QueueTimeout => ("queue_timeout", StatusCode::SERVICE_UNAVAILABLE, GrpcStatus::Unavailable),
             Self::GpuUnavailable => ("gpu_unavailable", StatusCode::SERVICE_UNAVAILABLE, GrpcStatus::Unavailable),
+            Self::StartFailed => ("start_failed", StatusCode::SERVICE_UNAVAILABLE, GrpcStatus::Unavailable),
             Self::TooManyConnections => {
                 ("too_many_connections", StatusCode::SERVICE_UNAVAILABLE, GrpcStatus::Unavailable)
             }

@@ -114,6 +114,10 @@ pub struct Framing {
 }
 
 impl Framing {
+    pub fn is_between_messages(&self) -> bool {
+        self.prefix_bytes == 0 && self.payload_left == 0
+    }
+
     /// The length of the longest message whose prefix ends in this chunk.
     pub fn longest_in(&mut self, mut chunk: &[u8]) -> u32 {
         let mut longest = 0;

@@ -2,18 +2,20 @@
 
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
+use std::time::Duration;
 
 use bytes::Bytes;
 use h2::Reason;
-use http::{HeaderMap, Method, Response, StatusCode};
+use http::{Method, Response};
 use http_body::{Body, Frame, SizeHint};
 use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{BodyExt, Full};
 
 use crate::fleet::dispatch::{Alarm, Lease};
-use crate::health::Outcome;
+use crate::health::{Outcome, Route, Symptom};
 use crate::net::client::{ClientWait, Kind, ResponseBody};
-use crate::protocol::failure::{BoxError, Code, Failure, GrpcStatus, describe};
+use crate::protocol::events::{Ending, EventWatcher};
+use crate::protocol::failure::{BoxError, Code, Failure, describe};
 use crate::protocol::grpc;
 
 pub enum ProxyBody {
@@ -34,6 +36,17 @@ pub struct Relay {
     /// client then knows its worker, and could make the request fail on purpose.
     counts_late_failure: bool,
     client_wait: ClientWait,
+    /// `Some` for a stream of events, until its last event.
+    events: Option<EventWatcher>,
+    /// How long to read on if the client leaves. `None` cancels the request instead.
+    time_to_finish: Option<Duration>,
+}
+
+fn outcome_of(ending: Ending) -> Outcome {
+    match ending {
+        Ending::Error(code) => Outcome::of_error_event(code),
+        Ending::Done => Outcome::Served,
+    }
 }
 
 impl ProxyBody {
@@ -50,58 +63,84 @@ impl ProxyBody {
         mut lease: Lease,
         kind: Kind,
         method: &Method,
+        time_to_finish: Option<Duration>,
     ) -> Response<Self> {
         let is_grpc = kind == Kind::Grpc;
         let ends_with_status = is_grpc && grpc::has_content_type(response.headers());
-        let outcome = match outcome_of_http(response.status()) {
+        let outcome = match Outcome::of_http(response.status().as_u16()) {
             // A gRPC call has succeeded only if its `grpc-status` says so.
-            Outcome::Served if is_grpc => outcome_of_grpc(response.headers()),
+            Outcome::Served if is_grpc => Outcome::of_grpc(grpc::status_of(response.headers())),
             outcome => outcome,
         };
-        if outcome == Outcome::Failed {
+        if outcome.is_adverse() {
             lease.set_outcome(outcome);
         }
-        lease.generation().note_activity();
+        let events = (outcome == Outcome::Served).then(|| EventWatcher::for_response(response.headers())).flatten();
+        // The head of a stream shows no progress: vLLM sends it before its engine has seen the request.
+        lease.generation().note_activity(if events.is_some() { Route::default() } else { lease.route() });
         response.map(|body| {
             let (counts_late_failure, client_wait) =
                 (!body.came_before_the_uploads_end(), lease.generation().client_waits.join());
-            let mut relay = Relay { body, lease, ends_with_status, outcome, counts_late_failure, client_wait };
+            let mut relay = Relay {
+                body,
+                lease,
+                ends_with_status,
+                outcome,
+                counts_late_failure,
+                client_wait,
+                events,
+                time_to_finish,
+            };
             // Nothing polls the body of a response to HEAD, so end that body now.
             let has_ended = relay.body.is_end_stream() || method == Method::HEAD;
             if has_ended { relay.end() } else { Self::Worker(Box::new(relay)) }
         })
     }
-}
 
-/// 501 (not implemented) and 503 (overloaded) are not failures, because healthy workers send them.
-fn outcome_of_http(status: StatusCode) -> Outcome {
-    match status.as_u16() {
-        200..300 => Outcome::Served,
-        500 | 502 | 504.. => Outcome::Failed,
-        _ => Outcome::Other,
+    /// Reads the body to its end, or for `time_limit`, for a client that has left.
+    pub(super) async fn discard(mut self, time_limit: Duration) {
+        let _ = tokio::time::timeout(time_limit, async { while let Some(Ok(_)) = self.frame().await {} }).await;
     }
 }
 
-fn outcome_of_grpc(headers: &HeaderMap) -> Outcome {
-    const FAULTS: [u16; 3] = [GrpcStatus::Unknown as u16, GrpcStatus::Internal as u16, GrpcStatus::DataLoss as u16];
-    match grpc::status_of(headers) {
-        Some(status) if status == GrpcStatus::Ok as u16 => Outcome::Served,
-        Some(status) if FAULTS.contains(&status) => Outcome::Failed,
-        _ => Outcome::Other,
+impl Drop for ProxyBody {
+    /// With `abandoned: finish`, reads the rest of the response in the background, so that the slot stays taken.
+    fn drop(&mut self) {
+        let Self::Worker(relay) = self else { return };
+        if let Some(time_limit) = relay.time_to_finish.take()
+            && let Ok(runtime) = tokio::runtime::Handle::try_current()
+        {
+            runtime.spawn(std::mem::replace(self, Self::Ended).discard(time_limit));
+        }
     }
 }
 
 impl Relay {
     fn end(&mut self) -> ProxyBody {
-        if self.outcome != Outcome::Failed || self.counts_late_failure {
-            self.lease.set_outcome(self.outcome);
-        }
+        let last_line = self.events.take().and_then(|mut events| events.finish());
+        self.settle(last_line.map_or(self.outcome, outcome_of));
+        self.time_to_finish = None;
         ProxyBody::Ended
+    }
+
+    fn settle(&mut self, outcome: Outcome) {
+        self.outcome = outcome;
+        if !outcome.is_adverse() || self.counts_late_failure {
+            self.lease.set_outcome(outcome);
+        }
+    }
+
+    /// Settles at once on a stream's last event, because many clients disconnect as soon as they have read it.
+    fn watch_events(&mut self, frame: &Frame<Bytes>) {
+        if let Some(ending) = self.events.as_mut().and_then(|events| events.feed(frame.data_ref()?)) {
+            self.events = None;
+            self.settle(outcome_of(ending));
+        }
     }
 
     /// Ends a broken response so that the client never sees it as complete or as safe to retry.
     fn cut_short(&mut self, error: BoxError) -> Result<Frame<Bytes>, BoxError> {
-        self.outcome = Outcome::Other;
+        (self.outcome, self.events) = (Outcome::Other, None);
         let reset = error.downcast_ref::<h2::Error>().filter(|error| error.is_reset() && error.is_remote());
         let failure = match (reset.and_then(h2::Error::reason), error.downcast_ref::<Failure>()) {
             // Reset the client's stream with the same reason as the worker's reset.
@@ -111,7 +150,7 @@ impl Relay {
                 Code::WorkerFailed.because(format!("the reply was cut: {cause}"))
             }
             _ => {
-                self.outcome = Outcome::Failed;
+                self.outcome = Outcome::Failed(Symptom::BrokenConnection);
                 self.lease.raise(Alarm::ConnectionBroken);
                 Code::WorkerFailed.because(format!("the worker failed during its reply: {}", describe(&*error)))
             }
@@ -137,10 +176,13 @@ impl Body for ProxyBody {
         relay.client_wait.set(polled.is_ready() && !relay.body.is_end_stream());
         let last = match ready!(polled) {
             Some(Ok(frame)) => {
-                relay.lease.generation().note_activity();
+                relay.lease.generation().note_activity(relay.lease.route());
+                relay.watch_events(&frame);
                 match frame.trailers_ref() {
                     None if !relay.body.is_end_stream() => return Poll::Ready(Some(Ok(frame))),
-                    Some(trailers) if relay.ends_with_status => relay.outcome = outcome_of_grpc(trailers),
+                    Some(trailers) if relay.ends_with_status => {
+                        relay.outcome = Outcome::of_grpc(grpc::status_of(trailers))
+                    }
                     _ => {}
                 }
                 Some(Ok(frame))

@@ -18,7 +18,7 @@ use crate::protocol::grpc;
 
 #[derive(Clone, Copy)]
 pub(super) struct Deadline {
-    pub arrived: Instant,
+    arrived: Instant,
     configured: Option<Duration>,
     asked: Option<Duration>,
 }

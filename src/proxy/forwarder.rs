@@ -15,12 +15,14 @@ use super::locality::{Locality, SequenceStart};
 use super::plan::Plan;
 use super::refusal::{self, Explainer};
 use super::stream_validator::StreamValidator;
-use super::{Client, Proxy, headers, tunnel};
+use super::{Client, Proxy, finishing, headers, tunnel};
+use crate::config::Abandoned;
 use crate::fleet::Upstream;
 use crate::fleet::dispatch::{Alarm, Backend, Lease, PlaceInQueue};
-use crate::health::Outcome;
+use crate::health::{Outcome, Symptom};
 use crate::net::client::{Kind, Outgoing, ResponseBody, SendError, UnsentReason};
 use crate::protocol::failure::{Code, Failure};
+use crate::protocol::grpc;
 use crate::schedule::{self, Demand, Prefix, Reason, StickyKey};
 
 /// Extra tries, beyond one per worker, for a request that no worker has received. They are limited, because a port that
@@ -45,7 +47,8 @@ pub(super) struct Forwarder<'a> {
 
 impl<'a> Forwarder<'a> {
     pub fn new(client: &'a Client, upstream: &'a Upstream, plan: Plan, deadline: Deadline) -> Self {
-        let Plan { locality: Locality { demand, sticky, follows_a_region }, prefix, validator } = plan;
+        let Plan { locality: Locality { demand, sticky, follows_a_region }, route, placeable_at, prefix, validator } =
+            plan;
         Self {
             proxy: &client.proxy,
             upstream,
@@ -53,7 +56,8 @@ impl<'a> Forwarder<'a> {
             wanted: schedule::Request {
                 demand,
                 sticky,
-                arrived: deadline.arrived,
+                route,
+                arrived: placeable_at,
                 requeued: None,
                 deadline: deadline.at(),
             },
@@ -89,7 +93,9 @@ impl<'a> Forwarder<'a> {
         exchange: &mut Exchange,
     ) -> Result<Result<Response<ResponseBody>, SendError>, Failure> {
         self.begin_a_try(lease, exchange);
-        let sent = {
+        let sent = if let Some(time_limit) = self.time_to_finish() {
+            self.deadline.limit(Box::pin(finishing::send(lease, exchange, self.thread, time_limit)).as_mut()).await
+        } else {
             let Exchange { head, body, host, kind, .. } = exchange;
             let sending = pin!(lease.backend().send(self.thread, *kind, Outgoing { head, body, host: host.as_ref() }));
             self.deadline.limit(sending).await
@@ -113,13 +119,19 @@ impl<'a> Forwarder<'a> {
             Some(client) if response.status() == StatusCode::SWITCHING_PROTOCOLS => {
                 tunnel::open(client, response, lease)
             }
-            _ => ProxyBody::relay(response, lease, exchange.kind, &exchange.head.method),
+            _ => ProxyBody::relay(response, lease, exchange.kind, &exchange.head.method, self.time_to_finish()),
         };
         sequence_start.settle(&response);
         Ok(match self.validator {
             Some(validator) => validator.wrap_response(response),
             None => response,
         })
+    }
+
+    /// How long a request may keep its slot after its client has left. `None` if it is cancelled at once.
+    fn time_to_finish(&self) -> Option<Duration> {
+        let config = &self.upstream.config;
+        (config.abandoned == Abandoned::Finish).then(|| config.longest_request())
     }
 
     fn explainer(&self) -> Explainer<'_> {
@@ -142,7 +154,12 @@ impl<'a> Forwarder<'a> {
         if let Some(prefix) = &self.prefix {
             self.upstream.dispatcher.note_prefix(prefix, worker.number);
         }
-        self.deadline.pass_on(&mut exchange.head.headers);
+        match self.upstream.config.abandoned {
+            Abandoned::Cancel => self.deadline.pass_on(&mut exchange.head.headers),
+            // The worker's gRPC library would end the call at the deadline, although the work goes on.
+            Abandoned::Finish => drop(exchange.head.headers.remove(grpc::TIMEOUT)),
+        }
+        exchange.body.give_way_when(&worker.generation.is_waited_for);
         // Not for gRPC: a client may keep a stream open for any time, and that does not block a single-threaded server.
         if exchange.kind != Kind::Grpc {
             exchange.body.client_wait = worker.generation.client_waits.join();
@@ -182,7 +199,7 @@ impl<'a> Forwarder<'a> {
             SendError::Unsent(reason) => reason,
             SendError::Upload(failure) => return Err(failure),
             SendError::Failed(cause) => {
-                lease.set_outcome(Outcome::Failed);
+                lease.set_outcome(Outcome::Failed(Symptom::BrokenConnection));
                 lease.raise(Alarm::ConnectionBroken);
                 let exit = tokio::time::timeout(EXIT_NOTICE_TIMEOUT, lease.generation().ended.cancelled());
                 if self.is_sequence() && exit.await.is_ok() {
@@ -202,7 +219,7 @@ impl<'a> Forwarder<'a> {
             UnsentReason::Busy(cause) => return Err(self.explainer().waited_too_long(cause)),
             UnsentReason::Unreachable(_) => lease.raise(Alarm::Unreachable),
             // Record a failure, so that the next try goes to another worker.
-            UnsentReason::Declined(_) => lease.set_outcome(Outcome::Failed),
+            UnsentReason::Declined(_) => lease.set_outcome(Outcome::Failed(Symptom::BrokenConnection)),
         }
         self.tries_left -= 1;
         if self.tries_left == 0 {

@@ -42,7 +42,10 @@ pub(super) async fn answer(
         |(status, text)| Some(reply::typed(status, HeaderValue::from_static("text/plain"), ProxyBody::text(text)));
     let watches = match head.uri.path() {
         "/_gpulb/livez" => return plain((StatusCode::OK, "live\n".to_owned())),
-        "/_gpulb/readyz" => return plain(proxy.fleet.readyz(head.uri.query())),
+        "/_gpulb/readyz" => {
+            let keys = &routing.settings.api_keys;
+            return plain(proxy.fleet.readyz(head.uri.query(), !keys.are_required() || keys.admit(&head.headers)));
+        }
         CHECK_PATH if *kind == Kind::Grpc => false,
         WATCH_PATH if *kind == Kind::Grpc => true,
         _ => return None,

@@ -45,30 +45,40 @@ pub(super) fn of(
     let (regions, sequence) = (cuda_regions(facts, &upstream.replicas), sequence(facts));
     // Treat `prefer` as `strict`, because a region or a sequence cannot move to another GPU.
     let strict = if let Demand::Prefer(devices) = named { Demand::Only(devices) } else { named };
+    let lacking = upstream.replicas.workers_without(&facts.regions);
     let Some((name, slot)) = regions.first() else {
-        let holders = upstream.replicas.devices_with(&facts.regions).filter(|_| named == Demand::Any);
-        let demand = holders.map_or(if sequence.is_some() { strict } else { named }, Demand::Only);
+        let holders = without(&lacking, strict, upstream);
+        let demand = holders.unwrap_or(if sequence.is_some() { strict } else { named });
         return Ok(Locality { demand, sticky: sequence.or(session), follows_a_region: holders.is_some() });
     };
     let at = |name: &str, slot: usize| format!("region {name:?} is on GPU {}", inventory.devices()[slot].id);
-    let holders: Vec<_> =
-        upstream.workers.iter().map(|worker| worker.plan.slots()).filter(|slots| slots.contains(slot)).collect();
+    let holders: Vec<_> = upstream.workers.iter().map(|worker| (worker.plan.number, worker.plan.slots())).collect();
+    let holders: Vec<_> = holders.into_iter().filter(|(_, slots)| slots.contains(slot)).collect();
     if let Some((other, its_slot)) =
-        regions.iter().find(|(_, other)| other != slot && !holders.iter().any(|slots| slots.contains(other)))
+        regions.iter().find(|(_, other)| other != slot && !holders.iter().any(|(_, slots)| slots.contains(other)))
     {
         let message =
             format!("{}, but {}; one request's regions must be on one GPU", at(name, *slot), at(other, *its_slot));
         return Err(Code::BadAffinity.because(message));
     }
-    if !holders.is_empty() && !holders.iter().any(|slots| strict.allows(slots)) {
+    if !holders.is_empty() && !holders.iter().any(|(number, slots)| strict.allows(*number, slots)) {
         return Err(Code::BadAffinity
             .because(format!("{}, which the affinity header does not name; leave the header out", at(name, *slot))));
     }
-    Ok(Locality {
-        demand: Demand::Only([*slot].into_iter().collect()),
-        sticky: sequence.or(session),
-        follows_a_region: true,
-    })
+    let on_the_gpu = Demand::Only([*slot].into_iter().collect());
+    let demand = without(&lacking, on_the_gpu, upstream).unwrap_or(on_the_gpu);
+    Ok(Locality { demand, sticky: sequence.or(session), follows_a_region: true })
+}
+
+/// Narrows a demand to the workers that do not lack a region. Returns `None` if all or none of its workers lack one.
+fn without(lacking: &[usize], demand: Demand, upstream: &Upstream) -> Option<Demand> {
+    if lacking.is_empty() {
+        return None;
+    }
+    let plans = upstream.workers.iter().map(|worker| &worker.plan);
+    let allowed = plans.filter(|plan| demand.allows(plan.number, &plan.slots())).map(|plan| plan.number);
+    let (without, with): (Vec<_>, Vec<_>) = allowed.partition(|number| lacking.contains(number));
+    Demand::among(with).filter(|_| !without.is_empty())
 }
 
 /// Returns the request's CUDA regions with their inventory slots. Other regions are in host memory, or unknown.
@@ -95,16 +105,17 @@ impl<'a> SequenceStart<'a> {
     }
 
     pub fn settle<B>(mut self, response: &Response<B>) {
-        self.0.take_if(|_| {
-            response.status().is_success() && grpc::status_of(response.headers()).is_none_or(|status| status == 0)
-        });
+        if let Some((key, dispatcher)) = self.0.take() {
+            let is_ok = grpc::status_of(response.headers()).is_none_or(|status| status == 0);
+            dispatcher.settle_start(key, is_ok && response.status().is_success());
+        }
     }
 }
 
 impl Drop for SequenceStart<'_> {
     fn drop(&mut self) {
         if let Some((key, dispatcher)) = self.0 {
-            dispatcher.undo_start(key);
+            dispatcher.settle_start(key, false);
         }
     }
 }

@@ -1,6 +1,7 @@
 //! Decides which workers may take a request, and what must be checked while it runs.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use http::header::CONTENT_LENGTH;
 
@@ -11,6 +12,7 @@ use super::route::Candidates;
 use super::stream_validator::StreamValidator;
 use super::{Proxy, affinity};
 use crate::fleet::{Routing, Upstream};
+use crate::health::Route;
 use crate::protocol::failure::Failure;
 use crate::protocol::grpc;
 use crate::protocol::inflate::Encoding;
@@ -18,6 +20,9 @@ use crate::schedule::{Demand, Prefix};
 
 pub(super) struct Plan {
     pub locality: Locality,
+    pub route: Route,
+    /// When the wait for a worker begins. The time that a client took to send what an `api` reads is no such wait.
+    pub placeable_at: Instant,
     /// The start of the request's prompt, so that later prompts with the same start can go to the same worker.
     pub prefix: Option<Prefix>,
     /// For a gRPC stream whose later messages may belong on another worker.
@@ -47,11 +52,15 @@ impl Plan {
             validator
         });
         let prefix = if let Intent::Prompt(prefix) = intent { Some(prefix) } else { None };
-        Ok(Self { locality, prefix, validator })
+        let route = Route::of(exchange.head.method.as_str(), exchange.head.uri.path());
+        let was_read = candidates.without_reading_the_body().is_none();
+        let placeable_at = if was_read { Instant::now() } else { exchange.record.arrived };
+        Ok(Self { locality, route, placeable_at, prefix, validator })
     }
 
     /// Returns a plan whose only constraint is `demand`.
     pub fn for_demand(demand: Demand) -> Self {
-        Self { locality: Locality { demand, sticky: None, follows_a_region: false }, prefix: None, validator: None }
+        let locality = Locality { demand, sticky: None, follows_a_region: false };
+        Self { locality, route: Route::default(), placeable_at: Instant::now(), prefix: None, validator: None }
     }
 }

@@ -37,6 +37,11 @@ impl Explainer<'_> {
                 self.why_none_is_free()
             )),
             Refusal::Unavailable | Refusal::Rebind => self.unavailable(),
+            Refusal::StartFailed => Code::StartFailed.because(format!(
+                "upstream {} has no worker for the request, because its command fails at every start; gpulb keeps \
+                 trying, and `gpulb logs` on the host shows why",
+                config.name
+            )),
             Refusal::StateLost => state_lost(),
             Refusal::TooManySequences => too_many_sequences(),
             Refusal::BoundElsewhere(number) => {
@@ -73,7 +78,7 @@ impl Explainer<'_> {
             causes.join(", ")
         };
         let advice = match self.demand {
-            Demand::Only(_) => "try again when it is back, or with the data on another GPU",
+            Demand::Only(_) | Demand::Among(_) => "try again when it is back, or with the data on another GPU",
             _ => "send it to another host, or try again later",
         };
         Code::GpuUnavailable
@@ -82,7 +87,7 @@ impl Explainer<'_> {
 
     fn why_none_is_free(&self) -> &'static str {
         let statuses = || self.candidates().map(|worker| worker.status.lock());
-        if statuses().any(|status| status.progress.state == State::Ready) {
+        if statuses().any(|status| status.progress.state.is_serving()) {
             "the workers that may take it are busy"
         } else if statuses().any(|status| status.progress.state == State::Starting && status.restarts == 0) {
             "the workers that may take it are still starting"
@@ -92,6 +97,7 @@ impl Explainer<'_> {
     }
 
     fn candidates(&self) -> impl Iterator<Item = &Worker> {
-        self.upstream.workers.iter().map(|worker| &**worker).filter(|worker| self.demand.allows(&worker.plan.slots()))
+        let is_allowed = |worker: &&Worker| self.demand.allows(worker.plan.number, &worker.plan.slots());
+        self.upstream.workers.iter().map(|worker| &**worker).filter(is_allowed)
     }
 }

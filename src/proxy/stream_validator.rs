@@ -189,6 +189,8 @@ impl Body for Upload {
                 cx.waker().wake_by_ref();
                 return Poll::Pending;
             }
+            let Self { validator, body, .. } = &mut *self;
+            validator.worker.lock().iter().for_each(|worker| body.give_way_when(&worker.generation.is_waited_for));
             match ready!(Pin::new(&mut self.body).poll_frame(cx)).transpose()?.map(Frame::into_data) {
                 Some(Ok(chunk)) => self.unread = chunk,
                 // Forward a truncated message, and let the worker reject it.

@@ -18,8 +18,15 @@ pub(super) struct Binding {
     pub generation: u32,
     /// True for a sequence that has not ended.
     pub is_open: bool,
-    /// While an open sequence is started again: the worker and generation to restore if that start fails.
-    pub before: Option<(usize, u32)>,
+    /// `Some` until the result of the sequence's start is known.
+    pub before_start: Option<BeforeStart>,
+}
+
+/// What to restore if the start of a sequence fails.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum BeforeStart {
+    Closed,
+    Open { worker: usize, generation: u32 },
 }
 
 /// How many sequences are open on one generation of a worker, and when the last request for any of them came.
@@ -106,7 +113,7 @@ mod tests {
     #[test]
     fn the_table_is_bounded_expires_and_drops_no_sequence_in_use() {
         let (now, mut bindings) = (Instant::now(), BindingTable::new());
-        let open = Binding { worker: 0, generation: 0, is_open: true, before: None };
+        let open = Binding { worker: 0, generation: 0, is_open: true, before_start: None };
         assert!((0..MOST_BINDINGS as u64).all(|key| bindings.set(now, key, open)));
         assert!(!bindings.set(now, u64::MAX, open) && bindings.set(now, 7, open) && bindings.has_open(now, 0, 0));
 

@@ -9,6 +9,8 @@ pub enum Demand {
     Any,
     /// A worker on any of these devices, and never another worker.
     Only(DeviceSet),
+    /// One of these workers, and never another. They are the ones that have the request's regions.
+    Among(u128),
     /// A worker on any of these devices, unless another worker would finish sooner by more than `spill_after`.
     Prefer(DeviceSet),
     /// One of these workers, unless another worker would finish sooner by more than `saving`.
@@ -27,9 +29,16 @@ pub enum Demand {
 }
 
 impl Demand {
-    /// Whether a worker on these inventory slots may take the request.
-    pub fn allows(&self, devices: &[usize]) -> bool {
+    /// Returns `None` if no worker is left. Workers with a number above 127 are left out.
+    pub fn among(workers: impl IntoIterator<Item = usize>) -> Option<Self> {
+        let bits = workers.into_iter().filter_map(|worker| 1_u128.checked_shl(worker as u32));
+        bits.reduce(|all, bit| all | bit).map(Self::Among)
+    }
+
+    /// Whether the worker with this number, on these inventory slots, may take the request.
+    pub fn allows(&self, worker: usize, devices: &[usize]) -> bool {
         match self {
+            Self::Among(workers) => has_worker(*workers, worker),
             Self::Only(wanted) => devices.iter().any(|slot| wanted.contains(*slot)),
             _ => true,
         }
@@ -48,6 +57,10 @@ impl Demand {
     pub(super) fn is_free(&self) -> bool {
         matches!(self, Self::Any | Self::Near { .. })
     }
+}
+
+pub(super) fn has_worker(workers: u128, number: usize) -> bool {
+    workers.checked_shr(number as u32).is_some_and(|bits| bits & 1 == 1)
 }
 
 /// Requests with the same key go to the same worker.

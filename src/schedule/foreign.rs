@@ -57,6 +57,11 @@ impl ForeignLoad {
         self.own.set_running(now, self.own.running.saturating_sub(1));
     }
 
+    /// How many of gpulb's requests are on the GPU, from all workers.
+    pub fn running(&self) -> usize {
+        self.own.running
+    }
+
     /// The share of the last second in which gpulb had a request on the GPU.
     pub fn own_share(&self, now: Instant) -> f64 {
         let before = now.checked_sub(LONGEST_PERIOD).unwrap_or(now);

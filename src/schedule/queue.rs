@@ -86,6 +86,10 @@ impl<W> Lanes<W> {
         Some((request, waiter))
     }
 
+    pub fn get(&self, ticket: Ticket) -> Option<&Request> {
+        self.entries.get(&ticket).map(|entry| &entry.request)
+    }
+
     pub fn nth(&self, demand: &Demand, position: usize) -> Option<Ticket> {
         let tickets = &self.lanes.get(demand)?.tickets;
         (position < tickets.len()).then(|| tickets.iter().nth(position).copied())?

@@ -2,9 +2,10 @@
 
 use std::time::Instant;
 
-use super::bindings::{Binding, BindingTable};
+use super::bindings::{BeforeStart, Binding, BindingTable};
 use super::worker_set::WorkerSet;
-use super::{Demand, Refusal, StickyKey};
+use super::{Demand, Refusal, Request, StickyKey};
+use crate::health::Route;
 
 /// Caps `leads`, so that a worker that was busy for a long time does not then get every new binding.
 const GREATEST_LEAD: f64 = 32.0;
@@ -21,14 +22,15 @@ impl StickyRouter {
         Self { sessions: BindingTable::new(), sequences: BindingTable::new(), leads: Vec::new() }
     }
 
-    /// Returns the demand for the key's worker. Returns `within` while no worker is ready for a new binding.
+    /// Returns the demand for the key's worker. Returns the request's own while no worker is ready for a new binding.
     pub fn resolve(
         &mut self,
         now: Instant,
         worker_set: &WorkerSet,
         sticky: StickyKey,
-        within: Demand,
+        request: &Request,
     ) -> Result<Demand, Refusal> {
+        let within = request.demand;
         let is_within = |binding: &Binding| worker_set.workers[binding.worker].suits(&within);
         let is_up = |binding: &Binding| {
             worker_set.workers[binding.worker].generation == binding.generation
@@ -45,7 +47,8 @@ impl StickyRouter {
             }
             StickyKey::Sequence { key, .. } => self.binding_to_continue(worker_set, key, is_within)?,
         };
-        let Some(worker) = known.map(|binding| binding.worker).or_else(|| self.new_binding(worker_set, &within)) else {
+        let known = known.map(|binding| binding.worker);
+        let Some(worker) = known.or_else(|| self.new_binding(worker_set, &within, request.route)) else {
             return Ok(within);
         };
         self.note(now, worker_set, sticky, worker)?;
@@ -87,18 +90,21 @@ impl StickyRouter {
 
     fn note(&mut self, now: Instant, worker_set: &WorkerSet, sticky: StickyKey, worker: usize) -> Result<(), Refusal> {
         let binding =
-            Binding { worker, generation: worker_set.workers[worker].generation, is_open: false, before: None };
+            Binding { worker, generation: worker_set.workers[worker].generation, is_open: false, before_start: None };
         let is_noted = match sticky {
             StickyKey::Session(key) => self.sessions.set(now, key, binding),
             StickyKey::Sequence { key, starts, ends } => {
                 let open = self.sequences.get(key).filter(|binding| {
                     binding.is_open && worker_set.workers[binding.worker].generation == binding.generation
                 });
-                let (is_open, before) = (
-                    !ends && (starts || open.is_some()),
-                    open.filter(|_| starts).map(|binding| (binding.worker, binding.generation)),
-                );
-                let is_noted = self.sequences.set(now, key, Binding { is_open, before, ..binding });
+                // A start that is tried again must not take its own first try for an open sequence.
+                let before_start = starts.then_some(match open {
+                    None => BeforeStart::Closed,
+                    Some(Binding { before_start: Some(before), .. }) => before,
+                    Some(Binding { worker, generation, .. }) => BeforeStart::Open { worker, generation },
+                });
+                let is_open = !ends && (starts || open.is_some());
+                let is_noted = self.sequences.set(now, key, Binding { is_open, before_start, ..binding });
                 if ends {
                     self.sequences.forget_first(key);
                 }
@@ -110,14 +116,16 @@ impl StickyRouter {
 
     /// Undoes a failed start. A sequence that was open before stays open on its old worker.
     /// Any other sequence is closed, so that it does not delay a drain.
-    pub fn undo_start(&mut self, now: Instant, key: u64) {
-        if let Some(binding) = self.sequences.get(key) {
-            let (worker, generation) = binding.before.unwrap_or((binding.worker, binding.generation));
-            self.sequences.set(
-                now,
-                key,
-                Binding { worker, generation, is_open: binding.before.is_some(), before: None },
-            );
+    pub fn settle_start(&mut self, now: Instant, key: u64, has_succeeded: bool) {
+        let Some(started @ Binding { before_start: Some(before), .. }) = self.sequences.get(key) else { return };
+        let settled = match before {
+            _ if has_succeeded => started,
+            BeforeStart::Closed => Binding { is_open: false, ..started },
+            BeforeStart::Open { worker, generation } => Binding { worker, generation, is_open: true, ..started },
+        };
+        self.sequences.set(now, key, Binding { before_start: None, ..settled });
+        if !settled.is_open {
+            self.sequences.forget_first(key);
         }
     }
 
@@ -130,19 +138,20 @@ impl StickyRouter {
         self.sequences.expire(now);
     }
 
-    /// Round robin, but a busy worker is skipped until it is as many turns behind as it has requests in flight.
-    fn new_binding(&mut self, worker_set: &WorkerSet, within: &Demand) -> Option<usize> {
+    /// Round robin, but a loaded worker is skipped until it is as many turns behind as it has requests in flight.
+    fn new_binding(&mut self, worker_set: &WorkerSet, within: &Demand, route: Route) -> Option<usize> {
         self.leads.resize(worker_set.workers.len(), 0.0);
-        let ready = || worker_set.workers.iter().filter(|worker| worker.is_ready());
+        let ready = || worker_set.workers.iter().filter(|worker| worker.is_serving());
         let rank = |number: usize| {
             let worker = &worker_set.workers[number];
             (
+                !worker.is_ready(),
                 !worker.suits(within),
-                worker_set.outliers.is_excluded(number),
+                worker_set.outliers.exclusion(number, route),
                 self.leads[number] + worker.in_flight as f64,
             )
         };
-        let allowed = ready().filter(|worker| within.allows(&worker.devices)).map(|worker| worker.number);
+        let allowed = ready().filter(|worker| worker.is_allowed_by(within)).map(|worker| worker.number);
         let chosen = allowed.min_by(|a, b| rank(*a).partial_cmp(&rank(*b)).unwrap_or(std::cmp::Ordering::Equal))?;
         self.leads[chosen] += worker_set.slowness(chosen);
         let least = ready().map(|worker| self.leads[worker.number]).fold(f64::MAX, f64::min);

@@ -1,4 +1,5 @@
 mod locality;
+mod outliers;
 
 use super::*;
 
@@ -39,11 +40,7 @@ impl Bench {
     }
 
     fn submit(&mut self, demand: Demand, waiter: u32) -> Admission {
-        self.scheduler.submit(
-            self.now,
-            Request { demand, arrived: self.now, sticky: None, requeued: None, deadline: None },
-            || waiter,
-        )
+        self.scheduler.submit(self.now, Request::new(demand, self.now), || waiter)
     }
 
     #[track_caller]
@@ -228,11 +225,7 @@ fn a_request_does_not_hold_out_until_its_deadline_has_passed() {
     let _stuck = bench.granted(only(0));
     bench.queued(prefer(0), 1);
     let deadline = bench.now + Duration::from_secs(1);
-    bench.scheduler.submit(
-        bench.now,
-        Request { demand: prefer(0), arrived: bench.now, sticky: None, requeued: None, deadline: Some(deadline) },
-        || 2,
-    );
+    bench.scheduler.submit(bench.now, Request { deadline: Some(deadline), ..Request::new(prefer(0), bench.now) }, || 2);
     bench.now = bench.scheduler.next_deadline().unwrap();
     bench.wait(0);
     assert_eq!(bench.decisions(), [(2, Ok(1))]);
@@ -270,64 +263,6 @@ fn without_a_limit_a_preference_still_spills_past_a_long_request() {
     assert_eq!(bench.granted(prefer(0)).reason, Reason::Spill);
 }
 
-/// Sends requests one by one. Returns the first worker that is ejected, and its number of failures.
-fn first_ejected(
-    workers: usize,
-    seed: u64,
-    count: usize,
-    demand: Demand,
-    mut outcome: impl FnMut(usize) -> Outcome,
-) -> Option<(usize, usize)> {
-    let (mut bench, mut failures) = (Bench::seeded(POLICY, workers, seed), vec![0; workers]);
-    (0..count).find_map(|_| {
-        let grant = bench.granted(demand);
-        let (worker, outcome) = (grant.worker, outcome(grant.worker));
-        failures[worker] += usize::from(outcome == Outcome::Failed);
-        bench.scheduler.release(bench.now, grant, outcome).then_some((worker, failures[worker]))
-    })
-}
-
-fn fails_if(condition: bool) -> Outcome {
-    if condition { Outcome::Failed } else { Outcome::Served }
-}
-
-#[test]
-fn a_worker_that_fails_while_a_peer_succeeds_is_ejected_after_nine_failures() {
-    for (seed, (workers, sick)) in [(2, 1), (4, 1), (4, 3), (16, 2)].repeat(20).into_iter().enumerate() {
-        let (ejected, failures) =
-            first_ejected(workers, seed as u64, 2000, Demand::Any, |worker| fails_if(worker < sick)).unwrap();
-        assert!(ejected < sick && failures == 9, "seed {seed}: worker {ejected} after {failures}");
-    }
-}
-
-#[test]
-fn requests_that_fail_anywhere_or_are_pinned_eject_no_worker() {
-    assert_eq!(first_ejected(1, 0, 100, Demand::Any, |_| Outcome::Failed), None);
-    assert_eq!(first_ejected(2, 0, 100, only(0), |_| Outcome::Failed), None);
-    for workers in [2, 3, 4, 16] {
-        // Bad requests come in step with the rotation of workers, in bursts, or all the time.
-        for (period, bad) in [(2, 1), (3, 1), (4, 1), (4, 3), (16, 1), (100, 50), (10, 9), (1, 1)] {
-            let mut sent = 0..;
-            let outcome = |_| fails_if(sent.next().unwrap() % period < bad);
-            assert_eq!(
-                first_ejected(workers, 1, 3000, Demand::Any, outcome),
-                None,
-                "{workers} workers, {bad} in {period}"
-            );
-        }
-    }
-}
-
-#[test]
-fn a_suspect_is_not_left_idle_behind_a_long_request() {
-    let mut bench = Bench::new(SERIAL, 2);
-    let (failing, _long) = (bench.granted(Demand::Any), bench.granted(Demand::Any));
-    bench.scheduler.release(bench.now, failing, Outcome::Failed);
-    bench.queued(Demand::Any, 1);
-    bench.scheduler.observe(bench.now + Duration::from_secs(1), |_| 0.0);
-    assert_eq!(bench.decisions(), [(1, Ok(0))]);
-}
-
 #[test]
 fn requests_wait_for_a_worker_that_is_expected_and_for_no_other() {
     let mut bench = Bench::new(POLICY, 2);
@@ -343,12 +278,21 @@ fn requests_wait_for_a_worker_that_is_expected_and_for_no_other() {
 }
 
 #[test]
-fn suspects_keep_getting_requests_while_none_finishes() {
-    let mut bench = Bench::new(POLICY, 4);
-    while (0..4).filter(|worker| bench.scheduler.worker_set.outliers.is_excluded(*worker)).count() < 3 {
-        let grant = bench.granted(Demand::Any);
-        bench.scheduler.release(bench.now, grant, Outcome::Failed);
-    }
-    let burst = bench.burst(400);
-    assert!((0..4).all(|worker| burst.iter().filter(|chosen| **chosen == worker).count() > 40));
+fn requests_do_not_wait_for_a_command_that_keeps_failing_unless_a_peer_is_coming() {
+    let mut bench = Bench::new(POLICY, 2);
+    bench.scheduler.set_presence(bench.now, 0, Presence::FailingToStart);
+    bench.scheduler.set_presence(bench.now, 1, Presence::Awaited);
+    assert!(matches!(bench.submit(only(0), 1), Admission::Refused(Refusal::StartFailed)));
+    bench.queued(Demand::Any, 2);
+    bench.scheduler.set_presence(bench.now, 1, Presence::FailingToStart);
+    assert_eq!(bench.decisions(), [(2, Err(Refusal::StartFailed))]);
+}
+
+#[test]
+fn a_busy_worker_gets_only_what_no_peer_can_take() {
+    let mut bench = Bench::new(Policy { concurrency: Some(3), ..POLICY }, 2);
+    bench.scheduler.set_presence(bench.now, 0, Presence::Busy);
+    assert_eq!([prefer(0), only(0)].map(|demand| bench.granted(demand).worker), [1, 0]);
+    assert_eq!(bench.burst(4), [1, 1, 0, 0]);
+    bench.queued(Demand::Any, 1);
 }

@@ -1,9 +1,15 @@
 //! The state that the scheduler keeps for one worker.
 
+use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-use super::{Demand, Presence};
-use crate::health::outlier::ChosenBy;
+use super::demand::has_worker;
+use super::{Demand, Presence, Request};
+use crate::health::outlier::{ChosenBy, Failure};
+use crate::health::{Outcome, Route, Symptom};
+
+/// A worker that cannot cancel may still be running an abandoned request for this long.
+const ABANDONED_WORK_LASTS: Duration = Duration::from_secs(60);
 
 pub(super) struct Worker {
     pub number: usize,
@@ -12,18 +18,26 @@ pub(super) struct Worker {
     pub devices: Vec<usize>,
     pub presence: Presence,
     pub in_flight: usize,
+    /// The serial number and the route of each request in flight, oldest first.
+    running: VecDeque<(u64, Route)>,
     /// The serial number of the last grant that this worker got.
     pub last_grant: u64,
     /// The cost of one more request on this worker. Cached, because every choice compares every worker.
     pub cost: f64,
     /// When the worker last finished a request, or got a request while idle.
     last_progress: Instant,
+    pub last_success: Instant,
+    last_abandoned: Option<Instant>,
 }
 
 /// What the scheduler records when it grants a request.
 #[derive(Debug)]
 pub(super) struct Start {
     pub at: Instant,
+    serial: u64,
+    pub route: Route,
+    /// If the request is abandoned at this time or later, the worker let it time out.
+    times_out: Option<Instant>,
     pub is_pinned: bool,
     pub chosen_by: ChosenBy,
     /// How many other requests were on the worker at the start.
@@ -39,9 +53,12 @@ impl Worker {
             devices: Vec::new(),
             presence: Presence::Absent,
             in_flight: 0,
+            running: VecDeque::new(),
             last_grant: 0,
             cost: 0.0,
             last_progress: now,
+            last_success: now,
+            last_abandoned: None,
         }
     }
 
@@ -49,8 +66,12 @@ impl Worker {
         self.presence == Presence::Ready
     }
 
+    pub fn is_serving(&self) -> bool {
+        matches!(self.presence, Presence::Ready | Presence::Busy)
+    }
+
     pub fn is_up(&self) -> bool {
-        matches!(self.presence, Presence::Ready | Presence::Paused)
+        self.is_serving() || self.presence == Presence::Paused
     }
 
     /// Whether the worker can take a request with this demand now, if it has a free slot.
@@ -58,20 +79,24 @@ impl Worker {
         match demand {
             Demand::Binding { is_sequence, .. } => {
                 self.suits(demand)
-                    && (self.is_ready() || (*is_sequence && matches!(self.presence, Presence::Draining { .. })))
+                    && (self.is_serving() || (*is_sequence && matches!(self.presence, Presence::Draining { .. })))
             }
-            _ => self.is_ready() && demand.allows(&self.devices),
+            _ => self.is_serving() && self.is_allowed_by(demand),
         }
     }
 
     /// Whether a request with this demand may wait for this worker.
     pub fn may_take(&self, demand: &Demand) -> bool {
         match (demand, self.presence) {
-            (_, Presence::Absent) => false,
+            (_, Presence::Absent | Presence::FailingToStart) => false,
             (Demand::Binding { is_sequence, .. }, _) => self.suits(demand) && (*is_sequence || self.is_up()),
             (_, Presence::Draining { is_expected: false }) => false,
-            _ => demand.allows(&self.devices),
+            _ => self.is_allowed_by(demand),
         }
+    }
+
+    pub fn is_allowed_by(&self, demand: &Demand) -> bool {
+        demand.allows(self.number, &self.devices)
     }
 
     /// Whether the demand names this worker or one of its GPUs.
@@ -79,7 +104,7 @@ impl Worker {
         match demand {
             Demand::Any => true,
             Demand::Only(wanted) | Demand::Prefer(wanted) => self.devices.iter().any(|slot| wanted.contains(*slot)),
-            Demand::Near { workers, .. } => workers.checked_shr(self.number as u32).is_some_and(|bits| bits & 1 == 1),
+            Demand::Near { workers, .. } | Demand::Among(workers) => has_worker(*workers, self.number),
             Demand::Binding { worker, generation, .. } => (*worker, *generation) == (self.number, self.generation),
         }
     }
@@ -88,16 +113,65 @@ impl Worker {
         now.saturating_duration_since(self.last_progress)
     }
 
-    pub fn begin(&mut self, now: Instant, is_pinned: bool, chosen_by: ChosenBy) -> Start {
+    pub fn oldest_route(&self) -> Option<Route> {
+        self.running.front().map(|(_, route)| *route)
+    }
+
+    pub fn begin(&mut self, now: Instant, serial: u64, request: &Request, chosen_by: ChosenBy) -> Start {
         if self.in_flight == 0 {
             self.last_progress = now;
         }
-        self.in_flight += 1;
-        Start { at: now, is_pinned, chosen_by, others_in_flight: self.in_flight - 1 }
+        (self.in_flight, self.last_grant) = (self.in_flight + 1, serial);
+        self.running.push_back((serial, request.route));
+        Start {
+            at: now,
+            serial,
+            route: request.route,
+            times_out: request.deadline.and_then(|deadline| times_out(request.arrived, now, deadline)),
+            is_pinned: matches!(request.demand, Demand::Only(_) | Demand::Among(_) | Demand::Binding { .. }),
+            chosen_by,
+            others_in_flight: self.in_flight - 1,
+        }
     }
 
-    pub fn end(&mut self, now: Instant) {
-        self.in_flight -= 1;
-        self.last_progress = now;
+    /// Ends a request. Returns the failure, if its outcome counts against the worker.
+    pub fn end(&mut self, now: Instant, start: &Start, outcome: Outcome) -> Option<Failure> {
+        let older = self.running.partition_point(|(serial, _)| *serial < start.serial);
+        self.running.remove(older);
+        (self.in_flight, self.last_progress) = (self.in_flight - 1, now);
+        let failure = |symptom, may_be_load, had_other_work| {
+            Some(Failure {
+                symptom,
+                chosen_by: start.chosen_by,
+                may_be_load,
+                had_other_work,
+                has_older_work: older > 0,
+            })
+        };
+        match outcome {
+            Outcome::Served => {
+                self.last_success = now;
+                None
+            }
+            Outcome::Failed(symptom) => failure(symptom, false, false),
+            Outcome::Full(symptom) => failure(symptom, true, true),
+            Outcome::Refused(symptom) => {
+                let has_abandoned_work = self.last_abandoned.is_some_and(|at| now < at + ABANDONED_WORK_LASTS);
+                failure(symptom, true, start.others_in_flight > 0 || self.in_flight > 0 || has_abandoned_work)
+            }
+            Outcome::Abandoned | Outcome::NeverFinished => {
+                self.last_abandoned = Some(now);
+                // Only an older request can have made this one wait.
+                start.times_out.filter(|at| *at <= now).and(failure(Symptom::Timeout, true, older > 0))
+            }
+            Outcome::Other => None,
+        }
     }
+}
+
+/// Returns `None` for a request that spent most of its time in the queue, since the worker had no fair chance.
+/// The result is a little before the deadline, because a gRPC client's own timer started before gpulb's.
+fn times_out(arrived: Instant, granted: Instant, deadline: Instant) -> Option<Instant> {
+    let left = deadline.saturating_duration_since(granted);
+    (left >= granted.saturating_duration_since(arrived)).then(|| deadline - left / 10)
 }

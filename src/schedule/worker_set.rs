@@ -3,11 +3,11 @@
 use std::time::{Duration, Instant};
 
 use super::latency::LatencyModel;
-use super::worker::Worker;
-use super::{Demand, Grant, Policy, Presence, Reason};
+use super::worker::{Start, Worker};
+use super::{Demand, Grant, Policy, Presence, Reason, Request};
 use crate::config::Balance;
-use crate::health::Outcome;
-use crate::health::outlier::OutlierDetector;
+use crate::health::outlier::{Exclusion, Finding, OutlierDetector, Standing};
+use crate::health::{Outcome, Route, Symptom};
 
 /// The arrival rate is averaged over a time of about this many typical request durations.
 const ARRIVAL_MEMORY: f64 = 100.0;
@@ -36,6 +36,15 @@ impl Choice {
     fn at_once(worker: usize, spills: bool) -> Self {
         Self { worker, spills, duration: Duration::ZERO, better_off_waiting: 0, longest_wait: Duration::ZERO }
     }
+}
+
+/// Says which workers compete for a request.
+#[derive(Clone, Copy)]
+struct Eligible<'a> {
+    demand: &'a Demand,
+    route: Route,
+    /// Suspects that are excluded more strongly are left out. `None` leaves no suspect out.
+    most_excluded: Option<Exclusion>,
 }
 
 /// The workers of one upstream, with their latency estimates and outlier state.
@@ -117,7 +126,7 @@ impl WorkerSet {
 
     pub fn has_room(&self) -> bool {
         self.workers.iter().any(|worker| {
-            matches!(worker.presence, Presence::Ready | Presence::Draining { .. }) && !self.is_full(worker)
+            (worker.is_serving() || matches!(worker.presence, Presence::Draining { .. })) && !self.is_full(worker)
         })
     }
 
@@ -159,14 +168,14 @@ impl WorkerSet {
         (0..self.workers.len()).for_each(|number| self.reprice(number));
     }
 
-    pub fn grant(&mut self, now: Instant, demand: &Demand, number: usize) -> Grant {
+    pub fn grant(&mut self, now: Instant, request: &Request, number: usize) -> Grant {
+        let demand = &request.demand;
         self.grants_made += 1;
         if self.policy.balance == Balance::Gpu {
             self.note_pressure(number);
         }
         self.in_flight += 1;
         let worker = &mut self.workers[number];
-        worker.last_grant = self.grants_made;
         let reason = match demand {
             Demand::Near { is_cached: true, .. } if worker.suits(demand) => Reason::Prefix,
             Demand::Any | Demand::Near { .. } => Reason::Load,
@@ -175,25 +184,23 @@ impl WorkerSet {
             _ if worker.suits(demand) => Reason::Affinity,
             _ => Reason::Spill,
         };
-        let chosen_by = self.outliers.granted(now, number, demand.is_free());
-        let start = worker.begin(now, matches!(demand, Demand::Only(_) | Demand::Binding { .. }), chosen_by);
+        let chosen_by = self.outliers.granted(now, number, request.route, demand.is_free());
+        let start = worker.begin(now, self.grants_made, request, chosen_by);
         self.reprice(number);
         Grant { worker: number, reason, start }
     }
 
-    pub fn release(&mut self, now: Instant, Grant { worker, start, .. }: Grant, outcome: Outcome) -> bool {
-        self.workers[worker].end(now);
+    pub fn release(&mut self, now: Instant, Grant { worker, start, .. }: Grant, outcome: Outcome) -> Option<Finding> {
         self.in_flight -= 1;
         let seconds = now.saturating_duration_since(start.at).max(Duration::from_micros(1)).as_secs_f64();
         let is_valid_sample = match outcome {
             Outcome::Served => true,
             // Without these samples, a worker that always times out would never be measured as slow.
             Outcome::Abandoned => seconds > self.latency.seconds(worker, start.others_in_flight),
-            Outcome::Failed | Outcome::Other => false,
+            _ => false,
         };
-        let is_ejected =
-            self.workers[worker].is_up() && self.outliers.should_eject(now, worker, start.chosen_by, outcome);
-        if is_ejected {
+        let ejection = self.judge(now, worker, &start, outcome);
+        if ejection.is_some() {
             self.set_presence(worker, Presence::Awaited);
         }
         // Requests pinned to one GPU may be of another size than the rest, which says nothing of the GPU.
@@ -204,7 +211,32 @@ impl WorkerSet {
             }
         }
         self.reprice(worker);
-        is_ejected
+        ejection
+    }
+
+    /// Ends a request on its worker. Returns the evidence if the worker must now be ejected.
+    fn judge(&mut self, now: Instant, worker: usize, start: &Start, outcome: Outcome) -> Option<Finding> {
+        let failure = self.workers[worker].end(now, start, outcome);
+        let has_succeeded = |worker: &Worker| worker.is_up() && worker.last_success > start.at;
+        match outcome {
+            _ if !self.workers[worker].is_up() => None,
+            Outcome::Served => {
+                self.outliers.served(worker, start.route, start.chosen_by, start.at);
+                None
+            }
+            // Abandoned requests keep their slots, so a hung worker would never have room for trials.
+            Outcome::NeverFinished
+                if !has_succeeded(&self.workers[worker]) && self.workers.iter().any(has_succeeded) =>
+            {
+                Some(Finding {
+                    standing: Standing::Outlier,
+                    symptom: Symptom::Timeout,
+                    count: 1,
+                    is_on_one_route: false,
+                })
+            }
+            _ => self.outliers.failed(now, worker, start.route, failure?),
+        }
     }
 
     /// A sample costs more CPU than a choice. At thousands of requests a second, a random few samples are enough.
@@ -215,19 +247,32 @@ impl WorkerSet {
     }
 
     /// Returns `None` if no worker that the demand allows has a free slot.
-    pub fn choose(&self, now: Instant, demand: &Demand) -> Option<Choice> {
-        let is_free = |number: &usize| self.workers[*number].is_ready() && !self.is_full(&self.workers[*number]);
-        if let Some(suspect) = self.outliers.drawn().filter(|_| demand.is_free()).filter(is_free) {
-            return Some(Choice::at_once(suspect, false));
+    pub fn choose(&self, now: Instant, demand: &Demand, route: Route) -> Option<Choice> {
+        self.choose_a_ready_worker(now, demand, route).or_else(|| {
+            let is_free = |worker: &&Worker| worker.takes_now(demand) && !self.is_full(worker);
+            let busy =
+                cheapest(self.workers.iter().filter(|worker| worker.presence == Presence::Busy).filter(is_free))?;
+            let spills = demand.spill_cost(self.policy.spill_after).is_some() && !self.workers[busy].suits(demand);
+            Some(Choice::at_once(busy, spills))
+        })
+    }
+
+    fn choose_a_ready_worker(&self, now: Instant, demand: &Demand, route: Route) -> Option<Choice> {
+        let ready = || self.workers.iter().filter(|worker| worker.is_ready());
+        let mut eligible = Eligible { demand, route, most_excluded: None };
+        if demand.is_free() && self.outliers.has_suspects(route) {
+            let is_free = |number: &usize| self.workers[*number].is_ready() && !self.is_full(&self.workers[*number]);
+            if let Some(suspect) = self.outliers.drawn(route).filter(is_free) {
+                return Some(Choice::at_once(suspect, false));
+            }
+            eligible.most_excluded = ready().map(|worker| self.outliers.exclusion(worker.number, route)).min();
+        } else if *demand == Demand::Any && self.policy.concurrency.is_none() {
+            return cheapest(ready()).map(|worker| Choice::at_once(worker, false));
         }
-        if *demand == Demand::Any && self.policy.concurrency.is_none() && !self.outliers.has_suspects() {
-            return cheapest(self.workers.iter().filter(|worker| worker.is_ready()))
-                .map(|worker| Choice::at_once(worker, false));
-        }
-        let suited = self.best_free(demand, |worker| worker.suits(demand));
+        let suited = self.best_free(eligible, |worker| worker.suits(demand));
         let other = demand
             .spill_cost(self.policy.spill_after)
-            .and_then(|_| self.best_free(demand, |worker| !worker.suits(demand)));
+            .and_then(|_| self.best_free(eligible, |worker| !worker.suits(demand)));
         let seconds = |number: usize| self.seconds_to_finish(number, self.workers[number].in_flight, demand);
         let worker = match (suited, other) {
             (Some(suited), Some(other))
@@ -239,28 +284,29 @@ impl WorkerSet {
         };
         let mut choice = Choice::at_once(worker, Some(worker) == other);
         if let Some(limit) = self.policy.concurrency {
-            self.weigh_waiting(now, demand, limit, seconds(worker), &mut choice);
+            self.weigh_waiting(now, eligible, limit, seconds(worker), &mut choice);
         }
         Some(choice)
     }
 
-    fn candidates(&self, demand: &Demand) -> impl Iterator<Item = (usize, &Worker)> {
-        self.workers.iter().enumerate().filter(move |(number, worker)| {
-            worker.takes_now(demand) && !(self.outliers.is_excluded(*number) && demand.is_free())
+    fn candidates(&self, Eligible { demand, route, most_excluded }: Eligible) -> impl Iterator<Item = &Worker> {
+        self.workers.iter().filter(move |worker| {
+            worker.takes_now(demand)
+                && worker.presence != Presence::Busy
+                && most_excluded.is_none_or(|most| self.outliers.exclusion(worker.number, route) <= most)
         })
     }
 
-    fn best_free(&self, demand: &Demand, allowed: impl Fn(&Worker) -> bool) -> Option<usize> {
-        cheapest(
-            self.candidates(demand).map(|(_, worker)| worker).filter(|worker| !self.is_full(worker) && allowed(worker)),
-        )
+    fn best_free(&self, eligible: Eligible, allowed: impl Fn(&Worker) -> bool) -> Option<usize> {
+        cheapest(self.candidates(eligible).filter(|worker| !self.is_full(worker) && allowed(worker)))
     }
 
     /// Late binding: compares the free worker, which would take `seconds_now`, with faster workers that are full.
-    fn weigh_waiting(&self, now: Instant, demand: &Demand, limit: usize, seconds_now: f64, choice: &mut Choice) {
+    fn weigh_waiting(&self, now: Instant, eligible: Eligible, limit: usize, seconds_now: f64, choice: &mut Choice) {
         let (mut slots_per_second, mut saving_per_second) = (0.0, 0.0);
-        for (number, worker) in self.candidates(demand).filter(|(_, worker)| self.is_full(worker)) {
-            let saving = seconds_now - self.seconds_to_finish(number, limit - 1, demand);
+        for worker in self.candidates(eligible).filter(|worker| self.is_full(worker)) {
+            let number = worker.number;
+            let saving = seconds_now - self.seconds_to_finish(number, limit - 1, eligible.demand);
             if saving > 0.0 {
                 // A worker that has finished nothing for longer than usual is running a long request.
                 let usual_gap = self.latency.seconds(number, limit - 1) / limit as f64;

@@ -68,13 +68,8 @@ impl Real {
 
 impl Balancer for Real {
     fn submit(&mut self, now: f64, request: usize, demand: Demand, deadline: Option<f64>) {
-        let wanted = schedule::Request {
-            demand,
-            arrived: self.at(now),
-            sticky: None,
-            requeued: None,
-            deadline: deadline.map(|at| self.at(at)),
-        };
+        let deadline = deadline.map(|at| self.at(at));
+        let wanted = schedule::Request { deadline, ..schedule::Request::new(demand, self.at(now)) };
         match self.scheduler.submit(wanted.arrived, wanted, || request) {
             Admission::Granted(grant) => self.immediate.push((request, Ok(grant))),
             Admission::Refused(refusal) => self.immediate.push((request, Err(refusal))),

@@ -6,6 +6,8 @@ use std::time::{Duration, Instant};
 use fastrand::Rng;
 
 use crate::device::Outage;
+use crate::health::hang::Silence;
+use crate::health::{DeepProbeFailure, Observation};
 use crate::lifecycle::rollout::{Id, Place, Rollout};
 use crate::lifecycle::{Action, Event, Lifecycle, State, Timeouts};
 
@@ -79,8 +81,10 @@ impl Host {
     }
 
     pub fn edit(&mut self, layout: &Layout) {
-        self.rollout.edit(wanted(layout));
-        self.rollout.resume();
+        // As `gpulb reload` does.
+        if self.rollout.edit(wanted(layout)).is_empty() {
+            self.rollout.resume();
+        }
     }
 
     pub fn restart(&mut self, share: f64) {
@@ -91,7 +95,13 @@ impl Host {
     /// Makes a worker exit, freeze or fail its requests, or takes a GPU out of use or puts it back.
     pub fn inject_fault(&mut self) {
         let gpu = self.draw.usize(..GPUS);
-        let events = [Event::Exited, Event::Unusable, Event::Failing, Event::Quiet, Event::Unreachable];
+        let events = [
+            Event::Exited,
+            Event::Observed(Observation::Silence(Silence::Frozen)),
+            Event::Observed(Observation::DeepProbeFailed(DeepProbeFailure::NoAnswer)),
+            Event::Observed(Observation::Silence(Silence::Busy)),
+            Event::Observed(Observation::Unreachable),
+        ];
         let victim = self.workers.iter().find(|(_, worker)| worker.devices.contains(&gpu)).map(|(id, _)| *id);
         match victim.filter(|_| self.draw.bool()) {
             Some(id) => {
@@ -169,7 +179,9 @@ impl Host {
         let process = process.as_mut().filter(|process| process.loaded <= now)?;
         match (lifecycle.state(), process.command) {
             (State::Starting, Command::Exits) => Some(Event::Exited),
-            (State::Starting | State::Unhealthy, Command::Works(_)) => Some(Event::ProbePassed),
+            (State::Starting | State::Busy | State::Unhealthy, Command::Works(_)) => {
+                Some(Event::Observed(Observation::ProbePassed))
+            }
             (State::Ready, _) => {
                 process.busy_until = process.busy_until.max(now + TICK * self.draw.u32(..20));
                 None

@@ -1,12 +1,16 @@
-//! Checks whether a worker is still active while its probe gets no answer.
+//! Checks whether a worker is still active while a probe gets no answer.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::run::Run;
-use crate::health::hang::{Activity, HangDetector, Verdict};
+use rustix::process::Pid;
+
+use crate::fleet::dispatch::{Backend, Dispatcher};
+use crate::health::hang::{Activity, HangDetector, Silence};
+use crate::host::gpu::Gpus;
 use crate::host::processes;
 
-const CHECK_EVERY: Duration = Duration::from_secs(1);
+pub(super) const CHECK_EVERY: Duration = Duration::from_secs(1);
 /// The CPU time between two checks that counts as computing. Idle threads that sometimes wake use far less.
 const COMPUTING: Duration = Duration::from_millis(50);
 
@@ -16,10 +20,13 @@ pub(super) struct ActivityMonitor {
     cpu_time: Option<Duration>,
 }
 
-/// The worker's load, as the worker's task sees it.
-pub(super) struct Load {
-    pub has_requests: bool,
-    pub is_gpu_busy: bool,
+/// Where to look for the signs of one run's activity.
+pub(super) struct Subject {
+    pub backend: Arc<Backend>,
+    /// `None` for an external server.
+    pub keeper: Option<Pid>,
+    pub dispatcher: Arc<Dispatcher>,
+    pub gpus: Arc<Gpus>,
     pub longest_request: Duration,
 }
 
@@ -28,18 +35,23 @@ impl ActivityMonitor {
         Self { next_check: asked + CHECK_EVERY, hang_detector: HangDetector::new(asked), cpu_time: None }
     }
 
-    pub fn check(&mut self, now: Instant, run: &Run, load: Load) -> Verdict {
+    pub fn check(&mut self, now: Instant, subject: &Subject, sent_data: bool) -> Silence {
         self.next_check = now + CHECK_EVERY;
-        let descendants = run.keeper().map(processes::descendants).unwrap_or_default();
+        let Backend { number, slots, generation, .. } = &*subject.backend;
+        // An idle connection occupies the only thread of some servers, and the probe would wait behind it.
+        generation.endpoint.close_expired_connections(Instant::now());
+
+        let descendants = subject.keeper.map(processes::descendants).unwrap_or_default();
         let cpu_time = descendants.iter().map(|member| member.cpu_time).sum();
         let uses_cpu = self.cpu_time.replace(cpu_time).is_some_and(|before| cpu_time >= before + COMPUTING);
-        let is_held_up = run.generation.client_waits.any();
+        let (in_flight, is_held_up) = (subject.dispatcher.in_flight(*number), generation.client_waits.any());
+        let uses_gpu = slots.iter().any(|slot| subject.gpus.is_busy_only_with(*slot, in_flight, Instant::now()));
         let activity = Activity {
-            sent_data: run.generation.take_activity(),
-            has_requests: load.has_requests || is_held_up,
-            is_occupied: uses_cpu || load.is_gpu_busy || is_held_up,
+            sent_data,
+            has_requests: in_flight > 0 || is_held_up,
+            is_occupied: uses_cpu || uses_gpu || is_held_up,
             is_suspended: descendants.iter().any(|member| member.is_suspended),
         };
-        self.hang_detector.judge(now, activity, load.longest_request)
+        self.hang_detector.judge(now, activity, subject.longest_request)
     }
 }

@@ -99,10 +99,15 @@ impl Reconciler {
         self.context.fleet.reloads.lock().applied += 1;
         telemetry::configure(&config);
         self.context.fleet.gpus.settings.store(config.nvml.clone().into());
-        let has_changed = self.rollout.edit(self.registry.configure(Settings::new(&config, tls), plans));
-        if has_changed || (was_asked_for && self.rollout.is_halted()) {
+        let changed = self.rollout.edit(self.registry.configure(Settings::new(&config, tls), plans));
+        // A reload that brings an edit for one upstream is no request to try another's failed edit again.
+        let (has_changed, is_a_retry) =
+            (!changed.is_empty(), changed.is_empty() && was_asked_for && self.rollout.is_halted());
+        if is_a_retry {
             self.rollout.resume();
-            self.rollout_failure = None;
+        }
+        if has_changed || is_a_retry {
+            self.rollout_failures.retain(|upstream, _| !is_a_retry && !changed.contains(upstream));
             for pending in self.pending.iter_mut().filter(|pending| matches!(pending.goal, Goal::Reloaded)) {
                 pending.reporter.tell("a newer edit takes over");
                 pending.rollout_failure = None;
@@ -228,12 +233,10 @@ impl Reconciler {
         match pending.goal {
             _ if self.phase != Phase::Serving => Some(Err(shutting_down())),
             Goal::Reloaded | Goal::Restarted(_) if !self.rollout.is_settled() || is_rolling_back => None,
-            Goal::Reloaded => {
-                match pending.rollout_failure.as_ref().or(self.rollout_failure.as_ref().map(|(_, message)| message)) {
-                    Some(rollout_failure) => fail(rollout_failure.clone()),
-                    None => Some(Ok("the config is in effect".to_owned())),
-                }
-            }
+            Goal::Reloaded => match self.describe_rollout_failures().or(pending.rollout_failure.clone()) {
+                Some(rollout_failure) => fail(rollout_failure),
+                None => Some(Ok("the config is in effect".to_owned())),
+            },
             Goal::Restarted(ref before) => {
                 pending.rollout_failure.clone().map_or_else(|| Some(self.count_restarted(before)), fail)
             }

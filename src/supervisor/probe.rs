@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use http::header::{CONTENT_TYPE, TE, USER_AGENT};
 use http::uri::PathAndQuery;
-use http::{HeaderValue, Method, Request, Response};
+use http::{HeaderValue, Method, Request, Response, StatusCode};
 use http_body_util::{BodyExt, Limited};
 
 use crate::config::{Address, Protocol, Ready};
@@ -86,13 +86,24 @@ impl Probe {
         }
     }
 
-    async fn get(&self, path: PathAndQuery, passes: fn(u16) -> bool) -> Result<(), ProbeError> {
+    /// Asks for a path, with no time limit.
+    pub async fn status_of(&self, path: &PathAndQuery) -> Result<u16, ProbeError> {
+        self.fetch(path).await.map(|(status, _)| status.as_u16())
+    }
+
+    /// Returns the status, and whether the answer was in gRPC.
+    async fn fetch(&self, path: &PathAndQuery) -> Result<(StatusCode, bool), ProbeError> {
         let mut request = Request::new(RequestBody::default());
         *request.uri_mut() = path.clone().into();
         let response = send(&self.http, Kind::Http, self.protocol, request).await?;
         let (status, is_grpc) = (response.status(), grpc::has_content_type(response.headers()));
         // Read the body, because a server logs an error if its response is cut off.
         let _ = Limited::new(response.into_body(), MAX_REPLY_BYTES).collect().await;
+        Ok((status, is_grpc))
+    }
+
+    async fn get(&self, path: PathAndQuery, passes: fn(u16) -> bool) -> Result<(), ProbeError> {
+        let (status, is_grpc) = self.fetch(&path).await?;
         let answered = |what| format!("GET {} at {} answered {what}", path.path(), self.http);
         if is_grpc {
             return Err(ProbeError::NotUnderstood(answered("in gRPC; use `ready: grpc`".to_owned())));

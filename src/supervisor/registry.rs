@@ -15,8 +15,8 @@ use crate::device::join_ids;
 use crate::fleet::dispatch::Dispatcher;
 use crate::fleet::replicas::Replicas;
 use crate::fleet::{self, Routing, Settings, Worker};
+use crate::lifecycle::DesiredState;
 use crate::lifecycle::rollout::{Id, Place, Rollout};
-use crate::lifecycle::{DesiredState, State};
 use crate::schedule::{Policy, Presence};
 use crate::telemetry::Meters;
 
@@ -175,10 +175,12 @@ impl Registry {
                 is_expected: rollout.expects(member),
                 upstream: upstream.config.name.clone(),
                 drain_timeout: upstream.config.drain_timeout,
+                longest_request: upstream.config.longest_request(),
             };
             // A removed upstream keeps its workers until they have served the requests in its queue.
             let has_a_queue_to_finish = upstream.is_leaving
-                && (orders.desired, member.outage, member.progress.state) == (DesiredState::Rest, None, State::Ready)
+                && (orders.desired, member.outage) == (DesiredState::Rest, None)
+                && member.progress.state.is_serving()
                 && upstream.dispatcher.queued() > 0;
             match handle {
                 Some(_) if has_a_queue_to_finish => {}

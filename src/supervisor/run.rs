@@ -5,7 +5,6 @@ use std::time::Duration;
 
 use anyhow::Context as _;
 use rustix::process::Pid;
-use tokio::sync::mpsc;
 use tracing::{info, warn};
 
 use super::Context;
@@ -18,7 +17,7 @@ use super::spec::WorkerSpec;
 use crate::config::{CpuAffinity, Launch, Listeners, Origin, Ready, Supervised, WorkerPlan};
 use crate::device::join_ids;
 use crate::fleet::Worker;
-use crate::fleet::dispatch::{Alarm, Backend, Generation};
+use crate::fleet::dispatch::{Alarms, Backend, Generation};
 use crate::host::gpu::pin::VISIBLE_DEVICES;
 use crate::host::gpu::{InUse, cores};
 use crate::host::processes;
@@ -30,7 +29,7 @@ const RECHECK_AFTER: Duration = Duration::from_millis(200);
 
 pub(super) struct Run {
     pub generation: Arc<Generation>,
-    pub alarms: mpsc::Receiver<Alarm>,
+    pub alarms: Alarms,
     /// `None` for an external server.
     pub process: Option<Process>,
     pub listeners: Listeners,
@@ -86,6 +85,7 @@ impl Run {
             device_header: join_ids(&plan.devices).parse().ok().filter(|_| !plan.devices.is_empty()),
             protocol: spec.protocol,
             host_header: spec.host_header,
+            api: spec.api,
             generation: self.generation.clone(),
             meter: meter.clone(),
         })

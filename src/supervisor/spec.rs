@@ -2,9 +2,11 @@
 
 use std::time::Duration;
 
+use http::uri::PathAndQuery;
+
 use super::probe::Probe;
 use crate::config::{
-    self, Address, GRPC_PORT, HTTP_PORT, HostHeader, Listeners, Origin, Protocol, Ready, Supervised, WorkerPlan,
+    self, Address, Api, GRPC_PORT, HTTP_PORT, HostHeader, Listeners, Origin, Protocol, Ready, Supervised, WorkerPlan,
 };
 use crate::fleet::Worker;
 use crate::lifecycle::Timeouts;
@@ -13,11 +15,13 @@ use crate::lifecycle::rollout::Place;
 /// How long a rollout waits for an external server to be ready before it reports a failure.
 const SERVER_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// Keeps the probe and the protocol with the command, because in a rollout the old and the new
+/// Keeps the probes, the API and the protocol with the command, because in a rollout the old and the new
 /// command may need different ones.
 pub(super) struct WorkerSpec {
     pub plan: WorkerPlan,
     pub ready: Ready,
+    pub deep_probe: Option<PathAndQuery>,
+    pub api: Api,
     pub protocol: Protocol,
     pub host_header: HostHeader,
 }
@@ -33,7 +37,8 @@ impl Eq for WorkerSpec {}
 
 impl WorkerSpec {
     pub fn new(config: &config::Upstream, plan: WorkerPlan) -> Self {
-        Self { plan, ready: config.ready.clone(), protocol: config.protocol, host_header: config.host_header }
+        let config::Upstream { api, protocol, host_header, .. } = *config;
+        Self { plan, ready: config.ready.clone(), deep_probe: config.deep_probe.clone(), api, protocol, host_header }
     }
 
     pub fn place(&self, upstream: u64) -> Place {

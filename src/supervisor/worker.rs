@@ -26,8 +26,8 @@ use crate::device::join_ids;
 use crate::fleet::Worker;
 use crate::fleet::dispatch::{Alarm, Dispatcher};
 use crate::fleet::replicas::Replicas;
+use crate::health::{DeepProbeFailure, Observation, Verdict};
 use crate::lifecycle::{Action, DesiredState, Event, Lifecycle, State};
-use crate::schedule::Presence;
 
 /// After a broken connection, a worker gets no requests until its probe passes, or at most for this long.
 /// A dying process may keep its port open for a while, and every request sent to it would fail.
@@ -44,6 +44,7 @@ pub(super) struct Orders {
     pub upstream: String,
     /// Always from the newest config, even if the worker runs an older spec, so that an edit can shorten a drain.
     pub drain_timeout: Duration,
+    pub longest_request: Duration,
 }
 
 struct Task {
@@ -62,6 +63,10 @@ struct Task {
     run: Option<Run>,
     /// The next probe. `Some` in the states in which the worker is probed.
     probing: Option<BoxFuture<'static, Result<(), ProbeError>>>,
+    /// Resolves if the worker's engine hangs. `Some` while a worker with a `deep_probe` can have requests.
+    deep_probing: Option<BoxFuture<'static, DeepProbeFailure>>,
+    /// A server that gpulb cannot restart has failed its deep probe, and must pass it before it serves again.
+    must_pass_deep_probe: bool,
     activity_monitor: Option<ActivityMonitor>,
     paused_until: Option<Instant>,
     /// Whether the worker may have missed a change, such as a model load, since its last replay.
@@ -76,6 +81,7 @@ enum Input {
     Report(Report),
     Alarm(Alarm),
     Probed(Result<(), ProbeError>),
+    DeepProbeFailed(DeepProbeFailure),
     Time,
 }
 
@@ -91,7 +97,7 @@ pub(super) async fn supervise(
     let orders = inbox.borrow().clone();
     let spec = orders.spec.clone();
     let timeouts = spec.timeouts(orders.drain_timeout);
-    let lifecycle = Lifecycle::new(Instant::now(), timeouts, spec.is_supervised(), fastrand::u64(..));
+    let lifecycle = Lifecycle::new(context.clock.now(), timeouts, spec.is_supervised(), fastrand::u64(..));
     let mut task = Task {
         context,
         worker,
@@ -104,6 +110,8 @@ pub(super) async fn supervise(
         late_refusal: None,
         run: None,
         probing: None,
+        deep_probing: None,
+        must_pass_deep_probe: false,
         activity_monitor: None,
         paused_until: None,
         is_behind: false,
@@ -135,6 +143,10 @@ impl Task {
         tracing::error_span!("worker", upstream = %self.orders.upstream, %gpu, number = plan.number)
     }
 
+    fn now(&self) -> Instant {
+        self.context.clock.now()
+    }
+
     fn is_ending(&self) -> bool {
         matches!(self.orders.desired, DesiredState::Stop | DesiredState::Kill)
     }
@@ -148,14 +160,14 @@ impl Task {
     }
 
     async fn next(&mut self, inbox: &mut watch::Receiver<Orders>) -> Input {
-        let recount = (self.lifecycle.state() == State::Draining).then(|| Instant::now() + COUNT_REQUESTS_EVERY);
+        let recount = (self.lifecycle.state() == State::Draining).then(|| self.now() + COUNT_REQUESTS_EVERY);
         let times = [
             self.lifecycle.deadline(),
             self.paused_until,
             self.activity_monitor.as_ref().map(|activity_monitor| activity_monitor.next_check),
             recount,
         ];
-        let timer = times.into_iter().flatten().min().map(|time| tokio::time::sleep_until(time.into()));
+        let timer = times.into_iter().flatten().min().map(|time| self.context.clock.sleep_until(time));
         let has_last_orders = self.is_ending() && inbox.has_changed().is_err();
         let (process, alarms) = self.run.as_mut().map(|run| (run.process.as_mut(), &mut run.alarms)).unzip();
         tokio::select! {
@@ -168,8 +180,9 @@ impl Task {
             result = if_any(self.pin_check.as_mut()) => Input::PinChecked(result),
             cause = if_any(self.late_refusal.as_mut()) => Input::PinRefused(cause),
             report = if_any(process.flatten().map(Process::next_report)) => Input::Report(report),
-            Some(alarm) = if_any(alarms.map(|alarms| alarms.recv())) => Input::Alarm(alarm),
+            Some(alarm) = if_any(alarms.map(|alarms| alarms.next())) => Input::Alarm(alarm),
             result = if_any(self.probing.as_mut()) => Input::Probed(result),
+            failure = if_any(self.deep_probing.as_mut()) => Input::DeepProbeFailed(failure),
             () = if_any(timer) => Input::Time,
         }
     }
@@ -186,15 +199,17 @@ impl Task {
                 self.pause();
             }
             Input::Alarm(Alarm::Unreachable) => self.on_unreachable(),
-            Input::Alarm(Alarm::Failing) => self.apply(Event::Failing),
+            Input::Alarm(Alarm::Finding(finding)) => self.observe(Observation::Requests(finding)),
             Input::Alarm(Alarm::Behind) => {
                 (self.is_behind, self.probing) = (true, None);
                 self.publish();
             }
             Input::Alarm(Alarm::ConnectionBroken) => self.pause(),
             Input::Probed(result) => self.on_probe(result),
-            Input::Time => self.on_time(Instant::now()),
+            Input::DeepProbeFailed(failure) => self.on_failed_deep_probe(failure),
+            Input::Time => self.on_time(self.now()),
         }
+        self.schedule_deep_probe();
         if self.probing.is_none() {
             self.schedule_probe();
         }
@@ -203,12 +218,13 @@ impl Task {
     /// Pauses the worker until its next probe passes.
     /// The request that raised the alarm has already stopped routing to the worker.
     fn pause(&mut self) {
-        (self.paused_until, self.probing) = (Some(Instant::now() + LONGEST_PAUSE), None);
+        (self.paused_until, self.probing) = (Some(self.now() + LONGEST_PAUSE), None);
     }
 
     fn on_orders(&mut self, orders: Orders) {
         if self.lifecycle.progress().epoch.map(DesiredState::Run) == Some(orders.desired) && orders.spec == self.spec {
-            self.spec = orders.spec.clone();
+            (self.spec, self.deep_probing) = (orders.spec.clone(), None);
+            self.run.iter().for_each(|run| self.replicas.update(&run.backend(&self.worker, &self.spec)));
         }
         self.lifecycle.timeouts = self.spec.timeouts(orders.drain_timeout);
         self.orders = orders;
@@ -222,7 +238,7 @@ impl Task {
             Report::Ended { how } if self.lifecycle.state() == State::Stopping => info!("{how}"),
             Report::Ended { how } => {
                 // Stop routing to the worker before we wait for its last output.
-                self.dispatcher.withdraw(self.worker.plan.number, Presence::away(self.orders.is_expected));
+                self.dispatcher.withdraw(self.worker.plan.number, self.absence());
                 let Some(process) = self.process() else { return };
                 let last_lines = process.last_lines_after_exit().await;
                 self.event_log.failed(&how, Some(last_lines));
@@ -258,14 +274,30 @@ impl Task {
         }
     }
 
+    fn observe(&mut self, observation: Observation) {
+        self.apply(Event::Observed(observation));
+    }
+
     fn apply(&mut self, event: Event) {
-        let (before, entered, now) = (self.lifecycle.progress(), self.lifecycle.entered(), Instant::now());
+        let (before, entered, now) = (self.lifecycle.progress(), self.lifecycle.entered(), self.now());
+        let judged_before = *self.lifecycle.availability();
         let action = self.lifecycle.handle(now, event);
-        if self.lifecycle.progress() != before || action.is_some() {
+        let (has_moved, availability) =
+            (self.lifecycle.progress() != before || action.is_some(), *self.lifecycle.availability());
+        if has_moved
+            || (availability.verdict(), availability.reason()) != (judged_before.verdict(), judged_before.reason())
+        {
             let (requests, last_lines) = (self.in_flight(), self.process().map(|process| process.last_lines()));
             let change = event_log::Change { before: before.state, lasted: now - entered, event, requests, last_lines };
-            self.event_log.changed(&self.lifecycle, change);
-            (self.probing, self.paused_until) = (None, None);
+            if matches!(event, Event::Observed(_)) && availability.verdict() != judged_before.verdict() {
+                self.event_log.judged(&self.lifecycle, now, change);
+            } else if has_moved {
+                self.event_log.changed(&self.lifecycle, change);
+            }
+            // A silence leaves the probe waiting: its answer will end the silence, and it may be replaying a change.
+            if has_moved && (action.is_some() || !matches!(event, Event::Observed(Observation::Silence(_)))) {
+                (self.probing, self.paused_until) = (None, None);
+            }
             self.publish();
         }
         match action {
@@ -280,13 +312,14 @@ impl Task {
         (self.pin_check, self.late_refusal) = (None, None);
         let Some(run) = &mut self.run else { return self.apply(Event::Gone) };
         // After an exit, leave busy connections open: clients can still read what the worker has sent.
+        let is_frozen = self.lifecycle.availability().verdict() == Verdict::Frozen;
         if cause == Event::Exited {
             run.generation.endpoint.close_idle_connections();
         } else {
-            run.generation.endpoint.cut(match (cause, self.orders.desired) {
-                (Event::Unusable, _) => "the worker was frozen or unusable, and was stopped",
-                (_, DesiredState::Stop | DesiredState::Kill) => "gpulb is shutting down, and shutdown.grace ran out",
-                (_, DesiredState::Evacuate) => "the worker's GPU is lost or faulted",
+            run.generation.endpoint.cut(match self.orders.desired {
+                _ if is_frozen || cause == Event::Unusable => "the worker was frozen or unusable, and was stopped",
+                DesiredState::Stop | DesiredState::Kill => "gpulb is shutting down, and shutdown.grace ran out",
+                DesiredState::Evacuate => "the worker's GPU is lost or faulted",
                 _ if self.lifecycle.must_stop() => "the worker had failed, and was stopped",
                 _ => "the worker was to be stopped, and drain_timeout ran out",
             });

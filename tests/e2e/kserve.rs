@@ -315,6 +315,25 @@ async fn a_worker_stays_out_for_a_model_that_its_peer_has_but_not_for_a_region()
 }
 
 #[tokio::test]
+async fn of_two_workers_on_one_gpu_a_request_goes_to_the_one_that_has_its_region() {
+    let gpulb =
+        Gpulb::start(Host::with_gpus(1), &format!("{}    api: kserve\n    workers_per_gpu: 2", actors("v1"))).await;
+    gpulb.host.write("file", "");
+    gpulb.post("/v2/cudasharedmemory/region/r/register", &[("x-needs", "file")], r#"{"device_id": 0}"#).await;
+    gpulb.post("/v2/systemsharedmemory/region/s/register", &[("x-needs", "file")], "{}").await;
+    std::fs::remove_file(gpulb.host.path("file")).unwrap();
+    signal(gpulb.worker_pid(0).await, Signal::KILL);
+    gpulb.until_status("/workers/0/restarts", 1).await;
+    gpulb.until_all_ready().await;
+
+    let holder = gpulb.worker_pid(1).await.to_string();
+    for (region, gpu) in [("r", ""), ("s", ""), ("s", "0")].repeat(2) {
+        let reply = gpulb.post("/v2/models/m/infer", &[("x-gpu-affinity", gpu)], using(&[region])).await;
+        assert_eq!((reply.header("x-pid"), reply.header("x-gpu-reason")), (holder.as_str(), "region"));
+    }
+}
+
+#[tokio::test]
 async fn a_worker_that_starts_during_a_slow_load_serves_at_once_and_gets_the_load_too() {
     let gpulb = Gpulb::start(Host::with_gpus(2), &format!("{}    api: kserve", actors("v1"))).await;
     gpulb.cli(&["drain", "1"]).await.expect(0, &[]);

@@ -139,7 +139,7 @@ async fn a_slow_worker_is_learned_from_successes_only() {
     let answering_after = |ms: u64| {
         server::http(move |request| async move {
             tokio::time::sleep(std::time::Duration::from_millis(ms)).await;
-            Response::builder().status(if request.uri() == "/fail" { 503 } else { 200 }).body(Body::empty()).unwrap()
+            Response::builder().status(if request.uri() == "/fail" { 400 } else { 200 }).body(Body::empty()).unwrap()
         })
     };
     let gpulb = before_two([answering_after(150).await, answering_after(0).await], "", "").await;

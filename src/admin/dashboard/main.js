@@ -59,9 +59,14 @@ function gpuRow({ id, recent, memory_used_bytes: used, memory_total_bytes: total
   return row;
 }
 
+/** @param {any} worker */
+function isServing({ state }) {
+  return state === "ready" || state === "busy";
+}
+
 /** @param {any} upstream @param {any[]} workers @param {any[] | undefined} points */
 function upstreamRow({ name, in_flight, queued, recent }, workers, points) {
-  const ready = workers.filter((worker) => worker.state === "ready").length;
+  const ready = workers.filter(isServing).length;
   const restart = button("Restart", "restart", { upstream: name }, `Restart the workers of ${name}, one at a time?`);
   restart.toggleAttribute("disabled", !workers.some((worker) => worker.supervised));
   const tone = ready === workers.length ? "good" : ready === 0 ? "bad" : "";
@@ -91,7 +96,7 @@ function draw({ version, ready, config_error, gpus, upstreams, workers }) {
   /** @type {(test: (worker: any) => boolean) => any[]} */
   const those = (test) => workers.filter(test);
   const simulated = gpus.some((/** @type {any} */ gpu) => gpu.simulated) ? "simulated " : "";
-  const served = new Set(those((worker) => worker.state === "ready").map((worker) => worker.upstream));
+  const served = new Set(those(isServing).map((worker) => worker.upstream));
   const lacking = upstreams.map((/** @type {any} */ { name }) => name).filter((/** @type {string} */ name) => !served.has(name));
   const cause = lacking.length > 0 ? `; no ready worker: ${lacking.join(", ")}` : "";
   showReadiness((ready ? "ready" : "not ready") + cause, ready && !cause ? "good" : "bad");

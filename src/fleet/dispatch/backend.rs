@@ -5,7 +5,7 @@ use std::sync::Arc;
 use http::{HeaderValue, Response};
 
 use super::Generation;
-use crate::config::{HostHeader, Protocol};
+use crate::config::{Api, HostHeader, Protocol};
 use crate::net::client::{Kind, Outgoing, ResponseBody, SendError};
 use crate::telemetry::Meter;
 
@@ -20,6 +20,7 @@ pub struct Backend {
     /// Stored per worker, because during a rollout old and new workers may use different protocols.
     pub protocol: Protocol,
     pub host_header: HostHeader,
+    pub api: Api,
     pub generation: Arc<Generation>,
     pub meter: Arc<Meter>,
 }

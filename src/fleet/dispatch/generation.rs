@@ -1,14 +1,15 @@
 //! The state that requests share about one run of one worker.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
-
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, watch};
 use tokio_util::sync::CancellationToken;
 
+use crate::health::outlier::{Finding, Standing};
+use crate::health::{Route, Verdict};
 use crate::net::client::{ClientWaits, Endpoint};
 
 /// The least time between two pauses of a worker for broken connections.
@@ -21,17 +22,41 @@ pub enum Alarm {
     Unreachable,
     /// A connection broke during a request, as all connections do when the worker dies.
     ConnectionBroken,
-    /// The worker fails its requests while its peers succeed.
-    Failing,
+    /// The outlier detector has changed its finding.
+    Finding(Option<Finding>),
     /// The worker may have missed a change that its peers received.
     Behind,
+}
+
+/// The supervisor's end of a generation.
+pub struct Alarms {
+    raised: mpsc::Receiver<Alarm>,
+    findings: watch::Receiver<Option<Finding>>,
+}
+
+impl Alarms {
+    /// Safe to cancel.
+    pub async fn next(&mut self) -> Option<Alarm> {
+        tokio::select! {
+            alarm = self.raised.recv() => alarm,
+            Ok(()) = self.findings.changed() => Some(Alarm::Finding(*self.findings.borrow_and_update())),
+        }
+    }
 }
 
 /// Each lease holds its generation, so a late event from an old run cannot affect the worker's next run.
 pub struct Generation {
     pub endpoint: Arc<Endpoint>,
     alarms: mpsc::Sender<Alarm>,
+    /// Apart from `alarms`, because a finding must never be lost, and only the newest matters.
+    finding: watch::Sender<Option<Finding>>,
+    /// Set by the supervisor.
+    pub verdict: watch::Sender<Verdict>,
     sent_data: AtomicBool,
+    watched_route: AtomicU64,
+    sent_data_on_watched_route: AtomicBool,
+    /// Whether a request waits that this worker could take. Set at each tick.
+    pub is_waited_for: Arc<AtomicBool>,
     pub client_waits: ClientWaits,
     /// Cancelled when the process and its state are gone, or are about to be.
     pub ended: CancellationToken,
@@ -39,18 +64,24 @@ pub struct Generation {
 }
 
 impl Generation {
-    pub fn new(endpoint: Arc<Endpoint>) -> (Arc<Self>, mpsc::Receiver<Alarm>) {
+    pub fn new(endpoint: Arc<Endpoint>) -> (Arc<Self>, Alarms) {
         // A small buffer is enough: an alarm stops routing to the worker, so a second one rarely follows at once.
         let (alarms, raised) = mpsc::channel(4);
+        let (finding, findings) = watch::channel(None);
         let generation = Self {
             endpoint,
             alarms,
+            finding,
+            verdict: watch::Sender::new(Verdict::Unproved),
             sent_data: AtomicBool::new(false),
+            watched_route: AtomicU64::new(0),
+            sent_data_on_watched_route: AtomicBool::new(false),
+            is_waited_for: Arc::default(),
             client_waits: ClientWaits::default(),
             ended: CancellationToken::new(),
             last_pause: Mutex::new(None),
         };
-        (Arc::new(generation), raised)
+        (Arc::new(generation), Alarms { raised, findings })
     }
 
     /// Records a pause. Returns false instead if the worker was paused within the last `BETWEEN_PAUSES`.
@@ -67,11 +98,35 @@ impl Generation {
         let _ = self.alarms.try_send(alarm);
     }
 
-    /// Records that response data arrived. Runs for every chunk, so it avoids needless writes to this shared flag.
-    pub fn note_activity(&self) {
-        if !self.sent_data.load(Ordering::Relaxed) {
-            self.sent_data.store(true, Ordering::Relaxed);
+    /// Tells the supervisor if the finding has changed. An ejection is never overwritten.
+    pub(super) fn report(&self, finding: Option<Finding>) {
+        self.finding.send_if_modified(|told| {
+            let is_final = told.is_some_and(|told| told.standing == Standing::Outlier);
+            !is_final && std::mem::replace(told, finding) != finding
+        });
+    }
+
+    /// Records that response data arrived. Runs for every chunk, so it avoids needless writes to the shared flags.
+    pub fn note_activity(&self, route: Route) {
+        let set = |flag: &AtomicBool| {
+            if !flag.load(Ordering::Relaxed) {
+                flag.store(true, Ordering::Relaxed);
+            }
+        };
+        set(&self.sent_data);
+        if self.watched_route.load(Ordering::Relaxed) == route.0 {
+            set(&self.sent_data_on_watched_route);
         }
+    }
+
+    pub fn watch(&self, route: Route) {
+        self.watched_route.store(route.0, Ordering::Relaxed);
+        self.take_activity_of_watched_route();
+    }
+
+    /// Like [`Self::take_activity`], for the route given to [`Self::watch`].
+    pub fn take_activity_of_watched_route(&self) -> bool {
+        self.sent_data_on_watched_route.swap(false, Ordering::Relaxed)
     }
 
     /// Returns whether any response data has arrived since the last call.

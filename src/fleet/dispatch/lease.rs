@@ -4,13 +4,13 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use super::{Alarm, Backend, Dispatcher, Generation};
-use crate::health::Outcome;
+use crate::health::{Outcome, Route};
 use crate::schedule::{Grant, Presence, Reason};
 
 /// Dropping the lease is the only way to release the slot, so no exit path can leak a slot.
 pub struct Lease {
     pub(super) dispatcher: Arc<Dispatcher>,
-    /// `None` only while the lease is being dropped.
+    /// `None` only while the lease is being dropped, and after [`Self::hand_over`].
     pub(super) grant: Option<Grant>,
     pub(super) backend: Arc<Backend>,
     pub(super) outcome: Outcome,
@@ -24,6 +24,16 @@ impl Lease {
     /// Sets the outcome that the scheduler gets when the lease is dropped.
     pub fn set_outcome(&mut self, outcome: Outcome) {
         self.outcome = outcome;
+    }
+
+    /// Moves the slot to a new lease. This lease then holds none.
+    pub fn hand_over(&mut self) -> Self {
+        let (dispatcher, backend) = (self.dispatcher.clone(), self.backend.clone());
+        Self { dispatcher, grant: self.grant.take(), backend, outcome: self.outcome }
+    }
+
+    pub fn route(&self) -> Route {
+        self.grant.as_ref().map(Grant::route).unwrap_or_default()
     }
 
     pub fn backend(&self) -> &Arc<Backend> {
@@ -57,11 +67,15 @@ impl Drop for Lease {
             self.backend.slots.iter().for_each(|slot| dispatcher.gpus.request_ended(*slot, now));
             let serving = state.serving[grant.worker].as_ref();
             let is_successor = serving.is_some_and(|new| !Arc::ptr_eq(&new.generation, &self.backend.generation));
-            let is_ejected =
-                state.scheduler.release(now, grant, if is_successor { Outcome::Other } else { self.outcome });
-            if is_ejected {
+            let outcome = match self.outcome {
+                _ if is_successor => Outcome::Other,
+                // The scheduler does not see gpulb's own calls, such as a model load.
+                Outcome::Refused(symptom) if self.generation().client_waits.any() => Outcome::Full(symptom),
+                outcome => outcome,
+            };
+            if let Some(ejection) = state.scheduler.release(now, grant, outcome) {
                 state.serving[self.backend.number] = None;
-                self.backend.generation.raise(Alarm::Failing);
+                self.generation().report(Some(ejection));
             }
         });
     }

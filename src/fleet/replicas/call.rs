@@ -9,6 +9,7 @@ use http::{HeaderMap, Method, Request, StatusCode, Uri, request, response};
 use http_body_util::{BodyExt, Limited};
 
 use crate::fleet::dispatch::Backend;
+use crate::health::Verdict;
 use crate::net::client::{Kind, Outgoing, RequestBody, SendError};
 use crate::protocol::change::Memory;
 use crate::protocol::failure::GrpcStatus;
@@ -112,7 +113,12 @@ impl Call {
         let mut busy = worker.generation.client_waits.join();
         busy.set(true);
         let late = |_| Err(lost(format!("no answer within {}", humantime::format_duration(time_limit))));
-        tokio::time::timeout(time_limit, exchange).await.unwrap_or_else(late)
+        let mut verdicts = worker.generation.verdict.subscribe();
+        let freezes = async { while verdicts.changed().await.is_ok() && *verdicts.borrow() != Verdict::Frozen {} };
+        tokio::select! {
+            answer = tokio::time::timeout(time_limit, exchange) => answer.unwrap_or_else(late),
+            () = freezes => Err(lost("it is frozen".to_owned())),
+        }
     }
 }
 

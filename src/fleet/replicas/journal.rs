@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 
 use super::Call;
+use crate::fleet::dispatch::Backend;
 use crate::protocol::change::Change;
 use crate::protocol::failure::{Code, Failure};
 
@@ -37,8 +38,8 @@ impl Entry {
         ))
     }
 
-    pub(super) fn is_for(&self, slots: &[usize]) -> bool {
-        self.device.is_none_or(|slot| slots.contains(&slot))
+    pub(super) fn is_for(&self, worker: &Backend) -> bool {
+        self.change.api() == worker.api && self.device.is_none_or(|slot| worker.slots.contains(&slot))
     }
 
     fn replaces(&self, earlier: &Self) -> bool {

@@ -4,7 +4,6 @@ use std::collections::{BTreeSet, HashMap};
 use std::sync::{Arc, Weak};
 
 use super::journal::{Entry, Journal};
-use crate::device::DeviceSet;
 use crate::fleet::dispatch::{Backend, Generation};
 use crate::protocol::change::{Change, Memory};
 
@@ -37,6 +36,11 @@ impl ReplicationState {
         current.filter(|worker| !worker.generation.ended.is_cancelled()).filter(is_concerned).cloned().collect()
     }
 
+    /// Returns the up-to-date workers that a change is for.
+    pub fn takers(&self, entry: &Entry) -> Vec<Arc<Backend>> {
+        self.current(None).into_iter().filter(|worker| entry.is_for(worker)).collect()
+    }
+
     pub fn is_current(&mut self, generation: &Arc<Generation>) -> bool {
         self.member(generation).is_some_and(|member| member.backlog.is_none())
     }
@@ -63,7 +67,7 @@ impl ReplicationState {
 
     /// Adds to the backlog of every worker that has one.
     pub fn add_to_backlog(&mut self, entry: &Arc<Entry>) {
-        let concerned = self.members.iter_mut().filter(|member| entry.is_for(&member.worker.slots));
+        let concerned = self.members.iter_mut().filter(|member| entry.is_for(&member.worker));
         concerned.filter_map(|member| member.backlog.as_mut()).for_each(|backlog| backlog.add(entry));
     }
 
@@ -88,13 +92,21 @@ impl ReplicationState {
     pub fn backlog_of(&mut self, worker: &Arc<Backend>) -> Vec<Arc<Entry>> {
         self.members.retain(|member| !member.worker.generation.ended.is_cancelled());
         if self.member(&worker.generation).is_none() {
-            let backlog = self.journal.0.iter().filter(|entry| entry.is_for(&worker.slots)).cloned().collect();
+            let backlog = self.journal.0.iter().filter(|entry| entry.is_for(worker)).cloned().collect();
             self.members.push(Member { worker: worker.clone(), backlog: Some(Journal(backlog)), lacks: Vec::new() });
         }
         let Some(member) = self.member(&worker.generation) else { return Vec::new() };
         member.worker = worker.clone();
+        member.backlog.iter_mut().for_each(|backlog| backlog.0.retain(|entry| entry.is_for(worker)));
         member.backlog.take_if(|backlog| backlog.0.is_empty());
         member.backlog.clone().unwrap_or_default().0
+    }
+
+    /// Applies an edit that needs no restart, such as a new `api`.
+    pub fn update(&mut self, worker: &Arc<Backend>) {
+        if let Some(member) = self.member(&worker.generation) {
+            member.worker = worker.clone();
+        }
     }
 
     pub fn note_lack(&mut self, generation: &Arc<Generation>, entry: &Arc<Entry>) {
@@ -103,16 +115,10 @@ impl ReplicationState {
         }
     }
 
-    /// Returns the devices of the workers that have all these regions, or `None` if every worker or no worker has them.
-    pub fn devices_with(&self, regions: &BTreeSet<String>) -> Option<DeviceSet> {
+    pub fn workers_without(&self, regions: &BTreeSet<String>) -> Vec<usize> {
         let is_needed = |entry: Arc<Entry>| entry.change.region().is_some_and(|(_, name)| regions.contains(name));
-        let has_all = |member: &&Member| !member.lacks.iter().filter_map(Weak::upgrade).any(is_needed);
-        if self.members.iter().all(|member| has_all(&member)) {
-            return None;
-        }
-        let devices: DeviceSet =
-            self.members.iter().filter(has_all).flat_map(|member| member.worker.slots.clone()).collect();
-        Some(devices).filter(|devices| !devices.is_empty())
+        let lacks_one = |member: &&Member| member.lacks.iter().filter_map(Weak::upgrade).any(is_needed);
+        self.members.iter().filter(lacks_one).map(|member| member.worker.number).collect()
     }
 
     pub fn mark_applied(&mut self, generation: &Arc<Generation>, entry: &Arc<Entry>) {

@@ -17,6 +17,8 @@ use crate::schedule::ForeignLoad;
 
 /// A reading is stale once it is older than `nvml.poll` plus this margin.
 const STALE_MARGIN: Duration = Duration::from_secs(2);
+/// A foreign job's utilization varies, so a reading this many points above its estimate may still be that job.
+const FOREIGN_MARGIN: u32 = 10;
 
 /// The inventory with its live readings. Getting a reading never calls NVML.
 pub struct Gpus {
@@ -99,6 +101,15 @@ impl Gpus {
     /// It needs no NVML, so simulated GPUs have it too.
     pub fn own_utilization(&self, slot: usize, now: Instant) -> u32 {
         (self.live[slot].load.lock().own_share(now) * 100.0).round() as u32
+    }
+
+    /// Whether the GPU does work that only a worker with this many requests can explain: no foreign job, and no
+    /// other worker's request.
+    pub fn is_busy_only_with(&self, slot: usize, requests: usize, now: Instant) -> bool {
+        let Readings { utilization, foreign_utilization, .. } = self.readings(slot, now);
+        let explained =
+            foreign_utilization.filter(|percent| *percent > 0).map_or(0, |percent| percent + FOREIGN_MARGIN);
+        utilization.is_some_and(|percent| percent > explained) && self.live[slot].load.lock().running() <= requests
     }
 
     pub fn condition(&self, slot: usize) -> Condition {

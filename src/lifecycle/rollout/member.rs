@@ -96,7 +96,7 @@ impl<S: Clone + PartialEq> Member<S> {
     }
 
     pub fn is_ready_as_assigned(&self) -> bool {
-        self.is_in_assigned_epoch() && self.progress.state == State::Ready
+        self.is_in_assigned_epoch() && self.progress.state.is_serving()
     }
 
     pub fn has_failed_as_assigned(&self) -> bool {
@@ -160,16 +160,20 @@ impl<S: Clone + PartialEq> Member<S> {
         self.settled.as_ref().is_some_and(|old| self.runs(&old.spec))
     }
 
+    pub(super) fn has_a_change_to_make(&self) -> bool {
+        self.step.is_some() || self.wanted.as_ref().is_some_and(|spec| !self.runs(spec))
+    }
+
     pub(super) fn has_active_step(&self) -> bool {
         matches!(self.step, Some(Step::Clearing | Step::Trial))
     }
 
     pub(super) fn is_serving(&self) -> bool {
-        self.outage.is_none() && self.assigned.is_some() && self.progress.state == State::Ready
+        self.outage.is_none() && self.assigned.is_some() && self.progress.state.is_serving()
     }
 
     pub fn is_restarting(&self) -> bool {
-        let is_between_runs = !matches!(self.progress.state, State::Ready | State::Unhealthy);
+        let is_between_runs = !self.progress.state.is_serving() && self.progress.state != State::Unhealthy;
         self.outage.is_none() && self.assigned.is_some() && is_between_runs && !self.has_failed_as_assigned()
     }
 
@@ -181,9 +185,12 @@ impl<S: Clone + PartialEq> Member<S> {
     /// Whether `other` can start beside this worker. Two workers may share a GPU if some config had both.
     pub(super) fn leaves_room_for(&self, other: &Self) -> bool {
         let is_stopped = self.progress.state == State::Stopped;
-        let fits_beside =
-            self.config_history & other.config_history != 0 && (is_stopped || self.is_in_assigned_epoch());
+        let fits_beside = self.shared_a_config_with(other) && (is_stopped || self.is_in_assigned_epoch());
         !self.competes_with(other) || (is_stopped && self.assigned.is_none()) || fits_beside
+    }
+
+    pub(super) fn shared_a_config_with(&self, other: &Self) -> bool {
+        self.config_history & other.config_history != 0
     }
 
     pub(super) fn competes_with(&self, other: &Self) -> bool {

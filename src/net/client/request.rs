@@ -3,6 +3,8 @@
 use std::collections::VecDeque;
 use std::future::poll_fn;
 use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
@@ -84,6 +86,13 @@ impl RequestBody {
         Ok(())
     }
 
+    /// Makes a body of unknown length fail if it stalls while this flag is set.
+    pub fn give_way_when(&mut self, others_wait: &Arc<AtomicBool>) {
+        if let Some(rest) = self.rest.as_mut().filter(|rest| !rest.is_end_stream()) {
+            rest.give_way_when(others_wait);
+        }
+    }
+
     /// Lets a body that a worker has seen be rewound, unless it is too big to keep.
     pub fn keep_for_resending(&mut self, share: Share) {
         self.resend = (self.size_hint().lower() <= RESEND_BYTES as u64).then_some(share);
@@ -104,6 +113,7 @@ impl RequestBody {
     /// Takes the rest of the body and stops recording it, because no retry is possible once the response has begun.
     pub(super) fn take_unrecorded(&mut self) -> Self {
         self.stop_recording();
+        self.rest.iter_mut().for_each(LimitedBody::response_has_begun);
         std::mem::take(self)
     }
 

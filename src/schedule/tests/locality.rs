@@ -2,7 +2,7 @@ use super::*;
 
 impl Bench {
     fn submit_sticky(&mut self, sticky: StickyKey, demand: Demand, waiter: u32) -> Admission {
-        let request = Request { demand, sticky: Some(sticky), arrived: self.now, requeued: None, deadline: None };
+        let request = Request { sticky: Some(sticky), ..Request::new(demand, self.now) };
         self.scheduler.submit(self.now, request, || waiter)
     }
 
@@ -124,8 +124,28 @@ fn a_start_that_fails_leaves_the_sequence_as_it_was() {
     let mut bench = Bench::new(POLICY, 2);
     for (gpu, fails) in [(0, false), (1, true)] {
         assert_eq!(bench.worker_of(step(1, true, false), only(gpu)), Ok(gpu));
-        fails.then(|| bench.scheduler.undo_start(bench.now, 1));
+        bench.scheduler.settle_start(bench.now, 1, !fails);
     }
     assert_eq!(bench.worker_of(step(1, false, false), Demand::Any), Ok(0));
     assert_eq!([0, 1].map(|worker| bench.scheduler.has_open_sequences(bench.now, worker)), [true, false]);
+}
+
+#[test]
+fn a_start_that_fails_after_several_tries_leaves_no_open_sequence() {
+    let mut bench = Bench::new(POLICY, 2);
+    for gpu in [0, 0, 1] {
+        assert_eq!(bench.worker_of(step(1, true, false), only(gpu)), Ok(gpu));
+    }
+    bench.scheduler.adopt(bench.now, step(1, true, false), 1).unwrap();
+    bench.scheduler.settle_start(bench.now, 1, false);
+    assert_eq!([0, 1].map(|worker| bench.scheduler.has_open_sequences(bench.now, worker)), [false; 2]);
+}
+
+#[test]
+fn a_sequence_that_starts_while_every_worker_is_busy_stays_on_its_worker() {
+    let mut bench = Bench::new(POLICY, 2);
+    (0..2).for_each(|worker| bench.scheduler.set_presence(bench.now, worker, Presence::Busy));
+    let worker = bench.worker_of(step(1, true, false), Demand::Any).unwrap();
+    bench.scheduler.set_presence(bench.now, 1 - worker, Presence::Ready);
+    assert_eq!(bench.worker_of(step(1, false, false), Demand::Any), Ok(worker));
 }

@@ -1,18 +1,21 @@
 //! Logs a worker's state changes and failures, with their causes.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use humantime::format_duration;
 use tracing::{debug, error, info, warn};
 
 use crate::config::Listeners;
 use crate::fleet::WorkerFailure;
+use crate::health::Verdict;
 use crate::lifecycle::{Event, Lifecycle, State};
 use crate::supervisor::probe::ProbeError;
 use crate::telemetry::without_secrets;
 
 /// How long until the log first says why a worker is still not ready. The time doubles for each later reminder.
 const FIRST_REMINDER: Duration = Duration::from_secs(10);
+/// Clients' bad requests can put a worker on trial many times a second, so the log reports that only this often.
+const BETWEEN_TRIAL_REPORTS: Duration = Duration::from_secs(60);
 
 #[derive(Default)]
 pub(super) struct EventLog {
@@ -21,6 +24,7 @@ pub(super) struct EventLog {
     pub requests_cut: usize,
     last_probe_error: Option<String>,
     reminders: u32,
+    last_trial_report: Option<Instant>,
 }
 
 pub(super) struct Change {
@@ -52,6 +56,7 @@ impl EventLog {
         &mut self,
         error: &ProbeError,
         lifecycle: &Lifecycle,
+        now: Instant,
         listeners: &Listeners,
         hint: Option<&str>,
     ) {
@@ -66,11 +71,48 @@ impl EventLog {
             }
             _ => error.to_string(),
         });
-        let waited = lifecycle.entered().elapsed();
+        let waited = now - lifecycle.entered();
         let is_due = waited >= FIRST_REMINDER.saturating_mul(2_u32.saturating_pow(self.reminders));
         if is_due && matches!(lifecycle.state(), State::Starting | State::Unhealthy) {
             info!("not ready after {}: {why}", format_duration(Duration::from_secs(waited.as_secs())));
             self.reminders += 1;
+        }
+    }
+
+    /// The evidence for the worker's verdict, with what its probe last said.
+    pub fn evidence(&self, lifecycle: &Lifecycle) -> Option<String> {
+        let (availability, probe_error) = (lifecycle.availability(), self.last_probe_error.as_ref());
+        let reason = availability.reason()?;
+        let failure = self.last_failure.as_ref().filter(|_| lifecycle.keeps_failing_to_start());
+        Some(match (failure, probe_error.filter(|_| availability.has_a_failed_probe() && !availability.is_silent())) {
+            (Some(failure), _) => format!("keeps failing to start; last time it {}", failure.cause),
+            (_, Some(error)) if !lifecycle.state().is_serving() => without_secrets(&format!("{reason}: {error}")),
+            _ => reason,
+        })
+    }
+
+    /// Logs a new verdict, and the change of state that it caused.
+    pub fn judged(&mut self, lifecycle: &Lifecycle, now: Instant, change: Change) {
+        let (state, evidence) = (lifecycle.state(), self.evidence(lifecycle).unwrap_or_default());
+        if state != change.before {
+            self.reminders = 0;
+        }
+        match (state, lifecycle.availability().verdict()) {
+            (State::Draining, Verdict::Failing | Verdict::Hung) => self.failed(&evidence, change.last_lines),
+            (State::Stopping, Verdict::Frozen) if change.before != state => {
+                self.failed(&evidence, None);
+                self.changed(lifecycle, change);
+            }
+            (State::Ready, _) if change.before != state => self.changed(lifecycle, change),
+            (State::Ready, Verdict::Full | Verdict::Suspect)
+                if self.last_trial_report.is_none_or(|last| now >= last + BETWEEN_TRIAL_REPORTS) =>
+            {
+                self.last_trial_report = Some(now);
+                warn!("{evidence}; it gets few requests until one succeeds");
+            }
+            (State::Busy, _) => info!("{evidence}; it gets only the requests that no peer can take"),
+            (State::Unhealthy, _) => warn!("{evidence}; it gets no traffic until its probe passes"),
+            _ => {}
         }
     }
 
@@ -84,16 +126,6 @@ impl EventLog {
         match (before, lifecycle.state(), event) {
             (State::Starting, State::Ready, _) => info!("ready after {seconds:.2}s"),
             (_, State::Ready, _) => info!("ready again"),
-            (_, State::Unhealthy, Event::Unreachable) => {
-                warn!("took no connection; it gets no traffic until its probe passes")
-            }
-            (_, State::Unhealthy, Event::Quiet) => {
-                warn!("has long answered nothing; it gets no new request until it does")
-            }
-            (_, State::Unhealthy, _) => warn!("gets no traffic until its probe passes: {why}"),
-            (_, State::Draining, Event::Failing) => {
-                self.failed("fails its requests while its peers succeed", last_lines);
-            }
             (_, State::Draining, _) => info!("draining, {requests} still running"),
             (State::Draining, _, Event::Deadline) => {
                 warn!("cutting its requests, {requests} still running after {seconds:.1}s")

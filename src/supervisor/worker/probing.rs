@@ -6,19 +6,19 @@ use futures_util::FutureExt;
 use tracing::Instrument;
 
 use super::Task;
-use crate::health::hang::Verdict;
+use crate::config::Ready;
+use crate::health::{DeepProbeFailure, Observation, Route};
 use crate::lifecycle::{Event, State};
-use crate::supervisor::activity_monitor::{ActivityMonitor, Load};
+use crate::supervisor::activity_monitor::{ActivityMonitor, Subject};
+use crate::supervisor::deep_probe::DeepProbe;
 use crate::supervisor::folder::RunFolder;
-use crate::supervisor::probe::ProbeError;
+use crate::supervisor::probe::{Probe, ProbeError};
 
 /// Bounds of the probe interval for a worker that is not ready. The interval is a tenth of its time in that state.
 const QUICKEST_PROBE: Duration = Duration::from_millis(25);
 const SLOWEST_PROBE: Duration = Duration::from_secs(1);
 /// Long, since a supervised worker's exit is seen at once, and each probe adds a line to the worker's access log.
 const READY_PROBE: Duration = Duration::from_secs(5);
-/// A worker that computes but answers nothing gets at least this long, however short `drain_timeout` is.
-const LONGEST_REQUEST: Duration = Duration::from_secs(600);
 
 impl Task {
     pub(super) fn schedule_probe(&mut self) {
@@ -27,28 +27,36 @@ impl Task {
             self.activity_monitor = None;
             return;
         };
+        let (now, has_a_failed_probe) = (self.now(), self.lifecycle.availability().has_a_failed_probe());
         let is_unproved = matches!(state, State::Starting | State::Unhealthy);
         let pause = if is_unproved {
-            (self.lifecycle.entered().elapsed() / 10).clamp(QUICKEST_PROBE, SLOWEST_PROBE)
-        } else if (self.paused_until.is_some() || self.is_behind)
-            && !self.lifecycle.is_suspect()
-            && !self.lifecycle.must_stop()
+            ((now - self.lifecycle.entered()) / 10).clamp(QUICKEST_PROBE, SLOWEST_PROBE)
+        } else if (self.paused_until.is_some() || self.is_behind) && !has_a_failed_probe && !self.lifecycle.must_stop()
         {
             QUICKEST_PROBE
-        } else if self.lifecycle.is_suspect() || run.process.is_none() || self.activity_monitor.is_some() {
+        } else if has_a_failed_probe || run.process.is_none() || self.activity_monitor.is_some() {
             SLOWEST_PROBE
         } else {
             READY_PROBE
         };
         if state != State::Starting {
-            self.activity_monitor.get_or_insert_with(|| ActivityMonitor::new(Instant::now() + pause));
+            self.activity_monitor.get_or_insert_with(|| ActivityMonitor::new(now + pause));
         }
         let probe = run.probe(&self.spec, is_unproved);
         let (replicas, backend) = (self.replicas.clone(), run.backend(&self.worker, &self.spec));
+        let deep_path = self.spec.deep_probe.clone().filter(|_| self.must_pass_deep_probe);
+        let deep_probe =
+            deep_path.and_then(|path| Some(Probe { kind: Ready::Path(path), ..self.spec.probe(&run.listeners)? }));
         let probing = async move {
             tokio::time::sleep(pause).await;
             probe.await?;
-
+            if let Some(deep_probe) = deep_probe {
+                deep_probe.run().await?;
+            }
+            if !replicas.is_current(&backend.generation) {
+                // The worker has answered, so its silence is over, however long the replay takes.
+                backend.generation.note_activity(Route::default());
+            }
             replicas.restore(backend).await.map_err(ProbeError::NotReady)
         };
         self.probing = Some(probing.in_current_span().boxed());
@@ -58,7 +66,7 @@ impl Task {
         self.probing = None;
         if let (Err(error), Some(run)) = (&result, &self.run) {
             let hint = self.spec.supervised().and_then(|config| config.port_hint.as_deref());
-            self.event_log.probe_failed(error, &self.lifecycle, &run.listeners, hint);
+            self.event_log.probe_failed(error, &self.lifecycle, self.context.clock.now(), &run.listeners, hint);
         }
         let event = match result {
             // The worker may be busy with a long request. The activity monitor decides whether it hangs.
@@ -73,16 +81,21 @@ impl Task {
             }
             Err(ProbeError::NotListening(_)) if self.paused_until.is_some() || !self.spec.is_supervised() => {
                 self.on_unreachable();
-                Event::ProbeFailed
+                Event::Observed(Observation::ProbeFailed)
             }
-            Err(_) => Event::ProbeFailed,
-            Ok(()) => Event::ProbePassed,
+            Err(_) => Event::Observed(Observation::ProbeFailed),
+            Ok(()) => {
+                self.must_pass_deep_probe &= self.lifecycle.must_stop();
+                Event::Observed(Observation::ProbePassed)
+            }
         };
         self.activity_monitor = None;
         self.apply(event);
-        if event == Event::ProbePassed && (self.paused_until.is_some() || self.is_behind) {
+        if event == Event::Observed(Observation::ProbePassed) && (self.paused_until.is_some() || self.is_behind) {
             (self.paused_until, self.is_behind) = (None, false);
             self.publish();
+        } else {
+            self.worker.status.lock().reason = self.reason();
         }
     }
 
@@ -93,31 +106,50 @@ impl Task {
 
     /// Handles a refused connection. For an external server, this is the only sign that the server has restarted.
     pub(super) fn on_unreachable(&mut self) {
-        self.apply(Event::Unreachable);
+        self.observe(Observation::Unreachable);
         if !self.spec.is_supervised() && matches!(self.lifecycle.state(), State::Unhealthy | State::Draining) {
             self.clear_worker_state();
             if let Some(run) = &mut self.run {
                 run.renew();
             }
-            self.probing = None;
+            (self.probing, self.deep_probing) = (None, None);
+            // The new generation starts with no finding, and so would never report that the old finding is over.
+            self.observe(Observation::Requests(None));
         }
     }
 
     pub(super) fn check_activity(&mut self, now: Instant) {
-        let utilization = |slot| self.context.fleet.gpus.readings(slot, now).utilization.unwrap_or(0);
-        let load = Load {
-            has_requests: self.in_flight() > 0,
-            is_gpu_busy: self.worker.plan.slots().into_iter().any(|slot| utilization(slot) > 0),
-            longest_request: self.orders.drain_timeout.max(LONGEST_REQUEST),
-        };
-        let Some((activity_monitor, run)) = self.activity_monitor.as_mut().zip(self.run.as_ref()) else { return };
-        match activity_monitor.check(now, run, load) {
-            Verdict::Alive => {}
-            Verdict::Frozen if self.spec.is_supervised() => {
-                self.event_log.failed("is frozen: it answers neither its probe nor a request", None);
-                self.apply(Event::Unusable);
-            }
-            Verdict::Quiet | Verdict::Frozen => self.apply(Event::Quiet),
+        let Some((subject, activity_monitor)) = self.subject().zip(self.activity_monitor.as_mut()) else { return };
+        let silence = activity_monitor.check(now, &subject, subject.backend.generation.take_activity());
+        self.observe(Observation::Silence(silence));
+    }
+
+    pub(super) fn schedule_deep_probe(&mut self) {
+        let state = self.lifecycle.state();
+        if !(state.is_serving() || state == State::Draining) || self.lifecycle.must_stop() {
+            self.deep_probing = None;
+        } else if self.deep_probing.is_none() {
+            self.deep_probing = self.deep_probe().map(|probe| probe.until_it_fails().instrument(self.tags()).boxed());
         }
+    }
+
+    pub(super) fn on_failed_deep_probe(&mut self, failure: DeepProbeFailure) {
+        (self.deep_probing, self.must_pass_deep_probe) = (None, !self.spec.is_supervised());
+        self.observe(Observation::DeepProbeFailed(failure));
+    }
+
+    fn deep_probe(&self) -> Option<DeepProbe> {
+        let (path, probe) = (self.spec.deep_probe.clone()?, self.spec.probe(&self.run.as_ref()?.listeners)?);
+        Some(DeepProbe { path, probe, subject: self.subject()?, clock: self.context.clock.clone() })
+    }
+
+    fn subject(&self) -> Option<Subject> {
+        self.run.as_ref().map(|run| Subject {
+            backend: run.backend(&self.worker, &self.spec),
+            keeper: run.keeper(),
+            dispatcher: self.dispatcher.clone(),
+            gpus: self.context.fleet.gpus.clone(),
+            longest_request: self.orders.longest_request,
+        })
     }
 }

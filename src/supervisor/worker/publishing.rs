@@ -2,13 +2,15 @@
 
 use super::Task;
 use crate::fleet::WorkerStatus;
-use crate::lifecycle::State;
+use crate::health::Verdict;
+use crate::lifecycle::{DesiredState, State};
 use crate::schedule::Presence;
 
 impl Task {
     pub(super) fn status(&self) -> WorkerStatus {
         WorkerStatus {
             progress: self.lifecycle.progress(),
+            reason: self.reason(),
             pid: self.run.as_ref().and_then(|run| run.process.as_ref()?.pid()),
             restarts: self.lifecycle.restarts(),
             failures: self.event_log.failures,
@@ -18,23 +20,43 @@ impl Task {
         }
     }
 
+    /// The evidence for the worker's state.
+    pub(super) fn reason(&self) -> Option<String> {
+        let last_failure = || self.event_log.last_failure.as_ref().map(|failure| failure.cause.clone());
+        let has_an_outage = |slot: &usize| self.context.fleet.gpus.condition(*slot).outage().is_some();
+        match self.lifecycle.state() {
+            State::Starting | State::Ready | State::Busy | State::Unhealthy => self.event_log.evidence(&self.lifecycle),
+            _ if self.worker.plan.slots().iter().any(has_an_outage) => {
+                Some("has a GPU that is out of service".to_owned())
+            }
+            _ if self.lifecycle.must_stop() && self.orders.desired != DesiredState::Evacuate => last_failure(),
+            State::Stopped => None,
+            _ => Some("is stopping as planned".to_owned()),
+        }
+    }
+
     /// Updates readiness before routing, so that a client that got a response also sees gpulb as ready.
     pub(super) fn publish(&self) {
         *self.worker.status.lock() = self.status();
         self.context.fleet.refresh_readiness();
         self.context.changed.notify_one();
         let (number, is_expected, state) = (self.worker.plan.number, self.orders.is_expected, self.lifecycle.state());
+        let verdict = self.lifecycle.availability().verdict();
+        if let Some(run) = &self.run {
+            run.generation.verdict.send_if_modified(|told| std::mem::replace(told, verdict) != verdict);
+        }
         let presence = match state {
             State::Ready => Presence::Ready,
+            State::Busy => Presence::Busy,
             State::Draining if !self.lifecycle.must_stop() => Presence::Draining { is_expected },
-            // The worker may only be busy, so its sessions wait instead of moving to another worker.
-            State::Unhealthy if self.lifecycle.is_quiet() && self.spec.is_supervised() => Presence::Paused,
-            _ => Presence::away(is_expected),
+            // The worker may still have its state, so its sessions wait instead of moving to another worker.
+            State::Unhealthy if verdict == Verdict::Silent && self.spec.is_supervised() => Presence::Paused,
+            _ => self.absence(),
         };
-        let takes_requests = matches!(presence, Presence::Ready | Presence::Draining { .. });
+        let takes_requests = matches!(presence, Presence::Ready | Presence::Busy | Presence::Draining { .. });
         match &self.run {
             _ if !takes_requests => self.dispatcher.withdraw(number, presence),
-            None => self.dispatcher.withdraw(number, Presence::away(is_expected)),
+            None => self.dispatcher.withdraw(number, self.absence()),
             Some(run) if !self.replicas.is_current(&run.generation) => {
                 self.dispatcher.withdraw(number, Presence::Paused)
             }
@@ -43,6 +65,17 @@ impl Task {
         }
         if state == State::Stopping || self.lifecycle.must_stop() {
             self.clear_worker_state();
+        }
+    }
+
+    /// The presence of a worker that is down.
+    pub(super) fn absence(&self) -> Presence {
+        // A new order may have a command that works.
+        let has_the_same_order = self.lifecycle.progress().epoch.map(DesiredState::Run) == Some(self.orders.desired);
+        if has_the_same_order && self.lifecycle.keeps_failing_to_start() {
+            Presence::FailingToStart
+        } else {
+            Presence::away(self.orders.is_expected)
         }
     }
 

@@ -7,7 +7,10 @@
 //! | variable `SOCKET` | it listens there, and not at `PORT` |
 //! | file `loading-TAG` | `/health` answers 503 |
 //! | file `closing` | it keeps no connection alive |
-//! | file `sick-PID` | every request gets 500, or INTERNAL |
+//! | file `sick-PID` | every request gets 500, or INTERNAL. Or it holds an HTTP or gRPC status, `event` or `hang` |
+//! | file `deep-PID` | the status for `/deep`, or `hang` |
+//! | path `/cheap` | it answers 200, however sick it is |
+//! | `x-block: F` | like `x-until`, but it answers nothing else meanwhile, as a single-threaded server does |
 //! | `x-mark: M` | the line `M` is added to the file `ledger` |
 //! | `x-until: F` | the answer waits for the file F |
 //! | `x-die: always`, `x-die: once` | it exits after reading the body |
@@ -66,6 +69,19 @@ async fn answer(request: Request<Incoming>) -> Response<Body> {
     if head.uri.path() == "/absent" {
         return response.status(404).body(Body::empty()).unwrap();
     }
+    let read = |name: &str| std::fs::read_to_string(format!("{name}-{pid}")).ok();
+    let sickness = || match head.uri.path() {
+        "/cheap" => None,
+        "/deep" => read("deep"),
+        _ => read("sick"),
+    };
+    if sickness().as_deref() == Some("hang") {
+        return std::future::pending().await;
+    }
+    if sickness().as_deref() == Some("event") {
+        let event = "data: {\"error\": {\"message\": \"engine dead\"}}\n\n";
+        return response.header("content-type", "text/event-stream").body(event.into()).unwrap();
+    }
     let echo = Body::from(body.collect().await.unwrap().to_bytes());
     if let Some(mark) = header("x-mark") {
         let mut ledger = std::fs::File::options().create(true).append(true).open("ledger").unwrap();
@@ -75,6 +91,9 @@ async fn answer(request: Request<Incoming>) -> Response<Body> {
         while !exists(file) {
             tokio::time::sleep(std::time::Duration::from_millis(10)).await;
         }
+    }
+    while header("x-block").is_some_and(|file| !exists(file)) {
+        std::thread::sleep(std::time::Duration::from_millis(10));
     }
     if header("x-needs").is_some_and(|file| !exists(file)) {
         return response.status(400).body(Body::empty()).unwrap();
@@ -87,11 +106,12 @@ async fn answer(request: Request<Incoming>) -> Response<Body> {
     if dies {
         std::process::exit(1);
     }
-    let is_sick = exists(&format!("sick-{pid}"));
+    let status = |usual: u16| sickness().map(|status| status.parse().unwrap_or(usual));
     if header("content-type") != Some("application/grpc") {
-        return response.status(if is_sick { "500" } else { header("x-status").unwrap_or("200") }).body(echo).unwrap();
+        let asked = header("x-status").map_or(200, |status| status.parse().unwrap());
+        return response.status(status(500).unwrap_or(asked)).body(echo).unwrap();
     }
-    let trailers = HeaderMap::from_iter([("grpc-status".parse().unwrap(), if is_sick { 13 } else { 0 }.into())]);
+    let trailers = HeaderMap::from_iter([("grpc-status".parse().unwrap(), status(13).unwrap_or(0).into())]);
     response
         .header("content-type", "application/grpc")
         .body(Body::new(echo.with_trailers(async { Some(Ok(trailers)) })))

@@ -166,4 +166,13 @@ pub fn is_alive(pid: u64) -> bool {
 
 pub fn signal(pid: u64, signal: rustix::process::Signal) {
     rustix::process::kill_process(rustix::process::Pid::from_raw(pid as i32).unwrap(), signal).unwrap();
+    // The threads stop one by one, and a thread that still runs could answer the test's next request.
+    let runs = |thread: std::fs::DirEntry| {
+        std::fs::read_to_string(thread.path().join("stat")).is_ok_and(|stat| !stat.contains(") T "))
+    };
+    while signal == rustix::process::Signal::STOP
+        && std::fs::read_dir(format!("/proc/{pid}/task")).unwrap().flatten().any(runs)
+    {
+        std::thread::yield_now();
+    }
 }

@@ -1,0 +1,112 @@
+//! Watches a stream of server-sent events, or of JSON lines, for the event that reports an error or the end.
+//!
+//! Such a stream has status 200 before the work begins, so only an event can show that the work failed.
+
+use http::HeaderMap;
+use http::header::{CONTENT_ENCODING, CONTENT_TYPE};
+use memchr::memmem;
+
+/// Only the start of a line is read. An error's `code` comes after its message, so this is not very short.
+const LONGEST_LINE_START: usize = 2 << 10;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Ending {
+    /// With the HTTP status that the error names, if any.
+    Error(Option<u16>),
+    Done,
+}
+
+#[derive(Default)]
+pub struct EventWatcher {
+    /// The start of a line that an earlier chunk did not finish.
+    unfinished: Vec<u8>,
+}
+
+impl EventWatcher {
+    /// Returns `None` for a response that is no such stream, or is compressed.
+    pub fn for_response(headers: &HeaderMap) -> Option<Self> {
+        let kind = headers.get(CONTENT_TYPE)?.as_bytes();
+        let is = |name: &[u8]| kind.get(..name.len()).is_some_and(|start| start.eq_ignore_ascii_case(name));
+        let is_a_stream = is(b"text/event-stream") || is(b"application/x-ndjson");
+        (is_a_stream && !headers.contains_key(CONTENT_ENCODING)).then(Self::default)
+    }
+
+    /// Reads the next chunk. After an ending, do not call this again.
+    pub fn feed(&mut self, mut chunk: &[u8]) -> Option<Ending> {
+        while let Some(end) = memchr::memchr(b'\n', chunk) {
+            let ending = if self.unfinished.is_empty() {
+                read_line(&chunk[..end.min(LONGEST_LINE_START)])
+            } else {
+                self.keep(&chunk[..end]);
+                self.finish()
+            };
+            if ending.is_some() {
+                return ending;
+            }
+            chunk = &chunk[end + 1..];
+        }
+        self.keep(chunk);
+        None
+    }
+
+    /// Reads a last line that has no line break.
+    pub fn finish(&mut self) -> Option<Ending> {
+        read_line(&std::mem::take(&mut self.unfinished))
+    }
+
+    fn keep(&mut self, piece: &[u8]) {
+        self.unfinished.extend_from_slice(&piece[..piece.len().min(LONGEST_LINE_START - self.unfinished.len())]);
+    }
+}
+
+fn read_line(line: &[u8]) -> Option<Ending> {
+    if let Some(name) = line.strip_prefix(b"event:") {
+        return (name.trim_ascii() == b"error").then_some(Ending::Error(None));
+    }
+    let data = line.strip_prefix(b"data:").unwrap_or(line).trim_ascii();
+    if data == b"[DONE]" {
+        return Some(Ending::Done);
+    }
+    let error = value_after(data.strip_prefix(b"{")?.trim_ascii_start().strip_prefix(b"\"error\"")?)?;
+    // `null`, `false` and an empty text mean that there is no error.
+    let is_set =
+        matches!(error, [b'{', next, ..] if *next != b'}') || matches!(error, [b'"', next, ..] if *next != b'"');
+    is_set.then(|| Ending::Error(code_in(error)))
+}
+
+fn code_in(error: &[u8]) -> Option<u16> {
+    const KEY: &[u8] = b"\"code\"";
+    let value = value_after(&error[memmem::find(error, KEY)? + KEY.len()..])?;
+    let digits = value.iter().take_while(|byte| byte.is_ascii_digit()).count();
+    std::str::from_utf8(&value[..digits]).ok()?.parse().ok()
+}
+
+/// Skips the colon after a JSON key.
+fn value_after(key_end: &[u8]) -> Option<&[u8]> {
+    Some(key_end.trim_ascii_start().strip_prefix(b":")?.trim_ascii_start())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn endings_are_found_at_any_chunk_size_and_a_models_own_words_are_not_endings() {
+        let token = "data: {\"choices\": [{\"text\": \"\\ndata: {\\\"error\\\": \\\"x\\\"}\"}]}\n\n";
+        for (last, expected) in [
+            ("data: {\"error\": {\"message\": \"dead\", \"code\": 503}}\r\n\r\n", Some(Ending::Error(Some(503)))),
+            ("data:{\"error\":{\"code\":\"overloaded\"}}\n\ndata: [DONE]\n\n", Some(Ending::Error(None))),
+            ("event: error\ndata: {}\n\n", Some(Ending::Error(None))),
+            ("{\"error\":\"the runner has stopped\"}", Some(Ending::Error(None))),
+            ("data: {\"error\": null}\n\ndata: {\"error\": \"\"}\n\ndata: [DONE]\n\n", Some(Ending::Done)),
+            ("event: errors_counted\ndata: {\"errors\": \"3\"}\n\n", None),
+        ] {
+            let body = format!("{token}data: {}\n\n{last}", "x".repeat(3 * LONGEST_LINE_START));
+            for size in [1, 2, 7, 64, body.len()] {
+                let mut watcher = EventWatcher::default();
+                let found = body.as_bytes().chunks(size).find_map(|chunk| watcher.feed(chunk));
+                assert_eq!(found.or_else(|| watcher.finish()), expected, "{last} in chunks of {size}");
+            }
+        }
+    }
+}
