@@ -354,6 +354,11 @@ impl<W> Scheduler<W> {
         self.worker_set.workers[worker].in_flight
     }
 
+    /// Call at each tick. `have_moved` is true if any of the worker's event streams has moved since the last call.
+    pub fn note_event_streams(&mut self, now: Instant, worker: usize, open: usize, have_moved: bool) {
+        self.worker_set.workers[worker].note_event_streams(now, open, have_moved);
+    }
+
     /// What the worker's recent requests say about it, short of an ejection.
     pub fn finding(&self, worker: usize) -> Option<Finding> {
         self.worker_set.outliers.finding(worker)

@@ -111,9 +111,10 @@ fn upstream_row(Upstream { name, in_flight, queued, recent }: &Upstream, workers
     ]
 }
 
-/// A line of its own, because `top` would cut a column this long. A start or a planned stop needs no explanation.
+/// A line of its own, because `top` would cut a column this long. A first start or a stop needs no explanation.
 fn verdict_line(worker: &Worker) -> Option<Line<'static>> {
-    let is_judged = matches!(worker.state, State::Ready | State::Busy | State::Unhealthy);
+    let is_judged = matches!(worker.state, State::Ready | State::Busy | State::Unhealthy)
+        || (worker.state == State::Starting && worker.failures > 0);
     let reason = worker.reason.as_ref().filter(|_| is_judged)?;
     let style = if worker.state.is_serving() { BUSY } else { BAD };
     Some(cell(format!("{}, worker {}: {reason}", worker.upstream, worker.worker), style).into())

@@ -132,7 +132,7 @@ impl Document {
 
 fn too_deep(line: usize) -> String {
     format!(
-        "line {line} nests lists and maps more than {MAX_DEPTH} deep, which is the most that a config may; close the [ and {{ before it"
+        "line {line} nests lists and maps more than {MAX_DEPTH} deep, which is the most that a config may; look for a bracket that is never closed, or a wrong indent"
     )
 }
 

@@ -191,6 +191,13 @@ impl Dispatcher {
         let foreign = |slot| self.gpus.readings(slot, now).foreign_utilization.unwrap_or(0);
         state.scheduler.observe(now, |slot| f64::from(foreign(slot)) / 100.0);
         for Backend { number, generation, .. } in state.serving.iter().flatten().map(Arc::as_ref) {
+            let have_moved = generation.event_streams.swap(false, Ordering::Relaxed) || generation.client_waits.any();
+            state.scheduler.note_event_streams(
+                now,
+                *number,
+                Arc::strong_count(&generation.event_streams) - 1,
+                have_moved,
+            );
             generation.report(state.scheduler.finding(*number));
             generation.is_waited_for.store(state.scheduler.is_waited_for(*number), Ordering::Relaxed);
         }

@@ -27,6 +27,7 @@ use crate::protocol::{kserve, tfserving};
 
 pub const QUICK_CALL: Duration = Duration::from_secs(30);
 const LOADING_CALL: Duration = Duration::from_secs(3600);
+const PROMPT_ANSWER: Duration = Duration::from_secs(3);
 
 #[derive(Default)]
 pub struct Replicas {
@@ -50,13 +51,27 @@ impl Topic {
     }
 
     /// Leaves a change to the replay for the workers that would not answer it soon.
-    /// A busy worker is still asked if no other can answer, since the client needs one answer.
-    fn skip_the_unresponsive(&self, entry: &Entry) {
+    /// If none would, those that may only be busy are still asked, since the client needs one answer.
+    async fn skip_the_unresponsive(&self, entry: &Entry) {
         let workers = self.state.lock().takers(entry);
-        let is_any_responsive = workers.iter().any(|worker| verdict_on(worker).is_responsive());
-        let is_asked = |verdict: Verdict| verdict.is_responsive() || (verdict == Verdict::Busy && !is_any_responsive);
-        workers.iter().filter(|worker| !is_asked(verdict_on(worker))).for_each(|worker| self.falls_behind(worker));
+        // Once a slow change has begun, a frozen worker looks the same as a busy one. So probe first.
+        let needs_a_probe = entry.time_limit() > QUICK_CALL && workers.len() > 1;
+        let is_responsive = async |worker: &Arc<Backend>| {
+            verdict_on(worker).is_responsive()
+                && (!needs_a_probe || worker.generation.answers_a_probe(PROMPT_ANSWER).await)
+        };
+        let responsive = join_all(workers.iter().map(is_responsive)).await;
+        for (worker, is_responsive) in workers.iter().zip(&responsive) {
+            if !is_responsive && (responsive.contains(&true) || is_silent(worker)) {
+                self.falls_behind(worker);
+            }
+        }
     }
+}
+
+/// Whether the worker is silent, with no request to explain that.
+fn is_silent(worker: &Backend) -> bool {
+    matches!(verdict_on(worker), Verdict::Silent | Verdict::Frozen)
 }
 
 fn verdict_on(worker: &Backend) -> Verdict {
@@ -75,7 +90,7 @@ impl Replicas {
 
     pub fn holders_of_memory(&self, device: Option<usize>) -> Vec<Arc<Backend>> {
         let mut holders = self.memory.state.lock().current(device);
-        holders.retain(|worker| !matches!(verdict_on(worker), Verdict::Silent | Verdict::Frozen));
+        holders.retain(|worker| !is_silent(worker));
         holders
     }
 
@@ -119,7 +134,7 @@ impl Replicas {
     ) -> Result<Option<Answer>, Failure> {
         let (topic, what) = (self.topic(&entry.change), entry.change.describe());
         topic.state.lock().journal.admit(entry)?;
-        topic.skip_the_unresponsive(entry);
+        topic.skip_the_unresponsive(entry).await;
         let (mut accepted, mut asked, mut failures) = (Vec::new(), Vec::<Arc<Backend>>::new(), Vec::new());
         let mut first_answer = None;
         loop {
@@ -219,6 +234,10 @@ impl Replicas {
 }
 
 impl Entry {
+    fn time_limit(&self) -> Duration {
+        if self.change.is_about_memory() || self.change == Change::Setting { QUICK_CALL } else { LOADING_CALL }
+    }
+
     /// Sends this change to a worker. Returns the worker's answer, and its error message if it refused.
     async fn tell(&self, worker: &Backend, thread: usize) -> Result<(Answer, Option<String>), NoAnswer> {
         let own_number = worker.slots.iter().position(|slot| Some(*slot) == self.device);
@@ -230,9 +249,7 @@ impl Entry {
             )),
             _ => &self.call,
         };
-        let time_limit =
-            if self.change.is_about_memory() || self.change == Change::Setting { QUICK_CALL } else { LOADING_CALL };
-        let answer = call.send(worker, thread, time_limit).await?;
+        let answer = call.send(worker, thread, self.time_limit()).await?;
         let in_message = || (self.change == Change::Configure).then(|| tfserving::reload_error(answer.payload()))?;
         let refusal = answer.refusal().or_else(in_message);
         Ok((answer, refusal))

@@ -1,7 +1,7 @@
 //! Holds all the evidence about one run of a worker, and gives the one verdict that everything else reads.
 
 use super::Symptom;
-use super::hang::Silence;
+use super::hang::{FROZEN_AFTER, Freeze, QUIET_AFTER, Silence};
 use super::outlier::{Finding, Standing};
 
 /// One failed probe may be only a passing problem.
@@ -99,7 +99,9 @@ impl Availability {
                 *self = Self { has_passed: true, finding: self.finding, ..Self::default() };
             }
             Observation::ProbeFailed => {
-                (self.failed_probes, self.silence) = (self.failed_probes.saturating_add(1), Silence::Brief);
+                // A worker that was out for its silence must not come back with a probe that fails.
+                let least = if self.verdict().intake() == Intake::Nothing { FAILED_PROBES_UNTIL_UNHEALTHY } else { 0 };
+                (self.failed_probes, self.silence) = (self.failed_probes.saturating_add(1).max(least), Silence::Brief);
             }
             Observation::Unreachable => self.is_unreachable = true,
             // A worker that is still loading may be silent for any time. `start_timeout` limits that.
@@ -116,7 +118,7 @@ impl Availability {
             _ if self.deep_probe.is_some() => Verdict::Hung,
             (Some(Finding { standing: Standing::Outlier, symptom: Symptom::Timeout, .. }), _) => Verdict::Hung,
             (Some(Finding { standing: Standing::Outlier, .. }), _) => Verdict::Failing,
-            (_, Silence::Frozen) => Verdict::Frozen,
+            (_, Silence::Frozen(_)) => Verdict::Frozen,
             (_, Silence::Unexplained) => Verdict::Silent,
             _ if self.is_unreachable || self.failed_probes >= FAILED_PROBES_UNTIL_UNHEALTHY => Verdict::Unhealthy,
             (_, Silence::Busy) => Verdict::Busy,
@@ -138,6 +140,7 @@ impl Availability {
 
     /// Gives the evidence for the verdict, as a phrase with the worker as its subject. `None` if all is well.
     pub fn reason(&self) -> Option<String> {
+        let silence = format!("has sent nothing for over {}s, not even to its probe", QUIET_AFTER.as_secs());
         Some(match (self.verdict(), self.deep_probe) {
             (Verdict::Ready, _) => return None,
             (_, Some(DeepProbeFailure::Status(status))) => {
@@ -147,11 +150,18 @@ impl Availability {
                 "is hung: its requests have stalled, and its deep_probe got no answer".to_owned()
             }
             (Verdict::Unproved, _) => "has not passed its probe yet".to_owned(),
-            (Verdict::Busy, _) => {
-                "is busy: it has long left its probe unanswered, but has had requests in that time".to_owned()
+            (Verdict::Busy, _) => format!("is busy: it {silence}, but has had requests in that time"),
+            (Verdict::Silent, _) => format!("{silence}, and has no request to explain that"),
+            (Verdict::Frozen, _) => {
+                let sign = match self.silence {
+                    Silence::Frozen(Freeze::Suspended) => "its process is suspended".to_owned(),
+                    Silence::Frozen(Freeze::NoSignOfLife) => {
+                        format!("after {}s it shows no CPU or GPU work on a request", FROZEN_AFTER.as_secs())
+                    }
+                    _ => "that has lasted longer than a request may; see drain_timeout".to_owned(),
+                };
+                format!("is frozen: it answers neither its probe nor a request, and {sign}")
             }
-            (Verdict::Silent, _) => "has long answered nothing, and has no request to explain that".to_owned(),
-            (Verdict::Frozen, _) => "is frozen: it answers neither its probe nor a request".to_owned(),
             (Verdict::Unhealthy, _) if self.failed_probes == 0 => "took no connection".to_owned(),
             (Verdict::Unhealthy, _) => "fails its probe".to_owned(),
             (Verdict::Full, _) => format!("is full: {}, while it had other work", self.finding?),
@@ -165,6 +175,7 @@ impl Availability {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::protocol::failure::GrpcStatus;
     use Observation::{ProbeFailed, ProbePassed, Unreachable};
 
     fn requests(standing: Standing, symptom: Symptom) -> Observation {
@@ -176,12 +187,23 @@ mod tests {
         let deep = Observation::DeepProbeFailed(DeepProbeFailure::Status(503));
         for (evidence, verdict, phrase, after_a_probe) in [
             (vec![ProbeFailed; 3], Verdict::Unhealthy, "fails its probe", Verdict::Ready),
+            (
+                vec![Observation::Silence(Silence::Unexplained), ProbeFailed],
+                Verdict::Unhealthy,
+                "fails",
+                Verdict::Ready,
+            ),
             (vec![Unreachable], Verdict::Unhealthy, "no connection", Verdict::Ready),
             (vec![Observation::Silence(Silence::Busy)], Verdict::Busy, "busy", Verdict::Ready),
             (vec![Observation::Silence(Silence::Unexplained)], Verdict::Silent, "nothing", Verdict::Ready),
-            (vec![Observation::Silence(Silence::Frozen)], Verdict::Frozen, "frozen", Verdict::Ready),
+            (vec![Observation::Silence(Silence::Frozen(Freeze::Suspended))], Verdict::Frozen, "frozen", Verdict::Ready),
             (vec![requests(Standing::Full, Symptom::Http(429))], Verdict::Full, "HTTP 429", Verdict::Full),
-            (vec![requests(Standing::Suspect, Symptom::Grpc(13))], Verdict::Suspect, "status 13", Verdict::Suspect),
+            (
+                vec![requests(Standing::Suspect, Symptom::Grpc(GrpcStatus::Internal))],
+                Verdict::Suspect,
+                "gRPC INTERNAL",
+                Verdict::Suspect,
+            ),
             (vec![requests(Standing::Outlier, Symptom::ErrorEvent)], Verdict::Failing, "event", Verdict::Failing),
             (vec![requests(Standing::Outlier, Symptom::Timeout)], Verdict::Hung, "timeout", Verdict::Hung),
             (vec![deep, Observation::Requests(None)], Verdict::Hung, "deep_probe answered 503", Verdict::Hung),

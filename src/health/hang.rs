@@ -3,8 +3,8 @@
 use std::time::{Duration, Instant};
 
 /// SGLang's `/health` may take 20 s. With the 5 s between probes, this stays under half a minute.
-const QUIET_AFTER: Duration = Duration::from_secs(21);
-const FROZEN_AFTER: Duration = Duration::from_secs(60);
+pub(super) const QUIET_AFTER: Duration = Duration::from_secs(21);
+pub(super) const FROZEN_AFTER: Duration = Duration::from_secs(60);
 
 /// The signs of a worker's activity that gpulb can observe.
 #[derive(Clone, Copy, Debug, Default)]
@@ -27,7 +27,15 @@ pub enum Silence {
     Busy,
     /// The worker has long sent nothing, and has had no request in that time.
     Unexplained,
-    Frozen,
+    Frozen(Freeze),
+}
+
+/// What shows that a silent worker is frozen.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Freeze {
+    Suspended,
+    NoSignOfLife,
+    LongerThanAnyRequest,
 }
 
 /// Tracks how long a worker has sent nothing since gpulb began to wait for its answer.
@@ -57,10 +65,12 @@ impl HangDetector {
             (now.saturating_duration_since(self.since), now.saturating_duration_since(self.last_occupied));
         if silent < QUIET_AFTER {
             Silence::Brief
-        } else if activity.is_suspended
-            || (silent >= FROZEN_AFTER && (idle >= QUIET_AFTER || silent >= longest_request))
-        {
-            Silence::Frozen
+        } else if activity.is_suspended {
+            Silence::Frozen(Freeze::Suspended)
+        } else if silent >= FROZEN_AFTER && idle >= QUIET_AFTER {
+            Silence::Frozen(Freeze::NoSignOfLife)
+        } else if silent >= FROZEN_AFTER.max(longest_request) {
+            Silence::Frozen(Freeze::LongerThanAnyRequest)
         } else if self.had_requests {
             Silence::Busy
         } else {
@@ -80,7 +90,7 @@ mod tests {
         let judge = |second| detector.judge(start + Duration::from_secs(second), activity, Duration::from_secs(600));
         let all: Vec<_> = (0..1000).map(judge).collect();
         let first = |test: fn(&Silence) -> bool| all.iter().position(test).map(|second| second as u64);
-        (first(|verdict| *verdict != Silence::Brief), first(|verdict| *verdict == Silence::Frozen))
+        (first(|verdict| *verdict != Silence::Brief), first(|verdict| matches!(verdict, Silence::Frozen(_))))
     }
 
     #[test]

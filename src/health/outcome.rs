@@ -26,7 +26,7 @@ pub enum Outcome {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Symptom {
     Http(u16),
-    Grpc(u16),
+    Grpc(GrpcStatus),
     /// A stream with status 200 carried an error.
     ErrorEvent,
     BrokenConnection,
@@ -46,19 +46,15 @@ impl Outcome {
 
     /// FAILED_PRECONDITION is TEI's 424.
     pub fn of_grpc(status: Option<u16>) -> Self {
-        use GrpcStatus::{DataLoss, FailedPrecondition, Internal, ResourceExhausted, Unavailable, Unknown};
-        let Some(status) = status else { return Self::Other };
-        let is_among = |statuses: &[GrpcStatus]| statuses.iter().any(|other| *other as u16 == status);
-        if is_among(&[GrpcStatus::Ok]) {
-            Self::Served
-        } else if is_among(&[Unknown, FailedPrecondition, Internal, DataLoss]) {
-            Self::Failed(Symptom::Grpc(status))
-        } else if is_among(&[ResourceExhausted, Unavailable]) {
-            Self::Refused(Symptom::Grpc(status))
-        } else if is_among(&[GrpcStatus::DeadlineExceeded]) {
-            Self::Abandoned
-        } else {
-            Self::Other
+        use GrpcStatus::{
+            DataLoss, DeadlineExceeded, FailedPrecondition, Internal, ResourceExhausted, Unavailable, Unknown,
+        };
+        match status.and_then(GrpcStatus::numbered) {
+            Some(GrpcStatus::Ok) => Self::Served,
+            Some(status @ (Unknown | FailedPrecondition | Internal | DataLoss)) => Self::Failed(Symptom::Grpc(status)),
+            Some(status @ (ResourceExhausted | Unavailable)) => Self::Refused(Symptom::Grpc(status)),
+            Some(DeadlineExceeded) => Self::Abandoned,
+            _ => Self::Other,
         }
     }
 
@@ -81,7 +77,7 @@ impl fmt::Display for Symptom {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Http(status) => write!(f, "HTTP {status}"),
-            Self::Grpc(status) => write!(f, "gRPC status {status}"),
+            Self::Grpc(status) => write!(f, "gRPC {}", status.name()),
             Self::ErrorEvent => f.write_str("an error event in its stream"),
             Self::BrokenConnection => f.write_str("a broken connection"),
             Self::Timeout => f.write_str("a timeout"),

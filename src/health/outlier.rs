@@ -12,7 +12,7 @@ mod streak;
 use std::collections::BTreeMap;
 use std::time::Instant;
 
-pub use streak::{Exclusion, Failure, Finding, Standing};
+pub use streak::{Exclusion, Failure, Finding, Standing, Success};
 
 use self::streak::Streak;
 use super::Route;
@@ -65,6 +65,10 @@ impl OutlierDetector {
         self.suspects_for(route).next().is_some()
     }
 
+    pub fn is_suspect(&self, worker: usize, route: Route) -> bool {
+        self.streaks(worker, route).next().is_some()
+    }
+
     pub fn exclusion(&self, worker: usize, route: Route) -> Exclusion {
         self.streaks(worker, route).map(Streak::exclusion).max().unwrap_or(Exclusion::None)
     }
@@ -105,19 +109,23 @@ impl OutlierDetector {
         }
     }
 
-    pub fn served(&mut self, worker: usize, route: Route, chosen_by: ChosenBy, granted: Instant) {
+    /// `has_room` says whether a worker could take a trial now.
+    pub fn served(&mut self, worker: usize, route: Route, success: Success, has_room: impl Fn(usize) -> bool) {
         if self.suspects.is_empty() {
             return;
         }
         let longest = self.streaks(worker, route).max_by_key(|streak| streak.failures);
         let failures = longest.map(|streak| streak.by_cause).unwrap_or_default();
         self.retain(|suspect, streak| suspect != worker || !streak.covers(route));
-        let odds = self.odds();
-        let peers = self.suspects.values_mut().flatten().filter(|streak| streak.covers(route));
-        peers.for_each(|streak| streak.peer_succeeded(failures, chosen_by, granted, odds));
+        let odds = self.odds() as f64;
+        for (suspect, streaks) in &mut self.suspects {
+            let chance = f64::from(has_room(*suspect)) / odds;
+            let covering = streaks.iter_mut().filter(|streak| streak.covers(route));
+            covering.for_each(|streak| streak.peer_succeeded(failures, success, chance));
+        }
     }
 
-    /// Records a failure. Returns the evidence if the worker must now be ejected.
+    /// Records a failure. Returns the evidence if the worker is now proved to be an outlier.
     pub fn failed(&mut self, now: Instant, worker: usize, route: Route, failure: Failure) -> Option<Finding> {
         if failure.chosen_by == ChosenBy::Client {
             return None;
@@ -137,8 +145,7 @@ impl OutlierDetector {
             [None, Some(route)].into_iter().for_each(|scope| self.clear_if_shared(scope));
             self.draw_for_next_request();
         }
-        // The peers' successes may be old, so check that some peer is still sound.
-        proof.filter(|_| self.suspects_for(route).count() < self.workers_up)
+        proof
     }
 
     /// If every worker fails, none is an outlier. But one new failure does not clear a peer that has long failed alone.

@@ -124,7 +124,8 @@ impl<S: Clone + PartialEq> Rollout<S> {
         rollout_failures.iter().filter(|failure| failure.halts).for_each(|failure| self.roll_back(failure));
 
         // Workers whose step stops no serving worker go first, and so test a new command at no cost in capacity.
-        let mut ids = self.ids();
+        let has_work = |member: &Member<S>| member.step.is_some() || self.order_due(member).is_some();
+        let mut ids: Vec<_> = self.members().filter(|(_, member)| has_work(member)).map(|(id, _)| id).collect();
         ids.sort_by_cached_key(|id| {
             self.old_workers_on_same_gpus(*id).iter().chain([id]).any(|id| self.members[id].is_serving())
         });
@@ -178,6 +179,7 @@ impl<S: Clone + PartialEq> Rollout<S> {
         let group = self.upstreams_that_depend_on(failure.id.upstream);
         for member in self.members.values_mut() {
             let is_in_the_group = group.contains(&member.place.upstream);
+            // A failed restart ends the whole restart. A failed edit says nothing about other upstreams.
             member.must_restart &= failure.was_edit && !is_in_the_group;
             if is_in_the_group && member.step.is_some() {
                 member.roll_back_step();
@@ -189,20 +191,21 @@ impl<S: Clone + PartialEq> Rollout<S> {
     }
 
     /// Returns this upstream, those that take a GPU from it or give it one, and those that the config no longer has.
-    /// A removed upstream stays, because the failed one may be its replacement.
+    /// A removed upstream stays, unless another needs its GPU, because the failed one may be its replacement.
     fn upstreams_that_depend_on(&self, upstream: u64) -> BTreeSet<u64> {
         let is_removed = |id: &Id| self.of_upstream(id.upstream).all(|(_, member)| member.wanted.is_none());
-        let removed = self.members.keys().filter(|id| is_removed(id)).map(|id| id.upstream);
         let takers = self.members().filter(|(_, member)| member.has_a_change_to_make());
         let trades: Vec<_> = takers
             .flat_map(|(taker, _)| self.old_workers_on_same_gpus(taker).into_iter().map(move |giver| (taker, giver)))
             .collect();
-        let mut group: BTreeSet<_> = removed.chain([upstream]).collect();
+        let mut group = BTreeSet::from([upstream]);
         while let Some((taker, giver)) =
             trades.iter().find(|(taker, giver)| group.contains(&taker.upstream) != group.contains(&giver.upstream))
         {
             group.extend([taker.upstream, giver.upstream]);
         }
+        let is_needed_elsewhere = |id: &Id| trades.iter().any(|(_, giver)| giver.upstream == id.upstream);
+        group.extend(self.members.keys().filter(|id| is_removed(id) && !is_needed_elsewhere(id)).map(|id| id.upstream));
         group
     }
 

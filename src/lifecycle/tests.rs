@@ -1,6 +1,6 @@
 use super::*;
 use crate::health::DeepProbeFailure;
-use crate::health::hang::Silence;
+use crate::health::hang::{Freeze, Silence};
 
 const TIMEOUTS: Timeouts =
     Timeouts { start: Duration::from_secs(600), drain: Duration::from_secs(300), stop: Duration::from_secs(10) };
@@ -85,7 +85,7 @@ fn a_busy_worker_serves_and_a_frozen_one_is_replaced_only_if_gpulb_runs_it() {
         let now = Instant::now();
         let (mut lifecycle, _) = after(is_supervised, now, &[RUN, PASSED, silence(Silence::Busy), RUN_ANEW, RUN]);
         assert_eq!((lifecycle.state(), lifecycle.deadline()), (State::Busy, None));
-        lifecycle.handle(now, silence(Silence::Frozen));
+        lifecycle.handle(now, silence(Silence::Frozen(Freeze::NoSignOfLife)));
         assert_eq!(lifecycle.state(), state);
     }
 }
@@ -128,7 +128,8 @@ fn under_any_events_one_copy_runs_at_most_and_only_on_request() {
     .map(DesiredState);
     let unreachable = Observed(Observation::Unreachable);
     let others = [RUN, RUN_ANEW, PASSED, FAILED, unreachable, HUNG, Unusable, Idle, Exited, Gone, Deadline];
-    let silences = [Silence::Brief, Silence::Busy, Silence::Unexplained, Silence::Frozen].map(silence);
+    let silences =
+        [Silence::Brief, Silence::Busy, Silence::Unexplained, Silence::Frozen(Freeze::NoSignOfLife)].map(silence);
     let events = [&desired_states[..], &others, &silences].concat();
     for seed in 0..200 {
         let (mut draw, now) = (fastrand::Rng::with_seed(seed), Instant::now());

@@ -20,6 +20,8 @@ pub enum Ending {
 pub struct EventWatcher {
     /// The start of a line that an earlier chunk did not finish.
     unfinished: Vec<u8>,
+    /// The event is named `error`, and its data is still to come.
+    is_in_an_error: bool,
 }
 
 impl EventWatcher {
@@ -35,10 +37,11 @@ impl EventWatcher {
     pub fn feed(&mut self, mut chunk: &[u8]) -> Option<Ending> {
         while let Some(end) = memchr::memchr(b'\n', chunk) {
             let ending = if self.unfinished.is_empty() {
-                read_line(&chunk[..end.min(LONGEST_LINE_START)])
+                self.read_line(&chunk[..end.min(LONGEST_LINE_START)])
             } else {
                 self.keep(&chunk[..end]);
-                self.finish()
+                let line = std::mem::take(&mut self.unfinished);
+                self.read_line(&line)
             };
             if ending.is_some() {
                 return ending;
@@ -51,18 +54,25 @@ impl EventWatcher {
 
     /// Reads a last line that has no line break.
     pub fn finish(&mut self) -> Option<Ending> {
-        read_line(&std::mem::take(&mut self.unfinished))
+        let line = std::mem::take(&mut self.unfinished);
+        self.read_line(&line).or(self.is_in_an_error.then_some(Ending::Error(None)))
     }
 
     fn keep(&mut self, piece: &[u8]) {
         self.unfinished.extend_from_slice(&piece[..piece.len().min(LONGEST_LINE_START - self.unfinished.len())]);
     }
+
+    fn read_line(&mut self, line: &[u8]) -> Option<Ending> {
+        match line.strip_prefix(b"event:") {
+            _ if self.is_in_an_error => return Some(Ending::Error(status_in(line))),
+            Some(name) => self.is_in_an_error = name.trim_ascii() == b"error",
+            None => return read_data(line),
+        }
+        None
+    }
 }
 
-fn read_line(line: &[u8]) -> Option<Ending> {
-    if let Some(name) = line.strip_prefix(b"event:") {
-        return (name.trim_ascii() == b"error").then_some(Ending::Error(None));
-    }
+fn read_data(line: &[u8]) -> Option<Ending> {
     let data = line.strip_prefix(b"data:").unwrap_or(line).trim_ascii();
     if data == b"[DONE]" {
         return Some(Ending::Done);
@@ -71,7 +81,14 @@ fn read_line(line: &[u8]) -> Option<Ending> {
     // `null`, `false` and an empty text mean that there is no error.
     let is_set =
         matches!(error, [b'{', next, ..] if *next != b'}') || matches!(error, [b'"', next, ..] if *next != b'"');
-    is_set.then(|| Ending::Error(code_in(error)))
+    is_set.then(|| Ending::Error(status_in(error)))
+}
+
+/// OpenAI's and Anthropic's APIs give a word where other servers give a number.
+fn status_in(error: &[u8]) -> Option<u16> {
+    let words = [("\"overloaded", 503), ("\"rate_limit", 429), ("\"invalid_request", 400)];
+    let by_word = || words.iter().find(|(word, _)| memmem::find(error, word.as_bytes()).is_some());
+    code_in(error).or_else(|| by_word().map(|(_, status)| *status))
 }
 
 fn code_in(error: &[u8]) -> Option<u16> {
@@ -95,7 +112,11 @@ mod tests {
         let token = "data: {\"choices\": [{\"text\": \"\\ndata: {\\\"error\\\": \\\"x\\\"}\"}]}\n\n";
         for (last, expected) in [
             ("data: {\"error\": {\"message\": \"dead\", \"code\": 503}}\r\n\r\n", Some(Ending::Error(Some(503)))),
-            ("data:{\"error\":{\"code\":\"overloaded\"}}\n\ndata: [DONE]\n\n", Some(Ending::Error(None))),
+            ("data:{\"error\":{\"code\":\"overloaded\"}}\n\ndata: [DONE]\n\n", Some(Ending::Error(Some(503)))),
+            (
+                "event: error\ndata: {\"error\": {\"type\": \"invalid_request_error\"}}\n\n",
+                Some(Ending::Error(Some(400))),
+            ),
             ("event: error\ndata: {}\n\n", Some(Ending::Error(None))),
             ("{\"error\":\"the runner has stopped\"}", Some(Ending::Error(None))),
             ("data: {\"error\": null}\n\ndata: {\"error\": \"\"}\n\ndata: [DONE]\n\n", Some(Ending::Done)),

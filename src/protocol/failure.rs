@@ -45,6 +45,31 @@ pub enum GrpcStatus {
     Unauthenticated = 16,
 }
 
+impl GrpcStatus {
+    const NAMES: [(Self, &str); 12] = [
+        (Self::Ok, "OK"),
+        (Self::Unknown, "UNKNOWN"),
+        (Self::InvalidArgument, "INVALID_ARGUMENT"),
+        (Self::DeadlineExceeded, "DEADLINE_EXCEEDED"),
+        (Self::PermissionDenied, "PERMISSION_DENIED"),
+        (Self::ResourceExhausted, "RESOURCE_EXHAUSTED"),
+        (Self::FailedPrecondition, "FAILED_PRECONDITION"),
+        (Self::Unimplemented, "UNIMPLEMENTED"),
+        (Self::Internal, "INTERNAL"),
+        (Self::Unavailable, "UNAVAILABLE"),
+        (Self::DataLoss, "DATA_LOSS"),
+        (Self::Unauthenticated, "UNAUTHENTICATED"),
+    ];
+
+    pub fn numbered(number: u16) -> Option<Self> {
+        Self::NAMES.iter().map(|(status, _)| *status).find(|status| *status as u16 == number)
+    }
+
+    pub fn name(self) -> &'static str {
+        Self::NAMES.iter().find(|(status, _)| *status == self).map_or("", |(_, name)| name)
+    }
+}
+
 impl Code {
     pub const ALL: [Self; 16] = [
         Self::BadRequest,

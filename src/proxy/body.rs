@@ -1,6 +1,8 @@
 //! Relays response bodies. A worker's body owns the lease, so a stream counts as load until it ends.
 
 use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
@@ -36,8 +38,12 @@ pub struct Relay {
     /// client then knows its worker, and could make the request fail on purpose.
     counts_late_failure: bool,
     client_wait: ClientWait,
-    /// `Some` for a stream of events, until its last event.
-    events: Option<EventWatcher>,
+    /// `Some` for a stream of events, until its last event. The flag tells the scheduler that the stream moves.
+    events: Option<(EventWatcher, Arc<AtomicBool>)>,
+    /// The head of a stream shows no progress: vLLM sends it before its engine has seen the request.
+    awaits_first_data: bool,
+    /// The route on which the response's data shows that the engine works. An error shows that on no route.
+    route: Route,
     /// How long to read on if the client leaves. `None` cancels the request instead.
     time_to_finish: Option<Duration>,
 }
@@ -72,15 +78,20 @@ impl ProxyBody {
             Outcome::Served if is_grpc => Outcome::of_grpc(grpc::status_of(response.headers())),
             outcome => outcome,
         };
+        let is_accepted = response.status().is_success() && !outcome.is_adverse();
+        let events = is_accepted.then(|| EventWatcher::for_response(response.headers())).flatten();
+        let events = events.map(|events| (events, lease.generation().event_streams.clone()));
+        let counts_late_failure = !response.body().came_before_the_uploads_end();
+        let awaits_first_data = is_accepted && (is_grpc || events.is_some());
         if outcome.is_adverse() {
             lease.set_outcome(outcome);
+        } else if awaits_first_data && counts_late_failure {
+            lease.set_outcome(Outcome::Abandoned);
         }
-        let events = (outcome == Outcome::Served).then(|| EventWatcher::for_response(response.headers())).flatten();
-        // The head of a stream shows no progress: vLLM sends it before its engine has seen the request.
-        lease.generation().note_activity(if events.is_some() { Route::default() } else { lease.route() });
+        let route = if is_accepted { lease.route() } else { Route::default() };
+        lease.generation().note_activity(if awaits_first_data { Route::default() } else { route });
         response.map(|body| {
-            let (counts_late_failure, client_wait) =
-                (!body.came_before_the_uploads_end(), lease.generation().client_waits.join());
+            let client_wait = lease.generation().client_waits.join();
             let mut relay = Relay {
                 body,
                 lease,
@@ -89,6 +100,8 @@ impl ProxyBody {
                 counts_late_failure,
                 client_wait,
                 events,
+                awaits_first_data,
+                route,
                 time_to_finish,
             };
             // Nothing polls the body of a response to HEAD, so end that body now.
@@ -100,6 +113,11 @@ impl ProxyBody {
     /// Reads the body to its end, or for `time_limit`, for a client that has left.
     pub(super) async fn discard(mut self, time_limit: Duration) {
         let _ = tokio::time::timeout(time_limit, async { while let Some(Ok(_)) = self.frame().await {} }).await;
+        if let Self::Worker(relay) = &mut self
+            && relay.awaits_first_data
+        {
+            relay.settle(Outcome::NeverFinished);
+        }
     }
 }
 
@@ -117,7 +135,7 @@ impl Drop for ProxyBody {
 
 impl Relay {
     fn end(&mut self) -> ProxyBody {
-        let last_line = self.events.take().and_then(|mut events| events.finish());
+        let last_line = self.events.take().and_then(|(mut events, _)| events.finish());
         self.settle(last_line.map_or(self.outcome, outcome_of));
         self.time_to_finish = None;
         ProxyBody::Ended
@@ -130,9 +148,18 @@ impl Relay {
         }
     }
 
-    /// Settles at once on a stream's last event, because many clients disconnect as soon as they have read it.
-    fn watch_events(&mut self, frame: &Frame<Bytes>) {
-        if let Some(ending) = self.events.as_mut().and_then(|events| events.feed(frame.data_ref()?)) {
+    fn note_frame(&mut self, frame: &Frame<Bytes>) {
+        let Some(data) = frame.data_ref() else { return self.lease.generation().note_activity(Route::default()) };
+        self.lease.generation().note_activity(self.route);
+        if std::mem::take(&mut self.awaits_first_data) {
+            self.lease.set_outcome(Outcome::Other);
+        }
+        let Some((events, has_moved)) = &mut self.events else { return };
+        if !has_moved.load(Ordering::Relaxed) {
+            has_moved.store(true, Ordering::Relaxed);
+        }
+        // Settle at once on the last event, because many clients disconnect as soon as they have read it.
+        if let Some(ending) = events.feed(data) {
             self.events = None;
             self.settle(outcome_of(ending));
         }
@@ -176,8 +203,7 @@ impl Body for ProxyBody {
         relay.client_wait.set(polled.is_ready() && !relay.body.is_end_stream());
         let last = match ready!(polled) {
             Some(Ok(frame)) => {
-                relay.lease.generation().note_activity(relay.lease.route());
-                relay.watch_events(&frame);
+                relay.note_frame(&frame);
                 match frame.trailers_ref() {
                     None if !relay.body.is_end_stream() => return Poll::Ready(Some(Ok(frame))),
                     Some(trailers) if relay.ends_with_status => {

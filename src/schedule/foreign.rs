@@ -35,6 +35,8 @@ pub struct ForeignLoad {
     last_reading: Option<(Instant, u32)>,
     ended_since_reading: u32,
     estimate: f64,
+    /// The estimate from when the GPU last had no request.
+    before_own_work: f64,
 }
 
 impl ForeignLoad {
@@ -45,21 +47,27 @@ impl ForeignLoad {
             last_reading: None,
             ended_since_reading: 0,
             estimate: 0.0,
+            before_own_work: 0.0,
         }
     }
 
     pub fn request_began(&mut self, now: Instant) {
+        if self.own.running == 0 {
+            self.before_own_work = self.estimate;
+        }
         self.own.set_running(now, self.own.running + 1);
     }
 
     pub fn request_ended(&mut self, now: Instant) {
+        self.before_own_work *= 1.0 - 1.0 / FADE_REQUESTS;
         self.ended_since_reading = self.ended_since_reading.saturating_add(1);
         self.own.set_running(now, self.own.running.saturating_sub(1));
     }
 
-    /// How many of gpulb's requests are on the GPU, from all workers.
-    pub fn running(&self) -> usize {
-        self.own.running
+    /// The foreign load if gpulb's running requests do not use the GPU, as on a deadlocked worker.
+    /// The usual estimate assumes that they do, and so gives them the foreign job's work.
+    pub fn unless_own_work_runs(&self) -> f64 {
+        if self.own.running == 0 { self.estimate } else { self.estimate.max(self.before_own_work) }
     }
 
     /// The share of the last second in which gpulb had a request on the GPU.
@@ -269,6 +277,20 @@ mod tests {
         };
         assert!(after(0..600, false) > 0.99);
         assert!(after(600..1200, true) < 0.05);
+    }
+
+    #[test]
+    fn a_steady_foreign_job_is_remembered_during_a_request_that_adds_nothing_to_the_reading() {
+        let start = Instant::now();
+        let mut load = ForeignLoad::new(start);
+        for poll in 0..900 {
+            let now = start + poll * Duration::from_millis(100);
+            if poll == 300 {
+                load.request_began(now);
+            }
+            load.observe(now, 40);
+        }
+        assert!((load.unless_own_work_runs() - 0.4).abs() < 0.01);
     }
 
     #[test]

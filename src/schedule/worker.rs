@@ -10,6 +10,8 @@ use crate::health::{Outcome, Route, Symptom};
 
 /// A worker that cannot cancel may still be running an abandoned request for this long.
 const ABANDONED_WORK_LASTS: Duration = Duration::from_secs(60);
+/// Event streams that have all been silent for this long are stuck, and no longer explain another request's timeout.
+const STREAMS_STUCK_AFTER: Duration = Duration::from_secs(30);
 
 pub(super) struct Worker {
     pub number: usize,
@@ -18,8 +20,10 @@ pub(super) struct Worker {
     pub devices: Vec<usize>,
     pub presence: Presence,
     pub in_flight: usize,
-    /// The serial number and the route of each request in flight, oldest first.
-    running: VecDeque<(u64, Route)>,
+    /// The requests in flight, oldest first.
+    running: VecDeque<Running>,
+    event_streams: usize,
+    event_streams_moved: Instant,
     /// The serial number of the last grant that this worker got.
     pub last_grant: u64,
     /// The cost of one more request on this worker. Cached, because every choice compares every worker.
@@ -27,7 +31,15 @@ pub(super) struct Worker {
     /// When the worker last finished a request, or got a request while idle.
     last_progress: Instant,
     pub last_success: Instant,
+    /// The last success on the route of the oldest request in flight.
+    pub last_success_beside_the_oldest: Instant,
     last_abandoned: Option<Instant>,
+}
+
+struct Running {
+    serial: u64,
+    route: Route,
+    is_trial: bool,
 }
 
 /// What the scheduler records when it grants a request.
@@ -57,7 +69,10 @@ impl Worker {
             last_grant: 0,
             cost: 0.0,
             last_progress: now,
+            event_streams: 0,
+            event_streams_moved: now,
             last_success: now,
+            last_success_beside_the_oldest: now,
             last_abandoned: None,
         }
     }
@@ -114,7 +129,13 @@ impl Worker {
     }
 
     pub fn oldest_route(&self) -> Option<Route> {
-        self.running.front().map(|(_, route)| *route)
+        self.running.front().map(|running| running.route)
+    }
+
+    pub fn note_event_streams(&mut self, now: Instant, open: usize, have_moved: bool) {
+        if have_moved || std::mem::replace(&mut self.event_streams, open) == 0 {
+            (self.event_streams, self.event_streams_moved) = (open, now);
+        }
     }
 
     pub fn begin(&mut self, now: Instant, serial: u64, request: &Request, chosen_by: ChosenBy) -> Start {
@@ -122,7 +143,7 @@ impl Worker {
             self.last_progress = now;
         }
         (self.in_flight, self.last_grant) = (self.in_flight + 1, serial);
-        self.running.push_back((serial, request.route));
+        self.running.push_back(Running { serial, route: request.route, is_trial: chosen_by == ChosenBy::Draw });
         Start {
             at: now,
             serial,
@@ -136,36 +157,35 @@ impl Worker {
 
     /// Ends a request. Returns the failure, if its outcome counts against the worker.
     pub fn end(&mut self, now: Instant, start: &Start, outcome: Outcome) -> Option<Failure> {
-        let older = self.running.partition_point(|(serial, _)| *serial < start.serial);
+        let older = self.running.partition_point(|running| running.serial < start.serial);
         self.running.remove(older);
         (self.in_flight, self.last_progress) = (self.in_flight - 1, now);
-        let failure = |symptom, may_be_load, had_other_work| {
-            Some(Failure {
-                symptom,
-                chosen_by: start.chosen_by,
-                may_be_load,
-                had_other_work,
-                has_older_work: older > 0,
-            })
-        };
-        match outcome {
+        let stuck = || if now >= self.event_streams_moved + STREAMS_STUCK_AFTER { self.event_streams } else { 0 };
+        let (symptom, may_be_load, had_other_work) = match outcome {
             Outcome::Served => {
                 self.last_success = now;
-                None
+                if self.oldest_route() == Some(start.route) {
+                    self.last_success_beside_the_oldest = now;
+                }
+                return None;
             }
-            Outcome::Failed(symptom) => failure(symptom, false, false),
-            Outcome::Full(symptom) => failure(symptom, true, true),
+            Outcome::Failed(symptom) => (symptom, false, false),
+            Outcome::Full(symptom) => (symptom, true, true),
             Outcome::Refused(symptom) => {
                 let has_abandoned_work = self.last_abandoned.is_some_and(|at| now < at + ABANDONED_WORK_LASTS);
-                failure(symptom, true, start.others_in_flight > 0 || self.in_flight > 0 || has_abandoned_work)
+                (symptom, true, start.others_in_flight > 0 || self.in_flight > 0 || has_abandoned_work)
             }
             Outcome::Abandoned | Outcome::NeverFinished => {
                 self.last_abandoned = Some(now);
+                start.times_out.filter(|at| *at <= now)?;
                 // Only an older request can have made this one wait.
-                start.times_out.filter(|at| *at <= now).and(failure(Symptom::Timeout, true, older > 0))
+                (Symptom::Timeout, true, older > stuck())
             }
-            Outcome::Other => None,
-        }
+            Outcome::Other => return None,
+        };
+        let open_trials = self.running.iter().take(older).filter(|running| running.is_trial).count();
+        let open_trials = open_trials.saturating_sub(stuck());
+        Some(Failure { symptom, chosen_by: start.chosen_by, may_be_load, had_other_work, open_trials })
     }
 }
 

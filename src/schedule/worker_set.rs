@@ -6,7 +6,7 @@ use super::latency::LatencyModel;
 use super::worker::{Start, Worker};
 use super::{Demand, Grant, Policy, Presence, Reason, Request};
 use crate::config::Balance;
-use crate::health::outlier::{Exclusion, Finding, OutlierDetector, Standing};
+use crate::health::outlier::{ChosenBy, Exclusion, Finding, OutlierDetector, Standing, Success};
 use crate::health::{Outcome, Route, Symptom};
 
 /// The arrival rate is averaged over a time of about this many typical request durations.
@@ -217,26 +217,33 @@ impl WorkerSet {
     /// Ends a request on its worker. Returns the evidence if the worker must now be ejected.
     fn judge(&mut self, now: Instant, worker: usize, start: &Start, outcome: Outcome) -> Option<Finding> {
         let failure = self.workers[worker].end(now, start, outcome);
-        let has_succeeded = |worker: &Worker| worker.is_up() && worker.last_success > start.at;
-        match outcome {
-            _ if !self.workers[worker].is_up() => None,
+        let (workers, limit) = (&self.workers, self.policy.concurrency.unwrap_or(usize::MAX));
+        let proof = match outcome {
+            _ if !workers[worker].is_up() => None,
             Outcome::Served => {
-                self.outliers.served(worker, start.route, start.chosen_by, start.at);
+                let has_room = |suspect: usize| workers[suspect].is_ready() && workers[suspect].in_flight < limit;
+                let success = Success { chosen_by: start.chosen_by, granted: start.at };
+                self.outliers.served(worker, start.route, success, has_room);
                 None
             }
             // Abandoned requests keep their slots, so a hung worker would never have room for trials.
             Outcome::NeverFinished
-                if !has_succeeded(&self.workers[worker]) && self.workers.iter().any(has_succeeded) =>
+                if start.chosen_by != ChosenBy::Client
+                    && workers[worker].last_success_beside_the_oldest <= start.at
+                    && workers.iter().any(|peer| peer.number != worker && peer.last_success > start.at) =>
             {
                 Some(Finding {
                     standing: Standing::Outlier,
                     symptom: Symptom::Timeout,
                     count: 1,
-                    is_on_one_route: false,
+                    is_on_one_route: true,
                 })
             }
             _ => self.outliers.failed(now, worker, start.route, failure?),
-        }
+        };
+        // The peers' successes may be old, so check that some peer is still sound.
+        let is_sound = |peer: &Worker| peer.is_ready() && !self.outliers.is_suspect(peer.number, start.route);
+        proof.filter(|_| workers.iter().any(|peer| peer.number != worker && is_sound(peer)))
     }
 
     /// A sample costs more CPU than a choice. At thousands of requests a second, a random few samples are enough.

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use fastrand::Rng;
 
 use crate::device::Outage;
-use crate::health::hang::Silence;
+use crate::health::hang::{Freeze, Silence};
 use crate::health::{DeepProbeFailure, Observation};
 use crate::lifecycle::rollout::{Id, Place, Rollout};
 use crate::lifecycle::{Action, Event, Lifecycle, State, Timeouts};
@@ -97,7 +97,7 @@ impl Host {
         let gpu = self.draw.usize(..GPUS);
         let events = [
             Event::Exited,
-            Event::Observed(Observation::Silence(Silence::Frozen)),
+            Event::Observed(Observation::Silence(Silence::Frozen(Freeze::NoSignOfLife))),
             Event::Observed(Observation::DeepProbeFailed(DeepProbeFailure::NoAnswer)),
             Event::Observed(Observation::Silence(Silence::Busy)),
             Event::Observed(Observation::Unreachable),

@@ -45,7 +45,7 @@ impl ActivityMonitor {
         let cpu_time = descendants.iter().map(|member| member.cpu_time).sum();
         let uses_cpu = self.cpu_time.replace(cpu_time).is_some_and(|before| cpu_time >= before + COMPUTING);
         let (in_flight, is_held_up) = (subject.dispatcher.in_flight(*number), generation.client_waits.any());
-        let uses_gpu = slots.iter().any(|slot| subject.gpus.is_busy_only_with(*slot, in_flight, Instant::now()));
+        let uses_gpu = slots.iter().any(|slot| subject.gpus.has_own_work(*slot, Instant::now()));
         let activity = Activity {
             sent_data,
             has_requests: in_flight > 0 || is_held_up,

@@ -26,16 +26,28 @@ pub(super) struct DeepProbe {
     pub clock: Arc<Clock>,
 }
 
+fn is_a_failure(status: u16) -> bool {
+    matches!(status, 500 | 502..)
+}
+
 impl DeepProbe {
     /// Resolves when the engine is found to be hung.
     pub async fn until_it_fails(self) -> DeepProbeFailure {
         loop {
             self.until_requests_stall().await;
-            match self.ask().await {
-                Ok(Some(status @ (500 | 502..))) => return DeepProbeFailure::Status(status),
+            let mut answer = self.ask().await;
+            // One failure may be a moment's overload.
+            if answer.is_ok_and(|status| status.is_some_and(is_a_failure)) {
+                sleep(LOOK_EVERY).await;
+                answer = self.ask().await;
+            }
+            match answer {
+                Ok(Some(status)) if is_a_failure(status) => return DeepProbeFailure::Status(status),
                 Ok(Some(status @ (401 | 403..=405 | 501))) => {
                     let path = self.path.path();
-                    warn!("its deep_probe, {path}, answered {status}, so gpulb cannot tell if its engine hangs");
+                    warn!(
+                        "its deep_probe, {path}, answered {status}, so gpulb cannot tell if its engine hangs; correct the path, or set `deep_probe: none` and a `timeout`"
+                    );
                     return pending().await;
                 }
                 Ok(status) => debug!("its requests have stalled, and its deep_probe gave {status:?}"),
@@ -66,13 +78,14 @@ impl DeepProbe {
         let (mut answer, mut monitor) =
             (pin!(self.probe.status_of(&self.path)), ActivityMonitor::new(self.clock.now()));
         loop {
-            if let Ok(answer) = timeout(CHECK_EVERY, answer.as_mut()).await {
-                return Ok(answer.ok());
-            }
+            let answer = timeout(CHECK_EVERY, answer.as_mut()).await;
             if self.subject.backend.generation.take_activity_of_watched_route() {
                 return Ok(None);
             }
-            if monitor.check(self.clock.now(), &self.subject, false) == Silence::Frozen {
+            if let Ok(answer) = answer {
+                return Ok(answer.ok());
+            }
+            if let Silence::Frozen(_) = monitor.check(self.clock.now(), &self.subject, false) {
                 return Err(DeepProbeFailure::NoAnswer);
             }
         }

@@ -233,9 +233,12 @@ impl Reconciler {
         match pending.goal {
             _ if self.phase != Phase::Serving => Some(Err(shutting_down())),
             Goal::Reloaded | Goal::Restarted(_) if !self.rollout.is_settled() || is_rolling_back => None,
-            Goal::Reloaded => match self.describe_rollout_failures().or(pending.rollout_failure.clone()) {
-                Some(rollout_failure) => fail(rollout_failure),
-                None => Some(Ok("the config is in effect".to_owned())),
+            Goal::Reloaded => match (self.describe_rollout_failures(), &pending.rollout_failure) {
+                (all, Some(own)) => fail(all.unwrap_or_else(|| own.clone())),
+                (Some(earlier), None) => {
+                    fail(format!("the config is in effect, except for an earlier edit: {earlier}"))
+                }
+                (None, None) => Some(Ok("the config is in effect".to_owned())),
             },
             Goal::Restarted(ref before) => {
                 pending.rollout_failure.clone().map_or_else(|| Some(self.count_restarted(before)), fail)

@@ -71,6 +71,7 @@ struct Task {
     paused_until: Option<Instant>,
     /// Whether the worker may have missed a change, such as a model load, since its last replay.
     is_behind: bool,
+    is_probe_wanted: bool,
     event_log: EventLog,
 }
 
@@ -115,6 +116,7 @@ pub(super) async fn supervise(
         activity_monitor: None,
         paused_until: None,
         is_behind: false,
+        is_probe_wanted: false,
         event_log: EventLog::default(),
     };
     loop {
@@ -204,6 +206,7 @@ impl Task {
                 (self.is_behind, self.probing) = (true, None);
                 self.publish();
             }
+            Input::Alarm(Alarm::ProbeWanted) => (self.is_probe_wanted, self.probing) = (true, None),
             Input::Alarm(Alarm::ConnectionBroken) => self.pause(),
             Input::Probed(result) => self.on_probe(result),
             Input::DeepProbeFailed(failure) => self.on_failed_deep_probe(failure),

@@ -48,8 +48,8 @@ async fn a_worker_that_fails_at_once_is_replaced_although_a_cheap_route_works() 
         ("503", false, "HTTP 503"),
         ("429", false, "HTTP 429"),
         ("event", false, "an error event"),
-        ("14", true, "gRPC status 14"),
-        ("8", true, "gRPC status 8"),
+        ("14", true, "gRPC UNAVAILABLE"),
+        ("8", true, "gRPC RESOURCE_EXHAUSTED"),
     ];
     let checks = kinds.map(async |(sickness, is_grpc, evidence)| {
         let cause = replaced_for(sickness, "", is_grpc).await;
@@ -116,7 +116,7 @@ async fn single_threaded_workers_in_long_requests_count_as_serving() {
         .map(|gpu| tokio::spawn(async move { get(address, "/", &[("x-gpu-affinity", gpu), ("x-block", "go")]).await }));
     until("both are busy", async || gpulb.column("state").await == ["busy"; 2]).await;
     assert_eq!(get(gpulb.admin, "/readyz", &[]).await.status, 200);
-    assert!(text_of(&gpulb, "reason").await.contains("probe unanswered"));
+    assert!(text_of(&gpulb, "reason").await.contains("not even to its probe"));
 
     gpulb.edit(&actors("v2"));
     let reload = gpulb.ask(&["reload"]);
@@ -188,13 +188,16 @@ async fn a_model_load_does_not_wait_for_a_frozen_server_which_catches_up_later()
     let gpulb =
         Gpulb::start(Host::with_gpus(1), &format!("upstreams: {{m: {{api: kserve, servers: {servers}}}}}")).await;
     signal(frozen.pid(), Signal::STOP);
-    gpulb.until_status("/workers/0/state", "unhealthy").await;
-    let load = gpulb.post("/v2/repository/models/m/load", &[("x-mark", "load")], "");
-    assert_eq!(soon("the load is answered", load).await.status, 200);
+    for (model, state) in [("early", "ready"), ("late", "unhealthy")] {
+        gpulb.until_status("/workers/0/state", state).await;
+        let (path, mark) = (format!("/v2/repository/models/{model}/load"), [("x-mark", model)]);
+        assert_eq!(soon("the load is answered", gpulb.post(&path, &mark, "")).await.status, 200);
+    }
 
     signal(frozen.pid(), Signal::CONT);
     gpulb.until_all_ready().await;
-    until("it has caught up", async || [&frozen, &sound].map(|it| it.host.read("ledger")) == ["load\n"; 2]).await;
+    until("it has caught up", async || [&frozen, &sound].map(|it| it.host.read("ledger")) == ["early\nlate\n"; 2])
+        .await;
 }
 
 #[tokio::test]

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use tokio::sync::{mpsc, watch};
+use tokio::sync::{Notify, mpsc, watch};
 use tokio_util::sync::CancellationToken;
 
 use crate::health::outlier::{Finding, Standing};
@@ -26,6 +26,8 @@ pub enum Alarm {
     Finding(Option<Finding>),
     /// The worker may have missed a change that its peers received.
     Behind,
+    /// Somebody waits in [`Generation::answers_a_probe`].
+    ProbeWanted,
 }
 
 /// The supervisor's end of a generation.
@@ -52,9 +54,13 @@ pub struct Generation {
     finding: watch::Sender<Option<Finding>>,
     /// Set by the supervisor.
     pub verdict: watch::Sender<Verdict>,
+    /// The supervisor notifies this when a probe gets any answer.
+    pub probe_answered: Notify,
     sent_data: AtomicBool,
     watched_route: AtomicU64,
     sent_data_on_watched_route: AtomicBool,
+    /// Each open event stream holds a clone, and sets the flag when it gets data. Cleared at each tick.
+    pub event_streams: Arc<AtomicBool>,
     /// Whether a request waits that this worker could take. Set at each tick.
     pub is_waited_for: Arc<AtomicBool>,
     pub client_waits: ClientWaits,
@@ -73,9 +79,11 @@ impl Generation {
             alarms,
             finding,
             verdict: watch::Sender::new(Verdict::Unproved),
+            probe_answered: Notify::new(),
             sent_data: AtomicBool::new(false),
             watched_route: AtomicU64::new(0),
             sent_data_on_watched_route: AtomicBool::new(false),
+            event_streams: Arc::default(),
             is_waited_for: Arc::default(),
             client_waits: ClientWaits::default(),
             ended: CancellationToken::new(),
@@ -96,6 +104,13 @@ impl Generation {
 
     pub fn raise(&self, alarm: Alarm) {
         let _ = self.alarms.try_send(alarm);
+    }
+
+    /// Has the supervisor probe the worker now. Returns true if the worker answers in time, even with an error.
+    pub async fn answers_a_probe(&self, within: Duration) -> bool {
+        let answered = self.probe_answered.notified();
+        self.raise(Alarm::ProbeWanted);
+        tokio::time::timeout(within, answered).await.is_ok()
     }
 
     /// Tells the supervisor if the finding has changed. An ejection is never overwritten.

@@ -69,7 +69,7 @@ impl Drop for Lease {
             let is_successor = serving.is_some_and(|new| !Arc::ptr_eq(&new.generation, &self.backend.generation));
             let outcome = match self.outcome {
                 _ if is_successor => Outcome::Other,
-                // The scheduler does not see gpulb's own calls, such as a model load.
+                // This counts gpulb's own calls, such as a model load, which the scheduler does not see.
                 Outcome::Refused(symptom) if self.generation().client_waits.any() => Outcome::Full(symptom),
                 outcome => outcome,
             };

@@ -10,6 +10,8 @@ use crate::protocol::failure::GrpcStatus;
 const FAILURES_TO_EJECT: u32 = 9;
 /// This many failures must be trial requests. The others may have been sent before the first failure was seen.
 const LEAST_TRIALS: u32 = 6;
+/// A few trials may stay open on a broken worker too, for example as WebSockets.
+const FAILED_TRIALS_PER_OPEN_TRIAL: usize = 3;
 const LEAST_PEER_SUCCESSES: u32 = 2;
 /// Peers may fail a request now and then, and still count as succeeding.
 const SUCCESSES_PER_PEER_FAILURE: u32 = 8;
@@ -51,8 +53,14 @@ pub struct Failure {
     /// The request was refused or timed out, as happens on a healthy worker that is full.
     pub may_be_load: bool,
     pub had_other_work: bool,
-    /// An older request is still running on the worker, and may yet succeed.
-    pub has_older_work: bool,
+    /// How many earlier trials are still running. They may yet succeed: good requests are slower than bad ones.
+    pub open_trials: usize,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Success {
+    pub chosen_by: ChosenBy,
+    pub granted: Instant,
 }
 
 /// What a worker's requests say about it.
@@ -116,8 +124,7 @@ impl Failure {
         match self.symptom {
             _ if !self.may_be_load => Cause::Error,
             Symptom::Timeout => Cause::Timeout,
-            Symptom::Http(429) => Cause::TooManyRequests,
-            Symptom::Grpc(status) if status == GrpcStatus::ResourceExhausted as u16 => Cause::TooManyRequests,
+            Symptom::Http(429) | Symptom::Grpc(GrpcStatus::ResourceExhausted) => Cause::TooManyRequests,
             _ => Cause::Unavailable,
         }
     }
@@ -202,15 +209,16 @@ impl Streak {
         self.exclusion_expired = now >= self.last_used + pause;
     }
 
-    /// `its_failures` counts the streak that the peer's success has ended.
-    /// One request in `odds` is a trial, before thinning.
-    pub fn peer_succeeded(&mut self, its_failures: Tally, chosen_by: ChosenBy, granted: Instant, odds: usize) {
-        if chosen_by != ChosenBy::Client && granted >= self.began {
-            self.missed_successes += 1.0 / (odds as f64 * f64::from(self.thinning()));
+    /// `its_failures` counts the streak that the peer's success has ended. `chance` is how likely that request was
+    /// to be drawn for this suspect.
+    pub fn peer_succeeded(&mut self, its_failures: Tally, success: Success, chance: f64) {
+        let peer_failures = self.evidence.peer_failures.iter_mut();
+        peer_failures.zip(its_failures).for_each(|(all, its)| *all = all.saturating_add(its));
+        // A request from before the streak does not show that the peers have escaped the fault.
+        if success.chosen_by != ChosenBy::Client && success.granted >= self.began {
+            self.evidence.peer_successes = self.evidence.peer_successes.saturating_add(1);
+            self.missed_successes += chance / f64::from(self.thinning());
         }
-        let Evidence { peer_successes, peer_failures, .. } = &mut self.evidence;
-        peer_failures.iter_mut().zip(its_failures).for_each(|(all, its)| *all = all.saturating_add(its));
-        *peer_successes = peer_successes.saturating_add((chosen_by != ChosenBy::Client).into());
     }
 
     /// Adds a failure. Returns the evidence if the streak now proves that the worker is an outlier.
@@ -228,8 +236,9 @@ impl Streak {
         let has_lasted = now >= *evidence.since.get_or_insert(now) + failure.must_last();
         let is_enough = evidence.faults >= FAILURES_TO_EJECT
             && evidence.failed_trials >= LEAST_TRIALS
+            && evidence.failed_trials as usize >= FAILED_TRIALS_PER_OPEN_TRIAL * failure.open_trials
             && evidence.peer_successes >= LEAST_PEER_SUCCESSES;
-        let is_far_behind = self.missed_successes >= MISSED_SUCCESSES_TO_EJECT && !failure.has_older_work;
+        let is_far_behind = self.missed_successes >= MISSED_SUCCESSES_TO_EJECT && failure.open_trials == 0;
         // Reset the evidence, so that the count starts again if the worker is not ejected now.
         (has_lasted && is_enough && (std::mem::take(evidence).peers_succeed(self.by_cause) || is_far_behind))
             .then(|| self.with_standing(Standing::Outlier))
@@ -250,7 +259,7 @@ impl fmt::Display for Finding {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (Self { count, symptom, .. }, scope) = (self, if self.is_on_one_route { " on one route" } else { "" });
         match count {
-            1 => write!(f, "a request ended with {symptom}, and no other has succeeded since it began"),
+            1 => write!(f, "a request ended with {symptom}, and no other{scope} has succeeded since it began"),
             _ => write!(f, "{count} requests in a row{scope} went wrong, the last with {symptom}"),
         }
     }

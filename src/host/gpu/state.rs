@@ -103,13 +103,11 @@ impl Gpus {
         (self.live[slot].load.lock().own_share(now) * 100.0).round() as u32
     }
 
-    /// Whether the GPU does work that only a worker with this many requests can explain: no foreign job, and no
-    /// other worker's request.
-    pub fn is_busy_only_with(&self, slot: usize, requests: usize, now: Instant) -> bool {
-        let Readings { utilization, foreign_utilization, .. } = self.readings(slot, now);
-        let explained =
-            foreign_utilization.filter(|percent| *percent > 0).map_or(0, |percent| percent + FOREIGN_MARGIN);
-        utilization.is_some_and(|percent| percent > explained) && self.live[slot].load.lock().running() <= requests
+    /// Whether the GPU does work that no foreign job explains.
+    pub fn has_own_work(&self, slot: usize, now: Instant) -> bool {
+        let foreign = (self.live[slot].load.lock().unless_own_work_runs() * 100.0).round() as u32;
+        let explained = if foreign == 0 { 0 } else { foreign + FOREIGN_MARGIN };
+        self.readings(slot, now).utilization.is_some_and(|percent| percent > explained)
     }
 
     pub fn condition(&self, slot: usize) -> Condition {

@@ -90,8 +90,46 @@ fn a_suspect_takes_requests_at_once_while_no_peer_is_ready() {
 fn a_request_that_never_finishes_ejects_its_worker_only_if_a_peer_has_succeeded_and_it_has_not() {
     for (succeeding, is_ejected) in [(&[1][..], true), (&[0, 1], false), (&[], false)] {
         let mut bench = Bench::new(POLICY, 2);
-        let stuck = bench.granted(only(0));
+        let stuck = bench.granted(Demand::Any);
         succeeding.iter().for_each(|gpu| _ = bench.one_by_one(1, only(*gpu), &[5, 5], Outcome::Served));
         assert_eq!(bench.scheduler.release(bench.now, stuck, Outcome::NeverFinished).is_some(), is_ejected);
+    }
+}
+
+#[test]
+fn bad_requests_that_fail_fast_eject_no_worker_whose_good_requests_are_still_running() {
+    for seed in 0..20 {
+        let (mut bench, mut running) =
+            (Bench::seeded(Policy { balance: Balance::RoundRobin, ..POLICY }, 4, seed), Vec::new());
+        for sent in 0..3000 {
+            let grant = bench.granted(Demand::Any);
+            match (sent % 20, grant.worker) {
+                (0, _) => assert_eq!(bench.scheduler.release(bench.now, grant, FAILED), None, "seed {seed}"),
+                (_, 0) => running.push(grant),
+                _ => _ = bench.scheduler.release(bench.now, grant, Outcome::Served),
+            }
+            bench.now += Duration::from_millis(10);
+        }
+        assert!(bench.scheduler.finding(0).is_some_and(|finding| finding.count >= 9), "seed {seed}");
+    }
+}
+
+#[test]
+fn an_event_stream_explains_other_requests_timeouts_only_while_it_moves() {
+    for moves in [true, false] {
+        let mut bench = Bench::new(Policy { balance: Balance::RoundRobin, ..POLICY }, 2);
+        let _stream = bench.granted(only(0));
+        let is_ejected = (0..3000).any(|_| {
+            let deadline = bench.now + Duration::from_millis(100);
+            let request = Request { deadline: Some(deadline), ..Request::new(Demand::Any, bench.now) };
+            let Admission::Granted(grant) = bench.scheduler.submit(bench.now, request, || 0) else {
+                panic!("it waits")
+            };
+            let outcome = if grant.worker == 0 { Outcome::Abandoned } else { Outcome::Served };
+            bench.now = deadline;
+            bench.scheduler.note_event_streams(deadline, 0, 1, moves);
+            bench.scheduler.release(deadline, grant, outcome).is_some()
+        });
+        assert_eq!(is_ejected, !moves);
     }
 }

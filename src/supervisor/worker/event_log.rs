@@ -81,7 +81,10 @@ impl EventLog {
 
     /// The evidence for the worker's verdict, with what its probe last said.
     pub fn evidence(&self, lifecycle: &Lifecycle) -> Option<String> {
-        let (availability, probe_error) = (lifecycle.availability(), self.last_probe_error.as_ref());
+        // Every start begins with failed probes, so their error is worth telling only when it lasts.
+        let is_news = lifecycle.state() != State::Starting || self.reminders > 0;
+        let (availability, probe_error) =
+            (lifecycle.availability(), self.last_probe_error.as_ref().filter(|_| is_news));
         let reason = availability.reason()?;
         let failure = self.last_failure.as_ref().filter(|_| lifecycle.keeps_failing_to_start());
         Some(match (failure, probe_error.filter(|_| availability.has_a_failed_probe() && !availability.is_silent())) {
@@ -98,7 +101,9 @@ impl EventLog {
             self.reminders = 0;
         }
         match (state, lifecycle.availability().verdict()) {
-            (State::Draining, Verdict::Failing | Verdict::Hung) => self.failed(&evidence, change.last_lines),
+            (State::Draining, Verdict::Failing | Verdict::Hung) => {
+                self.failed(&evidence, change.last_lines.filter(|lines| !lines.is_empty()))
+            }
             (State::Stopping, Verdict::Frozen) if change.before != state => {
                 self.failed(&evidence, None);
                 self.changed(lifecycle, change);
@@ -108,7 +113,7 @@ impl EventLog {
                 if self.last_trial_report.is_none_or(|last| now >= last + BETWEEN_TRIAL_REPORTS) =>
             {
                 self.last_trial_report = Some(now);
-                warn!("{evidence}; it gets few requests until one succeeds");
+                warn!("{evidence}; until one succeeds, it gets few requests if a peer does better");
             }
             (State::Busy, _) => info!("{evidence}; it gets only the requests that no peer can take"),
             (State::Unhealthy, _) => warn!("{evidence}; it gets no traffic until its probe passes"),

@@ -29,7 +29,9 @@ impl Task {
         };
         let (now, has_a_failed_probe) = (self.now(), self.lifecycle.availability().has_a_failed_probe());
         let is_unproved = matches!(state, State::Starting | State::Unhealthy);
-        let pause = if is_unproved {
+        let pause = if std::mem::take(&mut self.is_probe_wanted) {
+            Duration::ZERO
+        } else if is_unproved {
             ((now - self.lifecycle.entered()) / 10).clamp(QUICKEST_PROBE, SLOWEST_PROBE)
         } else if (self.paused_until.is_some() || self.is_behind) && !has_a_failed_probe && !self.lifecycle.must_stop()
         {
@@ -49,7 +51,11 @@ impl Task {
             deep_path.and_then(|path| Some(Probe { kind: Ready::Path(path), ..self.spec.probe(&run.listeners)? }));
         let probing = async move {
             tokio::time::sleep(pause).await;
-            probe.await?;
+            let result = probe.await;
+            if !matches!(result, Err(ProbeError::NoAnswer)) {
+                backend.generation.probe_answered.notify_waiters();
+            }
+            result?;
             if let Some(deep_probe) = deep_probe {
                 deep_probe.run().await?;
             }
