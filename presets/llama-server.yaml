@@ -2,6 +2,9 @@
 settings:
   api: openai
   ready: /health
+  metrics: /metrics
+env:
+  LLAMA_ARG_ENDPOINT_METRICS: 1
 arguments:
   - add: [--host, 127.0.0.1]
   - add: [--port, "{port}"]

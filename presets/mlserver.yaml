@@ -3,6 +3,7 @@ settings:
   api: kserve
   # It says 400 while a model is not ready, which `auto` would let pass.
   ready: /v2/health/ready
+  metrics: "{metrics_port}/metrics"
 env:
   MLSERVER_HOST: 127.0.0.1
   MLSERVER_HTTP_PORT: "{port}"

@@ -1,6 +1,6 @@
 # Ollama: ollama serve
 settings:
-  api: openai
+  api: ollama
   ready: /api/version
   # On loopback it answers 403 to any other host name.
   host_header: worker

@@ -3,6 +3,9 @@ settings:
   api: openai
   ready: /health
   deep_probe: /health_generate
+  # It has the page only with --enable-metrics.
+  metrics: /metrics
+memory_flags: [--mem-fraction-static, --max-total-tokens, --config]
 env:
   # Otherwise each probe generates a token, which would show as foreign load.
   SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION: 0

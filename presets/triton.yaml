@@ -3,6 +3,7 @@ settings:
   api: kserve
   # Not ready is 400 there, which `auto` would let pass.
   ready: /v2/health/ready
+  metrics: "{metrics_port}/metrics"
 arguments:
   - add: [--http-address, 127.0.0.1]
   - add: [--http-port, "{port}"]

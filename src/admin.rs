@@ -41,6 +41,7 @@ pub struct Instance {
     supervisor: mpsc::Sender<Request>,
     threads: Arc<Threads>,
     history: Arc<Mutex<History>>,
+    last_scrape: Arc<metrics::workers::LastScrape>,
 }
 
 impl Instance {
@@ -52,7 +53,7 @@ impl Instance {
     ) -> Self {
         let history = Arc::default();
         tokio::spawn(history::keep(Arc::clone(&history), fleet.clone()));
-        Self { fleet, reloader, supervisor, threads, history }
+        Self { fleet, reloader, supervisor, threads, history, last_scrape: Arc::default() }
     }
 }
 
@@ -74,6 +75,7 @@ pub async fn serve(listener: TcpListener, instance: Instance) {
         .route("/livez", get(async || "live\n"))
         .route("/readyz", get(async |State(it): Shared, RawQuery(query)| it.fleet.readyz(query.as_deref(), true)))
         .route("/metrics", get(metrics::answer))
+        .route("/metrics/workers", get(metrics::workers::answer))
         .merge(dashboard::routes())
         .nest("/api", api)
         .fallback(not_found)
@@ -100,7 +102,7 @@ pub async fn serve(listener: TcpListener, instance: Instance) {
 async fn not_found() -> (StatusCode, &'static str) {
     (
         StatusCode::NOT_FOUND,
-        "this is gpulb's admin port; it has /, /livez, /readyz, /metrics, /api/status, history and logs, \
+        "this is gpulb's admin port; it has /, /livez, /readyz, /metrics, /metrics/workers, /api/status, history and logs, \
          and POST /api/reload, restart, drain and undrain\n",
     )
 }

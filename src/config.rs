@@ -1,13 +1,16 @@
 //! Defines the validated configuration, and plans the workers that it asks for.
 
+mod access;
 mod address;
 mod command;
 mod error;
 mod field;
 mod flags;
+mod headers;
 mod instance;
 mod key;
 mod kind;
+mod metrics;
 mod nesting;
 mod plan;
 mod ports;
@@ -19,6 +22,8 @@ mod shape;
 mod template;
 mod upstream;
 mod values;
+mod warnings;
+mod worker_headers;
 mod yaml;
 
 #[cfg(test)]
@@ -32,11 +37,14 @@ use std::time::Duration;
 
 use http::HeaderName;
 use http::uri::PathAndQuery;
+use ipnet::IpNet;
 
+pub use access::Cors;
 pub use address::{Address, LONGEST_SOCKET_PATH};
 pub use error::{ConfigError, Place};
 pub use flags::Flags;
 pub use instance::MAX_SIMULATED_GPUS;
+pub use metrics::MetricsPage;
 pub use plan::{Launch, Listeners, Origin, UpstreamPlan, WorkerPlan};
 pub use ports::{PortLayout, ports_needed};
 pub use preset::preset_names;
@@ -45,6 +53,7 @@ pub use schema::schema;
 pub use secrets::{SecretHistory, Secrets};
 pub use template::{GRPC_PORT, HTTP_PORT, SCRATCH, SOCKET, Template};
 pub use values::listen_address;
+pub use worker_headers::{API_KEY, WorkerHeaders};
 pub use yaml::{Document, MAX_FILE_BYTES};
 
 use crate::device::GpuName;
@@ -59,6 +68,8 @@ pub struct Config {
     pub tls: Option<Tls>,
     /// Empty if requests need no key.
     pub api_keys: Vec<String>,
+    pub cors: Option<Cors>,
+    pub trusted_proxies: Vec<IpNet>,
     pub nvml: Nvml,
     pub affinity: Affinity,
     pub limits: Limits,
@@ -216,6 +227,15 @@ pub struct Upstream {
     pub drain_timeout: Duration,
     pub api: Api,
     pub session_header: Option<HeaderName>,
+    pub sticky: Sticky,
+    /// Whether a request needs no key.
+    pub is_public: bool,
+    /// The starts of the paths that take no slot, besides those of the `api`.
+    pub unqueued_paths: Vec<String>,
+    pub worker_headers: WorkerHeaders,
+    pub metrics: Option<MetricsPage>,
+    /// What is valid, but probably not what the operator means.
+    pub warnings: Vec<ConfigError>,
 }
 
 impl Upstream {
@@ -236,8 +256,24 @@ pub enum Abandoned {
 pub enum Api {
     None,
     Kserve,
+    Ollama,
     Openai,
     Tfserving,
+}
+
+impl Api {
+    /// The API that a client speaks on this path. Ollama also has OpenAI's, and keeps its own under `/api/`.
+    pub fn on(self, path: &str) -> Self {
+        if self == Self::Ollama && !path.starts_with("/api/") { Self::Openai } else { self }
+    }
+}
+
+/// What makes a session for a client that sends no `session_header`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Sticky {
+    None,
+    Cookie,
+    ClientAddress,
 }
 
 #[derive(Clone)]
@@ -259,6 +295,8 @@ impl Workers {
 pub struct Supervised {
     /// The program, then its arguments. Never empty.
     pub command: Vec<Template>,
+    /// Runs whenever a run of the worker ends, to stop what is not among its processes.
+    pub stop_command: Option<Vec<Template>>,
     pub env: Vec<(String, Template)>,
     pub workdir: Placed<PathBuf>,
     pub gpus: Placed<Vec<GpuName>>,

@@ -12,6 +12,7 @@ use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use arc_swap::ArcSwap;
+use ipnet::IpNet;
 use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio_rustls::TlsAcceptor;
@@ -19,7 +20,7 @@ use tokio_rustls::TlsAcceptor;
 pub use loaded_config::LoadedConfig;
 pub use reloader::Reloader;
 
-use crate::config::{self, Affinity, Config, Listeners, Shutdown, WorkerPlan};
+use crate::config::{self, Affinity, Config, Cors, Listeners, Shutdown, WorkerPlan};
 use crate::device::DeviceSet;
 use crate::fleet::credentials::Credentials;
 use crate::fleet::dispatch::Dispatcher;
@@ -27,6 +28,7 @@ use crate::fleet::replicas::Replicas;
 use crate::health::Readiness;
 use crate::host::gpu::Gpus;
 use crate::lifecycle::{Progress, State};
+use crate::net::client::Page;
 use crate::net::server::ListenerSettings;
 use crate::telemetry::{Meter, Meters, OutputBuffer};
 
@@ -61,6 +63,8 @@ pub struct Settings {
     pub affinity: Affinity,
     pub api_keys: Credentials,
     pub admin_token: Credentials,
+    pub cors: Option<Cors>,
+    pub trusted_proxies: Vec<IpNet>,
     pub listener_settings: ListenerSettings,
     pub shutdown: Shutdown,
     pub logs_requests: bool,
@@ -87,11 +91,15 @@ pub struct Worker {
     pub output_buffer: Arc<OutputBuffer>,
 }
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Default)]
 pub struct WorkerStatus {
     pub progress: Progress,
     /// The evidence for the worker's state, as a phrase with the worker as its subject.
     pub reason: Option<String>,
+    /// What is wrong with a worker that serves all the same, as a phrase with the worker as its subject.
+    pub warning: Option<String>,
+    /// `None` if the upstream has no `metrics`, or the worker does not run.
+    pub metrics: Option<Page>,
     /// The pid of the worker's command, not of its keeper.
     pub pid: Option<u32>,
     pub restarts: u64,
@@ -148,6 +156,8 @@ impl Settings {
             affinity: config.affinity.clone(),
             api_keys: Credentials::new(&config.api_keys),
             admin_token: Credentials::new(config.admin.token.as_slice()),
+            cors: config.cors.clone(),
+            trusted_proxies: config.trusted_proxies.clone(),
             listener_settings: ListenerSettings::new(config.limits, tls),
             shutdown: config.shutdown,
             logs_requests: config.log.requests,

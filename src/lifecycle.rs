@@ -2,6 +2,7 @@
 
 mod backoff;
 pub mod rollout;
+pub mod turns;
 
 use std::time::{Duration, Instant};
 
@@ -166,6 +167,11 @@ impl Lifecycle {
 
     pub fn entered(&self) -> Instant {
         self.entered
+    }
+
+    /// Call when a start gets its turn: the wait for that does not count against `start_timeout`.
+    pub fn begin_start_timeout(&mut self, now: Instant) {
+        self.entered = now;
     }
 
     pub fn restarts(&self) -> u64 {

@@ -8,13 +8,24 @@ pub mod health;
 pub mod inflate;
 pub mod json;
 pub mod kserve;
+pub mod ollama;
 pub mod openai;
+pub mod prometheus;
+pub mod prompt;
 pub mod protobuf;
+pub mod response_id;
+pub mod routes;
 pub mod scan;
 pub mod tfserving;
 
 #[cfg(test)]
 mod tests;
+
+use crate::config::Api;
+
+pub fn is_same_model(api: Api, one: &str, other: &str) -> bool {
+    one == other || (api == Api::Ollama && ollama::full_name(one) == ollama::full_name(other))
+}
 
 /// Percent-decodes one segment of a path.
 fn decoded(segment: &str) -> String {

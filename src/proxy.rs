@@ -5,6 +5,7 @@ mod affinity;
 mod body;
 mod body_buffer;
 mod broadcast;
+mod cors;
 mod deadline;
 mod exchange;
 mod finishing;
@@ -15,12 +16,15 @@ mod health_check;
 mod inspection;
 mod locality;
 mod plan;
+mod preflight;
 mod record;
 mod refusal;
 mod reply;
 mod report;
 mod request_id;
 mod route;
+mod sender;
+mod session;
 mod stream_validator;
 mod tunnel;
 
@@ -30,6 +34,7 @@ use std::sync::Arc;
 use http::{HeaderValue, Request, Response};
 
 use self::body::ProxyBody;
+use self::cors::LastPreflights;
 use self::deadline::Deadline;
 use self::exchange::Exchange;
 use self::forwarder::Forwarder;
@@ -51,6 +56,7 @@ pub struct Proxy {
     drain: Drain,
     resend_budget: Budget,
     inspect_budget: Budget,
+    last_preflights: LastPreflights,
 }
 
 /// One client connection.
@@ -67,6 +73,7 @@ impl Proxy {
             drain,
             resend_budget: Budget::new(RESEND_BUDGET_BYTES),
             inspect_budget: Budget::new(INSPECT_BUDGET_BYTES),
+            last_preflights: LastPreflights::new(),
         })
     }
 
@@ -95,11 +102,14 @@ impl Client {
         }
         exchange.begin_to_count(&self, &routing);
         let answer = self.serve(&routing, &mut exchange).await;
-        Ok(exchange.end(answer))
+        Ok(exchange.end(answer, &self.proxy, &routing))
     }
 
     /// The request path. Rare steps are boxed, or every request's future would have to be large enough for them.
     async fn serve(&self, routing: &Routing, exchange: &mut Exchange) -> Result<Response<ProxyBody>, Failure> {
+        if preflight::is_one(&exchange.head) {
+            return Box::pin(preflight::answer(self, routing, exchange)).await;
+        }
         let candidates = admission::admit(self, routing, exchange)?;
         // The block drops the inspection early, so that the future does not store it while the request runs.
         let mut forwarder = {
@@ -107,7 +117,7 @@ impl Client {
                 Some(upstream) => (upstream, Inspection::default()),
                 None => Box::pin(route::inspect(&self.proxy, &candidates, routing, exchange)).await?,
             };
-            admission::authorize(upstream, exchange)?;
+            admission::authorize(upstream, &inspection, routing, exchange)?;
             if inspection.intent.is_broadcast() {
                 return Box::pin(broadcast::answer(self, &candidates, upstream, inspection, routing, exchange)).await;
             }

@@ -6,6 +6,9 @@ mod foreign;
 mod latency;
 mod prefix;
 mod queue;
+mod request;
+mod residency;
+mod steering;
 mod sticky;
 mod worker;
 mod worker_set;
@@ -21,9 +24,12 @@ pub use demand::{Demand, StickyKey};
 pub use foreign::ForeignLoad;
 pub use prefix::Prefix;
 pub use queue::Ticket;
+pub use request::{Reason, Refusal, Request};
+pub use residency::{Loaded, Room};
 
 use self::prefix::Index;
 use self::queue::Lanes;
+use self::residency::Residency;
 use self::sticky::StickyRouter;
 use self::worker::Start;
 use self::worker_set::{Choice, WorkerSet};
@@ -44,84 +50,23 @@ pub struct Policy {
     pub spill_after: Duration,
 }
 
-#[derive(Clone, Copy, Debug)]
-pub struct Request {
-    pub demand: Demand,
-    pub sticky: Option<StickyKey>,
-    pub route: Route,
-    /// When gpulb had read enough of the request to place it.
-    /// A request that is submitted again keeps this time, and so keeps its queue position and its time limit.
-    pub arrived: Instant,
-    /// Set for a request that has already run on a worker: `queue.timeout` counts from here, not from `arrived`.
-    pub requeued: Option<Instant>,
-    /// After this time the response is of no use to the client.
-    pub deadline: Option<Instant>,
-}
-
-impl Request {
-    pub fn new(demand: Demand, arrived: Instant) -> Self {
-        Self { demand, sticky: None, route: Route::default(), arrived, requeued: None, deadline: None }
-    }
-}
-
 /// A slot on a worker. The slot counts as load until the caller passes the grant to [`Scheduler::release`].
 #[derive(Debug)]
 pub struct Grant {
     pub worker: usize,
     pub reason: Reason,
-    start: Start,
+    /// `None` for an unqueued request, which has no slot.
+    start: Option<Start>,
 }
 
 impl Grant {
     pub fn route(&self) -> Route {
-        self.start.route
+        self.start.as_ref().map(|start| start.route).unwrap_or_default()
     }
-}
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Reason {
-    Load,
-    Affinity,
-    Spill,
-    Session,
-    Region,
-    Sequence,
-    Prefix,
-}
-
-impl Reason {
-    pub const ALL: [Self; 7] =
-        [Self::Load, Self::Affinity, Self::Spill, Self::Session, Self::Region, Self::Sequence, Self::Prefix];
-
-    pub const fn name(self) -> &'static str {
-        match self {
-            Self::Load => "load",
-            Self::Affinity => "affinity",
-            Self::Spill => "spill",
-            Self::Session => "session",
-            Self::Region => "region",
-            Self::Sequence => "sequence",
-            Self::Prefix => "prefix",
-        }
+    pub fn has_a_slot(&self) -> bool {
+        self.start.is_some()
     }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Refusal {
-    QueueFull,
-    QueueTimeout,
-    Deadline,
-    /// Every worker that is allowed to take the request is absent.
-    Unavailable,
-    /// The same, and the command of one of those workers keeps failing.
-    StartFailed,
-    /// The binding of the request's session or sequence changed during the wait. Submit the request again.
-    Rebind,
-    /// The process that held the request's sequence has ended.
-    StateLost,
-    /// The request's sequence is on this worker, but the request is not allowed to go there.
-    BoundElsewhere(usize),
-    TooManySequences,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -164,6 +109,7 @@ pub struct Scheduler<W> {
     worker_set: WorkerSet,
     sticky_router: StickyRouter,
     prefixes: Index,
+    residency: Residency,
     waiting: Lanes<W>,
     decisions: Vec<Decision<W>>,
     /// The next time at which a request that waits for a better worker gives up and takes a free worker.
@@ -186,6 +132,7 @@ impl<W> Scheduler<W> {
             worker_set: WorkerSet::new(now, policy, seed),
             sticky_router: StickyRouter::new(),
             prefixes: Index::new(),
+            residency: Residency::new(),
             waiting: Lanes::default(),
             decisions: Vec::new(),
             reconsider_at: None,
@@ -218,14 +165,20 @@ impl<W> Scheduler<W> {
                 matches!(request.demand, Demand::Binding { .. }) || !self.worker_set.has_ready(&request.demand)
             });
         }
-        self.worker_set.count_arrival();
-        if self.waiting.lane_len(&request.demand) == 0
-            && let Some(choice) = self
-                .worker_set
-                .choose(now, &request.demand, request.route)
-                .filter(|choice| choice.better_off_waiting == 0)
-        {
-            return Admission::Granted(self.worker_set.grant(now, &request, choice.worker));
+        if request.is_unqueued {
+            if let Some(worker) = self.worker_set.choose_without_a_slot(&request.demand) {
+                return Admission::Granted(self.grant(now, &request, worker));
+            }
+        } else {
+            self.worker_set.count_arrival();
+            if self.waiting.lane_len(&request.demand) == 0
+                && let Some(choice) = self
+                    .worker_set
+                    .choose(now, &request.demand, request.route)
+                    .filter(|choice| choice.better_off_waiting == 0)
+            {
+                return Admission::Granted(self.grant(now, &request, choice.worker));
+            }
         }
         if !self.worker_set.expects_a_worker_for(&request.demand) {
             return Admission::Refused(self.why_unservable(&request.demand));
@@ -248,19 +201,33 @@ impl<W> Scheduler<W> {
 
     /// Frees the slot. Returns the evidence if the worker is now ejected; its presence is then `Awaited`.
     pub fn release(&mut self, now: Instant, grant: Grant, outcome: Outcome) -> Option<Finding> {
-        let ejection = self.worker_set.release(now, grant, outcome);
+        let Grant { worker, start, .. } = grant;
+        let start = start?;
+        if let Some(model) = start.model {
+            self.residency.end(now, worker, model, outcome);
+        }
+        let ejection = self.worker_set.release(now, worker, start, outcome);
         self.advance(now);
         ejection
     }
 
     pub fn set_presence(&mut self, now: Instant, worker: usize, presence: Presence) {
         self.worker_set.set_presence(worker, presence);
+        for (ticket, demand) in self.waiting.unqueued() {
+            if let Some(worker) = self.worker_set.choose_without_a_slot(&demand)
+                && let Some((request, waiter)) = self.waiting.remove(ticket)
+            {
+                let decision = self.grant_after_a_wait(now, &request, worker);
+                self.decisions.push((waiter, decision));
+            }
+        }
         self.refuse_the_unservable(now);
     }
 
-    /// Call when the worker's process has ended. Invalidates the worker's sequences and cached prefixes.
+    /// Call when the worker's process has ended. Invalidates all that the scheduler knows the worker to hold.
     pub fn clear_worker_state(&mut self, now: Instant, worker: usize) {
         self.worker_set.workers[worker].generation = self.worker_set.workers[worker].generation.wrapping_add(1);
+        self.residency.forget(worker);
         self.refuse_the_unservable(now);
     }
 
@@ -284,19 +251,6 @@ impl<W> Scheduler<W> {
         } else {
             Refusal::Unavailable
         }
-    }
-
-    /// Returns the demand for a prompt that any worker may take. Pass the chosen worker to [`Self::note_prefix`].
-    pub fn steer(&self, prefix: &Prefix) -> Demand {
-        if self.worker_set.policy.balance == Balance::Gpu {
-            self.prefixes.steer(&self.worker_set, prefix)
-        } else {
-            Demand::Any
-        }
-    }
-
-    pub fn note_prefix(&mut self, prefix: &Prefix, worker: usize) {
-        self.prefixes.note(&self.worker_set, prefix, worker);
     }
 
     /// Records that a request of a sequence goes to `worker` without passing through [`Self::submit`].
@@ -433,7 +387,14 @@ impl<W> Scheduler<W> {
         if request.sticky.is_some() && !matches!(request.demand, Demand::Binding { .. }) {
             return Err(Refusal::Rebind);
         }
-        Ok(self.worker_set.grant(now, request, worker))
+        Ok(self.grant(now, request, worker))
+    }
+
+    fn grant(&mut self, now: Instant, request: &Request, worker: usize) -> Grant {
+        if let Some(model) = request.model.filter(|_| !request.is_unqueued) {
+            self.residency.begin(now, worker, model);
+        }
+        self.worker_set.grant(now, request, worker)
     }
 
     /// Takes a request out of the queue. If it was only waiting for a better worker, it gets the free worker.

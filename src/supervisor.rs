@@ -5,6 +5,7 @@ mod clock;
 mod deep_probe;
 mod folder;
 pub mod keeper;
+mod loaded_models;
 mod operations;
 mod orphans;
 mod output;
@@ -15,6 +16,7 @@ mod process;
 mod registry;
 mod run;
 mod spec;
+mod start_turns;
 mod worker;
 
 use std::collections::BTreeMap;
@@ -32,6 +34,7 @@ use self::pin_check::PinChecks;
 use self::ports::Ports;
 use self::registry::Registry;
 use self::spec::WorkerSpec;
+use self::start_turns::StartTurns;
 use crate::config::UpstreamPlan;
 use crate::fleet::Fleet;
 use crate::fleet::operation::Request;
@@ -50,6 +53,7 @@ struct Context {
     clock: Arc<Clock>,
     ports: Mutex<Ports>,
     pin_checks: Arc<PinChecks>,
+    start_turns: StartTurns,
     /// The value of `{self}`.
     own_path: String,
     traffic_threads: usize,
@@ -98,6 +102,7 @@ impl Supervisor {
         orphans::adopt()?;
         let context = Arc::new(Context {
             pin_checks: PinChecks::new(fleet.gpus.clone()),
+            start_turns: StartTurns::default(),
             fleet,
             clock: Clock::start(),
             ports: Mutex::new(Ports::new(settings.worker_ports.clone())),

@@ -1,6 +1,7 @@
 //! Serves `GET /metrics`. Every label's value comes from the config, the driver or a fixed list, never from a client.
 
 mod page;
+pub(super) mod workers;
 
 use std::collections::BTreeMap;
 

@@ -65,6 +65,8 @@ pub struct Worker {
     pub state: State,
     /// The evidence for the state.
     pub reason: Option<String>,
+    /// What is wrong with a worker that serves all the same.
+    pub warning: Option<String>,
     pub pid: Option<u32>,
     pub restarts: u64,
     pub failures: u64,
@@ -118,7 +120,7 @@ impl Status {
 
 fn workers_of(upstream: &fleet::Upstream) -> impl Iterator<Item = Worker> {
     upstream.workers.iter().map(|worker| {
-        let WorkerStatus { progress, reason, pid, restarts, failures, listeners, last_failure, .. } =
+        let WorkerStatus { progress, reason, warning, pid, restarts, failures, listeners, last_failure, .. } =
             worker.status.lock().clone();
         Worker {
             upstream: upstream.config.name.clone(),
@@ -128,6 +130,7 @@ fn workers_of(upstream: &fleet::Upstream) -> impl Iterator<Item = Worker> {
             in_flight: upstream.dispatcher.in_flight(worker.plan.number),
             state: progress.state,
             reason,
+            warning,
             pid,
             restarts,
             failures,

@@ -33,7 +33,7 @@ const CHECK_ACCESS_EVERY: Duration = Duration::from_secs(2);
 /// Serves until SIGTERM or SIGINT, or until gpulb loses access to the GPUs.
 /// The caller's runtime runs the supervisor and the admin port.
 pub async fn run(edit: LoadedConfig, file: Option<ConfigFile>, host: Host, own_path: String) -> anyhow::Result<()> {
-    let LoadedConfig { config, plans, tls } = edit;
+    let LoadedConfig { config, plans, tls, warnings } = edit;
     let (mut signals, hangups) = (Signals::new()?, signal(SignalKind::hangup())?);
     // Bind every port before any worker starts, so that no model is loaded in vain if a port is in use.
     let bind = |address: SocketAddr, key: &str| {
@@ -45,7 +45,7 @@ pub async fn run(edit: LoadedConfig, file: Option<ConfigFile>, host: Host, own_p
     let admin_listener = bind(config.admin.listen, "`admin.listen` or --admin")?;
     let addresses = listeners.iter().map(TcpListener::local_addr).collect::<Result<Vec<_>, _>>()?;
 
-    host.all_warnings().for_each(|warning| warn!("{warning}"));
+    host.all_warnings().chain(warnings).for_each(|warning| warn!("{warning}"));
     let has_real_gpus = config.names_a_gpu() && host.versions.is_some();
     let open_at_first =
         device_files::list().into_iter().filter(|file| has_real_gpus && device_files::may_open(file).is_ok()).collect();

@@ -20,6 +20,7 @@ pub(super) struct Arguments {
 
 pub(super) fn check(arguments: Arguments) -> Result<(), Error> {
     let source = Source::from_file(&config_path(arguments.config), &mut Files::default()).map_err(Error::Usage)?;
+    source.warnings().iter().for_each(|warning| tell("warning", warning));
     let Some(host) = host_for(&source.config, &arguments.simulate)? else {
         return print(&format!(
             "The config is valid, but gpulb could not plan its workers: {NO_LIBRARY}.\n\

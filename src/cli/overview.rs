@@ -30,6 +30,9 @@ pub(super) fn of(status: &Status) -> Vec<Line<'static>> {
     let reason = |gpu: &Gpu| Some(cell(format!("GPU {}: {}", gpu.id, gpu.reason.as_ref()?), BAD).into());
     lines.extend(status.gpus.iter().filter_map(reason));
     lines.extend(status.workers.iter().filter_map(verdict_line));
+    let warning =
+        |it: &Worker| Some(cell(format!("{}, worker {}: {}", it.upstream, it.worker, it.warning.as_ref()?), BAD));
+    lines.extend(status.workers.iter().filter_map(warning).map(Line::from));
 
     let headings = ["GPU", "WORKERS", "OURS", "FOREIGN", "MEM GiB", "RUN", "WAIT", "REQ/S", "P50", "P95", "WHY"];
     lines.extend(table(headings, status.gpus.iter().map(|gpu| gpu_row(gpu, &status.workers))));

@@ -14,6 +14,9 @@ use crate::device::Inventory;
 use crate::fleet::LoadedConfig;
 use crate::net::server::tls::{self, Pem};
 
+/// Finding the line of a warning means reading the file again.
+const MOST_WARNINGS: usize = 32;
+
 pub struct Source {
     pub config: Config,
     tls: Option<TlsAcceptor>,
@@ -31,7 +34,9 @@ pub enum PlanError {
 }
 
 fn environment(name: &str) -> Option<String> {
-    std::env::var_os(name).map(|value| value.to_string_lossy().into_owned())
+    // A service often has no HOME, but its user has a home folder.
+    let value = if name == "HOME" { std::env::home_dir().map(Into::into) } else { std::env::var_os(name) };
+    value.map(|value| value.to_string_lossy().into_owned())
 }
 
 impl Source {
@@ -73,7 +78,13 @@ impl Source {
         }
         let plans = self.config.plan(inventory).map_err(|error| PlanError::Gpus(self.explain(&error)))?;
         self.config.check_worker_ports(&plans).map_err(|error| PlanError::Config(self.explain(&error)))?;
-        Ok(LoadedConfig { config: self.config, plans, tls: self.tls })
+        Ok(LoadedConfig { warnings: self.warnings(), config: self.config, plans, tls: self.tls })
+    }
+
+    /// What is valid, but probably not what the operator means.
+    pub fn warnings(&self) -> Vec<String> {
+        let all = self.config.upstreams.iter().flat_map(|upstream| &upstream.warnings);
+        all.take(MOST_WARNINGS).map(|warning| self.explain(warning)).collect()
     }
 
     fn read_tls<'a>(&'a self, files: &mut Files) -> Result<Option<TlsAcceptor>, ConfigError> {

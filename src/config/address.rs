@@ -1,7 +1,7 @@
 //! Defines and parses the address where a worker listens.
 
 use std::fmt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use http::Uri;
 use http::uri::Authority;
@@ -19,16 +19,15 @@ pub enum Address {
 
 impl Address {
     /// Parses a server's URL. Error messages never quote the URL, because it may contain a password.
-    pub(super) fn read(text: &str, folder: &Path) -> Result<Self, String> {
+    pub(super) fn read(text: &str, resolve: impl Fn(&str) -> Result<PathBuf, String>) -> Result<Self, String> {
         let refuse = |cause: &str| format!("{cause}; write it as http://127.0.0.1:9001 or unix:/run/model.sock");
         if let Some((_, path)) = text.split_once(':').filter(|(scheme, rest)| is_unix(scheme, rest)) {
-            return match folder.join(path).components().collect::<PathBuf>() {
+            return match resolve(path)?.components().collect::<PathBuf>() {
                 _ if path.trim_matches('/').is_empty() => Err(refuse("the socket's path is missing")),
                 _ if path.starts_with('@') => Err(refuse("a socket must have a path, not an abstract name")),
                 _ if path.starts_with("//") && !path.starts_with("///") => {
                     Err(refuse("two slashes would begin a host"))
                 }
-                _ if path.starts_with("~/") => Err(refuse("only a shell knows ~")),
                 _ if path.contains("{socket}") => Err(refuse("{socket} is for a worker that has a `command`")),
                 _ if path.contains(":/") => Err(refuse("the URL may hold only the socket's path")),
                 path if path.as_os_str().len() > LONGEST_SOCKET_PATH => Err(format!(
@@ -92,7 +91,9 @@ mod tests {
 
     #[test]
     fn a_unix_url_is_read_in_each_usual_spelling() {
-        let read = |text: &str| Address::read(text, Path::new("/etc/gpulb")).map(|address| address.url());
+        let read = |text: &str| {
+            Address::read(text, |path| Ok(PathBuf::from("/etc/gpulb").join(path))).map(|address| address.url())
+        };
         for text in ["unix:/etc/gpulb/a b.sock", "UNIX:///etc/gpulb/a b.sock", "unix:a b.sock", "unix:./a b.sock"] {
             assert_eq!(read(text).unwrap(), "unix:/etc/gpulb/a b.sock");
         }
@@ -101,7 +102,6 @@ mod tests {
             ("unix:", "missing"),
             ("unix:@a", "abstract"),
             ("unix://a", "slashes"),
-            ("unix:~/a", "shell"),
             ("unix:{socket}", "command"),
             ("unix:/a:/v1", "only the"),
             (&format!("unix:/{:0107}", 0), "107"),

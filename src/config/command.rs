@@ -1,19 +1,22 @@
 //! Reads `command`: a list, or one string with shell quoting but no shell.
 
+mod comments;
+
 use super::ConfigError;
 use super::field::Field;
-use super::template::{Part, Template, is_variable_name};
+use super::template::{Part, Placeholders, Template, is_variable_name};
 use super::yaml::{ODD_SPACE_ADVICE, is_odd_space};
 
 /// Encloses a part's index, which replaces that part while the string is split. No value can contain NUL.
 const MARK: char = '\0';
+const SHELLS: [&str; 5] = ["sh", "bash", "dash", "zsh", "ash"];
 const SHELL_OPERATORS: [&str; 10] = ["&&", "||", "|", ";", "&", ">", ">>", "<", "2>", "2>&1"];
 
 pub(super) fn read(field: &Field) -> Result<Vec<Template>, ConfigError> {
     let words = if field.is_list() {
-        field.items().iter().map(Field::template).collect::<Result<_, _>>()?
+        field.items().iter().map(Field::word).collect::<Result<_, _>>()?
     } else {
-        split(&field.template()?).map_err(|cause| field.error(cause))?
+        read_line(&field.written()?, field).and_then(|line| split(&line)).map_err(|cause| field.error(cause))?
     };
     let program = words.first().map(|word| word.render(&|_| None)).unwrap_or_default();
     if program.trim().is_empty() {
@@ -26,6 +29,27 @@ pub(super) fn read(field: &Field) -> Result<Vec<Template>, ConfigError> {
         return Err(field.error("no shell runs this, so $PORT would be passed as it stands; write {port}"));
     }
     Ok(words)
+}
+
+/// Reads `stop_command`.
+pub(super) fn read_optional(field: &Field) -> Result<Option<Vec<Template>>, ConfigError> {
+    let is_none = !field.is_list() && field.written()?.trim().eq_ignore_ascii_case("none");
+    (!is_none).then(|| read(field)).transpose()
+}
+
+fn read_line(text: &str, field: &Field) -> Result<Template, String> {
+    let scanned = comments::scan(text);
+    if scanned.comments.iter().any(|comment| comments::swallows_a_line(comment, field.source)) {
+        return Err("YAML joins these lines into one, so the # comment would also drop the lines after it; \
+                    begin the value with `|` instead of `>` or a quote, or remove the comment"
+            .to_owned());
+    }
+    let mut parts = Vec::new();
+    for (position, piece) in scanned.pieces.iter().enumerate() {
+        parts.extend((position > 0).then(|| Part::home(field.environment)).transpose()?);
+        parts.extend(Template::parse(piece, field.environment, Placeholders::Read)?.0);
+    }
+    Ok(Template(parts))
 }
 
 /// Splits before variables are filled in, so that a space or a quote in one never makes a new word.
@@ -70,4 +94,12 @@ fn join_lines(text: &str) -> String {
         joined.push(c);
     }
     joined
+}
+
+/// Returns the position of the word after a shell's `-c`.
+pub(super) fn position_of_a_script(command: &[Template]) -> Option<usize> {
+    let mut words = command.iter().map(|word| word.render(&|_| None)).enumerate();
+    words.find(|(_, word)| word.rsplit('/').next().is_some_and(|program| SHELLS.contains(&program)))?;
+    let mut options = words.take_while(|(_, word)| word.starts_with('-') || word == "pipefail");
+    options.find(|(_, word)| !word.starts_with("--") && word.ends_with('c')).map(|(position, _)| position + 1)
 }

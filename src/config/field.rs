@@ -1,10 +1,10 @@
 //! Walks the config tree and tracks the current path, so that every error names its key.
 
 use std::fmt::Display;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use super::error::suggest;
-use super::template::{Placeholders, Template};
+use super::template::{Part, Placeholders, Template, home};
 use super::yaml::{Node, Value};
 use super::{ConfigError, Environment, Place, Placed};
 
@@ -16,11 +16,17 @@ pub(super) struct Field<'a> {
     pub environment: Environment<'a>,
     /// Where relative paths start.
     pub folder: &'a Path,
+    /// The text of the whole file. Empty for flags and presets.
+    pub source: &'a str,
 }
 
 impl<'a> Field<'a> {
     pub fn root(node: &'a Node, folder: &'a Path, environment: Environment<'a>) -> Self {
-        Self { node, place: Place::default(), environment, folder }
+        Self { node, place: Place::default(), environment, folder, source: "" }
+    }
+
+    pub fn with_source(self, source: &'a str) -> Self {
+        Self { source, ..self }
     }
 
     pub fn error(&self, message: impl Display) -> ConfigError {
@@ -50,6 +56,27 @@ impl<'a> Field<'a> {
 
     pub fn template(&self) -> Result<Template, ConfigError> {
         Template::parse(&self.written()?, self.environment, Placeholders::Read).map_err(|cause| self.error(cause))
+    }
+
+    /// Like [`Self::template`], and a leading `~/` is the home folder.
+    pub fn word(&self) -> Result<Template, ConfigError> {
+        let mut word = self.template()?;
+        if let Some(Part::Text(text)) = word.0.first_mut()
+            && text.starts_with("~/")
+        {
+            text.remove(0);
+            word.0.insert(0, Part::home(self.environment).map_err(|cause| self.error(cause))?);
+        }
+        Ok(word)
+    }
+
+    /// A path starts at the config file's folder, or with `~/` at the home folder.
+    pub fn resolve(&self, path: &str) -> Result<PathBuf, String> {
+        Ok(match path.strip_prefix("~/") {
+            Some(rest) => format!("{}/{rest}", home(self.environment)?).into(),
+            None if path == "." => self.folder.to_owned(),
+            None => self.folder.join(path),
+        })
     }
 
     /// The value with `${VAR}` expanded and outer spaces dropped, then read by `read`.
@@ -132,7 +159,7 @@ impl<'a> Section<'a> {
     /// Reads `default` as if the file had it under `key`.
     pub fn read_default<T>(&self, key: &str, default: &str, read: impl Fn(&Field) -> T) -> T {
         let node = Node { id: None, value: Value::Scalar { text: default.to_owned(), null: default.is_empty() } };
-        read(&Field { node: &node, place: self.place_of(key), environment: &|_| None, folder: self.folder })
+        read(&Field { place: self.place_of(key), ..Field::root(&node, self.folder, &|_| None) })
     }
 
     pub fn optional<T, E: Display>(

@@ -40,7 +40,7 @@ impl Flags {
             ("admin", Some(map([("listen", self.admin.as_deref().map(scalar))]))),
             ("upstreams", Some(map([("default", Some(upstream))]))),
         ]);
-        Config::from_tree(&tree, folder, environment)
+        Config::from_tree(&tree, "", folder, environment)
     }
 
     /// Returns the first flag that was given, with the equivalent key of a config file.

@@ -8,6 +8,7 @@ use std::sync::LazyLock;
 use std::time::Duration;
 
 use http::HeaderName;
+use ipnet::IpNet;
 use serde_json::json;
 use tracing::Level;
 
@@ -20,8 +21,8 @@ use super::kind::{
 use super::values::{header_name, listen_address};
 use super::yaml::{Node, Value};
 use super::{
-    Admin, Affinity, AffinityMode, Config, ConfigError, Document, Environment, Limits, Log, LogFormat, Nvml, Reload,
-    Secrets, Shutdown, Tls, Upstream, ports, shape, upstream,
+    Admin, Affinity, AffinityMode, Config, ConfigError, Cors, Document, Environment, Limits, Log, LogFormat, Nvml,
+    Reload, Secrets, Shutdown, Tls, Upstream, access, ports, shape, upstream,
 };
 
 pub const MAX_SIMULATED_GPUS: u32 = 64;
@@ -42,8 +43,12 @@ keys!(TopKeys {
     admin: Admin => section!(AdminKeys, read_admin),
     /// TLS for the traffic ports.
     tls: Tls => section!(TlsKeys, read_tls).requiring(&["cert", "key"]),
-    /// The bearer tokens of which a request needs one.
+    /// The keys of which a request needs one, as a bearer token or in x-api-key.
     api_keys: Vec<String> => list(text(credential("API key"))),
+    /// The web pages that may call. Without it, the workers decide.
+    cors: Cors => access::cors(),
+    /// The addresses or ranges whose x-forwarded-for and x-forwarded-proto are believed.
+    trusted_proxies: Vec<IpNet> => list(text(access::read_network)),
     /// Reading the GPUs.
     nvml: Nvml => section!(NvmlKeys, read_nvml),
     /// Requests that name a GPU.
@@ -136,23 +141,29 @@ keys!(LogKeys {
 impl Config {
     /// Relative paths start at `folder`.
     pub fn from_document(document: &Document, folder: &Path, environment: Environment) -> Result<Self, ConfigError> {
-        Self::from_tree(&document.tree()?, folder, environment)
+        Self::from_tree(&document.tree()?, &document.text, folder, environment)
     }
 
-    pub(super) fn from_tree(tree: &Node, folder: &Path, environment: Environment) -> Result<Self, ConfigError> {
+    pub(super) fn from_tree(
+        tree: &Node,
+        source: &str,
+        folder: &Path,
+        environment: Environment,
+    ) -> Result<Self, ConfigError> {
         let secrets = RefCell::new(Vec::new());
         let noting_secrets = |name: &str| {
             let value = environment(name);
             secrets.borrow_mut().extend(value.clone().filter(|_| Secrets::is_in_variable(name)));
             value
         };
-        let mut config = read_top(&TopKeys(Field::root(tree, folder, &noting_secrets).section(&TopKeys::names())?))?;
+        let root = Field::root(tree, folder, &noting_secrets).with_source(source);
+        let mut config = read_top(&TopKeys(root.section(&TopKeys::names())?))?;
         // A web page can reach a loopback port by DNS rebinding. API keys or TLS stop that: the page has no key, and
         // gpulb has no certificate for the page's host name.
-        let is_open_to_pages = config.listen.iter().all(|address| address.ip().is_loopback())
-            && config.api_keys.is_empty()
-            && config.tls.is_none();
-        config.upstreams.iter_mut().for_each(|upstream| upstream.needs_a_local_host &= is_open_to_pages);
+        let is_open_to_pages = config.listen.iter().all(|address| address.ip().is_loopback()) && config.tls.is_none();
+        for upstream in &mut config.upstreams {
+            upstream.needs_a_local_host &= is_open_to_pages && (config.api_keys.is_empty() || upstream.is_public);
+        }
         let stated = config.api_keys.iter().chain(&config.admin.token).cloned();
         let env = config
             .upstreams
@@ -160,7 +171,8 @@ impl Config {
             .filter_map(|upstream| upstream.workers.supervised())
             .flat_map(|workers| &workers.env);
         let passed_on = env.filter(|(name, _)| Secrets::is_in_variable(name)).map(|(_, value)| value.render(&|_| None));
-        config.secrets = stated.chain(passed_on).chain(secrets.into_inner()).collect();
+        let for_workers = config.upstreams.iter().flat_map(|upstream| upstream.worker_headers.secrets());
+        config.secrets = stated.chain(passed_on).chain(for_workers).chain(secrets.into_inner()).collect();
         Ok(config)
     }
 }
@@ -183,6 +195,8 @@ fn read_top(top: &TopKeys) -> Result<Config, ConfigError> {
         admin,
         tls: top.tls().optional()?,
         api_keys: read_api_keys(&top.api_keys())?,
+        cors: top.cors().optional()?,
+        trusted_proxies: top.trusted_proxies().optional()?.unwrap_or_default(),
         nvml: top.nvml().read()?,
         limits: top.limits().read()?,
         reload: top.reload().read()?,

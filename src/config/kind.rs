@@ -81,9 +81,8 @@ pub(super) fn positive_duration_or(word: &'static str) -> Kind<Option<Duration>>
     scalar(shape::word_or(word, shape::named("duration")), values::word_or(word, values::positive_duration))
 }
 
-/// A relative path starts at the config file's folder.
 pub(super) fn path() -> Kind<PathBuf> {
-    Kind::new(shape::named("text"), |field| field.parse(values::path_from(field.folder)))
+    Kind::new(shape::named("text"), |field| field.parse(|text| field.resolve(values::path(text)?)))
 }
 
 /// A list. A single value counts as a list with one item.

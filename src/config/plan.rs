@@ -104,6 +104,10 @@ impl Supervised {
         self.names(SOCKET) || self.names(SCRATCH)
     }
 
+    pub(super) fn has_a_value_for(&self, placeholder: &str) -> bool {
+        matches!(placeholder, HTTP_PORT | "gpu" | "gpu_uuid" | "worker" | "self") || self.names(placeholder)
+    }
+
     fn names(&self, placeholder: &str) -> bool {
         self.templates().flat_map(Template::placeholders).any(|name| name == placeholder)
     }
@@ -125,16 +129,25 @@ impl WorkerPlan {
 
     /// What to run, given where the worker listens and the path of this binary.
     pub fn launch(&self, config: &Supervised, listeners: &Listeners, own_path: &str) -> Launch {
-        let Listeners { ports, socket, scratch } = listeners;
-        let fill = |name: &str| match name {
-            SOCKET => socket.as_ref().map(|path| path.display().to_string()),
-            SCRATCH => scratch.as_ref().map(|path| path.display().to_string()),
-            _ => self.fill(name, own_path).or_else(|| ports.get(name).map(u16::to_string)),
-        };
+        let fill = |name: &str| self.fill_for_a_run(name, listeners, own_path);
         let mut env = config.pin_by.variables(&self.devices);
         env.extend(fill(HTTP_PORT).map(|port| ("PORT".to_owned(), port)));
         env.extend(config.env.iter().map(|(name, value)| (name.clone(), value.render(&fill))));
         Launch { words: config.command.iter().map(|word| word.render(&fill)).collect(), env }
+    }
+
+    /// The words of `stop_command`. Empty if there is none.
+    pub fn stop_words(&self, config: &Supervised, listeners: &Listeners, own_path: &str) -> Vec<String> {
+        let fill = |name: &str| self.fill_for_a_run(name, listeners, own_path);
+        config.stop_command.iter().flatten().map(|word| word.render(&fill)).collect()
+    }
+
+    fn fill_for_a_run(&self, placeholder: &str, listeners: &Listeners, own_path: &str) -> Option<String> {
+        match placeholder {
+            SOCKET => listeners.socket.as_ref().map(|path| path.display().to_string()),
+            SCRATCH => listeners.scratch.as_ref().map(|path| path.display().to_string()),
+            _ => self.fill(placeholder, own_path).or_else(|| listeners.ports.get(placeholder).map(u16::to_string)),
+        }
     }
 
     /// Returns true if this plan would start exactly the same process as `other`.

@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use super::command::position_of_a_script;
 use super::field::{Field, Section};
 use super::values::{boolean, count, one_of};
 use super::yaml::Node;
@@ -11,11 +12,10 @@ macro_rules! presets {
     ($($name:literal),*) => { [$(($name, include_str!(concat!("../../presets/", $name, ".yaml")))),*] };
 }
 
-pub(super) const PRESETS: [(&str, &str); 8] =
-    presets!["llama-server", "mlserver", "ollama", "sglang", "tei", "tfserving", "triton", "vllm"];
+pub(super) const PRESETS: [(&str, &str); 9] =
+    presets!["gradio", "llama-server", "mlserver", "ollama", "sglang", "tei", "tfserving", "triton", "vllm"];
 /// The keys of an upstream that a preset may set.
-const SETTINGS: [&str; 4] = ["api", "ready", "deep_probe", "host_header"];
-const SHELLS: [&str; 5] = ["sh", "bash", "dash", "zsh", "ash"];
+const SETTINGS: [&str; 6] = ["api", "ready", "deep_probe", "host_header", "metrics", "sticky"];
 
 pub fn preset_names() -> [&'static str; PRESETS.len()] {
     PRESETS.map(|(name, _)| name)
@@ -36,6 +36,8 @@ impl Preset {
             "arguments",
             "port",
             "local_hosts_only",
+            "memory_flags",
+            "unqueued_paths",
         ])
     }
 
@@ -45,6 +47,25 @@ impl Preset {
 
     pub fn needs_a_local_host(&self) -> Result<bool, ConfigError> {
         self.top()?.or("local_hosts_only", false, boolean)
+    }
+
+    /// These add to the user's own.
+    pub fn unqueued_paths(&self) -> Result<Vec<String>, ConfigError> {
+        self.texts("unqueued_paths")
+    }
+
+    fn texts(&self, key: &str) -> Result<Vec<String>, ConfigError> {
+        self.top()?.get(key).map(Field::items).unwrap_or_default().iter().map(Field::written).collect()
+    }
+
+    /// Warns of copies that share a GPU, if each would claim nearly all of its memory.
+    pub fn warning_about_memory(&self, worker: &Supervised) -> Result<Option<String>, ConfigError> {
+        let flags = self.texts("memory_flags")?;
+        let (own, copies) = (words_of(&worker.command), worker.workers_per_gpu);
+        let lacks_them = copies > 1 && !own.iter().any(|word| flags.contains(&word.replace('_', "-")));
+        Ok(flags.first().filter(|_| lacks_them).map(|flag| {
+            format!("the first of {copies} copies takes nearly all of a GPU's memory; give each its share with {flag}")
+        }))
     }
 
     fn describe_port(&self, worker: &mut Supervised) -> Result<(), ConfigError> {
@@ -106,14 +127,6 @@ impl Preset {
         }
         Ok(())
     }
-}
-
-/// Returns the position of the word after a shell's `-c`.
-fn position_of_a_script(command: &[Template]) -> Option<usize> {
-    let mut words = command.iter().map(|word| word.render(&|_| None)).enumerate();
-    words.find(|(_, word)| word.rsplit('/').next().is_some_and(|program| SHELLS.contains(&program)))?;
-    let mut options = words.take_while(|(_, word)| word.starts_with('-') || word == "pipefail");
-    options.find(|(_, word)| !word.starts_with("--") && word.ends_with('c')).map(|(position, _)| position + 1)
 }
 
 /// Splits a command into lowercase words, so that `--a=b` and `--a b` compare equal, even inside a script.

@@ -8,8 +8,7 @@ use http::{HeaderMap, HeaderName, HeaderValue};
 use super::field::Field;
 use super::key::{Kind, keys};
 use super::kind::{section, text};
-use super::values::header_name;
-use super::{ConfigError, shape};
+use super::{ConfigError, headers, shape};
 
 #[derive(Clone)]
 pub struct Match {
@@ -73,6 +72,16 @@ impl Match {
 
     /// Checks all conditions except `models`, which may need the body. `usual_port` applies if `host` has no port.
     pub fn holds(&self, host: Option<&Authority>, usual_port: u16, path: &str, headers: &HeaderMap) -> bool {
+        self.holds_for_target(host, usual_port, path)
+            && self.headers.iter().all(|(name, wanted)| headers.get_all(name).iter().any(|value| value == wanted))
+    }
+
+    pub fn header_names(&self) -> impl Iterator<Item = &HeaderName> {
+        self.headers.iter().map(|(name, _)| name)
+    }
+
+    /// Checks only `host` and `path_prefix`.
+    pub fn holds_for_target(&self, host: Option<&Authority>, usual_port: u16, path: &str) -> bool {
         let same_host = |wanted: &Authority| {
             host.is_some_and(|host| {
                 host.host().trim_end_matches('.').eq_ignore_ascii_case(wanted.host().trim_end_matches('.'))
@@ -81,7 +90,6 @@ impl Match {
         };
         self.host.as_ref().is_none_or(same_host)
             && self.path_prefix.as_ref().is_none_or(|prefix| path.starts_with(prefix))
-            && self.headers.iter().all(|(name, wanted)| headers.get_all(name).iter().any(|value| value == wanted))
     }
 
     /// Describes the conditions for people. Header values are left out, because they may be a tenant's secret.
@@ -112,7 +120,7 @@ fn read_host(text: &str) -> Result<Authority, String> {
     host.ok_or_else(|| format!("{text:?} is not a host; write one whole name, such as models.example"))
 }
 
-fn read_path_prefix(text: &str) -> Result<String, String> {
+pub(super) fn read_path_prefix(text: &str) -> Result<String, String> {
     if text.starts_with('/') && !text.contains(['?', '#', '*', ' ']) {
         return Ok(text.to_owned());
     }
@@ -120,20 +128,9 @@ fn read_path_prefix(text: &str) -> Result<String, String> {
 }
 
 fn read_headers(map: &Field) -> Result<Vec<(HeaderName, HeaderValue)>, ConfigError> {
-    let mut headers: Vec<(HeaderName, HeaderValue)> = Vec::new();
-    for (name, field) in map.entries()? {
-        let name = header_name(name).map_err(|cause| field.error(cause))?;
-        if name == http::header::HOST {
-            return Err(field.error("HTTP/2 requests have no such header; use `match.host`"));
-        }
-        if headers.iter().any(|(earlier, _)| *earlier == name) {
-            return Err(field.error("this header is repeated, as letter case does not count; keep one of the two"));
-        }
-        let value = |text: &str| text.parse().map_err(|_| "a header cannot hold a control character");
-        headers.push((name, field.parse(value)?));
-    }
-    headers.sort_by(|a, b| a.0.as_str().cmp(b.0.as_str()));
-    Ok(headers)
+    headers::read(map, |name| {
+        (name == http::header::HOST).then_some("HTTP/2 requests have no such header; use `match.host`")
+    })
 }
 
 fn read_models(list: &Field) -> Result<Vec<String>, ConfigError> {

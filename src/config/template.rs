@@ -21,7 +21,21 @@ pub(super) enum Part {
     Placeholder(String),
 }
 
-/// Only `command` and `env` have placeholders.
+impl Part {
+    /// What a leading `~` stands for.
+    pub fn home(environment: Environment) -> Result<Self, String> {
+        home(environment).map(|home| Self::Variable { written: home.clone(), value: home })
+    }
+}
+
+/// Returns the home folder, without a last slash.
+pub(super) fn home(environment: Environment) -> Result<String, String> {
+    let home = environment("HOME").filter(|home| !home.is_empty());
+    let home = home.ok_or("`~` is the home folder, and gpulb's user has none; set HOME, or write the whole path")?;
+    Ok(home.trim_end_matches('/').to_owned())
+}
+
+/// Only commands, `env` and `metrics` have placeholders.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Placeholders {
     Read,

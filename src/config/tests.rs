@@ -7,7 +7,7 @@ use super::*;
 use crate::device::Inventory;
 
 fn environment(name: &str) -> Option<String> {
-    let known = [("SECRET", "a 'b' {port}"), ("EMPTY", ""), ("TWO", "2")];
+    let known = [("SECRET", "a 'b' {port}"), ("EMPTY", ""), ("TWO", "2"), ("HOME", "/home/a b")];
     known.iter().find(|(known, _)| *known == name).map(|(_, value)| value.to_string())
 }
 
@@ -67,6 +67,61 @@ fn a_command_may_be_continued_with_backslashes() {
     for style in ["|", ">", ""] {
         let text = upstream(&format!("command: {style}\n  a \\\n    b\\ c ' \\ ' \\\n    d"));
         assert_eq!(first_launch(text).words, ["a", "b c", " \\ ", "d"], "{style}");
+    }
+}
+
+#[test]
+fn a_comment_ends_with_its_line_or_the_config_is_refused() {
+    let read = |value: &str| {
+        load(upstream(&format!("command: {value}"))).map(|(_, plans)| launch(&plans[0].workers[0]).words.join(" "))
+    };
+    for value in [
+        "|\n  a b#\n  # it's ${UNSET} {odd}\n  '#c'",
+        "|\n  a b# \\\n    # --x 1 \\\n    '#c' # last",
+        ">\n  a b#\n    # a line with more indentation is not folded\n  '#c'",
+        ">\n  a b#\n  '#c'\n  # --x 1\n  # --y 2",
+        "\"a b# '#c' # \\\"x\\\"\"",
+    ] {
+        assert_eq!(read(value).as_deref(), Ok("a b# #c"), "{value}");
+    }
+    for value in [">\n  a\n  # --x 1\n  --y", ">-\r\n  a # x\r\n  # z\r\n  --y\r", "\"a\n  # --x\n  --y\""] {
+        assert!(read(value).is_err_and(|error| error.contains("line 3") && error.contains('|')), "{value}");
+    }
+}
+
+#[test]
+fn a_leading_tilde_is_the_home_folder_in_words_and_paths() {
+    let text =
+        upstream("command: ~/a ~/'b c' '~/d' e~/ {port}~/\nenv: {CACHE: ~/f}\nworkdir: ~/g\nstop_command: [~/h]");
+    let (config, plans) = load(text).unwrap();
+    let (launch, workers) = (launch(&plans[0].workers[0]), config.upstreams[0].workers.supervised().unwrap());
+    assert_eq!(launch.words, ["/home/a b/a", "/home/a b/b c", "~/d", "e~/", "1~/"]);
+    assert_eq!((&*launch.env[3].1, &*workers.workdir.value), ("/home/a b/f", Path::new("/home/a b/g")));
+    assert_eq!(plans[0].workers[0].stop_words(workers, &Listeners::default(), ""), ["/home/a b/h"]);
+}
+
+#[test]
+fn commands_that_will_not_do_what_they_seem_to_get_a_warning() {
+    let stop = "\nstop_command: docker rm -f x";
+    for (lines, advice) in [
+        ("command: a $HOME/m", "${HOME}"),
+        ("command: a --model=~/m", "${HOME}"),
+        ("command: a\nenv: {CACHE: $HOME/c}", "${HOME}"),
+        ("command: env CUDA_VISIBLE_DEVICES=0 a", "same GPU"),
+        ("command: sh -c 'export CUDA_VISIBLE_DEVICES=\"1\"; a'", "same GPU"),
+        ("command: a --cuda-device 0", "same GPU"),
+        ("command: a --device=cuda:{gpu}", "cuda:0"),
+        (&format!("command: docker run --gpus all i{stop}"), "device={gpu_uuid}"),
+        ("command: docker run --gpus device={gpu} i", "stop_command"),
+        ("command: a\npreset: vllm\nworkers_per_gpu: 2", "--gpu-memory-utilization"),
+        ("command: sh -c 'a $HOME'", ""),
+        ("command: env CUDA_VISIBLE_DEVICES={gpu} a --device cuda:0 '$name'\nenv: {MY_KEY: a$BC}", ""),
+        (&format!("command: docker run --gpus device={{gpu}} -e CUDA_VISIBLE_DEVICES=0 i{stop}"), ""),
+        ("command: a --gpu_memory_utilization=0.4\npreset: vllm\nworkers_per_gpu: 2", ""),
+    ] {
+        let warnings = load(upstream(lines)).unwrap().0.upstreams.remove(0).warnings;
+        assert_eq!(warnings.len(), usize::from(!advice.is_empty()), "{lines}: {warnings:?}");
+        assert!(warnings.iter().all(|warning| warning.message.contains(advice)), "{lines}: {warnings:?}");
     }
 }
 
@@ -138,6 +193,14 @@ fn an_error_names_the_line_the_key_and_what_would_work() {
         (upstream("command:\u{a0}a\ngpus: 0"), "line 3", "no-break space"),
         (upstream("command: a --port=$PORT"), "line 3: upstreams.m.command:", "write {port}"),
         (upstream("servers: ['http://a']"), "line 3: upstreams.m.servers[0]:", "`url: …`"),
+        (with_command("stop_command: b {grpc_port}"), "line 4: upstreams.m.stop_command:", "names it too"),
+        (with_command("metrics: '{metrics_port}/metrics'"), "line 4: upstreams.m.metrics:", "`command` or `env`"),
+        (with_command("metrics: metrics"), "line 4: upstreams.m.metrics:", "/metrics"),
+        (with_command("worker_headers: {Host: a}"), "line 4: upstreams.m.worker_headers.Host:", "host_header"),
+        (with_command("unqueued_paths: [health]"), "line 4: upstreams.m.unqueued_paths[0]:", "/v1/"),
+        (top("cors: {origins: [chat.example]}"), "line 4: cors.origins[0]:", "https://chat.example"),
+        (top("cors: {origins: []}"), "line 4: cors.origins:", "\"*\""),
+        (top("trusted_proxies: [localhost]"), "line 4: trusted_proxies[0]:", "10.0.0.0/8"),
         (top("---"), "f.yaml", "`---`"),
         (upstream("gpus: all"), "line 2: upstreams.m:", "`command`"),
         (with_command("gpus: 4"), "line 4: upstreams.m.gpus:", "0-3 for 4 GPUs, or gpu:4"),

@@ -10,20 +10,28 @@ use serde_json::{Value, json};
 use super::field::Field;
 use super::key::{Kind, keys};
 use super::kind::{
-    boolean, choice, count, count_or, duration, path, positive_duration, positive_duration_or, section, text,
+    boolean, choice, count, count_or, duration, list, path, positive_duration, positive_duration_or, section, text,
 };
 use super::preset::Preset;
 use super::values::{header_name, probe_path, ready, word_or};
 use super::{
-    Abandoned, Address, Api, Balance, ConfigError, CpuAffinity, HostHeader, Match, PinBy, Placed, PortLayout, Protocol,
-    Queue, Ready, Server, Supervised, Template, Upstream, Workers, command, preset_names, route, shape,
+    Abandoned, Address, Api, Balance, ConfigError, CpuAffinity, HostHeader, Match, MetricsPage, PinBy, Placed,
+    PortLayout, Protocol, Queue, Ready, Secrets, Server, Sticky, Supervised, Template, Upstream, WorkerHeaders,
+    Workers, command, preset_names, route, shape, warnings,
 };
 use crate::device::{GpuName, MAX_DEVICES};
 
 const MAX_WORKERS_PER_GPU: usize = 64;
 const MAX_REQUESTS: usize = 1_000_000;
-const APIS: [(&str, Api); 4] =
-    [("none", Api::None), ("kserve", Api::Kserve), ("openai", Api::Openai), ("tfserving", Api::Tfserving)];
+const APIS: [(&str, Api); 5] = [
+    ("none", Api::None),
+    ("kserve", Api::Kserve),
+    ("ollama", Api::Ollama),
+    ("openai", Api::Openai),
+    ("tfserving", Api::Tfserving),
+];
+const STICKY: [(&str, Sticky); 3] =
+    [("none", Sticky::None), ("cookie", Sticky::Cookie), ("client_address", Sticky::ClientAddress)];
 const BALANCES: [(&str, Balance); 3] =
     [("gpu", Balance::Gpu), ("least_requests", Balance::LeastRequests), ("round_robin", Balance::RoundRobin)];
 
@@ -60,6 +68,16 @@ keys!(UpstreamKeys {
     api: Api = "none" => choice(&APIS),
     /// The header that keeps a session on one worker, or none.
     session_header: Option<HeaderName> = "x-session-id" => text(word_or("none", header_name)),
+    /// What makes a session for a client that cannot send that header.
+    sticky: Sticky = "none" => choice(&STICKY),
+    /// Whether a request needs no API key.
+    public: bool = "false" => boolean(),
+    /// The starts of paths that take no slot on a worker and never queue.
+    unqueued_paths: Vec<String> => list(text(route::read_path_prefix)),
+    /// Set on every request to a worker, probes included.
+    worker_headers: WorkerHeaders => Kind::new(shape::map_of(shape::named("text")), WorkerHeaders::read),
+    /// Where a worker has its own metrics: /metrics, "{metrics_port}/metrics" or none.
+    metrics: Option<MetricsPage> = "none" => Kind::new(shape::named("text"), MetricsPage::read),
     /// Defaults for a known server.
     preset: Preset => Kind::new(shape::choice(&preset_names()), |field| field.parse(Preset::named)),
 });
@@ -82,6 +100,8 @@ keys!(CommandKeys {
     cpu_affinity: CpuAffinity = "none" => choice(&[("none", CpuAffinity::None), ("gpu", CpuAffinity::Gpu)]),
     /// A worker that is not ready for this long is restarted.
     start_timeout: Duration = "10m" => positive_duration(),
+    /// Runs before a worker gets SIGTERM, and after it exits: for example `docker stop NAME`.
+    stop_command: Option<Vec<Template>> = "none" => Kind::new(shape::one_or_list(shape::named("word")), command::read_optional),
     /// From SIGTERM to SIGKILL.
     stop_timeout: Duration = "10s" => duration(),
 });
@@ -117,6 +137,7 @@ pub(super) fn read(name: &str, field: &Field) -> Result<Upstream, ConfigError> {
     }
     let own = UpstreamKeys(field.section(&[UpstreamKeys::names(), CommandKeys::names()].concat())?);
     let (preset, has_own_host_header) = (own.preset().optional()?, own.host_header().field.is_some());
+    let has_own_metrics = own.metrics().field.is_some();
     let keys = match &preset {
         Some(preset) => UpstreamKeys(own.0.with_defaults(preset.settings()?)),
         None => own,
@@ -125,6 +146,9 @@ pub(super) fn read(name: &str, field: &Field) -> Result<Upstream, ConfigError> {
     if let (Some(preset), Workers::Supervised(supervised)) = (&preset, &mut workers) {
         preset.apply(supervised, &keys.command().place())?;
     }
+    let warnings = workers.supervised().map(|workers| review(workers, &keys, preset.as_ref())).transpose()?;
+    let metrics = read_metrics(&keys, &workers, has_own_metrics)?;
+    let unqueued_by_preset = preset.as_ref().map_or(Ok(Vec::new()), Preset::unqueued_paths)?;
     let (api, conditions) = (keys.api().read()?, keys.0.section("match", &route::MatchKeys::names())?);
     if let Some(models) = conditions.get("models").filter(|_| api == Api::None) {
         let [_none, others @ .., last] = APIS.map(|(name, _)| name);
@@ -152,7 +176,46 @@ pub(super) fn read(name: &str, field: &Field) -> Result<Upstream, ConfigError> {
         drain_timeout: keys.drain_timeout().read()?,
         api,
         session_header: keys.session_header().read()?,
+        sticky: keys.sticky().read()?,
+        is_public: keys.public().read()?,
+        unqueued_paths: [keys.unqueued_paths().optional()?.unwrap_or_default(), unqueued_by_preset].concat(),
+        worker_headers: keys.worker_headers().read()?,
+        metrics,
+        warnings: warnings.unwrap_or_default(),
     })
+}
+
+/// Checks the commands once the preset has added to them. Returns the warnings.
+fn review(workers: &Supervised, keys: &UpstreamKeys, preset: Option<&Preset>) -> Result<Vec<ConfigError>, ConfigError> {
+    let (stop_command, place) = (workers.stop_command.as_deref().unwrap_or_default(), |key| keys.0.place_of(key));
+    if let Some(name) = stop_command.iter().flat_map(Template::placeholders).find(|name| !workers.has_a_value_for(name))
+    {
+        return Err(
+            place("stop_command").error(format!("{{{name}}} has a value only if `command` or `env` names it too"))
+        );
+    }
+    let memory = preset.map(|preset| preset.warning_about_memory(workers)).transpose()?.flatten();
+    let of_command = warnings::about_the_command(workers).chain(memory).map(|warning| place("command").error(warning));
+    let of_stop = warnings::about_unexpanded_text(stop_command).map(|warning| place("stop_command").error(warning));
+    let of_env = workers.env.iter().filter_map(|(name, value)| {
+        // A secret may contain a dollar sign, and the warning would quote what follows it.
+        let warning =
+            warnings::about_unexpanded_text(std::slice::from_ref(value)).filter(|_| !Secrets::is_in_variable(name))?;
+        Some(place("env").key(name, None).error(warning))
+    });
+    Ok(of_command.chain(of_stop).chain(of_env).collect())
+}
+
+/// A preset's page is dropped if its port is unknown, because the user has turned that port off or runs the servers.
+fn read_metrics(keys: &UpstreamKeys, workers: &Workers, is_own: bool) -> Result<Option<MetricsPage>, ConfigError> {
+    let page = keys.metrics().read()?;
+    match page.as_ref().and_then(|page| page.unknown_port(workers)) {
+        None => Ok(page),
+        Some(_) if !is_own => Ok(None),
+        Some(port) => Err(keys.metrics().place().error(format!(
+            "no worker is told of {{{port}}}; name it in `command` or `env`, or give only a path such as /metrics"
+        ))),
+    }
 }
 
 fn read_queue(queue: &QueueKeys) -> Result<Queue, ConfigError> {
@@ -182,6 +245,7 @@ fn read_supervised(command: Vec<Template>, keys: &CommandKeys) -> Result<Supervi
     keys.gpus().field.map(refuse_a_count).transpose()?;
     Ok(Supervised {
         command,
+        stop_command: keys.stop_command().read()?,
         gpus: keys.gpus().placed()?,
         env: keys
             .env()
@@ -202,7 +266,7 @@ fn read_supervised(command: Vec<Template>, keys: &CommandKeys) -> Result<Supervi
 }
 
 fn read_env(env: &Field) -> Result<Vec<(String, Placed<Template>)>, ConfigError> {
-    env.entries()?.into_iter().map(|(name, field)| Ok((name.to_owned(), field.placed(field.template()?)))).collect()
+    env.entries()?.into_iter().map(|(name, field)| Ok((name.to_owned(), field.placed(field.word()?)))).collect()
 }
 
 fn check_variable(
@@ -249,7 +313,7 @@ fn gpus() -> Kind<Vec<GpuName>> {
 }
 
 fn address() -> Kind<Address> {
-    Kind::new(shape::named("text"), |field| field.parse(|text| Address::read(text, field.folder)))
+    Kind::new(shape::named("text"), |field| field.parse(|text| Address::read(text, |path| field.resolve(path))))
 }
 
 fn servers() -> Kind<Vec<Server>> {

@@ -2,7 +2,6 @@
 
 use std::net::{Ipv4Addr, SocketAddr};
 use std::ops::RangeInclusive;
-use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use bytesize::ByteSize;
@@ -69,13 +68,14 @@ pub(super) fn boolean(text: &str) -> Result<bool, String> {
     one_of(&[("true", true), ("false", false)])(text)
 }
 
-pub(super) fn path_from(folder: &Path) -> impl Fn(&str) -> Result<PathBuf, &'static str> {
-    move |text| match text {
-        "" => Err("the path is empty; give one, or remove the key"),
+pub(super) fn path(text: &str) -> Result<&str, String> {
+    match text {
+        "" => Err("the path is empty; give one, or remove the key".to_owned()),
         // The text is left out of the message, since it may be a private key.
-        _ if text.contains('\n') || text.starts_with("-----BEGIN") => Err("give the path of a file, not its content"),
-        "." => Ok(folder.to_owned()),
-        _ => Ok(folder.join(text)),
+        _ if text.contains('\n') || text.starts_with("-----BEGIN") => {
+            Err("give the path of a file, not its content".to_owned())
+        }
+        _ => Ok(text),
     }
 }
 

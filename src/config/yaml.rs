@@ -56,7 +56,7 @@ impl Node {
 /// The text of one config file.
 pub struct Document {
     name: String,
-    text: String,
+    pub(super) text: String,
 }
 
 impl Document {

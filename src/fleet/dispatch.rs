@@ -19,7 +19,8 @@ pub use lease::Lease;
 use crate::health::{Outcome, Route};
 use crate::host::gpu::Gpus;
 use crate::schedule::{
-    Admission, Demand, Grant, Policy, Prefix, Presence, Refusal, Request, Scheduler, StickyKey, TICK, Ticket,
+    Admission, Demand, Grant, Loaded, Policy, Prefix, Presence, Reason, Refusal, Request, Room, Scheduler, StickyKey,
+    TICK, Ticket,
 };
 
 /// After this long without requests, all pooled connections have expired, and ticks slow down to this interval.
@@ -121,6 +122,27 @@ impl Dispatcher {
         self.state.lock().scheduler.note_prefix(prefix, worker);
     }
 
+    pub fn steer_to_model(&self, model: u64, route: Route, prefix: Option<&Prefix>) -> (Demand, Reason) {
+        self.state.lock().scheduler.steer_to_model(Instant::now(), model, route, prefix)
+    }
+
+    /// `models` is what the worker listed when it was asked.
+    pub fn note_loaded_models(&self, asked: Instant, worker: &Backend, models: &[Loaded]) {
+        let readings: Vec<_> = worker.slots.iter().map(|slot| self.gpus.readings(*slot, asked)).collect();
+        let free = readings.iter().map(|it| it.memory_free_bytes).sum::<Option<u64>>().filter(|_| !readings.is_empty());
+        let used = readings.iter().map(|it| it.memory_used_bytes).sum::<Option<u64>>();
+        let room = free.zip(used).map(|(free, used)| Room { free, used });
+        self.state.lock().scheduler.note_loaded_models(asked, worker.number, models, room);
+    }
+
+    pub fn note_unload(&self, worker: usize, model: u64) {
+        self.state.lock().scheduler.note_unload(worker, model);
+    }
+
+    pub fn holds_response(&self, key: u64) -> bool {
+        self.state.lock().scheduler.holds_response(key)
+    }
+
     pub fn adopt(&self, sticky: StickyKey, worker: usize) -> Result<(), Refusal> {
         self.state.lock().scheduler.adopt(Instant::now(), sticky, worker)
     }
@@ -140,6 +162,14 @@ impl Dispatcher {
             let rank =
                 |backend: &&Arc<Backend>| (backend.generation.verdict.borrow().is_responsive(), fastrand::u32(..));
             state.serving.iter().flatten().max_by_key(rank).cloned()
+        })
+    }
+
+    /// Like [`Self::any_worker`], for a request that goes to every serving worker.
+    pub fn all_workers(self: &Arc<Self>) -> Vec<Arc<Backend>> {
+        self.update(|state, now| {
+            self.leave_idle_mode(state, now);
+            state.serving.iter().flatten().cloned().collect()
         })
     }
 
@@ -235,8 +265,11 @@ impl Dispatcher {
 
     fn lease(self: &Arc<Self>, state: &State, grant: Grant, now: Instant) -> Lease {
         let backend = state.serving[grant.worker].clone().expect("the scheduler grants only ready workers");
-        backend.slots.iter().for_each(|slot| self.gpus.request_began(*slot, now));
-        Lease { dispatcher: self.clone(), grant: Some(grant), backend, outcome: Outcome::Other }
+        let unqueued = (!grant.has_a_slot()).then(|| backend.generation.unqueued.clone());
+        if grant.has_a_slot() {
+            backend.slots.iter().for_each(|slot| self.gpus.request_began(*slot, now));
+        }
+        Lease { dispatcher: self.clone(), grant: Some(grant), backend, outcome: Outcome::Other, unqueued }
     }
 }
 

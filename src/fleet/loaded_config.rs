@@ -9,4 +9,5 @@ pub struct LoadedConfig {
     pub config: Config,
     pub plans: Vec<UpstreamPlan>,
     pub tls: Option<TlsAcceptor>,
+    pub warnings: Vec<String>,
 }

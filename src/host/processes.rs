@@ -19,6 +19,7 @@ pub struct Entry {
     pub name: String,
     pub is_suspended: bool,
     pub cpu_time: Duration,
+    pub resident_bytes: u64,
     /// In clock ticks since boot.
     pub started: u64,
 }
@@ -36,6 +37,7 @@ pub fn entry(pid: Pid) -> Option<Entry> {
         name: name.to_owned(),
         is_suspended: matches!(*fields.first()?, "T" | "t"),
         cpu_time: Duration::from_millis((number(11)? + number(12)?) * 1000 / rustix::param::clock_ticks_per_second()),
+        resident_bytes: number(21)? * rustix::param::page_size() as u64,
         started: number(19)?,
     })
 }

@@ -5,6 +5,7 @@ mod dial;
 mod http1;
 mod http2;
 mod limited_body;
+mod page;
 mod request;
 mod response;
 mod socket;
@@ -19,6 +20,7 @@ use http::uri::Authority;
 
 pub use dial::{UnsentReason, connect};
 pub use limited_body::too_large;
+pub use page::Page;
 pub use request::RequestBody;
 pub use response::ResponseBody;
 pub use waits::{ClientWait, ClientWaits};

@@ -2,12 +2,13 @@
 //!
 //! Such a stream has status 200 before the work begins, so only an event can show that the work failed.
 
-use http::HeaderMap;
 use http::header::{CONTENT_ENCODING, CONTENT_TYPE};
+use http::{HeaderMap, HeaderValue};
 use memchr::memmem;
 
 /// Only the start of a line is read. An error's `code` comes after its message, so this is not very short.
 const LONGEST_LINE_START: usize = 2 << 10;
+const SERVER_SENT: &[u8] = b"text/event-stream";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Ending {
@@ -27,9 +28,8 @@ pub struct EventWatcher {
 impl EventWatcher {
     /// Returns `None` for a response that is no such stream, or is compressed.
     pub fn for_response(headers: &HeaderMap) -> Option<Self> {
-        let kind = headers.get(CONTENT_TYPE)?.as_bytes();
-        let is = |name: &[u8]| kind.get(..name.len()).is_some_and(|start| start.eq_ignore_ascii_case(name));
-        let is_a_stream = is(b"text/event-stream") || is(b"application/x-ndjson");
+        let kind = headers.get(CONTENT_TYPE)?;
+        let is_a_stream = begins(kind, SERVER_SENT) || begins(kind, b"application/x-ndjson");
         (is_a_stream && !headers.contains_key(CONTENT_ENCODING)).then(Self::default)
     }
 
@@ -70,6 +70,14 @@ impl EventWatcher {
         }
         None
     }
+}
+
+pub fn are_server_sent(headers: &HeaderMap) -> bool {
+    headers.get(CONTENT_TYPE).is_some_and(|kind| begins(kind, SERVER_SENT))
+}
+
+fn begins(kind: &HeaderValue, name: &[u8]) -> bool {
+    kind.as_bytes().get(..name.len()).is_some_and(|start| start.eq_ignore_ascii_case(name))
 }
 
 fn read_data(line: &[u8]) -> Option<Ending> {

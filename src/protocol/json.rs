@@ -87,7 +87,8 @@ impl<'a> Cursor<'a> {
         if self.at == start { self.value().map(drop) } else { Ok(()) }
     }
 
-    fn next_byte(&mut self) -> Result<u8, Stop> {
+    /// The first byte of the next value.
+    pub fn next_byte(&mut self) -> Result<u8, Stop> {
         self.pass_until(|byte| !byte.is_ascii_whitespace())?;
         Ok(self.text[self.at])
     }
@@ -132,7 +133,8 @@ pub fn string(value: &[u8]) -> Option<Cow<'_, str>> {
     if inside.contains(&b'\\') {
         serde_json::from_slice(value).ok().map(Cow::Owned)
     } else {
-        Some(String::from_utf8_lossy(inside))
+        // The strict check is the faster one, and this runs for every key.
+        Some(str::from_utf8(inside).map_or_else(|_| String::from_utf8_lossy(inside), Cow::Borrowed))
     }
 }
 

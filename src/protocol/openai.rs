@@ -5,8 +5,10 @@ use std::ops::Range;
 use memchr::memmem;
 use serde_json::{Value, json};
 
-use super::decoded;
 use super::json::{self, Cursor, Stop};
+use super::prompt::PromptReader;
+use super::{decoded, is_same_model};
+use crate::config::Api;
 
 pub const MODELS_PATH: &str = "/v1/models";
 
@@ -15,6 +17,11 @@ pub struct Findings {
     pub model: Option<String>,
     /// The byte ranges of the prompt in the body, in the order that a model reads them.
     pub prompt: Vec<Range<usize>>,
+    pub lacks_a_prompt: bool,
+    /// The id of the stored response that this request continues.
+    pub previous_response: Option<String>,
+    /// Whether the server may store the response.
+    pub may_be_stored: bool,
     /// True if only part of the body was read, so missing values may come later.
     pub is_incomplete: bool,
 }
@@ -24,26 +31,45 @@ pub fn model_in_path(path: &str) -> Option<String> {
     path.strip_prefix(MODELS_PATH)?.strip_prefix('/').filter(|name| !name.is_empty()).map(decoded)
 }
 
+pub fn creates_a_response(path: &str) -> bool {
+    path.trim_end_matches('/').ends_with("/responses")
+}
+
+/// `/v1/responses/ID`, then perhaps `/cancel` or `/input_items`.
+pub fn response_in_path(path: &str) -> Option<String> {
+    let id = path.split_once("/v1/responses/")?.1.split('/').next()?;
+    (!matches!(id, "" | "compact" | "input_tokens")).then(|| decoded(id))
+}
+
 pub fn read_json(path: &str, body: &[u8]) -> Findings {
-    let (mut model, mut system, mut prompt) = (None, None, None);
-    // On other paths, `input` is text for embedding or speech, which gains nothing from a prompt cache.
-    let has_input_prompt = path.ends_with("/responses");
+    read_json_with(path, body, |_, _| Ok(()))
+}
+
+/// `first` sees each member first. A value that it reads is not read again.
+pub(super) fn read_json_with(
+    path: &str,
+    body: &[u8],
+    mut first: impl FnMut(&str, &mut Cursor) -> Result<(), Stop>,
+) -> Findings {
+    let (mut found, mut prompt) = (Findings::default(), PromptReader::new(path, body));
+    let is_a_response = creates_a_response(path);
+    found.may_be_stored = is_a_response;
     let read = Cursor::new(body).members(|key, cursor| {
-        let part = match key {
-            "model" => {
-                model = json::string(cursor.value()?).map(String::from);
-                return Ok(());
+        let start = cursor.position();
+        first(key, cursor)?;
+        match key {
+            _ if cursor.position() != start => {}
+            "model" => found.model = json::string(cursor.value()?).map(String::from),
+            "previous_response_id" if is_a_response => {
+                found.previous_response = json::string(cursor.value()?).map(String::from)
             }
-            "system" | "instructions" => &mut system,
-            "messages" | "prompt" | "text" => &mut prompt,
-            "input" if has_input_prompt => &mut prompt,
-            _ => return Ok(()),
-        };
-        // A truncated prompt is still useful as a prefix.
-        let span = part.insert(cursor.position()..body.len());
-        cursor.value().map(|_| span.end = cursor.position())
+            "store" if is_a_response => found.may_be_stored = cursor.value()? != b"false",
+            _ => prompt.read_member(key, cursor)?,
+        }
+        Ok(())
     });
-    Findings { model, prompt: system.into_iter().chain(prompt).collect(), is_incomplete: read == Err(Stop::Incomplete) }
+    let (lacks_a_prompt, is_incomplete) = (prompt.is_empty(), read == Err(Stop::Incomplete));
+    Findings { prompt: prompt.finish(), lacks_a_prompt, is_incomplete, ..found }
 }
 
 /// Finds the model in `multipart/form-data` (audio and images). The first line that starts with `--` is the boundary.
@@ -61,18 +87,21 @@ pub fn read_form(body: &[u8]) -> Findings {
                 .then(|| String::from_utf8_lossy(&value[4..]).into_owned())
         })
     };
-    Findings { model: model(), prompt: Vec::new(), is_incomplete: true }
+    Findings { model: model(), is_incomplete: true, ..Findings::default() }
 }
 
 /// Merges the model lists that the upstreams returned. An upstream with `match.models` is listed under only those
 /// names, because no other name would be routed to it.
-pub fn merge_models<'a>(upstreams: impl IntoIterator<Item = (&'a [String], Option<Value>)>) -> Value {
+pub fn merge_models<'a>(upstreams: impl IntoIterator<Item = (Api, &'a [String], Option<Value>)>) -> Value {
     let mut merged: Vec<Value> = Vec::new();
-    for (names, answer) in upstreams {
+    for (api, names, answer) in upstreams {
         let own = answer.and_then(|answer| answer.get("data")?.as_array().cloned()).unwrap_or_default();
         let entry = |name: &String| {
             let plain = || json!({ "id": name, "object": "model", "created": 0, "owned_by": "gpulb" });
-            own.iter().find(|entry| entry["id"] == *name).cloned().unwrap_or_else(plain)
+            own.iter()
+                .find(|entry| entry["id"].as_str().is_some_and(|id| is_same_model(api, id, name)))
+                .cloned()
+                .unwrap_or_else(plain)
         };
         for entry in if names.is_empty() { own.clone() } else { names.iter().map(entry).collect() } {
             if merged.iter().all(|earlier| earlier["id"] != entry["id"]) {

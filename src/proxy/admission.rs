@@ -3,16 +3,20 @@
 use std::net::IpAddr;
 
 use bytesize::ByteSize;
+use http::header::ORIGIN;
 use http_body::Body;
 
 use super::exchange::Exchange;
 use super::header_summary::HeaderSummary;
-use super::route::{self, Candidates};
+use super::inspection::Inspection;
+use super::route::{self, Candidates, unauthorized};
 use super::{Client, headers, tunnel};
+use crate::config::Api;
 use crate::fleet::{Routing, Settings, Upstream};
 use crate::net::client::{Kind, too_large};
 use crate::net::server::Peer;
 use crate::protocol::failure::{Code, Failure};
+use crate::protocol::routes;
 
 /// No public DNS server resolves these domains.
 const LOCAL_DOMAINS: [&str; 3] = ["localhost", "local", "internal"];
@@ -23,14 +27,21 @@ pub(super) fn admit<'a>(
     routing: &'a Routing,
     exchange: &mut Exchange,
 ) -> Result<Candidates<'a>, Failure> {
-    let (summary, is_encrypted) = (HeaderSummary::of(&exchange.head.headers), client.peer.is_encrypted);
+    let summary = HeaderSummary::of(&exchange.head.headers);
     // An invalid head is rejected only after routing, so that the metrics count it under its upstream.
-    let validity = headers::validate(&exchange.head, &summary).map(|host| exchange.host = host);
-    let candidates = Candidates::matching(routing, exchange.host.as_ref(), is_encrypted, &exchange.head);
+    let validity = read_head(routing, exchange, &summary);
+    let candidates = Candidates::matching(routing, exchange);
     if let Some(candidates) = &candidates {
         exchange.routed_to(candidates.first);
     }
-    check_limits_and_key(&routing.settings, &client.peer, exchange, &summary)?;
+    check_limits(&routing.settings, &client.peer, exchange, &summary)?;
+    if exchange.lacks_a_key && !candidates.as_ref().is_some_and(Candidates::has_a_public_one) {
+        return Err(unauthorized());
+    }
+    let most = routing.settings.listener_settings.limits.body;
+    if exchange.kind != Kind::Grpc && exchange.body.size_hint().lower() > most {
+        return Err(too_large("the request's body", most));
+    }
     validity?;
     let candidates = candidates.ok_or_else(|| route::no_upstream(routing))?;
 
@@ -38,14 +49,35 @@ pub(super) fn admit<'a>(
     if exchange.upgrade.is_some() {
         exchange.kind = Kind::WebSocket;
     }
-    headers::prepare_request(&mut exchange.head, &summary, client.address.as_ref(), is_encrypted, exchange.kind);
+    prepare(client, exchange, &summary);
     Ok(candidates)
 }
 
-fn check_limits_and_key(
+/// Like [`admit`], for a request that needs no key and whose body is ignored.
+pub(super) fn admit_preflight(client: &Client, routing: &Routing, exchange: &mut Exchange) -> Result<(), Failure> {
+    let summary = HeaderSummary::of(&exchange.head.headers);
+    let validity = read_head(routing, exchange, &summary);
+    check_limits(&routing.settings, &client.peer, exchange, &summary).and(validity)?;
+    prepare(client, exchange, &summary);
+    Ok(())
+}
+
+fn read_head(routing: &Routing, exchange: &mut Exchange, summary: &HeaderSummary) -> Result<(), Failure> {
+    exchange.lacks_a_key = !routing.settings.api_keys.admit_client(&exchange.head.headers);
+    if summary.has_origin {
+        exchange.origin = exchange.head.headers.get(ORIGIN).cloned();
+    }
+    headers::validate(&exchange.head, summary).map(|host| exchange.host = host)
+}
+
+fn prepare(client: &Client, Exchange { head, sender, kind, .. }: &mut Exchange, summary: &HeaderSummary) {
+    headers::prepare_request(head, summary, client.address.as_ref(), sender.is_https, *kind);
+}
+
+fn check_limits(
     settings: &Settings,
     peer: &Peer,
-    Exchange { head, body, kind, .. }: &Exchange,
+    Exchange { head, .. }: &Exchange,
     summary: &HeaderSummary,
 ) -> Result<(), Failure> {
     let limits = &settings.listener_settings.limits;
@@ -62,17 +94,39 @@ fn check_limits_and_key(
             ByteSize(limits.headers)
         )));
     }
-    if settings.api_keys.are_required() && !settings.api_keys.admit(&head.headers) {
-        return Err(Code::Unauthorized.because("the API key is missing or wrong; send `authorization: Bearer KEY`"));
-    }
-    if *kind != Kind::Grpc && body.size_hint().lower() > limits.body {
-        return Err(too_large("the request's body", limits.body));
-    }
     Ok(())
 }
 
+/// Applies the rules of the request's upstream.
+pub(super) fn authorize(
+    upstream: &Upstream,
+    inspection: &Inspection,
+    routing: &Routing,
+    exchange: &mut Exchange,
+) -> Result<(), Failure> {
+    let (config, head) = (&upstream.config, &mut exchange.head);
+    if exchange.lacks_a_key {
+        if !config.is_public {
+            return Err(unauthorized());
+        }
+        if inspection.intent.is_a_change() || routes::changes_the_server(config.api, &head.method, head.uri.path()) {
+            return Err(Code::Forbidden.because("this may change the server or its models, so it needs an API key"));
+        }
+        if !inspection.is_surely_for(config, &head.method) {
+            return Err(unauthorized());
+        }
+    }
+    // Ollama refuses an origin that is not on its own list, even if `cors` allows it.
+    if let (Some(origin), Some(cors), Api::Ollama) = (&exchange.origin, &routing.settings.cors, config.api)
+        && cors.allows(origin)
+    {
+        head.headers.remove(ORIGIN);
+    }
+    check_host(upstream, exchange)
+}
+
 /// Rejects a non-local `Host` if the upstream requires that. In a DNS rebinding attack, `Host` is the attacker's site.
-pub(super) fn authorize(upstream: &Upstream, exchange: &Exchange) -> Result<(), Failure> {
+pub(super) fn check_host(upstream: &Upstream, exchange: &Exchange) -> Result<(), Failure> {
     let Some(host) = exchange.host.as_ref().filter(|_| upstream.config.needs_a_local_host) else { return Ok(()) };
     let name = host.host().trim_matches(['[', ']']).trim_end_matches('.');
     let is_local = |domain: &str| LOCAL_DOMAINS.iter().any(|local| local.eq_ignore_ascii_case(domain));
@@ -80,7 +134,7 @@ pub(super) fn authorize(upstream: &Upstream, exchange: &Exchange) -> Result<(), 
         return Ok(());
     }
     Err(Code::Forbidden.because(
-        "on a loopback port with no api_keys, this upstream takes only a Host such as localhost; \
+        "on a loopback port and with no key needed, this upstream takes only a Host such as localhost; \
          behind another proxy, give the upstream `match: {host: NAME}` or `host_header: worker`",
     ))
 }

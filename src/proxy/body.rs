@@ -13,12 +13,14 @@ use http_body::{Body, Frame, SizeHint};
 use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{BodyExt, Full};
 
+use super::session::key_of;
 use crate::fleet::dispatch::{Alarm, Lease};
 use crate::health::{Outcome, Route, Symptom};
 use crate::net::client::{ClientWait, Kind, ResponseBody};
-use crate::protocol::events::{Ending, EventWatcher};
+use crate::protocol::events::{self, Ending, EventWatcher};
 use crate::protocol::failure::{BoxError, Code, Failure, describe};
 use crate::protocol::grpc;
+use crate::protocol::response_id::IdFinder;
 
 pub enum ProxyBody {
     /// An empty body. A worker's body becomes this at its end, to release the lease before the last bytes are sent.
@@ -46,6 +48,8 @@ pub struct Relay {
     route: Route,
     /// How long to read on if the client leaves. `None` cancels the request instead.
     time_to_finish: Option<Duration>,
+    /// `Some` for a response that the worker may store, until its id has passed.
+    id_finder: Option<Box<IdFinder>>,
 }
 
 fn outcome_of(ending: Ending) -> Outcome {
@@ -79,7 +83,11 @@ impl ProxyBody {
             outcome => outcome,
         };
         let is_accepted = response.status().is_success() && !outcome.is_adverse();
-        let events = is_accepted.then(|| EventWatcher::for_response(response.headers())).flatten();
+        if !lease.has_a_slot() && events::are_server_sent(response.headers()) {
+            lease.note_open_end();
+        }
+        let events =
+            (is_accepted && lease.has_a_slot()).then(|| EventWatcher::for_response(response.headers())).flatten();
         let events = events.map(|events| (events, lease.generation().event_streams.clone()));
         let counts_late_failure = !response.body().came_before_the_uploads_end();
         let awaits_first_data = is_accepted && (is_grpc || events.is_some());
@@ -103,11 +111,19 @@ impl ProxyBody {
                 awaits_first_data,
                 route,
                 time_to_finish,
+                id_finder: None,
             };
             // Nothing polls the body of a response to HEAD, so end that body now.
             let has_ended = relay.body.is_end_stream() || method == Method::HEAD;
             if has_ended { relay.end() } else { Self::Worker(Box::new(relay)) }
         })
+    }
+
+    /// Tells the scheduler which worker has the response, before the client can learn the response's id.
+    pub(super) fn note_its_id(&mut self) {
+        if let Self::Worker(relay) = self {
+            relay.id_finder = Some(Box::default());
+        }
     }
 
     /// Reads the body to its end, or for `time_limit`, for a client that has left.
@@ -151,6 +167,12 @@ impl Relay {
     fn note_frame(&mut self, frame: &Frame<Bytes>) {
         let Some(data) = frame.data_ref() else { return self.lease.generation().note_activity(Route::default()) };
         self.lease.generation().note_activity(self.route);
+        if let Some(mut finder) = self.id_finder.take() {
+            match finder.feed(data) {
+                Some(id) => self.lease.note_response(key_of(id)),
+                None => self.id_finder = Some(finder).filter(|finder| !finder.has_given_up()),
+            }
+        }
         if std::mem::take(&mut self.awaits_first_data) {
             self.lease.set_outcome(Outcome::Other);
         }

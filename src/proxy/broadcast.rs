@@ -1,30 +1,28 @@
 //! Handles requests that gpulb sends to several workers, or answers by merging several workers' responses.
 
+mod models;
+
 use std::pin::pin;
-use std::time::Duration;
 
 use futures_util::future::join_all;
-use http::{HeaderValue, Response, StatusCode, request};
+use http::{Response, request};
 use http_body_util::{BodyExt, Full};
 
 use super::body::ProxyBody;
 use super::deadline::Deadline;
 use super::exchange::Exchange;
 use super::forwarder::Forwarder;
-use super::inspection::{Inspection, Intent};
+use super::inspection::{Inspection, Intent, Listing};
 use super::plan::Plan;
 use super::route::Candidates;
-use super::{Client, admission, affinity, headers, reply};
+use super::{Client, admission, affinity, headers};
 use crate::device::{DeviceId, DeviceSet, GpuName, join_ids};
 use crate::fleet::replicas::{Answer, Call, Entry, QUICK_CALL, already_registered, apply_to_all};
 use crate::fleet::{Routing, Upstream};
 use crate::protocol::change::Change;
 use crate::protocol::failure::{Code, Failure};
-use crate::protocol::{kserve, openai};
+use crate::protocol::kserve;
 use crate::schedule::{Demand, Reason};
-
-/// If an upstream takes longer to list its models, gpulb lists only its `match.models`.
-const LISTING_TIMEOUT: Duration = Duration::from_secs(3);
 
 struct Broadcast<'a> {
     client: &'a Client,
@@ -43,10 +41,15 @@ pub(super) async fn answer<'a>(
     routing: &Routing,
     exchange: &mut Exchange,
 ) -> Result<Response<ProxyBody>, Failure> {
-    let model_group = if inspection.is_for_all_models() { candidates.model_group(upstream) } else { vec![upstream] };
-    model_group.iter().try_for_each(|upstream| admission::authorize(upstream, exchange))?;
+    let model_group = if inspection.is_for_all_models() {
+        candidates.model_group(upstream, exchange.head.uri.path())
+    } else {
+        vec![upstream]
+    };
+    model_group.iter().try_for_each(|upstream| admission::check_host(upstream, exchange))?;
     let inventory = &client.proxy.fleet.gpus.inventory;
     let named = affinity::demand(&exchange.head.headers, &routing.settings.affinity, inventory, &model_group)?;
+    exchange.gets_own_reply = matches!(inspection.intent, Intent::ListModels(_));
     let broadcast = Broadcast { client, upstream, model_group, deadline: Deadline::of(upstream, exchange) };
     broadcast.perform(inspection.intent, &exchange.head, named).await
 }
@@ -77,7 +80,11 @@ impl Broadcast<'_> {
             (Intent::Change(change, call), _) => self.change(change, *call, None).await,
             (Intent::Configure(_, call), _) => self.change(Change::Configure, *call, None).await,
             (Intent::CudaStatus(name, call), _) => self.cuda_status(name, *call).await,
-            _ => self.list_models(head).await,
+            (Intent::Unload(model, call), _) => self.unload(model, *call, named).await,
+            (Intent::ListModels(Listing::Openai), _) => self.list_models(head).await,
+            (intent, _) => {
+                self.list_ollama_models(head, matches!(intent, Intent::ListModels(Listing::OllamaLoaded)), named).await
+            }
         }
     }
 
@@ -144,7 +151,7 @@ impl Broadcast<'_> {
     async fn wait_for_a_worker(&self, device: Option<usize>) -> Result<(), Failure> {
         let upstream = self.model_group.first().copied().unwrap_or(self.upstream);
         let plan = Plan::for_demand(device.map_or(Demand::Any, |slot| Demand::Only([slot].into_iter().collect())));
-        Forwarder::new(self.client, upstream, plan, self.deadline).until_a_worker_is_free().await
+        Forwarder::new(self.client, upstream, plan.unqueued(), self.deadline).until_a_worker_is_free().await
     }
 
     async fn cuda_status(mut self, name: Option<String>, call: Call) -> Result<Response<ProxyBody>, Failure> {
@@ -180,28 +187,5 @@ impl Broadcast<'_> {
                     .because("no worker gave a status of its CUDA regions that could be read; try again"))
             }
         }
-    }
-
-    async fn list_models(self, head: &request::Parts) -> Result<Response<ProxyBody>, Failure> {
-        let call = Call::new(head, false, &[]);
-        let ask = async |upstream: &Upstream| {
-            call.send(&*upstream.dispatcher.any_worker()?, self.client.peer.thread, LISTING_TIMEOUT).await.ok()
-        };
-        let mut answers = join_all(self.model_group.iter().map(|upstream| ask(upstream))).await;
-        // Workers may require their own API keys. If a worker rejects the client, do not reveal the list.
-        let is_refusal =
-            |answer: &mut Answer| [StatusCode::UNAUTHORIZED, StatusCode::FORBIDDEN].contains(&answer.head.status);
-        if let Some(refusal) = answers.iter_mut().find_map(|answer| answer.take_if(is_refusal)) {
-            return respond(refusal);
-        }
-        let lists = answers.iter().map(|answer| serde_json::from_slice(&answer.as_ref()?.body).ok());
-        let merged = openai::merge_models(
-            self.model_group.iter().map(|upstream| upstream.config.matches.models.as_slice()).zip(lists),
-        );
-        Ok(reply::typed(
-            StatusCode::OK,
-            HeaderValue::from_static("application/json"),
-            ProxyBody::text(merged.to_string()),
-        ))
     }
 }

@@ -1,5 +1,6 @@
 //! Holds the state of one request, from its arrival until its response head is ready.
 
+use http::header::{ACCESS_CONTROL_ALLOW_ORIGIN, SET_COOKIE};
 use http::uri::Authority;
 use http::{HeaderValue, Request, Response, request};
 use hyper::upgrade::OnUpgrade;
@@ -8,7 +9,8 @@ use super::body::ProxyBody;
 use super::record::{Record, Recorded};
 use super::reply::{self, Shape};
 use super::report::Report;
-use super::{Client, headers};
+use super::sender::Sender;
+use super::{Client, Proxy, cors, headers};
 use crate::config::Api;
 use crate::fleet::{Routing, Upstream};
 use crate::net::client::{Kind, RequestBody};
@@ -24,6 +26,14 @@ pub(super) struct Exchange {
     pub kind: Kind,
     /// The host that the client asked for.
     pub host: Option<Authority>,
+    pub sender: Sender,
+    /// Keys are required, and the request has no right one. It may reach only public upstreams.
+    pub lacks_a_key: bool,
+    /// The site whose page made the request.
+    pub origin: Option<HeaderValue>,
+    /// Whether gpulb makes a reply that is no error.
+    pub gets_own_reply: bool,
+    pub set_cookie: Option<HeaderValue>,
     /// The client's side of a WebSocket tunnel.
     pub upgrade: Option<OnUpgrade>,
     /// The GPUs of the request's current worker, and the reason why that worker was chosen.
@@ -37,7 +47,14 @@ impl Exchange {
     pub fn begin(request: Request<Incoming>, client: &Client, routing: &Routing) -> Box<Self> {
         let is_grpc = grpc::is_call(&request);
         let (head, body) = request.into_parts();
+        // Until the request is routed, guess the client's API from the upstream with the least specific `match`.
+        let api = routing.upstreams.last().map_or(Api::None, |upstream| upstream.config.api.on(head.uri.path()));
         Box::new(Self {
+            sender: Sender::of(&client.peer, &head.headers, &routing.settings.trusted_proxies),
+            lacks_a_key: true,
+            origin: None,
+            gets_own_reply: false,
+            set_cookie: None,
             head,
             body: RequestBody::streaming(body, &routing.settings.listener_settings.limits, is_grpc),
             kind: if is_grpc { Kind::Grpc } else { Kind::Http },
@@ -45,28 +62,46 @@ impl Exchange {
             upgrade: None,
             placement: None,
             record: Box::new(Record::new(client.peer.thread)),
-            // Until the request is routed, guess the client's API from the upstream with the least specific `match`.
-            api: routing.upstreams.last().map_or(Api::None, |upstream| upstream.config.api),
+            api,
         })
     }
 
     /// Starts the request's metrics, log line and trace. Not called for health checks.
     pub fn begin_to_count(&mut self, client: &Client, routing: &Routing) {
-        let report = Report::begin(&mut self.head, client.peer, routing.settings.logs_requests);
+        let report = Report::begin(&mut self.head, self.sender, routing.settings.logs_requests);
         self.record.begin(&client.proxy.fleet.unrouted, report);
     }
 
     pub fn routed_to(&mut self, upstream: &Upstream) {
-        self.api = upstream.config.api;
+        self.api = upstream.config.api.on(self.head.uri.path());
         self.record.routed_to(upstream);
     }
 
-    pub fn end(self: Box<Self>, answer: Result<Response<ProxyBody>, Failure>) -> Response<Recorded> {
+    pub fn end(
+        self: Box<Self>,
+        answer: Result<Response<ProxyBody>, Failure>,
+        proxy: &Proxy,
+        routing: &Routing,
+    ) -> Response<Recorded> {
         let is_grpc = self.kind == Kind::Grpc;
         let has_client = !answer.as_ref().is_err_and(|failure| failure.code == Code::ClientLeft);
+        let is_own = self.gets_own_reply || answer.is_err();
         let mut response = answer.unwrap_or_else(|failure| reply::failure(&failure, Shape::of(is_grpc, self.api)));
         if let Some((device, reason)) = self.placement {
             headers::add_placement(response.headers_mut(), device, reason);
+        }
+        if let Some(cookie) = self.set_cookie {
+            response.headers_mut().append(SET_COOKIE, cookie);
+        }
+        if let Some(origin) = &self.origin {
+            let headers = response.headers_mut();
+            match &routing.settings.cors {
+                Some(cors) => cors::apply(cors, origin, headers),
+                None if is_own && !headers.contains_key(ACCESS_CONTROL_ALLOW_ORIGIN) => {
+                    proxy.last_preflights.add_to(origin, headers)
+                }
+                None => {}
+            }
         }
         if has_client { self.record.follow(response, is_grpc) } else { response.map(Recorded::unrecorded) }
     }

@@ -41,13 +41,14 @@ pub(super) struct Forwarder<'a> {
     deadline: Deadline,
     validator: Option<Arc<StreamValidator>>,
     prefix: Option<Prefix>,
-    follows_a_region: bool,
+    may_be_stored: bool,
+    reason: Option<Reason>,
     tries_left: usize,
 }
 
 impl<'a> Forwarder<'a> {
     pub fn new(client: &'a Client, upstream: &'a Upstream, plan: Plan, deadline: Deadline) -> Self {
-        let Plan { locality: Locality { demand, sticky, follows_a_region }, route, placeable_at, prefix, validator } =
+        let Plan { locality: Locality { demand, sticky, reason }, route, placeable_at, is_unqueued, prompt, validator } =
             plan;
         Self {
             proxy: &client.proxy,
@@ -57,14 +58,17 @@ impl<'a> Forwarder<'a> {
                 demand,
                 sticky,
                 route,
+                model: prompt.model,
+                is_unqueued,
                 arrived: placeable_at,
                 requeued: None,
                 deadline: deadline.at(),
             },
             deadline,
             validator,
-            prefix,
-            follows_a_region,
+            prefix: prompt.prefix,
+            may_be_stored: prompt.may_be_stored,
+            reason,
             tries_left: upstream.workers.len() + SPARE_TRIES,
         }
     }
@@ -115,12 +119,19 @@ impl<'a> Forwarder<'a> {
     ) -> Result<Response<ProxyBody>, Failure> {
         headers::prepare_response(&mut response, exchange.upgrade.is_some())
             .map_err(|cause| self.worker_failed(&lease, cause, true))?;
-        let response = match exchange.upgrade.take() {
+        let is_a_success = response.status().is_success();
+        if is_a_success && self.wanted.model.is_some() && self.reason_for(&lease) == Reason::Load {
+            lease.generation().raise(Alarm::ProbeWanted);
+        }
+        let mut response = match exchange.upgrade.take() {
             Some(client) if response.status() == StatusCode::SWITCHING_PROTOCOLS => {
                 tunnel::open(client, response, lease)
             }
             _ => ProxyBody::relay(response, lease, exchange.kind, &exchange.head.method, self.time_to_finish()),
         };
+        if is_a_success && self.may_be_stored {
+            response.body_mut().note_its_id();
+        }
         sequence_start.settle(&response);
         Ok(match self.validator {
             Some(validator) => validator.wrap_response(response),
@@ -131,7 +142,7 @@ impl<'a> Forwarder<'a> {
     /// How long a request may keep its slot after its client has left. `None` if it is cancelled at once.
     fn time_to_finish(&self) -> Option<Duration> {
         let config = &self.upstream.config;
-        (config.abandoned == Abandoned::Finish).then(|| config.longest_request())
+        (config.abandoned == Abandoned::Finish && !self.wanted.is_unqueued).then(|| config.longest_request())
     }
 
     fn explainer(&self) -> Explainer<'_> {
@@ -159,18 +170,21 @@ impl<'a> Forwarder<'a> {
             // The worker's gRPC library would end the call at the deadline, although the work goes on.
             Abandoned::Finish => drop(exchange.head.headers.remove(grpc::TIMEOUT)),
         }
-        exchange.body.give_way_when(&worker.generation.is_waited_for);
+        if lease.has_a_slot() {
+            exchange.body.give_way_when(&worker.generation.is_waited_for);
+        }
         // Not for gRPC: a client may keep a stream open for any time, and that does not block a single-threaded server.
         if exchange.kind != Kind::Grpc {
             exchange.body.client_wait = worker.generation.client_waits.join();
         }
     }
 
-    /// Corrects the scheduler's reason, which ignores regions and says `Session` for a session with GPU affinity.
+    /// Corrects the scheduler's reason, which ignores regions and models, and says `Session` for a session with GPU affinity.
     fn reason_for(&self, lease: &Lease) -> Reason {
         match (lease.reason(), &self.wanted.demand) {
             (Reason::Sequence, _) => Reason::Sequence,
-            _ if self.follows_a_region => Reason::Region,
+            _ if self.reason == Some(Reason::Region) => Reason::Region,
+            (Reason::Prefix, _) => self.reason.unwrap_or(Reason::Prefix),
             (Reason::Session, Demand::Only(_) | Demand::Prefer(_)) => Reason::Affinity,
             (reason, _) => reason,
         }

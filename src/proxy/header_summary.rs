@@ -13,6 +13,7 @@ pub(super) struct HeaderSummary {
     pub has_te: bool,
     pub has_expect: bool,
     pub has_cookie: bool,
+    pub has_origin: bool,
     /// Whether the request came through another proxy.
     pub is_forwarded: bool,
     /// Whether there is a response header that only gpulb may set.
@@ -30,6 +31,7 @@ impl HeaderSummary {
                 "te" if value == "trailers" && !summary.has_te => summary.has_te = true,
                 "expect" => summary.has_expect = true,
                 "cookie" => summary.has_cookie = true,
+                "origin" => summary.has_origin = true,
                 "trailer" => summary.has_trailer = true,
                 "via" | "x-forwarded-for" => summary.is_forwarded = true,
                 "x-gpu-device" | "x-gpulb-error" => summary.has_own_header = true,

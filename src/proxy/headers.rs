@@ -12,8 +12,8 @@ use crate::schedule::Reason;
 const GPU_REASON: HeaderName = HeaderName::from_static("x-gpu-reason");
 const GPU_DEVICE: HeaderName = HeaderName::from_static("x-gpu-device");
 pub(super) const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
-const FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
-const FORWARDED_PROTO: HeaderName = HeaderName::from_static("x-forwarded-proto");
+pub(super) const FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
+pub(super) const FORWARDED_PROTO: HeaderName = HeaderName::from_static("x-forwarded-proto");
 
 const HTTP: HeaderValue = HeaderValue::from_static("http");
 const HTTPS: HeaderValue = HeaderValue::from_static("https");
@@ -49,7 +49,7 @@ pub(super) fn prepare_request(
     head: &mut request::Parts,
     summary: &HeaderSummary,
     peer: Option<&HeaderValue>,
-    is_encrypted: bool,
+    is_https: bool,
     kind: Kind,
 ) {
     let via = match head.version {
@@ -85,7 +85,7 @@ pub(super) fn prepare_request(
         join(headers, FORWARDED_FOR, ", ");
         join(headers, VIA, ", ");
     }
-    headers.insert(FORWARDED_PROTO, if is_encrypted { HTTPS } else { HTTP });
+    headers.insert(FORWARDED_PROTO, if is_https { HTTPS } else { HTTP });
 }
 
 /// Rewrites a worker's response head for the client. Fails if the response cannot be forwarded correctly.
@@ -170,7 +170,7 @@ fn join(headers: &mut HeaderMap, name: HeaderName, separator: &str) {
     }
 }
 
-fn tokens<'a>(headers: &'a HeaderMap, name: &HeaderName) -> impl Iterator<Item = &'a [u8]> + use<'a> {
+pub(super) fn tokens<'a>(headers: &'a HeaderMap, name: &HeaderName) -> impl Iterator<Item = &'a [u8]> + use<'a> {
     headers
         .get_all(name)
         .into_iter()

@@ -1,21 +1,21 @@
 //! Inspects a request according to the upstream's `api`, to find its model and what it asks for.
 
-use http::header::{CONTENT_ENCODING, CONTENT_TYPE};
+mod llm;
+
+use http::header::CONTENT_ENCODING;
 use http::{Method, request};
 
 use super::body_buffer::{BodyBuffer, too_much_to_inspect};
-use crate::config::Api;
+use crate::config::{self, Api};
 use crate::fleet::replicas::Call;
 use crate::protocol::change::Change;
 use crate::protocol::failure::Failure;
 use crate::protocol::inflate::Encoding;
 use crate::protocol::kserve::{self, Meaning, Route};
 use crate::protocol::scan::{Facts, Schema};
-use crate::protocol::{grpc, openai, tfserving};
+use crate::protocol::{grpc, is_same_model, tfserving};
 use crate::schedule::Prefix;
 
-/// The start of a prompt is enough to find the worker that has it in cache.
-const PROMPT_BYTES: usize = 1 << 20;
 /// The size limit for admin requests other than a model load.
 const SMALL_CHANGE_BYTES: usize = 64 << 10;
 
@@ -34,17 +34,59 @@ pub(super) enum Intent {
         facts: Facts,
         has_more: bool,
     },
-    Prompt(Prefix),
-    ListModels,
+    Prompt(Prompt),
+    /// A request for the stored response with this key.
+    Stored(u64),
+    ListModels(Listing),
+    /// Any Ollama can answer it, and it names no model.
+    AnyOllama,
+    /// It reads or changes the store that Ollama's copies share, so it need not name one of `match.models`.
+    Store {
+        is_a_change: bool,
+    },
+    /// `ollama stop`, with the key of its model.
+    Unload(u64, Box<Call>),
     Change(Change, Box<Call>),
     /// A reload replaces all of a server's models, so it goes to the one upstream that serves the models named here.
     Configure(Vec<String>, Box<Call>),
     CudaStatus(Option<String>, Box<Call>),
 }
 
+#[derive(Default)]
+pub(super) struct Prompt {
+    pub prefix: Option<Prefix>,
+    /// The key of the model, if the worker loads it on demand.
+    pub model: Option<u64>,
+    /// The key of the stored response that the prompt continues.
+    pub previous_response: Option<u64>,
+    pub may_be_stored: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Listing {
+    Openai,
+    OllamaStored,
+    OllamaLoaded,
+}
+
 impl Intent {
     pub fn is_broadcast(&self) -> bool {
-        matches!(self, Self::Change(..) | Self::Configure(..) | Self::CudaStatus(..) | Self::ListModels)
+        matches!(
+            self,
+            Self::Change(..) | Self::Configure(..) | Self::CudaStatus(..) | Self::ListModels(_) | Self::Unload(..)
+        )
+    }
+
+    pub fn is_a_change(&self) -> bool {
+        matches!(self, Self::Change(..) | Self::Configure(..) | Self::Unload(..) | Self::Store { is_a_change: true })
+    }
+
+    pub fn stored_response(&self) -> Option<u64> {
+        match self {
+            Self::Stored(key) => Some(*key),
+            Self::Prompt(prompt) => prompt.previous_response,
+            _ => None,
+        }
     }
 }
 
@@ -53,10 +95,23 @@ impl Inspection {
         Self { model, intent: Intent::Plain }
     }
 
+    pub fn names_a_model_of(&self, config: &config::Upstream) -> bool {
+        let is_listed = |model: &String| config.matches.models.iter().any(|it| is_same_model(config.api, it, model));
+        self.model.as_ref().is_some_and(is_listed)
+    }
+
+    /// False if the request could reach a model outside `match.models`: an Ollama runs any model of its store.
+    pub fn is_surely_for(&self, config: &config::Upstream, method: &Method) -> bool {
+        config.api != Api::Ollama
+            || config.matches.models.is_empty()
+            || method != Method::POST
+            || self.names_a_model_of(config)
+    }
+
     /// Returns true if the request concerns every upstream of the model group.
     pub fn is_for_all_models(&self) -> bool {
         match &self.intent {
-            Intent::ListModels | Intent::CudaStatus(..) => true,
+            Intent::ListModels(_) | Intent::CudaStatus(..) | Intent::AnyOllama => true,
             Intent::Change(..) => self.model.is_none(),
             _ => false,
         }
@@ -66,6 +121,7 @@ impl Inspection {
 pub(super) struct Inspector<'a> {
     pub head: &'a request::Parts,
     pub is_grpc: bool,
+    pub lacks_a_key: bool,
     pub buffer: &'a mut BodyBuffer,
 }
 
@@ -75,6 +131,7 @@ impl Inspector<'_> {
         match api {
             Api::None => Ok(Inspection::default()),
             Api::Kserve => self.kserve(needs_model).await,
+            Api::Ollama => self.ollama(needs_model).await,
             Api::Openai => self.openai(needs_model).await,
             Api::Tfserving => self.tfserving(needs_model).await,
         }
@@ -154,45 +211,6 @@ impl Inspector<'_> {
         match tfserving::schema_of(path).filter(|_| needs_model) {
             Some(schema) => Ok(Inspection::about(self.buffer.scan(schema, encoding).await?.0.model)),
             None => Ok(Inspection::default()),
-        }
-    }
-
-    async fn openai(&mut self, needs_model: bool) -> Result<Inspection, Failure> {
-        let (path, encoding, limit) = (self.head.uri.path(), self.encoding(), self.buffer.limit);
-        if needs_model && self.head.method == Method::GET && path.trim_end_matches('/') == openai::MODELS_PATH {
-            return Ok(Inspection { model: None, intent: Intent::ListModels });
-        }
-        let mut query = form_urlencoded::parse(self.head.uri.query().unwrap_or_default().as_bytes());
-        let in_target = openai::model_in_path(path)
-            .or_else(|| query.find(|(name, _)| name == "model").map(|(_, model)| model.into_owned()));
-        let content_type =
-            self.head.headers.get(CONTENT_TYPE).map_or(&[][..], |value| value.as_bytes()).to_ascii_lowercase();
-        let is_form = content_type.starts_with(b"multipart/");
-        let is_media = ["audio/", "image/", "video/", "application/octet-stream"]
-            .iter()
-            .any(|kind| content_type.starts_with(kind.as_bytes()));
-        if self.is_grpc || is_media || (is_form && !needs_model) {
-            return Ok(Inspection::about(in_target));
-        }
-        let mut most = PROMPT_BYTES.min(limit);
-        loop {
-            let text = self.buffer.text(encoding, most).await?;
-            let found = if is_form { openai::read_form(&text.bytes) } else { openai::read_json(path, &text.bytes) };
-            let model = found.model.or(in_target.clone());
-            if model.is_some() || !needs_model || text.is_whole || !found.is_incomplete {
-                let prefix = Prefix::of(
-                    model.as_deref().unwrap_or_default(),
-                    found
-                        .prompt
-                        .into_iter()
-                        .map(|part| &text.bytes[part.start..part.end.min(part.start + PROMPT_BYTES)]),
-                );
-                return Ok(Inspection { model, intent: prefix.map_or(Intent::Plain, Intent::Prompt) });
-            }
-            if most == limit {
-                return Err(too_much_to_inspect(limit));
-            }
-            most = limit;
         }
     }
 

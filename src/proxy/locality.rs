@@ -1,46 +1,54 @@
 //! Converts a request's regions, sequence, session and prompt into the scheduler's terms: GPUs and a sticky key.
 
-use std::hash::{BuildHasher, RandomState};
-use std::sync::LazyLock;
+use http::Response;
 
-use http::{HeaderMap, Response};
-
-use super::inspection::Intent;
+use super::inspection::{Intent, Prompt};
+use super::session::key_of;
 use crate::device::Inventory;
 use crate::fleet::Upstream;
 use crate::fleet::dispatch::Dispatcher;
 use crate::fleet::replicas::Replicas;
+use crate::health::Route;
 use crate::protocol::failure::{Code, Failure};
 use crate::protocol::grpc;
 use crate::protocol::scan::Facts;
-use crate::schedule::{Demand, StickyKey};
-
-/// The hash has a random key, so that a client cannot make its sticky key collide with another client's.
-static KEYS: LazyLock<RandomState> = LazyLock::new(RandomState::new);
+use crate::schedule::{Demand, Reason, StickyKey};
 
 pub(super) struct Locality {
     pub demand: Demand,
     pub sticky: Option<StickyKey>,
-    pub follows_a_region: bool,
+    /// The reason for the demand, where the scheduler cannot know it.
+    pub reason: Option<Reason>,
 }
 
 /// `named` is what the affinity header asks for.
 pub(super) fn of(
     intent: &Intent,
     named: Demand,
-    headers: &HeaderMap,
+    session: Option<StickyKey>,
+    route: Route,
     upstream: &Upstream,
     inventory: &Inventory,
 ) -> Result<Locality, Failure> {
-    let session =
-        upstream.config.session_header.as_ref().and_then(|name| headers.get(name)).filter(|id| !id.is_empty());
-    let session = session.map(|id| StickyKey::Session(KEYS.hash_one(id.as_bytes())));
+    let dispatcher = &upstream.dispatcher;
+    if let Some(key) = intent.stored_response().filter(|key| dispatcher.holds_response(*key)) {
+        return Ok(Locality { demand: named, sticky: Some(StickyKey::Response(key)), reason: None });
+    }
+    let is_free = named == Demand::Any && session.is_none();
     let facts = match intent {
         Intent::Infer { facts, .. } => facts,
-        Intent::Prompt(prefix) if named == Demand::Any && session.is_none() => {
-            return Ok(Locality { demand: upstream.dispatcher.steer(prefix), sticky: None, follows_a_region: false });
+        Intent::Prompt(Prompt { model: Some(model), prefix, .. }) if is_free => {
+            let (demand, reason) = dispatcher.steer_to_model(*model, route, prefix.as_ref());
+            return Ok(Locality { demand, sticky: None, reason: Some(reason) });
         }
-        _ => return Ok(Locality { demand: named, sticky: session, follows_a_region: false }),
+        Intent::Prompt(Prompt { prefix: Some(prefix), .. }) if is_free => {
+            return Ok(Locality { demand: dispatcher.steer(prefix), sticky: None, reason: None });
+        }
+        // Two copies that download one model would write the same partial files. One copy joins the downloads.
+        Intent::Store { is_a_change: true } => {
+            return Ok(Locality { demand: named, sticky: Some(StickyKey::Session(key_of(()))), reason: None });
+        }
+        _ => return Ok(Locality { demand: named, sticky: session, reason: None }),
     };
     let (regions, sequence) = (cuda_regions(facts, &upstream.replicas), sequence(facts));
     // Treat `prefer` as `strict`, because a region or a sequence cannot move to another GPU.
@@ -49,7 +57,7 @@ pub(super) fn of(
     let Some((name, slot)) = regions.first() else {
         let holders = without(&lacking, strict, upstream);
         let demand = holders.unwrap_or(if sequence.is_some() { strict } else { named });
-        return Ok(Locality { demand, sticky: sequence.or(session), follows_a_region: holders.is_some() });
+        return Ok(Locality { demand, sticky: sequence.or(session), reason: holders.map(|_| Reason::Region) });
     };
     let at = |name: &str, slot: usize| format!("region {name:?} is on GPU {}", inventory.devices()[slot].id);
     let holders: Vec<_> = upstream.workers.iter().map(|worker| (worker.plan.number, worker.plan.slots())).collect();
@@ -67,7 +75,7 @@ pub(super) fn of(
     }
     let on_the_gpu = Demand::Only([*slot].into_iter().collect());
     let demand = without(&lacking, on_the_gpu, upstream).unwrap_or(on_the_gpu);
-    Ok(Locality { demand, sticky: sequence.or(session), follows_a_region: true })
+    Ok(Locality { demand, sticky: sequence.or(session), reason: Some(Reason::Region) })
 }
 
 /// Narrows a demand to the workers that do not lack a region. Returns `None` if all or none of its workers lack one.
@@ -88,7 +96,7 @@ pub(super) fn cuda_regions<'a>(facts: &'a Facts, replicas: &Replicas) -> Vec<(&'
 
 /// The key includes the model, because each model has its own sequence ids.
 pub(super) fn sequence(facts: &Facts) -> Option<StickyKey> {
-    let key = KEYS.hash_one((&facts.model, facts.sequence.as_ref()?));
+    let key = key_of((&facts.model, facts.sequence.as_ref()?));
     Some(StickyKey::Sequence { key, starts: facts.starts, ends: facts.ends })
 }
 

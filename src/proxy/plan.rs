@@ -3,28 +3,30 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use http::header::CONTENT_LENGTH;
+use http::header::{ACCEPT_ENCODING, CONTENT_LENGTH};
 
 use super::exchange::Exchange;
-use super::inspection::Intent;
+use super::inspection::{Intent, Prompt};
 use super::locality::{self, Locality};
 use super::route::Candidates;
 use super::stream_validator::StreamValidator;
-use super::{Proxy, affinity};
+use super::{Proxy, affinity, session};
 use crate::fleet::{Routing, Upstream};
 use crate::health::Route;
+use crate::net::client::Kind;
 use crate::protocol::failure::Failure;
-use crate::protocol::grpc;
 use crate::protocol::inflate::Encoding;
-use crate::schedule::{Demand, Prefix};
+use crate::protocol::{grpc, routes};
+use crate::schedule::{Demand, StickyKey};
 
 pub(super) struct Plan {
     pub locality: Locality,
     pub route: Route,
     /// When the wait for a worker begins. The time that a client took to send what an `api` reads is no such wait.
     pub placeable_at: Instant,
-    /// The start of the request's prompt, so that later prompts with the same start can go to the same worker.
-    pub prefix: Option<Prefix>,
+    pub is_unqueued: bool,
+    /// What the worker will hold after this request, so that later requests can go to the same worker.
+    pub prompt: Prompt,
     /// For a gRPC stream whose later messages may belong on another worker.
     pub validator: Option<Arc<StreamValidator>>,
 }
@@ -39,9 +41,20 @@ impl Plan {
         routing: &Routing,
         exchange: &mut Exchange,
     ) -> Result<Self, Failure> {
+        let (config, is_grpc) = (&upstream.config, exchange.kind == Kind::Grpc);
+        let (method, path) = (&exchange.head.method, exchange.head.uri.path());
+        let is_unqueued = routes::is_unqueued(config.api, &config.unqueued_paths, method, path, is_grpc);
+        // Each model is a route of its own, so that a model that cannot load does not count against its worker.
+        let model = if let Intent::Prompt(prompt) = &intent { prompt.model } else { None };
+        let route = Route(Route::of(method.as_str(), path).0 ^ model.unwrap_or(0));
+
         let (headers, inventory) = (&mut exchange.head.headers, &proxy.fleet.gpus.inventory);
         let named = affinity::demand(headers, &routing.settings.affinity, inventory, &[upstream])?;
-        let locality = locality::of(&intent, named, headers, upstream, inventory)?;
+        let session = session::of(config, headers, exchange.sender, is_grpc).map(|(key, cookie)| {
+            exchange.set_cookie = cookie;
+            StickyKey::Session(key)
+        });
+        let locality = locality::of(&intent, named, session, route, upstream, inventory)?;
         let validator = matches!(intent, Intent::Infer { has_more: true, .. }).then(|| {
             // The validator may end the body early.
             headers.remove(CONTENT_LENGTH);
@@ -51,16 +64,30 @@ impl Plan {
             exchange.body = validator.watch(std::mem::take(&mut exchange.body), encoding, limits.inspect);
             validator
         });
-        let prefix = if let Intent::Prompt(prefix) = intent { Some(prefix) } else { None };
-        let route = Route::of(exchange.head.method.as_str(), exchange.head.uri.path());
+        let prompt = if let Intent::Prompt(prompt) = intent { prompt } else { Prompt::default() };
+        if prompt.may_be_stored {
+            // gpulb must read the response's id.
+            exchange.head.headers.remove(ACCEPT_ENCODING);
+        }
         let was_read = candidates.without_reading_the_body().is_none();
         let placeable_at = if was_read { Instant::now() } else { exchange.record.arrived };
-        Ok(Self { locality, route, placeable_at, prefix, validator })
+        Ok(Self { locality, route, placeable_at, is_unqueued, prompt, validator })
     }
 
     /// Returns a plan whose only constraint is `demand`.
     pub fn for_demand(demand: Demand) -> Self {
-        let locality = Locality { demand, sticky: None, follows_a_region: false };
-        Self { locality, route: Route::default(), placeable_at: Instant::now(), prefix: None, validator: None }
+        let locality = Locality { demand, sticky: None, reason: None };
+        Self {
+            locality,
+            route: Route::default(),
+            placeable_at: Instant::now(),
+            is_unqueued: false,
+            prompt: Prompt::default(),
+            validator: None,
+        }
+    }
+
+    pub fn unqueued(self) -> Self {
+        Self { is_unqueued: true, ..self }
     }
 }

@@ -8,7 +8,7 @@ use opentelemetry::KeyValue;
 use opentelemetry::trace::{Span as _, Status};
 
 use super::headers::REQUEST_ID;
-use crate::net::server::Peer;
+use super::sender::Sender;
 use crate::protocol::failure::Code;
 use crate::schedule::Reason;
 use crate::telemetry::tally::Ending;
@@ -26,7 +26,7 @@ pub(super) struct Report {
     /// Excludes the query, because clients put API keys there.
     path: String,
     client: IpAddr,
-    is_encrypted: bool,
+    is_https: bool,
     pub upstream: Option<String>,
     /// The worker's number and GPUs.
     pub worker: Option<(usize, String)>,
@@ -45,7 +45,7 @@ fn millis(time: Duration) -> f64 {
 
 impl Report {
     /// Returns `None` if request logging and tracing are both off.
-    pub fn begin(head: &mut request::Parts, peer: Peer, is_logged: bool) -> Option<Box<Self>> {
+    pub fn begin(head: &mut request::Parts, sender: Sender, is_logged: bool) -> Option<Box<Self>> {
         if !is_logged && !traces::are_on() {
             return None;
         }
@@ -57,8 +57,8 @@ impl Report {
             id: id.unwrap_or_default(),
             method: quote(head.method.as_str()),
             path: quote(head.uri.path()),
-            client: peer.address.ip().to_canonical(),
-            is_encrypted: peer.is_encrypted,
+            client: sender.address,
+            is_https: sender.is_https,
             upstream: None,
             worker: None,
             is_logged,
@@ -105,7 +105,7 @@ impl Report {
         let text = |name: &'static str, text: Option<&str>| text.map(|text| KeyValue::new(name, text.to_owned()));
         let attributes = [
             text("http.request.method", Some(&self.method)),
-            text("url.scheme", Some(if self.is_encrypted { "https" } else { "http" })),
+            text("url.scheme", Some(if self.is_https { "https" } else { "http" })),
             text("url.path", Some(&self.path)),
             text("client.address", Some(&self.client.to_string())),
             Some(KeyValue::new("http.response.status_code", i64::from(ending.code))),

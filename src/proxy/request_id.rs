@@ -39,7 +39,7 @@ impl<S: Service<Request<In>, Response = Response<Out>>, In, Out> Service<Request
     }
 }
 
-fn random_id() -> Option<HeaderValue> {
+pub(super) fn random_id() -> Option<HeaderValue> {
     let random = fastrand::u128(..).to_le_bytes();
     let digit = |at: usize| b"0123456789abcdef"[usize::from(random[at / 2] >> (at % 2 * 4) & 15)];
     HeaderValue::from_bytes(&std::array::from_fn::<_, 32, _>(digit)).ok()

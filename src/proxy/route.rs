@@ -2,9 +2,6 @@
 
 use std::pin::pin;
 
-use http::request;
-use http::uri::Authority;
-
 use super::Proxy;
 use super::body_buffer::BodyBuffer;
 use super::deadline::{Deadline, before_shutdown};
@@ -23,6 +20,7 @@ pub(super) struct Candidates<'a> {
     pub first: &'a Upstream,
     /// All candidates, best first. Empty if `first` has no `api`, because the body then cannot change the route.
     all: Vec<&'a Upstream>,
+    lacks_a_key: bool,
 }
 
 /// Inspects the body with each candidate's `api` until a candidate accepts the request. Restores the body unchanged.
@@ -33,9 +31,19 @@ pub(super) async fn inspect<'a>(
     exchange: &mut Exchange,
 ) -> Result<(&'a Upstream, Inspection), Failure> {
     let (deadline, limits) = (Deadline::of(candidates.first, exchange), &routing.settings.listener_settings.limits);
+    // The `ollama` command can read an error only in Ollama's own shape.
+    let speaks_ollama = |upstream: &&&Upstream| upstream.config.api.on(exchange.head.uri.path()) == Api::Ollama;
+    if let Some(ollama) = candidates.all.iter().find(speaks_ollama) {
+        exchange.routed_to(ollama);
+    }
     let mut buffer = BodyBuffer::new(std::mem::take(&mut exchange.body), proxy.inspect_budget.share(), limits);
     let (upstream, inspection) = {
-        let inspector = Inspector { head: &exchange.head, is_grpc: exchange.kind == Kind::Grpc, buffer: &mut buffer };
+        let inspector = Inspector {
+            head: &exchange.head,
+            is_grpc: exchange.kind == Kind::Grpc,
+            lacks_a_key: exchange.lacks_a_key,
+            buffer: &mut buffer,
+        };
         let choosing = pin!(candidates.choose(inspector));
         let chosen = before_shutdown(&proxy.drain, pin!(deadline.limit(choosing))).await?;
         chosen.ok_or_else(|| deadline.failure("before the request had arrived"))??
@@ -46,13 +54,8 @@ pub(super) async fn inspect<'a>(
 }
 
 impl<'a> Candidates<'a> {
-    pub fn matching(
-        routing: &'a Routing,
-        host: Option<&Authority>,
-        is_encrypted: bool,
-        head: &request::Parts,
-    ) -> Option<Self> {
-        let port = if is_encrypted { 443 } else { 80 };
+    pub fn matching(routing: &'a Routing, exchange: &Exchange) -> Option<Self> {
+        let (host, port, head) = (exchange.host.as_ref(), exchange.sender.usual_port(), &exchange.head);
         let holds = |upstream: &&Upstream| upstream.config.matches.holds(host, port, head.uri.path(), &head.headers);
         // An upstream added by a config edit comes last until it can serve, so it takes no traffic from the others.
         let those = |is_untried| routing.upstreams.iter().filter(move |upstream| upstream.is_untried == is_untried);
@@ -60,7 +63,15 @@ impl<'a> Candidates<'a> {
         let first = matching.next()?;
         let all =
             if first.config.api == Api::None { Vec::new() } else { [first].into_iter().chain(matching).collect() };
-        Some(Self { first, all })
+        Some(Self { first, all, lacks_a_key: exchange.lacks_a_key })
+    }
+
+    pub fn has_a_public_one(&self) -> bool {
+        self.all.iter().chain([&self.first]).any(|upstream| upstream.config.is_public)
+    }
+
+    fn may_reach(&self, upstream: &Upstream) -> bool {
+        !self.lacks_a_key || upstream.config.is_public
     }
 
     /// The request's upstream, if no `api` has to read the request.
@@ -69,30 +80,38 @@ impl<'a> Candidates<'a> {
     }
 
     /// A request without a model, such as a health check, goes to an upstream with no `models`, or else to the first.
+    /// A caller without a key gets its model's upstream too, and is refused there if that is not public.
     async fn choose(&self, mut inspector: Inspector<'_>) -> Result<(&'a Upstream, Inspection), Failure> {
-        let first = self.first;
         let (mut last, mut unknown): (Option<(Api, Inspection)>, _) = (None, None);
+        let mut has_the_store = None;
         for upstream in &self.all {
             let (api, models) = (upstream.config.api, &upstream.config.matches.models);
             let inspection = match last.take().filter(|(its_api, _)| *its_api == api) {
                 Some((_, inspection)) => inspection,
+                None if models.is_empty() && api != Api::Ollama && has_the_store.is_some() && unknown.is_none() => {
+                    break;
+                }
                 None => inspector.read(api, !models.is_empty()).await?,
             };
-            if let Intent::Configure(names, _) = &inspection.intent
-                && let Some(owner) = self.owner_of(names)?
-            {
+            if let Some(owner) = self.owner_of(&inspection)? {
                 return Ok((owner, inspection));
             }
             if models.is_empty()
-                || inspection.is_for_all_models()
-                || inspection.model.as_ref().is_some_and(|model| models.contains(model))
+                || (inspection.is_for_all_models() && self.may_reach(upstream))
+                || inspection.names_a_model_of(&upstream.config)
             {
                 return Ok((upstream, inspection));
+            }
+            if matches!(inspection.intent, Intent::Store { .. } | Intent::Unload(..)) {
+                has_the_store.get_or_insert(*upstream);
             }
             unknown = unknown.or(inspection.model.clone());
             last = Some((api, inspection));
         }
-        match (unknown, last) {
+        let first =
+            has_the_store.or_else(|| self.all.iter().copied().find(|it| self.may_reach(it))).unwrap_or(self.first);
+        match (unknown.filter(|_| has_the_store.is_none()), last) {
+            (Some(_), _) if self.lacks_a_key => Err(unauthorized()),
             (Some(model), _) => Err(self.unknown_model(&model)),
             (None, Some((api, inspection))) if api == first.config.api => Ok((first, inspection)),
             (None, _) => Ok((first, inspector.read(first.config.api, true).await?)),
@@ -100,14 +119,14 @@ impl<'a> Candidates<'a> {
     }
 
     /// Returns the upstreams that a client sees as one server with `chosen`: the same `api`, split by model.
-    pub fn model_group(&self, chosen: &'a Upstream) -> Vec<&'a Upstream> {
+    pub fn model_group(&self, chosen: &'a Upstream, path: &str) -> Vec<&'a Upstream> {
         let has_models = |upstream: &Upstream| !upstream.config.matches.models.is_empty();
         if !has_models(chosen) {
             return vec![chosen];
         }
         let catch_all = self.all.iter().find(|upstream| !has_models(upstream));
         let all = self.all.iter().filter(|upstream| has_models(upstream)).chain(catch_all);
-        all.filter(|upstream| upstream.config.api == chosen.config.api).copied().collect()
+        all.filter(|it| it.config.api.on(path) == chosen.config.api.on(path) && self.may_reach(it)).copied().collect()
     }
 
     /// Returns the models that do not go to `chosen`, because an upstream with a better match takes them.
@@ -116,7 +135,12 @@ impl<'a> Candidates<'a> {
         before.flat_map(|upstream| upstream.config.matches.models.clone()).collect()
     }
 
-    fn owner_of(&self, names: &[String]) -> Result<Option<&'a Upstream>, Failure> {
+    /// Finds the upstream of a request that names no one model: a stored response, or a config of several models.
+    fn owner_of(&self, inspection: &Inspection) -> Result<Option<&'a Upstream>, Failure> {
+        if let Some(key) = inspection.intent.stored_response().filter(|_| inspection.model.is_none()) {
+            return Ok(self.all.iter().copied().find(|upstream| upstream.dispatcher.holds_response(key)));
+        }
+        let (Intent::Configure(names, _), false) = (&inspection.intent, self.lacks_a_key) else { return Ok(None) };
         let mut owners =
             self.all.iter().filter(|upstream| upstream.config.matches.models.iter().any(|model| names.contains(model)));
         match (owners.next(), owners.next()) {
@@ -138,6 +162,10 @@ impl<'a> Candidates<'a> {
         let model: String = model.chars().take(200).collect();
         Code::NoUpstream.because(format!("there is no model {model:?}; the models are: {}{more}", known.join(", ")))
     }
+}
+
+pub(super) fn unauthorized() -> Failure {
+    Code::Unauthorized.because("the API key is missing or wrong; send `authorization: Bearer KEY` or `x-api-key: KEY`")
 }
 
 pub(super) fn no_upstream(routing: &Routing) -> Failure {

@@ -22,7 +22,8 @@ pub(super) fn requested(head: &mut request::Parts, summary: &HeaderSummary) -> O
 }
 
 /// Connects the client to the worker after the worker's 101 response. The tunnel holds the lease.
-pub(super) fn open(client: OnUpgrade, response: Response<ResponseBody>, lease: Lease) -> Response<ProxyBody> {
+pub(super) fn open(client: OnUpgrade, response: Response<ResponseBody>, mut lease: Lease) -> Response<ProxyBody> {
+    lease.note_open_end();
     let (head, body) = response.into_parts();
     tokio::spawn(async move {
         let (Ok(client), ResponseBody::Http1(download)) = (client.await, body) else { return };

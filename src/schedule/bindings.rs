@@ -1,10 +1,10 @@
-//! A bounded table that maps each session or sequence to its worker.
+//! A bounded table that maps each session, sequence or stored response to its worker.
 
 use std::time::{Duration, Instant};
 
 use lru::LruCache;
 
-/// Sessions and sequences each have a table of this size.
+/// Each of those kinds has a table of this size.
 const MOST_BINDINGS: usize = 100_000;
 const FORGOTTEN_AFTER: Duration = Duration::from_secs(3600);
 /// A sequence that has been idle this long no longer delays a drain, and a full table may evict it.

@@ -38,10 +38,12 @@ impl Prefix {
     /// Returns `None` if the prompt is shorter than one block, and so not worth tracking.
     pub fn of<'a>(model: &str, parts: impl IntoIterator<Item = &'a [u8]>) -> Option<Self> {
         let (mut hash, mut blocks, mut bytes) = (xxh3_64_with_seed(model.as_bytes(), 0), Vec::new(), 0);
+        let mut block_end = LEAST_BLOCK_BYTES;
         for mut part in parts {
-            while let Some((block, rest)) = part.split_at_checked((bytes / BLOCK_GROWTH).max(LEAST_BLOCK_BYTES)) {
-                (hash, bytes, part) = (xxh3_64_with_seed(block, hash), bytes + block.len(), rest);
+            while let Some((end_of_block, rest)) = part.split_at_checked(block_end - bytes) {
+                (hash, bytes, part) = (xxh3_64_with_seed(end_of_block, hash), block_end, rest);
                 blocks.push((hash, bytes));
+                block_end += (bytes / BLOCK_GROWTH).max(LEAST_BLOCK_BYTES);
             }
             (hash, bytes) = (xxh3_64_with_seed(part, hash), bytes + part.len());
         }
@@ -81,7 +83,9 @@ impl Index {
     }
 
     /// Returns the workers on which the prompt's prefill costs least, and the time that they save.
-    pub fn steer(&self, worker_set: &WorkerSet, prefix: &Prefix) -> Demand {
+    /// Only the workers in the set `among` compete.
+    pub fn steer(&self, worker_set: &WorkerSet, prefix: &Prefix, among: u128) -> Demand {
+        let indexed = |worker_set| indexed(worker_set).filter(move |worker| among >> worker & 1 == 1);
         let (mut cached, mut deepest) = (vec![0; worker_set.workers.len()], None);
         for (hash, end) in &prefix.blocks {
             let Some(block) = self.blocks.peek(hash) else { break };

@@ -86,6 +86,11 @@ impl<W> Lanes<W> {
         Some((request, waiter))
     }
 
+    pub fn unqueued(&self) -> Vec<(Ticket, Demand)> {
+        let entries = self.entries.iter().filter(|(_, entry)| entry.request.is_unqueued);
+        entries.map(|(ticket, entry)| (*ticket, entry.request.demand)).collect()
+    }
+
     pub fn get(&self, ticket: Ticket) -> Option<&Request> {
         self.entries.get(&ticket).map(|entry| &entry.request)
     }

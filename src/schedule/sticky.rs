@@ -1,4 +1,4 @@
-//! Keeps sessions and sequences on their workers, and spreads new sessions and sequences over the workers.
+//! Keeps sessions, sequences and stored responses on their workers, and spreads new sessions and sequences over the workers.
 
 use std::time::Instant;
 
@@ -13,13 +13,20 @@ const GREATEST_LEAD: f64 = 32.0;
 pub(super) struct StickyRouter {
     sessions: BindingTable,
     sequences: BindingTable,
+    /// These do not expire, since a worker keeps a response for as long as it runs.
+    responses: BindingTable,
     /// Per worker: how many more new bindings it got than the worker with the fewest, weighted by its slowness.
     leads: Vec<f64>,
 }
 
 impl StickyRouter {
     pub fn new() -> Self {
-        Self { sessions: BindingTable::new(), sequences: BindingTable::new(), leads: Vec::new() }
+        Self {
+            sessions: BindingTable::new(),
+            sequences: BindingTable::new(),
+            responses: BindingTable::new(),
+            leads: Vec::new(),
+        }
     }
 
     /// Returns the demand for the key's worker. Returns the request's own while no worker is ready for a new binding.
@@ -42,6 +49,10 @@ impl StickyRouter {
                 Some(binding) if !is_within(&binding) => return Ok(within),
                 binding => binding,
             },
+            StickyKey::Response(key) => match self.holder_of_response(worker_set, key).filter(is_within) {
+                None => return Ok(within),
+                binding => binding,
+            },
             StickyKey::Sequence { key, starts: true, .. } => {
                 self.sequences.get(key).filter(|binding| binding.is_open && is_up(binding) && is_within(binding))
             }
@@ -57,6 +68,18 @@ impl StickyRouter {
             generation: worker_set.workers[worker].generation,
             is_sequence: matches!(sticky, StickyKey::Sequence { .. }),
         })
+    }
+
+    pub fn holder_of_response(&self, worker_set: &WorkerSet, key: u64) -> Option<Binding> {
+        self.responses.get(key).filter(|binding| {
+            let worker = &worker_set.workers[binding.worker];
+            worker.generation == binding.generation && worker.is_up()
+        })
+    }
+
+    pub fn note_response(&mut self, now: Instant, worker_set: &WorkerSet, key: u64, worker: usize) {
+        // Only a table of open sequences can be full.
+        let _ = self.note(now, worker_set, StickyKey::Response(key), worker);
     }
 
     /// Records a request of a sequence that arrives in a stream, when the stream is already connected to `worker`.
@@ -93,6 +116,7 @@ impl StickyRouter {
             Binding { worker, generation: worker_set.workers[worker].generation, is_open: false, before_start: None };
         let is_noted = match sticky {
             StickyKey::Session(key) => self.sessions.set(now, key, binding),
+            StickyKey::Response(key) => self.responses.set(now, key, binding),
             StickyKey::Sequence { key, starts, ends } => {
                 let open = self.sequences.get(key).filter(|binding| {
                     binding.is_open && worker_set.workers[binding.worker].generation == binding.generation

@@ -1,4 +1,5 @@
 mod locality;
+mod models;
 mod outliers;
 
 use super::*;

@@ -48,6 +48,7 @@ pub(super) struct Start {
     pub at: Instant,
     serial: u64,
     pub route: Route,
+    pub model: Option<u64>,
     /// If the request is abandoned at this time or later, the worker let it time out.
     times_out: Option<Instant>,
     pub is_pinned: bool,
@@ -148,6 +149,7 @@ impl Worker {
             at: now,
             serial,
             route: request.route,
+            model: request.model,
             times_out: request.deadline.and_then(|deadline| times_out(request.arrived, now, deadline)),
             is_pinned: matches!(request.demand, Demand::Only(_) | Demand::Among(_) | Demand::Binding { .. }),
             chosen_by,

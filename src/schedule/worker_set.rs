@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use super::latency::LatencyModel;
 use super::worker::{Start, Worker};
-use super::{Demand, Grant, Policy, Presence, Reason, Request};
+use super::{Demand, Grant, Policy, Presence, Reason, Request, StickyKey};
 use crate::config::Balance;
 use crate::health::outlier::{ChosenBy, Exclusion, Finding, OutlierDetector, Standing, Success};
 use crate::health::{Outcome, Route, Symptom};
@@ -54,6 +54,7 @@ pub(super) struct WorkerSet {
     latency: LatencyModel,
     pub outliers: OutlierDetector,
     grants_made: u64,
+    unqueued_grants: usize,
     pub in_flight: usize,
     workers_up: usize,
     /// Near 1 while workers are loaded to the point where more requests only queue.
@@ -76,6 +77,7 @@ impl WorkerSet {
             latency: LatencyModel::new(now, policy.balance == Balance::Gpu),
             outliers: OutlierDetector::new(seed),
             grants_made: 0,
+            unqueued_grants: 0,
             in_flight: 0,
             workers_up: 0,
             pressure: 0.0,
@@ -170,27 +172,32 @@ impl WorkerSet {
 
     pub fn grant(&mut self, now: Instant, request: &Request, number: usize) -> Grant {
         let demand = &request.demand;
+        let worker = &self.workers[number];
+        let reason = match demand {
+            Demand::Near { is_cached: true, .. } if worker.suits(demand) => Reason::Prefix,
+            Demand::Any | Demand::Near { .. } => Reason::Load,
+            Demand::Binding { is_sequence: true, .. } => Reason::Sequence,
+            Demand::Binding { .. } if matches!(request.sticky, Some(StickyKey::Response(_))) => Reason::Response,
+            Demand::Binding { .. } => Reason::Session,
+            _ if worker.suits(demand) => Reason::Affinity,
+            _ => Reason::Spill,
+        };
+        if request.is_unqueued {
+            self.unqueued_grants += 1;
+            return Grant { worker: number, reason, start: None };
+        }
         self.grants_made += 1;
         if self.policy.balance == Balance::Gpu {
             self.note_pressure(number);
         }
         self.in_flight += 1;
-        let worker = &mut self.workers[number];
-        let reason = match demand {
-            Demand::Near { is_cached: true, .. } if worker.suits(demand) => Reason::Prefix,
-            Demand::Any | Demand::Near { .. } => Reason::Load,
-            Demand::Binding { is_sequence: true, .. } => Reason::Sequence,
-            Demand::Binding { .. } => Reason::Session,
-            _ if worker.suits(demand) => Reason::Affinity,
-            _ => Reason::Spill,
-        };
         let chosen_by = self.outliers.granted(now, number, request.route, demand.is_free());
-        let start = worker.begin(now, self.grants_made, request, chosen_by);
+        let start = self.workers[number].begin(now, self.grants_made, request, chosen_by);
         self.reprice(number);
-        Grant { worker: number, reason, start }
+        Grant { worker: number, reason, start: Some(start) }
     }
 
-    pub fn release(&mut self, now: Instant, Grant { worker, start, .. }: Grant, outcome: Outcome) -> Option<Finding> {
+    pub fn release(&mut self, now: Instant, worker: usize, start: Start, outcome: Outcome) -> Option<Finding> {
         self.in_flight -= 1;
         let seconds = now.saturating_duration_since(start.at).max(Duration::from_micros(1)).as_secs_f64();
         let is_valid_sample = match outcome {
@@ -262,6 +269,26 @@ impl WorkerSet {
             let spills = demand.spill_cost(self.policy.spill_after).is_some() && !self.workers[busy].suits(demand);
             Some(Choice::at_once(busy, spills))
         })
+    }
+
+    /// Chooses the least loaded worker for an unqueued request, even if that worker is full. Equal workers take turns.
+    pub fn choose_without_a_slot(&self, demand: &Demand) -> Option<usize> {
+        let rank = |worker: &&Worker| {
+            let turn = worker.number.wrapping_sub(self.unqueued_grants % self.workers.len());
+            (
+                !worker.is_ready(),
+                !worker.suits(demand),
+                self.outliers.finding(worker.number).is_some(),
+                worker.in_flight,
+                turn,
+            )
+        };
+        self.workers.iter().filter(|worker| worker.takes_now(demand)).min_by_key(rank).map(|worker| worker.number)
+    }
+
+    /// The number of requests from which a worker that loads models on demand is busy. Ollama runs one at a time.
+    pub fn busy_at(&self) -> usize {
+        self.policy.concurrency.unwrap_or(1)
     }
 
     fn choose_a_ready_worker(&self, now: Instant, demand: &Demand, route: Route) -> Option<Choice> {

@@ -48,7 +48,7 @@ impl ActivityMonitor {
         let uses_gpu = slots.iter().any(|slot| subject.gpus.has_own_work(*slot, Instant::now()));
         let activity = Activity {
             sent_data,
-            has_requests: in_flight > 0 || is_held_up,
+            has_requests: in_flight > 0 || is_held_up || generation.has_unqueued_requests(),
             is_occupied: uses_cpu || uses_gpu || is_held_up,
             is_suspended: descendants.iter().any(|member| member.is_suspended),
         };

@@ -4,6 +4,8 @@
 //! grandchildren. The keeper adopts every orphaned descendant and exits only when none is left, so its
 //! exit means that the GPU's memory is free. If gpulb dies, the keeper kills all descendants.
 
+mod stop_command;
+
 use std::ffi::{CStr, OsString};
 use std::io;
 use std::os::fd::AsFd;
@@ -17,6 +19,7 @@ use rustix::thread::{CpuSet, sched_setaffinity};
 use serde::{Deserialize, Serialize};
 use tokio::signal::unix::{SignalKind, signal};
 
+use self::stop_command::StopCommand;
 use crate::host::processes;
 use crate::host::processes::link::{Receiver, send};
 
@@ -34,12 +37,22 @@ pub(super) struct Job {
     pub workdir: OsString,
     /// The cores to bind the worker to. Empty for no binding.
     pub cores: Vec<usize>,
+    pub stop: StopJob,
 }
 
-#[derive(Clone, Copy, Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
+pub(super) struct StopJob {
+    /// Empty if there is no `stop_command`.
+    pub words: Vec<String>,
+    pub time_limit: Duration,
+}
+
+#[derive(Serialize, Deserialize)]
 pub(super) enum Order {
     Terminate,
     Kill,
+    /// An edit of `stop_command` needs no restart.
+    StopWith(StopJob),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -49,6 +62,9 @@ pub(super) enum Report {
     },
     /// `how` has the worker as its subject, as in "exited with status 1".
     Ended {
+        how: String,
+    },
+    StopCommandFailed {
         how: String,
     },
     /// No descendant is left. If a keeper ends without this report, it was killed.
@@ -68,48 +84,67 @@ pub async fn keep() -> io::Result<()> {
 
     let link = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     let mut orders = Receiver::new(&link)?;
-    let job: Job = orders.next().await.ok_or(io::ErrorKind::InvalidData)?;
-    let worker = match start(&job) {
+    let mut job: Job = orders.next().await.ok_or(io::ErrorKind::InvalidData)?;
+    let worker = match bind_to(&job.cores).and_then(|()| spawn(&job.words, &job, true)) {
         Ok(worker) => worker,
         Err(error) => {
-            send(&link, &Report::Ended { how: cannot_start(&job, &error) })?;
+            send(&link, &Report::Ended { how: cannot_start(&job.words, &job, &error) })?;
             return send(&link, &Report::Clean);
         }
     };
     // From here on, ignore send errors: the keeper must still clean up if gpulb is gone.
     let _ = send(&link, &Report::Started { pid: worker.as_raw_pid().unsigned_abs() });
 
-    let mut killing = false;
+    let (mut stop_command, mut owes_sigterm, mut killing, mut has_gpulb) = (StopCommand::NotDue, false, false, true);
     loop {
+        let mut is_ending = false;
         tokio::select! {
-            order = orders.next(), if !killing => {
-                match order {
-                    // A stopped process acts on SIGTERM only once it is continued.
-                    Some(Order::Terminate) => signal_all(worker, &[Signal::TERM, Signal::CONT]),
-                    Some(Order::Kill) | None => killing = true,
-                }
-            }
+            order = orders.next(), if has_gpulb => match order {
+                Some(Order::Terminate) => (is_ending, owes_sigterm) = (true, true),
+                Some(Order::Kill) => (is_ending, killing) = (true, true),
+                Some(Order::StopWith(stop)) => job.stop = stop,
+                None => (is_ending, killing, has_gpulb) = (true, true, false),
+            },
             _ = child_changed.recv() => {}
+            () = stop_command.enforce_time_limit() => {}
             () = tokio::time::sleep(KILL_AGAIN_AFTER), if killing => {}
         }
         loop {
+            if std::mem::take(&mut is_ending) {
+                stop_command.begin(&job, has_gpulb, &link);
+            }
             match process::wait(WaitOptions::NOHANG) {
                 Ok(Some((pid, status))) if pid == worker => {
                     let _ = send(&link, &Report::Ended { how: describe_exit(ExitStatus::from_raw(status.as_raw())) });
+                    is_ending = true;
                 }
-                Ok(Some(_)) => {}
+                Ok(Some((pid, status))) => stop_command.note_exit(pid, ExitStatus::from_raw(status.as_raw()), &link),
                 Ok(None) => break,
                 Err(_no_child_is_left) => return send(&link, &Report::Clean).or(Ok(())),
             }
         }
         if killing {
-            signal_all(worker, &[Signal::KILL]);
+            signal_all(worker, &[Signal::KILL], stop_command.pid());
+        } else if stop_command.pid().is_none() && std::mem::take(&mut owes_sigterm) {
+            // A stopped process acts on SIGTERM only once it is continued.
+            signal_all(worker, &[Signal::TERM, Signal::CONT], None);
         }
     }
 }
 
-fn start(job: &Job) -> io::Result<Pid> {
-    let (program, arguments) = job.words.split_first().ok_or(io::ErrorKind::InvalidInput)?;
+/// The worker inherits the keeper's cores.
+fn bind_to(cores: &[usize]) -> io::Result<()> {
+    if !cores.is_empty() {
+        let mut set = CpuSet::new();
+        cores.iter().for_each(|core| set.set(*core));
+        sched_setaffinity(None, &set)?;
+    }
+    Ok(())
+}
+
+/// Starts a command in a process group of its own, with the job's variables and folder.
+fn spawn(words: &[String], job: &Job, has_a_reader: bool) -> io::Result<Pid> {
+    let (program, arguments) = words.split_first().ok_or(io::ErrorKind::InvalidInput)?;
     let mut command = Command::new(program);
     command.args(arguments).current_dir(&job.workdir).stdin(Stdio::null()).process_group(0);
     // Python buffers output that goes to a pipe, and the buffer is lost when the process is killed.
@@ -118,11 +153,9 @@ fn start(job: &Job) -> io::Result<Pid> {
     }
     // These variables are for gpulb only.
     command.env_remove("NOTIFY_SOCKET").env_remove("GPULB_ADMIN_TOKEN").envs(job.env.iter().cloned());
-    if !job.cores.is_empty() {
-        let mut cores = CpuSet::new();
-        job.cores.iter().for_each(|core| cores.set(*core));
-        // The worker inherits the keeper's cores.
-        sched_setaffinity(None, &cores)?;
+    if !has_a_reader {
+        // A write to the closed pipe would end the command with SIGPIPE.
+        command.stdout(Stdio::null()).stderr(Stdio::null());
     }
     // SAFETY: prctl must run in the child, between fork and exec. The closure makes that one
     // system call, and neither allocates nor takes a lock.
@@ -132,8 +165,8 @@ fn start(job: &Job) -> io::Result<Pid> {
     command.spawn().map(|child| Pid::from_child(&child))
 }
 
-fn cannot_start(job: &Job, error: &io::Error) -> String {
-    let (program, workdir) = (job.words.first().map_or("", String::as_str), job.workdir.display());
+fn cannot_start(words: &[String], job: &Job, error: &io::Error) -> String {
+    let (program, workdir) = (words.first().map_or("", String::as_str), job.workdir.display());
     let hint = match error.kind() {
         io::ErrorKind::NotFound if program.contains('/') => format!(" (it, or its #! interpreter, from {workdir})"),
         io::ErrorKind::NotFound => " (it is not on PATH)".to_owned(),
@@ -150,11 +183,12 @@ fn describe_exit(status: ExitStatus) -> String {
 }
 
 /// Signals the worker's process group, and each descendant outside it. Each process gets a signal only once,
-/// since servers treat a second SIGTERM as a request to exit immediately.
-fn signal_all(worker: Pid, signals: &[Signal]) {
+/// since servers treat a second SIGTERM as a request to exit immediately. The group `spared` gets no signal.
+fn signal_all(worker: Pid, signals: &[Signal], spared: Option<Pid>) {
     let (inside, outside): (Vec<_>, Vec<_>) = processes::descendants(process::getpid())
         .into_iter()
         .map(|entry| entry.pid)
+        .filter(|pid| spared.is_none() || process::getpgid(Some(*pid)).ok() != spared)
         .partition(|pid| process::getpgid(Some(*pid)) == Ok(worker));
     // Ignore errors: a process may have exited already.
     for signal in signals {

@@ -85,7 +85,7 @@ impl Reconciler {
             let edit = edit?;
             self.try_new_probes(&edit.plans).await.map(|()| edit)
         };
-        let LoadedConfig { config, plans, tls } = match checked.await {
+        let LoadedConfig { config, plans, tls, warnings } = match checked.await {
             Ok(edit) => *edit,
             Err(cause) => {
                 let cause = telemetry::without_secrets(&cause);
@@ -98,6 +98,7 @@ impl Reconciler {
         self.refusal = None;
         self.context.fleet.reloads.lock().applied += 1;
         telemetry::configure(&config);
+        warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
         self.context.fleet.gpus.settings.store(config.nvml.clone().into());
         let changed = self.rollout.edit(self.registry.configure(Settings::new(&config, tls), plans));
         // A reload that brings an edit for one upstream is no request to try another's failed edit again.
@@ -120,7 +121,7 @@ impl Reconciler {
         Ok(Goal::Reloaded)
     }
 
-    /// Tries a changed `ready` or `protocol` on one healthy worker of each upstream.
+    /// Tries a changed `ready`, `protocol` or `worker_headers` on one healthy worker of each upstream.
     /// The change applies at once to workers that keep running, so a mistake would make them all unhealthy.
     async fn try_new_probes(&self, plans: &[UpstreamPlan]) -> Result<(), String> {
         let trial = |(plan, upstream): (&UpstreamPlan, Option<u64>)| {
@@ -129,9 +130,10 @@ impl Reconciler {
                 .members()
                 .filter(|(id, member)| Some(id.upstream) == upstream && member.is_ready_as_assigned());
             let (id, probe) = ready.find_map(|(id, member)| {
-                let old = member
-                    .spec()
-                    .filter(|old| (&old.ready, old.protocol) != (&plan.config.ready, plan.config.protocol))?;
+                let old = member.spec().filter(|old| {
+                    (&old.ready, old.protocol, &old.headers)
+                        != (&plan.config.ready, plan.config.protocol, &plan.config.worker_headers)
+                })?;
                 let kept = plan.workers.iter().find(|worker| worker.starts_like(&old.plan))?;
                 let listeners = self.registry.handles.get(&id)?.worker.status.lock().listeners.clone();
                 Some((id, WorkerSpec::new(&plan.config, kept.clone()).probe(&listeners)?))
@@ -141,8 +143,8 @@ impl Reconciler {
                 match tokio::time::timeout(TRIAL_PROBE_TIMEOUT, probe.run()).await {
                     Ok(Ok(()) | Err(ProbeError::NoAnswer)) | Err(_) => Ok(()),
                     Ok(Err(error)) => Err(format!(
-                        "upstreams.{name}: the new `ready` or `protocol` would take every worker out, since {worker} \
-                         is healthy and fails it: {error}"
+                        "upstreams.{name}: the new `ready`, `protocol` or `worker_headers` would take every worker out, \
+                         since {worker} is healthy and fails it: {error}"
                     )),
                 }
             })

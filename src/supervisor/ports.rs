@@ -80,6 +80,10 @@ fn lock_if_free(port: u16, reuses_address: bool) -> io::Result<UnixDatagram> {
     Ok(lock)
 }
 
+pub(super) fn is_a_launcher(process: &processes::Entry) -> bool {
+    LAUNCHERS.contains(&process.name.as_str())
+}
+
 /// Returns true only if it is certain that a process outside `keeper`'s descendants listens on `port`. Blocking.
 pub(super) fn has_a_foreign_listener(port: u16, keeper: Pid) -> bool {
     let (mut listeners, descendants) = (processes::listeners(port), processes::descendants(keeper));
@@ -91,7 +95,7 @@ pub(super) fn has_a_foreign_listener(port: u16, keeper: Pid) -> bool {
             Err(_) => return false,
         }
     }
-    let may_have_delegated = descendants.iter().any(|member| LAUNCHERS.contains(&member.name.as_str()));
+    let may_have_delegated = descendants.iter().any(is_a_launcher);
     !listeners.is_empty() && !descendants.is_empty() && !may_have_delegated
 }
 

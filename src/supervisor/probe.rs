@@ -7,7 +7,7 @@ use http::uri::PathAndQuery;
 use http::{HeaderValue, Method, Request, Response, StatusCode};
 use http_body_util::{BodyExt, Limited};
 
-use crate::config::{Address, Protocol, Ready};
+use crate::config::{Address, Protocol, Ready, WorkerHeaders};
 use crate::net::client::{Endpoint, Kind, Outgoing, RequestBody, ResponseBody, SendError, UnsentReason, connect};
 use crate::protocol::failure::{Failure, GrpcStatus};
 use crate::protocol::grpc::{self, Decoded};
@@ -48,6 +48,7 @@ pub(super) struct Probe {
     pub http: Address,
     pub grpc: Address,
     pub has_http: bool,
+    pub headers: WorkerHeaders,
 }
 
 impl Probe {
@@ -70,12 +71,12 @@ impl Probe {
         match &self.kind {
             Ready::Tcp => listens(&self.grpc).await.map(|()| &self.grpc),
             Ready::Path(path) => self.get(path.clone(), |status| status < 400).await.map(|()| &self.http),
-            Ready::Grpc(service) => check_grpc(&self.grpc, service, false).await.map(|()| &self.grpc),
-            Ready::Auto if !self.has_http => check_grpc(&self.grpc, "", true).await.map(|()| &self.grpc),
+            Ready::Grpc(service) => check_grpc(&self.grpc, service, false, &self.headers).await.map(|()| &self.grpc),
+            Ready::Auto if !self.has_http => check_grpc(&self.grpc, "", true, &self.headers).await.map(|()| &self.grpc),
             Ready::Auto => match self.get(PathAndQuery::from_static("/health"), |status| status < 500).await {
                 // The port may speak only gRPC.
                 Err(first @ ProbeError::NotUnderstood(_)) => {
-                    check_grpc(&self.http, "", true).await.map_err(|second| match second {
+                    check_grpc(&self.http, "", true, &self.headers).await.map_err(|second| match second {
                         ProbeError::NotReady(_) => second,
                         _ => first,
                     })
@@ -95,7 +96,7 @@ impl Probe {
     async fn fetch(&self, path: &PathAndQuery) -> Result<(StatusCode, bool), ProbeError> {
         let mut request = Request::new(RequestBody::default());
         *request.uri_mut() = path.clone().into();
-        let response = send(&self.http, Kind::Http, self.protocol, request).await?;
+        let response = send(&self.http, Kind::Http, self.protocol, request, &self.headers).await?;
         let (status, is_grpc) = (response.status(), grpc::has_content_type(response.headers()));
         // Read the body, because a server logs an error if its response is cut off.
         let _ = Limited::new(response.into_body(), MAX_REPLY_BYTES).collect().await;
@@ -117,14 +118,19 @@ async fn listens(address: &Address) -> Result<(), ProbeError> {
 }
 
 /// With `is_optional`, a server that has no health service, or does not know the name, passes.
-async fn check_grpc(address: &Address, service: &str, is_optional: bool) -> Result<(), ProbeError> {
+async fn check_grpc(
+    address: &Address,
+    service: &str,
+    is_optional: bool,
+    headers: &WorkerHeaders,
+) -> Result<(), ProbeError> {
     let message = grpc::encode(&HealthRequest { service: service.to_owned() });
     let mut request = Request::new(RequestBody::default().preceded_by(message));
     (*request.method_mut(), *request.uri_mut()) = (Method::POST, PathAndQuery::from_static(CHECK_PATH).into());
     request.headers_mut().insert(CONTENT_TYPE, grpc::CONTENT_TYPE_VALUE);
     request.headers_mut().insert(TE, HeaderValue::from_static("trailers"));
 
-    let (head, body) = send(address, Kind::Grpc, Protocol::Http2, request).await?.into_parts();
+    let (head, body) = send(address, Kind::Grpc, Protocol::Http2, request, headers).await?.into_parts();
     let reply = Limited::new(body, MAX_REPLY_BYTES).collect().await;
     let reply = reply
         .map_err(|error| ProbeError::NotUnderstood(format!("the gRPC health check at {address} broke: {error}")))?;
@@ -150,8 +156,10 @@ async fn send(
     kind: Kind,
     protocol: Protocol,
     mut request: Request<RequestBody>,
+    headers: &WorkerHeaders,
 ) -> Result<Response<ResponseBody>, ProbeError> {
     request.headers_mut().insert(USER_AGENT, HeaderValue::from_static("gpulb-probe"));
+    headers.apply(request.headers_mut());
     let endpoint = Endpoint::new(address.clone(), address.clone(), 1);
     let (head, body) = &mut request.into_parts();
     endpoint.send(0, kind, protocol, Outgoing { head, body, host: None }).await.map_err(|error| match error {

@@ -68,6 +68,7 @@ impl Process {
             Report::Started { pid } => self.pid = Some(pid),
             Report::Ended { .. } => (self.pid, self.ended) = (None, true),
             Report::Clean => self.own_child = None,
+            Report::StopCommandFailed { .. } => {}
         }
         report
     }

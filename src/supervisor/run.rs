@@ -62,7 +62,8 @@ impl Run {
             let Launch { words, mut env } = plan.launch(config, &listeners, &context.own_path);
             env.extend(visible.map(|visible| (VISIBLE_DEVICES.to_owned(), visible)));
             let (env, workdir) = (gpus.libraries.add_to(env), config.workdir.value.clone().into());
-            let job = Job { words, env, workdir, cores: cores_for(config, &plan) };
+            let stop = spec.stop_job(worker, &listeners, &context.own_path);
+            let job = Job { words, env, workdir, cores: cores_for(config, &plan), stop };
             process = Some(Process::spawn(&job, worker.output_buffer.clone())?);
             in_use = Some(gpus.begin_use(plan.slots().into_iter().collect()));
         }
@@ -86,6 +87,7 @@ impl Run {
             protocol: spec.protocol,
             host_header: spec.host_header,
             api: spec.api,
+            headers: spec.headers.clone(),
             generation: self.generation.clone(),
             meter: meter.clone(),
         })

@@ -4,16 +4,21 @@ use std::time::Duration;
 
 use http::uri::PathAndQuery;
 
+use super::keeper::StopJob;
 use super::probe::Probe;
 use crate::config::{
-    self, Address, Api, GRPC_PORT, HTTP_PORT, HostHeader, Listeners, Origin, Protocol, Ready, Supervised, WorkerPlan,
+    self, Address, Api, GRPC_PORT, HTTP_PORT, HostHeader, Listeners, MetricsPage, Origin, Protocol, Ready, Supervised,
+    WorkerHeaders, WorkerPlan,
 };
 use crate::fleet::Worker;
 use crate::lifecycle::Timeouts;
 use crate::lifecycle::rollout::Place;
+use crate::net::client::Page;
 
 /// How long a rollout waits for an external server to be ready before it reports a failure.
 const SERVER_TIMEOUT: Duration = Duration::from_secs(30);
+/// With `stop_timeout: 0`, the stop command must still get to run.
+const SHORTEST_STOP_COMMAND: Duration = Duration::from_secs(1);
 
 /// Keeps the probes, the API and the protocol with the command, because in a rollout the old and the new
 /// command may need different ones.
@@ -24,6 +29,8 @@ pub(super) struct WorkerSpec {
     pub api: Api,
     pub protocol: Protocol,
     pub host_header: HostHeader,
+    pub headers: WorkerHeaders,
+    metrics: Option<MetricsPage>,
 }
 
 /// Two specs are equal if a process that was started for one can also serve the other, with no restart.
@@ -38,7 +45,17 @@ impl Eq for WorkerSpec {}
 impl WorkerSpec {
     pub fn new(config: &config::Upstream, plan: WorkerPlan) -> Self {
         let config::Upstream { api, protocol, host_header, .. } = *config;
-        Self { plan, ready: config.ready.clone(), deep_probe: config.deep_probe.clone(), api, protocol, host_header }
+        let (headers, metrics) = (config.worker_headers.clone(), config.metrics.clone());
+        Self {
+            plan,
+            ready: config.ready.clone(),
+            deep_probe: config.deep_probe.clone(),
+            api,
+            protocol,
+            host_header,
+            headers,
+            metrics,
+        }
     }
 
     pub fn place(&self, upstream: u64) -> Place {
@@ -67,9 +84,33 @@ impl WorkerSpec {
 
     pub fn timeouts(&self, drain: Duration) -> Timeouts {
         match &self.plan.origin {
-            Origin::Supervised(config) => Timeouts { start: config.start_timeout, drain, stop: config.stop_timeout },
+            Origin::Supervised(config) => {
+                // SIGTERM follows the stop command, so each gets the whole time.
+                let steps = 1 + u32::from(config.stop_command.is_some());
+                Timeouts { start: config.start_timeout, drain, stop: config.stop_timeout * steps }
+            }
             Origin::External { .. } => Timeouts { start: SERVER_TIMEOUT, drain, stop: Duration::ZERO },
         }
+    }
+
+    pub fn stop_job(&self, worker: &Worker, listeners: &Listeners, own_path: &str) -> StopJob {
+        self.supervised().map_or_else(StopJob::default, |config| StopJob {
+            words: self.plan_for(worker).stop_words(config, listeners, own_path),
+            time_limit: config.stop_timeout.max(SHORTEST_STOP_COMMAND),
+        })
+    }
+
+    /// A page at the address that gets the worker's requests.
+    pub fn page(&self, listeners: &Listeners, path: PathAndQuery) -> Option<Page> {
+        let Probe { http: address, protocol, headers, .. } = self.probe(listeners)?;
+        Some(Page { address, protocol, path, headers })
+    }
+
+    pub fn metrics_page(&self, listeners: &Listeners) -> Option<Page> {
+        let MetricsPage { port, path } = self.metrics.as_ref()?;
+        let page = self.page(listeners, path.clone())?;
+        let Some(port) = port else { return Some(page) };
+        Some(Page { address: loopback(*listeners.ports.get(port)?)?, protocol: Protocol::Http1, ..page })
     }
 
     /// Builds the worker's probe. Returns `None` if the worker has no ports at present.
@@ -77,7 +118,7 @@ impl WorkerSpec {
         let (http, grpc, has_http) = match &self.plan.origin {
             Origin::External { http, grpc } => (http.clone(), grpc.clone(), true),
             Origin::Supervised(config) => {
-                let port = |name| format!("127.0.0.1:{}", ports.get(name)?).parse().ok().map(Address::Tcp);
+                let port = |name| loopback(*ports.get(name)?);
                 let http = socket.clone().map(Address::Unix).or_else(|| port(HTTP_PORT))?;
                 // A command that names only {grpc_port} has no HTTP port to wait for.
                 let named = config.ports();
@@ -85,6 +126,17 @@ impl WorkerSpec {
                 (http.clone(), port(GRPC_PORT).unwrap_or(http), has_http)
             }
         };
-        Some(Probe { kind: self.ready.clone(), protocol: self.protocol, http, grpc, has_http })
+        Some(Probe {
+            kind: self.ready.clone(),
+            protocol: self.protocol,
+            http,
+            grpc,
+            has_http,
+            headers: self.headers.clone(),
+        })
     }
+}
+
+fn loopback(port: u16) -> Option<Address> {
+    format!("127.0.0.1:{port}").parse().ok().map(Address::Tcp)
 }

@@ -1,6 +1,7 @@
 //! The task that supervises one worker.
 
 mod event_log;
+mod pin_watch;
 mod probing;
 mod publishing;
 mod starting;
@@ -11,7 +12,7 @@ use std::time::{Duration, Instant};
 
 use futures_util::future::BoxFuture;
 use tokio::sync::watch;
-use tracing::{Instrument, Span, info};
+use tracing::{Instrument, Span, info, warn};
 
 use self::event_log::EventLog;
 use super::Context;
@@ -22,12 +23,14 @@ use super::probe::ProbeError;
 use super::process::Process;
 use super::run::Run;
 use super::spec::WorkerSpec;
+use super::start_turns::Turn;
 use crate::device::join_ids;
 use crate::fleet::Worker;
 use crate::fleet::dispatch::{Alarm, Dispatcher};
 use crate::fleet::replicas::Replicas;
 use crate::health::{DeepProbeFailure, Observation, Verdict};
 use crate::lifecycle::{Action, DesiredState, Event, Lifecycle, State};
+use crate::telemetry::without_secrets;
 
 /// After a broken connection, a worker gets no requests until its probe passes, or at most for this long.
 /// A dying process may keep its port open for a while, and every request sent to it would fail.
@@ -56,7 +59,11 @@ struct Task {
     /// The spec of the current run, or of the last run.
     spec: Arc<WorkerSpec>,
     lifecycle: Lifecycle,
-    /// The pin check in progress. `Some` from the order to start until the process is spawned.
+    /// `Some` from the order to start until the worker is ready, or its processes are gone.
+    turn: Option<Turn>,
+    /// Resolves if the start stalls and loses its turn.
+    turn_lost: Option<BoxFuture<'static, ()>>,
+    /// The pin check in progress. `Some` from the start's turn until the process is spawned.
     pin_check: Option<BoxFuture<'static, Result<PinApproval, String>>>,
     /// Resolves if the current run's pin check fails after the process was spawned.
     late_refusal: Option<BoxFuture<'static, String>>,
@@ -72,11 +79,14 @@ struct Task {
     /// Whether the worker may have missed a change, such as a model load, since its last replay.
     is_behind: bool,
     is_probe_wanted: bool,
+    warning: Option<String>,
     event_log: EventLog,
 }
 
 enum Input {
     Orders(Orders),
+    TurnCame,
+    TurnLost,
     PinChecked(Result<PinApproval, String>),
     PinRefused(String),
     Report(Report),
@@ -107,6 +117,8 @@ pub(super) async fn supervise(
         orders,
         spec,
         lifecycle,
+        turn: None,
+        turn_lost: None,
         pin_check: None,
         late_refusal: None,
         run: None,
@@ -117,6 +129,7 @@ pub(super) async fn supervise(
         paused_until: None,
         is_behind: false,
         is_probe_wanted: false,
+        warning: None,
         event_log: EventLog::default(),
     };
     loop {
@@ -164,7 +177,7 @@ impl Task {
     async fn next(&mut self, inbox: &mut watch::Receiver<Orders>) -> Input {
         let recount = (self.lifecycle.state() == State::Draining).then(|| self.now() + COUNT_REQUESTS_EVERY);
         let times = [
-            self.lifecycle.deadline(),
+            self.lifecycle.deadline().filter(|_| !self.waits_for_its_turn()),
             self.paused_until,
             self.activity_monitor.as_ref().map(|activity_monitor| activity_monitor.next_check),
             recount,
@@ -179,6 +192,8 @@ impl Task {
                 Ok(()) => inbox.borrow_and_update().clone(),
                 Err(_) => Orders { desired: DesiredState::Stop, is_expected: false, ..self.orders.clone() },
             }),
+            _ = if_any(self.turn.as_mut().and_then(|turn| turn.wait.as_mut())) => Input::TurnCame,
+            () = if_any(self.turn_lost.as_mut()) => Input::TurnLost,
             result = if_any(self.pin_check.as_mut()) => Input::PinChecked(result),
             cause = if_any(self.late_refusal.as_mut()) => Input::PinRefused(cause),
             report = if_any(process.flatten().map(Process::next_report)) => Input::Report(report),
@@ -192,6 +207,8 @@ impl Task {
     async fn react(&mut self, input: Input) {
         match input {
             Input::Orders(orders) => self.on_orders(orders),
+            Input::TurnCame => self.on_turn(),
+            Input::TurnLost => self.on_lost_turn(),
             Input::PinChecked(result) => self.on_pin_check(result),
             Input::PinRefused(cause) => self.on_late_refusal(&cause),
             Input::Report(report) => self.on_report(report).await,
@@ -228,6 +245,9 @@ impl Task {
         if self.lifecycle.progress().epoch.map(DesiredState::Run) == Some(orders.desired) && orders.spec == self.spec {
             (self.spec, self.deep_probing) = (orders.spec.clone(), None);
             self.run.iter().for_each(|run| self.replicas.update(&run.backend(&self.worker, &self.spec)));
+            if let Some(Run { process: Some(process), listeners, .. }) = &mut self.run {
+                process.order(Order::StopWith(self.spec.stop_job(&self.worker, listeners, &self.context.own_path)));
+            }
         }
         self.lifecycle.timeouts = self.spec.timeouts(orders.drain_timeout);
         self.orders = orders;
@@ -247,6 +267,7 @@ impl Task {
                 self.event_log.failed(&how, Some(last_lines));
                 self.apply(Event::Exited);
             }
+            Report::StopCommandFailed { how } => warn!("its stop_command {}", without_secrets(&how)),
             Report::Clean => {
                 if let Some(mut process) = self.run.take().and_then(|run| run.process) {
                     process.last_lines_after_exit().await;
@@ -262,6 +283,7 @@ impl Task {
         if self.lifecycle.state() == State::Draining
             && self.paused_until.is_none()
             && self.in_flight() == 0
+            && !self.run.as_ref().is_some_and(|run| run.generation.has_unqueued_requests())
             && !self.dispatcher.has_open_sequences(self.worker.plan.number)
         {
             self.apply(Event::Idle);
@@ -302,6 +324,10 @@ impl Task {
                 (self.probing, self.paused_until) = (None, None);
             }
             self.publish();
+        }
+        // A start that has failed keeps its turn until it has given its memory back.
+        if action == Some(Action::Spawn) || !matches!(self.lifecycle.state(), State::Starting | State::Stopping) {
+            (self.turn, self.turn_lost) = (None, None);
         }
         match action {
             Some(Action::Spawn) => self.start(),

@@ -1,7 +1,9 @@
 //! Runs the real binary against real peers, on a stand-in NVML library.
 
 mod access;
+mod browsers;
 mod commands;
+mod conversations;
 mod devices;
 mod doctor;
 mod edits;
@@ -10,11 +12,13 @@ mod gpu_faults;
 mod grpc;
 mod health;
 mod http;
+mod keys;
 mod kserve;
 mod limits;
 mod logs;
 mod metrics;
 mod models;
+mod ollama;
 mod operations;
 mod pins;
 mod placement;
@@ -24,9 +28,11 @@ mod scheduling;
 mod shutdown;
 mod slots;
 mod sockets;
+mod starts;
 mod support;
 mod traces;
 mod verdicts;
 mod views;
 mod wire;
+mod worker_metrics;
 mod workers;

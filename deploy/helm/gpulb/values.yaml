@@ -55,6 +55,8 @@ disruptionBudget:
 podMonitor:
   enabled: false
   interval: 15s
+  # Also scrape the workers' own metrics, as the job gpulb-workers.
+  workers: true
   labels: {}
 
 # Needs gpulb_queue_depth in the custom metrics API, and concurrency on an upstream.

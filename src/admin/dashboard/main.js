@@ -86,9 +86,9 @@ function upstreamRow({ name, in_flight, queued, recent }, workers, points) {
 }
 
 /** @param {any} worker */
-function failure({ upstream, worker, gpus, state, restarts, last_failure }) {
+function failure({ upstream, worker, gpus, state, restarts, warning, last_failure }) {
   const place = gpus.length > 0 ? `on GPU ${gpus.join(",")}` : `server ${worker}`;
-  return element("pre", "", element("strong", "", `${upstream} ${place}`), ` (${state}, restarts: ${restarts}) ${last_failure}`);
+  return element("pre", "", element("strong", "", `${upstream} ${place}`), ` (${state}, restarts: ${restarts}) ${[warning, last_failure].filter(Boolean).join("\n")}`);
 }
 
 /** @param {any} status */
@@ -113,7 +113,7 @@ function draw({ version, ready, config_error, gpus, upstreams, workers }) {
   for (const upstream of upstreams) {
     upstreamRows.push(upstreamRow(upstream, those((worker) => worker.upstream === upstream.name), histories.get(upstream.name)));
   }
-  const failures = those((worker) => worker.last_failure).map(failure);
+  const failures = those((worker) => worker.warning || worker.last_failure).map(failure);
   show(find("#gpus tbody"), gpuRows);
   show(find("#upstreams tbody"), upstreamRows);
   show(find("#failures div"), failures);

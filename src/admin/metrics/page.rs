@@ -2,11 +2,10 @@
 
 use std::fmt::{Display, Write};
 
+use crate::protocol::prometheus::{Labels, write_label};
 use crate::telemetry::tally::Histogram;
 
 pub(super) const CONTENT_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
-
-type Labels<'a> = [(&'a str, &'a str)];
 
 pub(super) enum Kind {
     Counter,
@@ -50,14 +49,8 @@ impl Page {
     fn line(&mut self, suffix: &str, labels: &Labels, value: impl Display) {
         self.text.extend([self.metric, suffix]);
         for (position, (name, value)) in labels.iter().enumerate() {
-            self.text.extend([if position == 0 { "{" } else { "," }, name, "=\""]);
-            for character in value.chars() {
-                match character {
-                    '"' | '\\' | '\n' => self.text.extend(character.escape_default()),
-                    _ => self.text.push(character),
-                }
-            }
-            self.text.push('"');
+            self.text.push(if position == 0 { '{' } else { ',' });
+            write_label(&mut self.text, name, value);
         }
         let _ = writeln!(self.text, "{} {value}", if labels.is_empty() { "" } else { "}" });
     }

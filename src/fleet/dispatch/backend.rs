@@ -5,7 +5,7 @@ use std::sync::Arc;
 use http::{HeaderValue, Response};
 
 use super::Generation;
-use crate::config::{Api, HostHeader, Protocol};
+use crate::config::{Api, HostHeader, Protocol, WorkerHeaders};
 use crate::net::client::{Kind, Outgoing, ResponseBody, SendError};
 use crate::telemetry::Meter;
 
@@ -21,6 +21,7 @@ pub struct Backend {
     pub protocol: Protocol,
     pub host_header: HostHeader,
     pub api: Api,
+    pub headers: WorkerHeaders,
     pub generation: Arc<Generation>,
     pub meter: Arc<Meter>,
 }
@@ -28,6 +29,16 @@ pub struct Backend {
 impl Backend {
     /// `request.host` is the host that the client asked for.
     pub fn send<'a>(
+        &'a self,
+        thread: usize,
+        kind: Kind,
+        request: Outgoing<'a>,
+    ) -> impl Future<Output = Result<Response<ResponseBody>, SendError>> {
+        self.headers.apply(&mut request.head.headers);
+        self.send_without_worker_headers(thread, kind, request)
+    }
+
+    pub fn send_without_worker_headers<'a>(
         &'a self,
         thread: usize,
         kind: Kind,

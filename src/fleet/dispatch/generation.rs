@@ -26,7 +26,7 @@ pub enum Alarm {
     Finding(Option<Finding>),
     /// The worker may have missed a change that its peers received.
     Behind,
-    /// Somebody waits in [`Generation::answers_a_probe`].
+    /// Somebody waits in [`Generation::answers_a_probe`], or the worker has loaded a model and may have evicted one.
     ProbeWanted,
 }
 
@@ -64,6 +64,8 @@ pub struct Generation {
     /// Whether a request waits that this worker could take. Set at each tick.
     pub is_waited_for: Arc<AtomicBool>,
     pub client_waits: ClientWaits,
+    /// Each unqueued request that will end by itself holds a clone.
+    pub(super) unqueued: Arc<()>,
     /// Cancelled when the process and its state are gone, or are about to be.
     pub ended: CancellationToken,
     last_pause: Mutex<Option<Instant>>,
@@ -86,6 +88,7 @@ impl Generation {
             event_streams: Arc::default(),
             is_waited_for: Arc::default(),
             client_waits: ClientWaits::default(),
+            unqueued: Arc::default(),
             ended: CancellationToken::new(),
             last_pause: Mutex::new(None),
         };
@@ -100,6 +103,10 @@ impl Generation {
             *last = Some(now);
         }
         is_due
+    }
+
+    pub fn has_unqueued_requests(&self) -> bool {
+        Arc::strong_count(&self.unqueued) > 1
     }
 
     pub fn raise(&self, alarm: Alarm) {

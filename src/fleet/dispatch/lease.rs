@@ -14,6 +14,8 @@ pub struct Lease {
     pub(super) grant: Option<Grant>,
     pub(super) backend: Arc<Backend>,
     pub(super) outcome: Outcome,
+    /// Makes a drain wait for a request that has no slot.
+    pub(super) unqueued: Option<Arc<()>>,
 }
 
 impl Lease {
@@ -29,7 +31,23 @@ impl Lease {
     /// Moves the slot to a new lease. This lease then holds none.
     pub fn hand_over(&mut self) -> Self {
         let (dispatcher, backend) = (self.dispatcher.clone(), self.backend.clone());
-        Self { dispatcher, grant: self.grant.take(), backend, outcome: self.outcome }
+        Self { dispatcher, grant: self.grant.take(), backend, outcome: self.outcome, unqueued: self.unqueued.take() }
+    }
+
+    pub fn has_a_slot(&self) -> bool {
+        self.grant.as_ref().is_some_and(Grant::has_a_slot)
+    }
+
+    /// Call for a stream or a tunnel. An unqueued one is a heartbeat or the like, so a drain does not wait for it.
+    pub fn note_open_end(&mut self) {
+        self.unqueued = None;
+    }
+
+    /// Records that the worker has stored a response.
+    pub fn note_response(&self, key: u64) {
+        if !self.generation().ended.is_cancelled() {
+            self.dispatcher.state.lock().scheduler.note_response(Instant::now(), key, self.backend.number);
+        }
     }
 
     pub fn route(&self) -> Route {
@@ -64,6 +82,10 @@ impl Drop for Lease {
     fn drop(&mut self) {
         let (dispatcher, Some(grant)) = (&self.dispatcher, self.grant.take()) else { return };
         dispatcher.update(|state, now| {
+            if !grant.has_a_slot() {
+                // The ticks expire the connection that the request has just returned.
+                return dispatcher.leave_idle_mode(state, now);
+            }
             self.backend.slots.iter().for_each(|slot| dispatcher.gpus.request_ended(*slot, now));
             let serving = state.serving[grant.worker].as_ref();
             let is_successor = serving.is_some_and(|new| !Arc::ptr_eq(&new.generation, &self.backend.generation));

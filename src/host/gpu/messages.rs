@@ -63,6 +63,8 @@ pub(super) enum Event {
     OpenedAll,
     Identified(Card),
     Sample(Sample),
+    /// The pids with memory on each device, in the order of [`Target::uuids`]. Sent when they change.
+    Processes(Vec<Vec<u32>>),
     /// `devices` are positions in [`Target::uuids`].
     Xid {
         xid: u64,

@@ -150,6 +150,9 @@ impl Monitor {
     fn on_event(&mut self, event: Event) -> Result<(), Fault> {
         match event {
             Event::Sample(sample) => self.on_sample(&sample),
+            Event::Processes(lists) => {
+                self.slots.iter().zip(lists).for_each(|(slot, pids)| self.gpus.set_pids(*slot, pids))
+            }
             Event::Xid { xid, devices } => self.on_xid(xid, &devices),
             Event::XidsFailed(cause) => warn!("GPU {} is not watched for Xid errors: {cause}; trying again", self.card),
             Event::Identified(card) => {
@@ -250,6 +253,7 @@ impl Monitor {
 
     fn forget_readings(&self) {
         self.slots.iter().for_each(|slot| self.gpus.record(*slot, Instant::now(), Readings::default(), false));
+        self.slots.iter().for_each(|slot| self.gpus.set_pids(*slot, Vec::new()));
     }
 
     /// Merges the conditions of the card's slices, since an `undrain` may have changed only one slice.

@@ -37,6 +37,7 @@ pub struct Gpus {
 struct Live {
     sample: ArcSwap<(Instant, Readings)>,
     load: Mutex<ForeignLoad>,
+    pids: ArcSwap<Vec<u32>>,
     /// The problem that the monitor has found, if any.
     reason: Mutex<Option<String>>,
 }
@@ -56,6 +57,7 @@ impl Gpus {
         let live = |device: &Device| Live {
             sample: ArcSwap::from_pointee((now, Readings::default())),
             load: Mutex::new(ForeignLoad::new(now)),
+            pids: ArcSwap::default(),
             reason: Mutex::new(host.faults.get(&device.id.card).map(ToString::to_string)),
         };
         let condition = |device: &Device| Condition {
@@ -77,6 +79,15 @@ impl Gpus {
     pub fn readings(&self, slot: usize, now: Instant) -> Readings {
         let (taken, readings) = **self.live[slot].sample.load();
         if self.is_stale(taken, now) { Readings::default() } else { readings }
+    }
+
+    /// The pids that NVML last listed on the GPU. Inside a container they may be the host's.
+    pub fn pids_on(&self, slot: usize) -> Arc<Vec<u32>> {
+        self.live[slot].pids.load_full()
+    }
+
+    pub(super) fn set_pids(&self, slot: usize, pids: Vec<u32>) {
+        self.live[slot].pids.store(pids.into());
     }
 
     fn is_stale(&self, taken: Instant, now: Instant) -> bool {

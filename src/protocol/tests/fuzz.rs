@@ -5,7 +5,9 @@ use http::Method;
 
 use super::*;
 use crate::protocol::kserve::{self, Route};
-use crate::protocol::{openai, tfserving};
+use crate::protocol::prometheus::Families;
+use crate::protocol::response_id::IdFinder;
+use crate::protocol::{ollama, openai, tfserving};
 
 const SAMPLES: [&[u8]; 7] = [
     br#"{"model":"m","messages":[{"content":"a\"b"}],"inputs":[{"parameters":{"shared_memory_region":"r"},"data":[1,[2]]}],"parameters":{"sequence_id":1,"sequence_end":true},"device_id":3}"#,
@@ -42,10 +44,13 @@ fn no_input_makes_an_inspector_panic_or_depend_on_chunking() {
         tfserving::models_in_reload(&bytes);
 
         let _ = (kserve::read_infer(&bytes), openai::read_form(&bytes), tfserving::reload_error(&bytes));
-        assert!(
-            openai::read_json("/responses", &bytes).prompt.into_iter().all(|part| bytes.get(part).is_some()),
-            "seed {seed}"
-        );
+        for path in ["/v1/responses", "/v1/messages", "/api/generate"] {
+            let parts =
+                openai::read_json(path, &bytes).prompt.into_iter().chain(ollama::read_json(path, &bytes).0.prompt);
+            assert!(parts.into_iter().all(|part| bytes.get(part).is_some()), "seed {seed}");
+        }
+        IdFinder::default().feed(&bytes);
+        let _ = Families::read(&String::from_utf8_lossy(&bytes), &[("gpu", "0")], usize::MAX);
         for is_grpc in [false, true] {
             kserve::memory::with_device_id(is_grpc, &bytes, 1);
             kserve::memory::merge_status(is_grpc, &[&bytes], |_, _, own| own);

@@ -4,9 +4,10 @@ use prost::Message;
 use serde_json::json;
 
 use super::*;
+use crate::config::Api;
 use crate::protocol::change::{Change, Memory};
 use crate::protocol::kserve::{self, Meaning, Route};
-use crate::protocol::{openai, tfserving};
+use crate::protocol::{ollama, openai, routes, tfserving};
 
 #[derive(Clone, PartialEq, Message)]
 struct Registration {
@@ -104,5 +105,57 @@ fn paths_name_their_model_and_their_change() {
     assert_eq!(meaning(unregister, true, &[10, 99]), Meaning::Plain);
     for path in ["/v1/models/a:predict", "/v1/models/a/labels/b:classify", "/v1/models/a"] {
         assert_eq!(tfserving::model_in_path(path).as_deref(), Some("a"));
+    }
+}
+
+#[test]
+fn each_route_has_its_own_prompt() {
+    let body = br#"{"prompt": "p", "input": "i", "instructions": "n", "system": "s", "messages": [{"content": "m"}], "text": "t"}"#;
+    for (path, parts) in [
+        ("/v1/chat/completions", r#"[{"content": "m"}]"#),
+        ("/v1/completions/", r#""p""#),
+        ("/v1/responses", r#""n""i""#),
+        ("/v1/messages", r#""s""m""#),
+        ("/api/generate", r#""s""p""#),
+        ("/v1/embeddings", ""),
+        ("/v1/messages/count_tokens", ""),
+        ("/invocations", r#""s"[{"content": "m"}]"#),
+    ] {
+        let found: Vec<u8> =
+            openai::read_json(path, body).prompt.into_iter().flat_map(|part| body[part].to_vec()).collect();
+        assert_eq!(String::from_utf8_lossy(&found), parts, "{path}");
+    }
+}
+
+#[test]
+fn only_a_request_with_no_prompt_and_no_time_to_stay_unloads_a_model() {
+    for (members, unloads) in [
+        (r#""keep_alive": 0"#, true),
+        (r#""Keep_Alive": "0m0s", "prompt": "", "system": "s""#, true),
+        (r#""keep_alive": 0, "prompt": "hello""#, false),
+        (r#""keep_alive": "10m""#, false),
+        (r#""keep_alive": null"#, false),
+    ] {
+        assert_eq!(
+            ollama::read_json("/api/generate", format!(r#"{{"model": "m", {members}}}"#).as_bytes()).1,
+            unloads,
+            "{members}"
+        );
+    }
+    assert!(ollama::read_json("/api/chat", br#"{"messages": [ ], "keep_alive": 0.0}"#).1);
+}
+
+#[test]
+fn a_change_to_a_server_is_known_however_its_path_is_spelt() {
+    for (api, path, changes) in [
+        (Api::Kserve, "/v2/repository/models/infer/%6coad", true),
+        (Api::Kserve, "/inference.GRPCInferenceService/RepositoryModelUnload", true),
+        (Api::Kserve, "/v2/models/load/infer", false),
+        (Api::Ollama, "/v1/../api//pull/", true),
+        (Api::Ollama, "/api/embed", false),
+        (Api::Openai, "/sleep", true),
+        (Api::Openai, "/v1/audio/speech", false),
+    ] {
+        assert_eq!(routes::changes_the_server(api, &Method::POST, path), changes, "{path}");
     }
 }

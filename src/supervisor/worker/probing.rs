@@ -3,15 +3,18 @@
 use std::time::{Duration, Instant};
 
 use futures_util::FutureExt;
+use http::uri::PathAndQuery;
 use tracing::Instrument;
 
 use super::Task;
-use crate::config::Ready;
+use crate::config::{Api, Ready};
 use crate::health::{DeepProbeFailure, Observation, Route};
 use crate::lifecycle::{Event, State};
+use crate::protocol::ollama;
 use crate::supervisor::activity_monitor::{ActivityMonitor, Subject};
 use crate::supervisor::deep_probe::DeepProbe;
 use crate::supervisor::folder::RunFolder;
+use crate::supervisor::loaded_models;
 use crate::supervisor::probe::{Probe, ProbeError};
 
 /// Bounds of the probe interval for a worker that is not ready. The interval is a tenth of its time in that state.
@@ -49,6 +52,9 @@ impl Task {
         let deep_path = self.spec.deep_probe.clone().filter(|_| self.must_pass_deep_probe);
         let deep_probe =
             deep_path.and_then(|path| Some(Probe { kind: Ready::Path(path), ..self.spec.probe(&run.listeners)? }));
+        let list_of_models = (self.spec.api == Api::Ollama).then(|| PathAndQuery::from_static(ollama::LOADED_PATH));
+        let list_of_models = list_of_models.and_then(|path| self.spec.page(&run.listeners, path));
+        let dispatcher = self.dispatcher.clone();
         let probing = async move {
             tokio::time::sleep(pause).await;
             let result = probe.await;
@@ -58,6 +64,9 @@ impl Task {
             result?;
             if let Some(deep_probe) = deep_probe {
                 deep_probe.run().await?;
+            }
+            if let Some(page) = list_of_models {
+                loaded_models::refresh(&page, &backend, &dispatcher).await;
             }
             if !replicas.is_current(&backend.generation) {
                 // The worker has answered, so its silence is over, however long the replay takes.
@@ -91,6 +100,7 @@ impl Task {
             }
             Err(_) => Event::Observed(Observation::ProbeFailed),
             Ok(()) => {
+                self.watch_pin();
                 self.must_pass_deep_probe &= self.lifecycle.must_stop();
                 Event::Observed(Observation::ProbePassed)
             }

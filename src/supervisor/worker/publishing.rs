@@ -11,6 +11,8 @@ impl Task {
         WorkerStatus {
             progress: self.lifecycle.progress(),
             reason: self.reason(),
+            warning: self.warning.clone().filter(|_| self.run.is_some()),
+            metrics: self.run.as_ref().and_then(|run| self.spec.metrics_page(&run.listeners)),
             pid: self.run.as_ref().and_then(|run| run.process.as_ref()?.pid()),
             restarts: self.lifecycle.restarts(),
             failures: self.event_log.failures,
@@ -25,6 +27,7 @@ impl Task {
         let last_failure = || self.event_log.last_failure.as_ref().map(|failure| failure.cause.clone());
         let has_an_outage = |slot: &usize| self.context.fleet.gpus.condition(*slot).outage().is_some();
         match self.lifecycle.state() {
+            State::Starting if self.waits_for_its_turn() => Some("waits for another start on its GPU".to_owned()),
             State::Starting | State::Ready | State::Busy | State::Unhealthy => self.event_log.evidence(&self.lifecycle),
             _ if self.worker.plan.slots().iter().any(has_an_outage) => {
                 Some("has a GPU that is out of service".to_owned())

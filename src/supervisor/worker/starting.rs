@@ -1,19 +1,47 @@
-//! Starts a worker: first checks its pin, then spawns its process.
+//! Starts a worker: waits for its turn on its GPUs, checks its pin, and then spawns its process.
 
 use futures_util::FutureExt;
-use tracing::Instrument;
+use tracing::{Instrument, info, warn};
 
 use super::Task;
 use crate::host::gpu::pin::Question;
 use crate::lifecycle::Event;
 use crate::supervisor::pin_check::PinApproval;
 use crate::supervisor::run::Run;
+use crate::supervisor::start_turns::Turn;
 
 impl Task {
     pub(super) fn start(&mut self) {
         self.spec = self.orders.spec.clone();
         self.lifecycle.timeouts = self.spec.timeouts(self.orders.drain_timeout);
-        self.activity_monitor = None;
+        (self.activity_monitor, self.warning) = (None, None);
+        let take_a_turn = || Turn::take(self.context.clone(), &self.orders.upstream, self.worker.plan.slots());
+        self.turn = self.spec.is_supervised().then(take_a_turn);
+        if self.waits_for_its_turn() {
+            info!("waiting for another start on its GPU");
+            self.publish();
+        } else {
+            self.check_pin();
+        }
+    }
+
+    pub(super) fn waits_for_its_turn(&self) -> bool {
+        self.turn.as_ref().is_some_and(|turn| turn.wait.is_some())
+    }
+
+    pub(super) fn on_turn(&mut self) {
+        self.turn.iter_mut().for_each(|turn| turn.wait = None);
+        self.lifecycle.begin_start_timeout(self.now());
+        self.check_pin();
+        self.publish();
+    }
+
+    pub(super) fn on_lost_turn(&mut self) {
+        (self.turn, self.turn_lost) = (None, None);
+        warn!("its start shows no progress, so the next worker on its GPU starts beside it");
+    }
+
+    fn check_pin(&mut self) {
         let (context, plan) = (&self.context, self.spec.plan_for(&self.worker));
         match Question::about(&plan, context.fleet.gpus.libraries, &context.own_path) {
             Some(question) => {
@@ -45,7 +73,11 @@ impl Task {
 
     fn spawn(&mut self, visible: Option<String>) {
         match Run::start(&self.context, &self.spec, &self.worker, visible) {
-            Ok(run) => self.run = Some(run),
+            Ok(run) => {
+                let watched = self.turn.as_ref().zip(run.keeper());
+                self.turn_lost = watched.map(|(turn, keeper)| turn.until_it_is_lost(keeper).boxed());
+                self.run = Some(run);
+            }
             Err(cause) => self.fail_to_start(&format!("could not be started: {cause:#}")),
         }
     }

@@ -69,8 +69,19 @@ pub async fn send(address: SocketAddr, mut request: Request<Body>) -> Response<I
 }
 
 pub async fn get(address: SocketAddr, path: &str, headers: &[(&str, &str)]) -> Reply {
-    let request = headers.iter().fold(Request::get(path), |request, (name, value)| request.header(*name, *value));
-    Reply::read(send(address, request.body(Body::empty()).unwrap()).await).await
+    call(address, "GET", path, headers, Body::empty()).await
+}
+
+pub async fn call(
+    address: SocketAddr,
+    method: &str,
+    path: &str,
+    headers: &[(&str, &str)],
+    body: impl Into<Body>,
+) -> Reply {
+    let request = Request::builder().method(method).uri(path);
+    let request = headers.iter().fold(request, |request, (name, value)| request.header(*name, *value));
+    Reply::read(send(address, request.body(body.into()).unwrap()).await).await
 }
 
 pub async fn post(address: SocketAddr, version: Version, body: impl Into<Body>) -> Response<Incoming> {

@@ -10,7 +10,7 @@ use tokio::io::{AsyncBufReadExt, BufReader, Lines};
 use tokio::process::ChildStderr;
 use tokio::task::JoinHandle;
 
-use super::client::{Reply, get};
+use super::client::{Reply, call, get};
 use super::host::{Finished, Host, signal};
 use super::{soon, until};
 
@@ -56,6 +56,13 @@ impl Drop for Process {
 /// The addresses that the log gives after `phrase`.
 pub fn addresses_after(log: &str, phrase: &str) -> Vec<SocketAddr> {
     log.split(phrase).skip(1).map(|rest| rest.split([' ', ';']).next().unwrap().parse().unwrap()).collect()
+}
+
+/// The lines of an upstream whose servers the test runs, one on each GPU from `first_gpu` on.
+pub fn servers(first_gpu: usize, addresses: &[SocketAddr]) -> String {
+    let entries =
+        addresses.iter().zip(first_gpu..).map(|(address, gpu)| format!("{{gpu: {gpu}, url: 'http://{address}'}}"));
+    format!("    servers: [{}]\n    ready: tcp\n", entries.collect::<Vec<_>>().join(", "))
 }
 
 impl Gpulb {
@@ -138,6 +145,10 @@ impl Gpulb {
 
     pub async fn get(&self, path: &str, headers: &[(&str, &str)]) -> Reply {
         get(self.address, path, headers).await
+    }
+
+    pub async fn post_json(&self, path: &str, headers: &[(&str, &str)], json: Value) -> Reply {
+        call(self.address, "POST", path, headers, json.to_string()).await
     }
 
     pub async fn on_gpu(&self, name: &str) -> Reply {

@@ -76,8 +76,7 @@ pub fn framed(message: &[u8]) -> Vec<u8> {
 
 impl Gpulb {
     pub async fn post(&self, path: &str, headers: &[(&str, &str)], body: impl Into<Body>) -> Reply {
-        let request = headers.iter().fold(Request::post(path), |request, (name, value)| request.header(*name, *value));
-        Reply::read(send(self.address, request.body(body.into()).unwrap()).await).await
+        super::client::call(self.address, "POST", path, headers, body).await
     }
 
     /// The reply's `status` is gRPC's.

@@ -13,4 +13,11 @@ spec:
     matchLabels: {{- include "gpulb.selector" . | nindent 6 }}
   podMetricsEndpoints:
     - {port: admin, path: /metrics, interval: {{ .Values.podMonitor.interval }}}
+    {{- if .Values.podMonitor.workers }}
+    - port: admin
+      path: /metrics/workers
+      interval: {{ .Values.podMonitor.interval }}
+      # A job of its own, or the two pages would share one `up` series.
+      relabelings: [{action: replace, targetLabel: job, replacement: gpulb-workers}]
+    {{- end }}
 {{- end }}

@@ -198,6 +198,12 @@ impl OpenCard {
         }
     }
 
+    /// For each device, the pids that have memory on it. Empty where NVML does not list processes.
+    pub fn pids(&self) -> Vec<Vec<u32>> {
+        let lists = self.devices().iter().map(|device| device.running_compute_processes().unwrap_or_default());
+        lists.map(|list| list.iter().map(|process| process.pid).collect()).collect()
+    }
+
     /// Asks the slices, since a card in MIG mode answers only a privileged caller.
     pub fn processes(&self) -> Option<Vec<(u32, Option<u64>)>> {
         let lists: Result<Vec<_>, _> = self.devices().iter().map(Device::running_compute_processes).collect();

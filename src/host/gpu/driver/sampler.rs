@@ -10,6 +10,7 @@ use crate::host::gpu::messages::{Event, Fault, Sample, monotonic_time};
 /// Memory, temperature and power are only displayed, so they need not follow `nvml.poll`.
 /// Reading them also detects a lost GPU, so a long `nvml.poll` does not delay that detection.
 const SLOW_READINGS_EVERY: Duration = Duration::from_secs(1);
+const PROCESSES_EVERY: Duration = Duration::from_secs(4);
 const XIDS_EVERY: Duration = Duration::from_millis(500);
 
 type Report<'a> = &'a (dyn Fn(Event) + Sync);
@@ -40,6 +41,7 @@ fn sleep_until(time: Duration) {
 
 fn sample_until_fault(card: &OpenCard, poll: &dyn Fn() -> Duration, report: Report) -> Fault {
     let (mut sample, mut next_poll, mut next_slow) = (Sample::default(), Duration::ZERO, Duration::ZERO);
+    let (mut pids, mut next_listing) = (Vec::new(), Duration::ZERO);
     loop {
         sample.asked = monotonic_time();
         let poll = poll();
@@ -63,6 +65,12 @@ fn sample_until_fault(card: &OpenCard, poll: &dyn Fn() -> Duration, report: Repo
             return fault;
         }
         report(Event::Sample(sample.clone()));
+        if sample.asked >= next_listing {
+            next_listing = next_tick(sample.asked, PROCESSES_EVERY);
+            if std::mem::replace(&mut pids, card.pids()) != pids {
+                report(Event::Processes(pids.clone()));
+            }
+        }
         sleep_until(next_poll.min(next_slow));
     }
 }

@@ -1,0 +1,92 @@
+//! Sorts each API's routes: those that run no model, and those that change a server.
+
+use http::Method;
+
+use super::{decoded, ollama, openai};
+use crate::config::Api;
+
+const OPENAI_PAGES: [&str; 9] =
+    ["/health", "/v1/health", "/ping", "/version", "/metrics", "/props", "/slots", "/models", "/load"];
+/// The gRPC methods of KServe and of TensorFlow Serving that only read.
+const READING_METHODS: [&str; 10] = [
+    "ServerLive",
+    "ServerReady",
+    "ServerMetadata",
+    "ModelReady",
+    "ModelMetadata",
+    "ModelConfig",
+    "ModelStatistics",
+    "RepositoryIndex",
+    "GetModelStatus",
+    "GetModelMetadata",
+];
+/// What vLLM, SGLang and llama-server offer for inference, as the last segment of a path.
+/// This lists what is allowed, because each release adds routes that load adapters or replace weights.
+const INFERENCE_ROUTES: &str = "completions completion responses messages generate generate_stream chat infill \
+    embeddings embedding embed encode pooling classify score rerank reranking invocations tokenize detokenize \
+    apply-template count_tokens input_tokens compact cancel transcriptions translations speech generations edits \
+    moderations";
+
+/// Whether a request runs no model, and so needs no slot. `prefixes` are the upstream's `unqueued_paths`.
+pub fn is_unqueued(api: Api, prefixes: &[String], method: &Method, path: &str, is_grpc: bool) -> bool {
+    let reads = || method == Method::GET || method == Method::HEAD;
+    let by_api = match api {
+        Api::None => false,
+        Api::Kserve | Api::Tfserving if is_grpc => READING_METHODS.contains(&last_segment(path)),
+        Api::Kserve => (reads() && path.starts_with("/v2")) || path == "/v2/repository/index",
+        Api::Tfserving => reads() && path.starts_with("/v1/models/"),
+        Api::Openai if reads() && (path.starts_with(openai::MODELS_PATH) || OPENAI_PAGES.contains(&path)) => true,
+        Api::Openai => openai::response_in_path(path).is_some(),
+        Api::Ollama => !is_grpc && ollama::route(method, path) != ollama::Route::Inference,
+    };
+    // A worker that resolves `/v1/models/../completions` would run a model outside its `concurrency`.
+    (by_api || prefixes.iter().any(|prefix| path.starts_with(prefix))) && !decoded(path).contains("/..")
+}
+
+/// Whether a request may load, unload, pull or delete a model, or change a server in another way.
+pub fn changes_the_server(api: Api, method: &Method, path: &str) -> bool {
+    let (path, reads) = (normalized(path), matches!(*method, Method::GET | Method::HEAD | Method::OPTIONS));
+    let last = last_segment(&path);
+    match api {
+        Api::None => false,
+        // SGLang also takes GET for these.
+        Api::Openai if reads => {
+            last.starts_with("flush_")
+                || last.ends_with("_profile")
+                || last.ends_with("_occupation")
+                || last.ends_with("_session")
+                || last.ends_with("_record")
+                || ["set_internal_state", "configure_logging", "slow_down", "freeze_gc"].contains(&last)
+        }
+        Api::Openai => {
+            let deletes_a_response = method == Method::DELETE && openai::response_in_path(&path).is_some();
+            !deletes_a_response && !INFERENCE_ROUTES.split(' ').any(|route| route == last)
+        }
+        _ if reads => false,
+        Api::Ollama => !matches!(ollama::route(method, &path), ollama::Route::Inference | ollama::Route::Show),
+        Api::Kserve => {
+            let is_inference = ["infer", "generate", "generate_stream", "infer_stream"].contains(&last);
+            let is_harmless =
+                ["index", "ModelInfer", "ModelStreamInfer", "ServerReflectionInfo", "Check", "Watch"].contains(&last);
+            !is_inference && !is_harmless && !READING_METHODS.contains(&last)
+        }
+        Api::Tfserving => last == "HandleReloadConfigRequest",
+    }
+}
+
+fn last_segment(path: &str) -> &str {
+    path.rsplit('/').next().unwrap_or(path)
+}
+
+/// Decodes a path, and resolves its empty and dot segments, as the most lenient server would.
+fn normalized(path: &str) -> String {
+    let (path, mut segments) = (decoded(path), Vec::new());
+    for segment in path.split('/') {
+        match segment {
+            "" | "." => {}
+            ".." => drop(segments.pop()),
+            _ => segments.push(segment),
+        }
+    }
+    format!("/{}", segments.join("/"))
+}
