@@ -1,6 +1,7 @@
 import itertools
 import queue
 import threading
+import urllib.request
 import uuid
 
 import numpy
@@ -120,3 +121,10 @@ def test_a_rolling_restart_waits_for_a_sequence_and_fails_no_call(triton):
         done.set()
         caller.join()
     assert set(answers) == {1}
+
+
+def test_each_copys_own_metrics_are_on_one_page(triton):
+    page = urllib.request.urlopen(f"http://{triton.admin}/metrics/workers").read().decode()
+    for gpu in "01":
+        assert f'nv_inference_request_success{{upstream="default",gpu="{gpu}",worker="{gpu}",model="add"' in page
+    assert page.count("# TYPE nv_inference_request_success ") == 1

@@ -1,0 +1,4 @@
+upstreams:
+  app:
+    preset: gradio
+    command: python app.py

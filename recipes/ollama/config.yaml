@@ -1,0 +1,5 @@
+upstreams:
+  ollama:
+    preset: ollama
+    command: ollama serve
+    pin_by: uuid
