@@ -69,6 +69,11 @@ impl OutlierDetector {
         self.streaks(worker, route).next().is_some()
     }
 
+    /// Whether no request has succeeded on the worker since one timed out there for no good reason.
+    pub fn may_be_hung(&self, worker: usize) -> bool {
+        self.suspects.get(&worker).is_some_and(|streaks| streaks.iter().any(Streak::may_be_a_hang))
+    }
+
     pub fn exclusion(&self, worker: usize, route: Route) -> Exclusion {
         self.streaks(worker, route).map(Streak::exclusion).max().unwrap_or(Exclusion::None)
     }

@@ -129,6 +129,10 @@ impl Worker {
         now.saturating_duration_since(self.last_progress)
     }
 
+    pub fn runs_a_trial(&self) -> bool {
+        self.running.iter().any(|running| running.is_trial)
+    }
+
     pub fn oldest_route(&self) -> Option<Route> {
         self.running.front().map(|running| running.route)
     }

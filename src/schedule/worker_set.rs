@@ -19,6 +19,8 @@ const PRESSURE_MEMORY: f64 = 100.0;
 const HALF_LOADED: f64 = 0.5;
 /// Of two idle GPUs, prefer the GPU without a foreign job, even if that job has not slowed any request.
 const FOREIGN_JOB_PENALTY: f64 = 1.01;
+/// A slot is kept for a trial only if a request that may go anywhere has come within this time.
+const TRIAL_EXPECTED_WITHIN: Duration = Duration::from_secs(1);
 
 pub(super) struct Choice {
     /// The best worker with a free slot.
@@ -55,6 +57,7 @@ pub(super) struct WorkerSet {
     pub outliers: OutlierDetector,
     grants_made: u64,
     unqueued_grants: usize,
+    last_free_grant: Instant,
     pub in_flight: usize,
     workers_up: usize,
     /// Near 1 while workers are loaded to the point where more requests only queue.
@@ -78,6 +81,7 @@ impl WorkerSet {
             outliers: OutlierDetector::new(seed),
             grants_made: 0,
             unqueued_grants: 0,
+            last_free_grant: now,
             in_flight: 0,
             workers_up: 0,
             pressure: 0.0,
@@ -191,6 +195,9 @@ impl WorkerSet {
             self.note_pressure(number);
         }
         self.in_flight += 1;
+        if demand.is_free() {
+            self.last_free_grant = now;
+        }
         let chosen_by = self.outliers.granted(now, number, request.route, demand.is_free());
         let start = self.workers[number].begin(now, self.grants_made, request, chosen_by);
         self.reprice(number);
@@ -332,7 +339,18 @@ impl WorkerSet {
     }
 
     fn best_free(&self, eligible: Eligible, allowed: impl Fn(&Worker) -> bool) -> Option<usize> {
-        cheapest(self.candidates(eligible).filter(|worker| !self.is_full(worker) && allowed(worker)))
+        let has_room =
+            |worker: &Worker| !self.is_full(worker) && (eligible.demand.is_free() || !self.awaits_a_trial(worker));
+        cheapest(self.candidates(eligible).filter(|worker| has_room(worker) && allowed(worker)))
+    }
+
+    /// Whether the worker's last free slot is kept for a trial. On a hung worker, the requests that name it would
+    /// otherwise take every slot as it frees, and their timeouts prove nothing.
+    fn awaits_a_trial(&self, worker: &Worker) -> bool {
+        self.policy.concurrency == Some(worker.in_flight + 1)
+            && self.outliers.may_be_hung(worker.number)
+            && self.observed < self.last_free_grant + TRIAL_EXPECTED_WITHIN
+            && !worker.runs_a_trial()
     }
 
     /// Late binding: compares the free worker, which would take `seconds_now`, with faster workers that are full.

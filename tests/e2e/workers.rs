@@ -98,7 +98,7 @@ async fn a_crash_is_reported_with_its_last_lines_and_tried_again() {
     until("two restarts", async || gpulb.workers().await[1]["restarts"].as_u64() >= Some(2)).await;
     assert_eq!(gpulb.get("/", &[]).await.header("x-gpu-device"), "0");
     gpulb.host.write("fixed", "");
-    assert_eq!(gpulb.on_gpu("1").await.status, 200);
+    until("it serves", async || gpulb.on_gpu("1").await.status == 200).await;
 }
 
 #[tokio::test]

@@ -190,6 +190,10 @@ impl Streak {
         self.has_failed_its_trials() || (self.failures >= FAILURES_TO_REPORT && self.missed_successes >= 1.0)
     }
 
+    pub fn may_be_a_hang(&self) -> bool {
+        self.route.is_none() && self.last.symptom == Symptom::Timeout && !self.last.is_excused()
+    }
+
     pub fn is_stale(&self, now: Instant) -> bool {
         self.route.is_some() && now >= self.last_used + ROUTE_FORGOTTEN_AFTER
     }

@@ -133,3 +133,31 @@ fn an_event_stream_explains_other_requests_timeouts_only_while_it_moves() {
         assert_eq!(is_ejected, !moves);
     }
 }
+
+#[test]
+fn pinned_requests_that_keep_a_hung_worker_full_do_not_prevent_its_trials() {
+    let (mut bench, timeout) = (Bench::new(SERIAL, 2), Duration::from_secs(3));
+    let mut hanging: Vec<(Instant, Grant)> = Vec::new();
+    let is_ejected = (0..3000).any(|step| {
+        bench.now += TICK;
+        let now = bench.now;
+        bench.scheduler.observe(now, |_| 0.0);
+        let mut grants = Vec::new();
+        for demand in [Demand::Any].into_iter().chain((step > 10).then(|| only(0))) {
+            let request = Request { deadline: Some(now + timeout), ..Request::new(demand, now) };
+            if let Admission::Granted(grant) = bench.scheduler.submit(now, request, || 0) {
+                grants.push(grant);
+            }
+        }
+        grants.extend(bench.scheduler.take_decisions().into_iter().filter_map(|(_, decision)| decision.ok()));
+        for grant in grants {
+            match grant.worker {
+                0 => hanging.push((now + timeout, grant)),
+                _ => assert!(bench.scheduler.release(now, grant, Outcome::Served).is_none()),
+            }
+        }
+        let mut late = hanging.extract_if(.., |(deadline, _)| *deadline <= now);
+        late.any(|(_, grant)| bench.scheduler.release(now, grant, Outcome::Abandoned).is_some())
+    });
+    assert!(is_ejected);
+}
