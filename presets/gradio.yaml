@@ -6,6 +6,10 @@ settings:
 unqueued_paths:
   - /gradio_api/heartbeat/
   - /heartbeat/
+  # The client gives up on a join after 5 s. The stream that brings the result takes the slot.
+  - /gradio_api/queue/join
+  - /queue/join
+  - /login
   - /gradio_api/cancel
   - /gradio_api/reset
   - /gradio_api/info

@@ -149,7 +149,10 @@ impl Supervisor {
         let tasks = &self.context.tasks;
         tasks.close();
         if tokio::time::timeout(time_limit, tasks.wait()).await.is_err() {
-            error!("{} workers outlived SIGKILL and may still hold GPU memory; see `nvidia-smi`", tasks.len());
+            error!(
+                "{} workers outlived SIGKILL or still run their stop_command, and may hold GPU memory; see `nvidia-smi`",
+                tasks.len()
+            );
         }
     }
 }

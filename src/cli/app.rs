@@ -3,10 +3,12 @@
 use std::future::pending;
 use std::net::{SocketAddr, TcpListener};
 use std::path::PathBuf;
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow};
+use futures_util::future::select;
 use humantime::format_duration;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::time::{sleep, timeout};
@@ -28,6 +30,7 @@ const WAITING_OPERATIONS: usize = 16;
 const MOST_AUTO_THREADS: usize = 4;
 /// Time to send error responses to the clients whose requests were cut when the workers stopped.
 const LAST_REPLIES_TIMEOUT: Duration = Duration::from_millis(250);
+const CHECK_IDLE_EVERY: Duration = Duration::from_millis(20);
 const CHECK_ACCESS_EVERY: Duration = Duration::from_secs(2);
 
 /// Serves until SIGTERM or SIGINT, or until gpulb loses access to the GPUs.
@@ -84,7 +87,7 @@ pub async fn run(edit: LoadedConfig, file: Option<ConfigFile>, host: Host, own_p
     supervisor.begin_shutdown();
     let limits = fleet.routing.load().settings.shutdown;
     tokio::select! {
-        () = shut_down(limits, &drain, &supervisor) => {}
+        () = shut_down(limits, &fleet, &drain, &supervisor) => {}
         _ = signals.interrupt.recv() => {
             warn!("hurrying: killing the workers");
             drain.give_up();
@@ -113,9 +116,17 @@ async fn until_access_is_revoked(fleet: &Fleet, files: Vec<PathBuf>) -> anyhow::
 }
 
 /// Workers stop last, since real servers cut their streams on SIGTERM.
-async fn shut_down(limits: Shutdown, drain: &Drain, supervisor: &Supervisor) {
+async fn shut_down(limits: Shutdown, fleet: &Fleet, drain: &Drain, supervisor: &Supervisor) {
     sleep(limits.delay).await;
-    if timeout(limits.grace, drain.run()).await.is_err() {
+    // Heartbeats end last: Gradio cancels a client's jobs when its heartbeat ends.
+    let ending_heartbeats = async {
+        while !fleet.routing.load().all_upstreams().iter().all(|upstream| upstream.dispatcher.is_idle()) {
+            sleep(CHECK_IDLE_EVERY).await;
+        }
+        drain.is_idle.cancel();
+        std::future::pending::<()>().await;
+    };
+    if timeout(limits.grace, select(pin!(drain.run()), pin!(ending_heartbeats))).await.is_err() {
         warn!(
             "requests still run after {} (shutdown.grace); cutting them, and stopping the workers",
             format_duration(limits.grace)

@@ -7,7 +7,7 @@ use ipnet::IpNet;
 
 use super::key::{Kind, keys};
 use super::kind::{list, section, text};
-use super::{ConfigError, shape};
+use super::{ConfigError, Place};
 
 const ANY: &str = "*";
 
@@ -23,20 +23,27 @@ keys!(CorsKeys {
     origins: Vec<String> => list(text(read_origin)),
 });
 
-pub(super) fn cors() -> Kind<Cors> {
-    let section = section!(CorsKeys, Cors::read).requiring(&["origins"]);
-    let shape = serde_json::json!({"anyOf": [section.shape, shape::named("any_origin")]});
-    Kind::new(shape, move |field| match field.parse(|text| Ok::<_, String>(text == ANY)) {
-        Ok(true) => Ok(Cors { origins: vec![ANY.to_owned()] }),
-        _ => (section.read)(field),
+/// The origins may also stand directly under `cors`.
+pub(super) fn cors() -> Kind<Option<Cors>> {
+    let (section, origins) = (section!(CorsKeys, Cors::read).requiring(&["origins"]), list(text(read_origin)));
+    let shape = serde_json::json!({"anyOf": [section.shape, origins.shape]});
+    Kind::new(shape, move |field| match field.written() {
+        Ok(word) if word.trim().eq_ignore_ascii_case("none") => Ok(None),
+        _ if field.entries().is_ok() => (section.read)(field).map(Some),
+        _ => Cors::of((origins.read)(field)?, &field.place).map(Some),
     })
 }
 
 impl Cors {
     fn read(keys: &CorsKeys) -> Result<Self, ConfigError> {
-        let origins = keys.origins().optional()?.filter(|origins| !origins.is_empty());
-        let missing = || keys.origins().place().error("give a list such as [\"https://chat.example\"], or \"*\"");
-        Ok(Self { origins: origins.ok_or_else(missing)? })
+        Self::of(keys.origins().optional()?.unwrap_or_default(), &keys.origins().place())
+    }
+
+    fn of(origins: Vec<String>, place: &Place) -> Result<Self, ConfigError> {
+        if origins.is_empty() {
+            return Err(place.error("give a list such as [\"https://chat.example\"], or \"*\""));
+        }
+        Ok(Self { origins })
     }
 
     pub fn names(&self, origin: &HeaderValue) -> bool {

@@ -9,6 +9,7 @@ use super::yaml::{ODD_SPACE_ADVICE, is_odd_space};
 
 /// Encloses a part's index, which replaces that part while the string is split. No value can contain NUL.
 const MARK: char = '\0';
+pub(super) const VISIBLE_DEVICES: &str = "CUDA_VISIBLE_DEVICES";
 const SHELLS: [&str; 5] = ["sh", "bash", "dash", "zsh", "ash"];
 const SHELL_OPERATORS: [&str; 10] = ["&&", "||", "|", ";", "&", ">", ">>", "<", "2>", "2>&1"];
 
@@ -23,10 +24,18 @@ pub(super) fn read(field: &Field) -> Result<Vec<Template>, ConfigError> {
         return Err(field.error("there is no program to run; write for example `python server.py --port {port}`"));
     }
     if let Some((name, _)) = program.split_once('=').filter(|(name, _)| is_variable_name(name)) {
+        if name == VISIBLE_DEVICES {
+            return Err(field
+                .error(format!("gpulb sets {name} to pin each worker; remove it, and choose the GPUs with `gpus`")));
+        }
         return Err(field.error(format!("no shell runs this, so set {name} under `env`, or start with `env {name}=…`")));
     }
     if words.iter().map(|word| word.show(&|_| None)).any(|word| word.ends_with("$PORT") && !word.contains(' ')) {
         return Err(field.error("no shell runs this, so $PORT would be passed as it stands; write {port}"));
+    }
+    // A shell's script has comments of its own, which folding joins in the same way.
+    if let Some(script) = position_of_a_script(&words).and_then(|position| words.get(position)) {
+        refuse_folded(&comments::scan(&script.show(&|_| None)).comments, field).map_err(|cause| field.error(cause))?;
     }
     Ok(words)
 }
@@ -37,13 +46,18 @@ pub(super) fn read_optional(field: &Field) -> Result<Option<Vec<Template>>, Conf
     (!is_none).then(|| read(field)).transpose()
 }
 
-fn read_line(text: &str, field: &Field) -> Result<Template, String> {
-    let scanned = comments::scan(text);
-    if scanned.comments.iter().any(|comment| comments::swallows_a_line(comment, field.source)) {
+fn refuse_folded(comments: &[&str], field: &Field) -> Result<(), String> {
+    if comments.iter().any(|comment| comments::swallows_a_line(comment, field.source)) {
         return Err("YAML joins these lines into one, so the # comment would also drop the lines after it; \
                     begin the value with `|` instead of `>` or a quote, or remove the comment"
             .to_owned());
     }
+    Ok(())
+}
+
+fn read_line(text: &str, field: &Field) -> Result<Template, String> {
+    let scanned = comments::scan(text);
+    refuse_folded(&scanned.comments, field)?;
     let mut parts = Vec::new();
     for (position, piece) in scanned.pieces.iter().enumerate() {
         parts.extend((position > 0).then(|| Part::home(field.environment)).transpose()?);

@@ -46,7 +46,7 @@ keys!(TopKeys {
     /// The keys of which a request needs one, as a bearer token or in x-api-key.
     api_keys: Vec<String> => list(text(credential("API key"))),
     /// The web pages that may call. Without it, the workers decide.
-    cors: Cors => access::cors(),
+    cors: Option<Cors> = "none" => access::cors(),
     /// The addresses or ranges whose x-forwarded-for and x-forwarded-proto are believed.
     trusted_proxies: Vec<IpNet> => list(text(access::read_network)),
     /// Reading the GPUs.
@@ -195,7 +195,7 @@ fn read_top(top: &TopKeys) -> Result<Config, ConfigError> {
         admin,
         tls: top.tls().optional()?,
         api_keys: read_api_keys(&top.api_keys())?,
-        cors: top.cors().optional()?,
+        cors: top.cors().read()?,
         trusted_proxies: top.trusted_proxies().optional()?.unwrap_or_default(),
         nvml: top.nvml().read()?,
         limits: top.limits().read()?,

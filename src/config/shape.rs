@@ -12,7 +12,6 @@ pub(super) fn definitions() -> Value {
         // YAML reads a bare {port} as a map.
         "word": {"type": ["string", "number", "boolean", "null", "object"], "maxProperties": 1, "additionalProperties": {"type": "null"}},
         "duration": {"type": ["string", "number"], "pattern": r"^\s*[0-9.]|\$\{", "minimum": 0, "examples": ["250ms", "30s", "5m"]},
-        "any_origin": {"type": "string", "pattern": r"^\s*\*\s*$|\$\{"},
         "size": {"type": ["string", "integer"], "pattern": r"^\s*[0-9.]|\$\{", "minimum": 1, "examples": ["64KiB", "2GiB"]},
     })
 }

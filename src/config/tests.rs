@@ -84,7 +84,12 @@ fn a_comment_ends_with_its_line_or_the_config_is_refused() {
     ] {
         assert_eq!(read(value).as_deref(), Ok("a b# #c"), "{value}");
     }
-    for value in [">\n  a\n  # --x 1\n  --y", ">-\r\n  a # x\r\n  # z\r\n  --y\r", "\"a\n  # --x\n  --y\""] {
+    for value in [
+        ">\n  sh -c 'a\n  # --x 1\n  --y'",
+        ">\n  a\n  # --x 1\n  --y",
+        ">-\r\n  a # x\r\n  # z\r\n  --y\r",
+        "\"a\n  # --x\n  --y\"",
+    ] {
         assert!(read(value).is_err_and(|error| error.contains("line 3") && error.contains('|')), "{value}");
     }
 }
@@ -109,6 +114,11 @@ fn commands_that_will_not_do_what_they_seem_to_get_a_warning() {
         ("command: a\nenv: {CACHE: $HOME/c}", "${HOME}"),
         ("command: env CUDA_VISIBLE_DEVICES=0 a", "same GPU"),
         ("command: sh -c 'export CUDA_VISIBLE_DEVICES=\"1\"; a'", "same GPU"),
+        ("command: env -u CUDA_VISIBLE_DEVICES a", "same GPU"),
+        ("command: a --main-gpu 1", "no device 1"),
+        ("command: a --device CUDA1", "no device 1"),
+        (&format!("command: docker run --gpus all --name x{{gpu}} i{stop}"), "device={gpu_uuid}"),
+        (&format!("command: docker run -d --gpus device={{gpu}} i{stop}"), "foreground"),
         ("command: a --cuda-device 0", "same GPU"),
         ("command: a --device=cuda:{gpu}", "cuda:0"),
         (&format!("command: docker run --gpus all i{stop}"), "device={gpu_uuid}"),
@@ -187,6 +197,7 @@ fn an_error_names_the_line_the_key_and_what_would_work() {
         (upstream("command:\n- a\n- ${UNSET}"), "line 5: upstreams.m.command[1]:", "${UNSET:-default}"),
         (upstream("command: cd x && a"), "line 3: upstreams.m.command:", "sh -c"),
         (upstream("command: A=1 a"), "line 3: upstreams.m.command:", "under `env`"),
+        (upstream("command: CUDA_VISIBLE_DEVICES=1 a"), "line 3: upstreams.m.command:", "`gpus`"),
         (upstream("command: a 'b"), "line 3: upstreams.m.command:", "never closed"),
         (upstream("command: {self} a"), "line 3", "needs quotes"),
         (upstream("command: a\u{a0}b"), "line 3: upstreams.m.command:", "no-break space"),

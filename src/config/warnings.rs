@@ -1,9 +1,11 @@
 //! Finds commands that are valid, but probably do not do what the operator means.
 
+use super::command::VISIBLE_DEVICES;
 use super::template::{Part, is_variable_name};
 use super::{Supervised, Template, command};
 
-const VISIBLE_DEVICES: &str = "CUDA_VISIBLE_DEVICES";
+/// Flags whose value is a CUDA ordinal.
+const DEVICE_FLAGS: [&str; 6] = ["--device", "--device-id", "--gpu", "--gpu-id", "--base-gpu-id", "--main-gpu"];
 const CONTAINER_TOOLS: [&str; 3] = ["docker", "podman", "nerdctl"];
 
 /// Each message states the cause and the fix. None quotes a variable's value.
@@ -52,7 +54,7 @@ fn follows_the_pin(value: &str) -> bool {
 
 fn about_the_pin(words: &[&str], worker: &Supervised) -> Option<String> {
     // In a container that was given one GPU, 0 is that GPU.
-    let is_confined = runs_a_container(words) && words.iter().any(|word| word.contains("{gpu"));
+    let is_confined = runs_a_container(words) && gives_a_container_its_gpu(words);
     let is_fixed = |name: &&str| !is_confined && values_of(words, name).any(|value| !follows_the_pin(value));
     // ComfyUI copies `--cuda-device` into the variable.
     if let Some(name) = [VISIBLE_DEVICES, "--cuda-device"].into_iter().find(is_fixed) {
@@ -61,11 +63,27 @@ fn about_the_pin(words: &[&str], worker: &Supervised) -> Option<String> {
              remove it, and choose the GPUs with `gpus`"
         ));
     }
-    let ordinals = words.iter().filter_map(|word| word.rsplit('=').next()?.strip_prefix("cuda:"));
-    let is_hidden =
-        |ordinal: &&str| *ordinal == "{gpu}" || ordinal.parse().is_ok_and(|n: usize| n >= worker.gpus_per_worker.value);
-    let ordinal = ordinals.into_iter().find(is_hidden)?;
-    Some(format!("a worker sees only its own GPUs, numbered from 0, so cuda:{ordinal} may not exist; write cuda:0"))
+    let unsets_it = |pair: &[&str]| matches!(pair, ["env", "-i" | "-"] | ["-u" | "unset", VISIBLE_DEVICES]);
+    if words.windows(2).any(unsets_it) && values_of(words, VISIBLE_DEVICES).next().is_none() {
+        return Some(format!(
+            "this removes {VISIBLE_DEVICES}, so all copies use the same GPU; add {VISIBLE_DEVICES}={{gpu}}"
+        ));
+    }
+    let in_flags =
+        DEVICE_FLAGS.into_iter().flat_map(|flag| values_of(words, flag)).map(|value| value.trim_start_matches("CUDA"));
+    let in_names = words.iter().filter_map(|word| word.rsplit('=').next()?.strip_prefix("cuda:"));
+    // A flag with {gpu} may be for a server that sets the variable itself, so only `cuda:{gpu}` is surely wrong.
+    let is_hidden = |ordinal: &&str| ordinal.parse().is_ok_and(|number: usize| number >= worker.gpus_per_worker.value);
+    let ordinal = in_flags.filter(is_hidden).chain(in_names.filter(|it| *it == "{gpu}" || is_hidden(it))).next()?;
+    Some(format!(
+        "a worker sees only its own GPUs, numbered from 0, so it may have no device {ordinal}; write 0, as in cuda:0"
+    ))
+}
+
+fn gives_a_container_its_gpu(words: &[&str]) -> bool {
+    let selects =
+        |word: &str| ["device=", "gpu=", "VISIBLE_DEVICES=", "/dev/nvidia"].iter().any(|sign| word.contains(sign));
+    words.iter().any(|word| word.contains("{gpu") && selects(word))
 }
 
 fn runs_a_container(words: &[&str]) -> bool {
@@ -75,9 +93,12 @@ fn runs_a_container(words: &[&str]) -> bool {
 }
 
 fn about_a_container(words: &[&str], worker: &Supervised) -> Option<String> {
-    let is_pinned = words.iter().any(|word| word.contains("{gpu") || word.contains(VISIBLE_DEVICES));
+    let is_pinned = gives_a_container_its_gpu(words) || words.iter().any(|word| word.contains(VISIBLE_DEVICES));
     let message = match (is_pinned, &worker.stop_command) {
         _ if !runs_a_container(words) => return None,
+        _ if words.windows(2).any(|pair| matches!(pair, ["run" | "--rm", "-d" | "--detach" | "-it" | "-itd"])) => {
+            "a container must stay in the foreground, and has no terminal; remove -d and -it"
+        }
         (false, _) => {
             "a container does not inherit CUDA_VISIBLE_DEVICES, so all copies use the same GPU; \
              give it `--gpus device={gpu_uuid}`"

@@ -135,6 +135,13 @@ impl Dispatcher {
         self.state.lock().scheduler.note_loaded_models(asked, worker.number, models, room);
     }
 
+    /// Returns the demand for a worker whose drain waits for an unqueued request, such as a download.
+    pub fn draining_with_unqueued_work(&self) -> Option<Demand> {
+        let state = self.state.lock();
+        let mut at_work = state.serving.iter().flatten().filter(|worker| worker.generation.has_unqueued_requests());
+        at_work.find_map(|worker| state.scheduler.demand_despite_drain(worker.number))
+    }
+
     pub fn note_unload(&self, worker: usize, model: u64) {
         self.state.lock().scheduler.note_unload(worker, model);
     }
@@ -179,6 +186,10 @@ impl Dispatcher {
 
     pub fn oldest_route(&self, worker: usize) -> Option<Route> {
         self.state.lock().scheduler.oldest_route(worker)
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.state.lock().scheduler.is_idle()
     }
 
     pub fn queued(&self) -> usize {

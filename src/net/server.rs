@@ -49,6 +49,8 @@ pub struct Drain {
     pub closing: CancellationToken,
     /// Cancelled when the grace period ends, to fail the requests that still wait for a worker.
     pub out_of_time: CancellationToken,
+    /// Cancelled during a shutdown once no request has or awaits a slot, to end the heartbeat streams.
+    pub is_idle: CancellationToken,
     open: TaskTracker,
 }
 

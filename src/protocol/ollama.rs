@@ -13,8 +13,8 @@ pub const LOADED_PATH: &str = "/api/ps";
 pub enum Route {
     /// It concerns no model, and any copy can answer it.
     Server,
-    Tags,
-    Loaded,
+    /// It lists the stored or the loaded models.
+    List,
     /// It reads a model from the store, and loads nothing.
     Show,
     /// It changes the store that the copies share.
@@ -35,8 +35,7 @@ pub fn route(method: &Method, path: &str) -> Route {
         };
     };
     match name {
-        "tags" if method == Method::GET => Route::Tags,
-        "ps" if method == Method::GET => Route::Loaded,
+        "tags" | "ps" if method == Method::GET => Route::List,
         "generate" | "chat" | "embed" | "embeddings" if method == Method::POST => Route::Inference,
         "show" => Route::Show,
         "pull" | "push" | "create" | "copy" | "delete" => Route::Store,
@@ -47,11 +46,14 @@ pub fn route(method: &Method, path: &str) -> Route {
     }
 }
 
-/// Returns `namespace/model:tag` in lower case. Ollama ignores case, and has defaults for the namespace and the tag.
+/// Returns `host/namespace/model:tag` in lower case, with no host for Ollama's own library. Ollama ignores case, and has
+/// defaults for all but the model.
 pub fn full_name(name: &str) -> String {
+    let name = name.to_ascii_lowercase();
     let mut segments = name.rsplit('/');
     let (model, namespace) = (segments.next().unwrap_or_default(), segments.next().unwrap_or("library"));
-    format!("{namespace}/{model}{}", if model.contains(':') { "" } else { ":latest" }).to_ascii_lowercase()
+    let host = segments.next().filter(|host| host.rsplit('.').nth(1) != Some("ollama")).unwrap_or_default();
+    format!("{host}/{namespace}/{model}{}", if model.contains(':') { "" } else { ":latest" })
 }
 
 pub fn model_key(name: &str) -> u64 {
@@ -60,7 +62,7 @@ pub fn model_key(name: &str) -> u64 {
 
 /// Returns the findings, and whether the request only unloads its model, as `ollama stop` does.
 pub fn read_json(path: &str, body: &[u8]) -> (Findings, bool) {
-    let (mut names, mut keeps_nothing) = ([None, None], false);
+    let (mut names, mut keeps_nothing, mut has_a_prompt) = ([None, None], false, false);
     let keys = match path {
         "/api/copy" => ["source", "source"],
         _ if matches!(route(&Method::POST, path), Route::Show | Route::Store) => ["model", "name"],
@@ -74,11 +76,13 @@ pub fn read_json(path: &str, body: &[u8]) -> (Findings, bool) {
             // 0, "0s" and "0h0m".
             let value = cursor.value()?;
             keeps_nothing = value.contains(&b'0') && !value.iter().any(|byte| matches!(byte, b'1'..=b'9'));
+        } else if ["prompt", "messages"].iter().any(|name| key != *name && key.eq_ignore_ascii_case(name)) {
+            has_a_prompt |= !matches!(cursor.value()?, b"\"\"" | b"[]" | b"null");
         }
         Ok(())
     });
     let can_unload = matches!(path, "/api/generate" | "/api/chat");
-    let unloads = can_unload && keeps_nothing && found.lacks_a_prompt && !found.is_incomplete;
+    let unloads = can_unload && keeps_nothing && found.lacks_a_prompt && !has_a_prompt && !found.is_incomplete;
     let model = names.into_iter().flatten().next();
     (Findings { model, previous_response: None, may_be_stored: false, ..found }, unloads)
 }

@@ -5,8 +5,9 @@ use http::Method;
 use super::{decoded, ollama, openai};
 use crate::config::Api;
 
-const OPENAI_PAGES: [&str; 9] =
-    ["/health", "/v1/health", "/ping", "/version", "/metrics", "/props", "/slots", "/models", "/load"];
+const OPENAI_PAGES: [&str; 10] =
+    ["/", "/health", "/v1/health", "/ping", "/version", "/metrics", "/props", "/slots", "/models", "/load"];
+const TOKENIZER_ROUTES: [&str; 4] = ["tokenize", "detokenize", "count_tokens", "apply-template"];
 /// The gRPC methods of KServe and of TensorFlow Serving that only read.
 const READING_METHODS: [&str; 10] = [
     "ServerLive",
@@ -36,8 +37,12 @@ pub fn is_unqueued(api: Api, prefixes: &[String], method: &Method, path: &str, i
         Api::Kserve => (reads() && path.starts_with("/v2")) || path == "/v2/repository/index",
         Api::Tfserving => reads() && path.starts_with("/v1/models/"),
         Api::Openai if reads() && (path.starts_with(openai::MODELS_PATH) || OPENAI_PAGES.contains(&path)) => true,
-        Api::Openai => openai::response_in_path(path).is_some(),
-        Api::Ollama => !is_grpc && ollama::route(method, path) != ollama::Route::Inference,
+        Api::Openai => openai::response_in_path(path).is_some() || TOKENIZER_ROUTES.contains(&last_segment(path)),
+        Api::Ollama => match ollama::route(method, &normalized(path)) {
+            ollama::Route::Inference => false,
+            ollama::Route::Other => reads(),
+            _ => true,
+        },
     };
     // A worker that resolves `/v1/models/../completions` would run a model outside its `concurrency`.
     (by_api || prefixes.iter().any(|prefix| path.starts_with(prefix))) && !decoded(path).contains("/..")
@@ -79,7 +84,7 @@ fn last_segment(path: &str) -> &str {
 }
 
 /// Decodes a path, and resolves its empty and dot segments, as the most lenient server would.
-fn normalized(path: &str) -> String {
+pub fn normalized(path: &str) -> String {
     let (path, mut segments) = (decoded(path), Vec::new());
     for segment in path.split('/') {
         match segment {

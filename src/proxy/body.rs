@@ -7,11 +7,12 @@ use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use bytes::Bytes;
+use futures_util::StreamExt;
 use h2::Reason;
 use http::{Method, Response};
 use http_body::{Body, Frame, SizeHint};
 use http_body_util::combinators::UnsyncBoxBody;
-use http_body_util::{BodyExt, Full};
+use http_body_util::{BodyExt, BodyStream, Full, StreamBody};
 
 use super::session::key_of;
 use crate::fleet::dispatch::{Alarm, Lease};
@@ -117,6 +118,11 @@ impl ProxyBody {
             let has_ended = relay.body.is_end_stream() || method == Method::HEAD;
             if has_ended { relay.end() } else { Self::Worker(Box::new(relay)) }
         })
+    }
+
+    /// Ends the body, as if it were complete, once `end` resolves.
+    pub(super) fn until(self, end: impl Future<Output = ()> + Send + 'static) -> Self {
+        Self::own(StreamBody::new(BodyStream::new(self).take_until(end)))
     }
 
     /// Tells the scheduler which worker has the response, before the client can learn the response's id.

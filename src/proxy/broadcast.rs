@@ -82,9 +82,7 @@ impl Broadcast<'_> {
             (Intent::CudaStatus(name, call), _) => self.cuda_status(name, *call).await,
             (Intent::Unload(model, call), _) => self.unload(model, *call, named).await,
             (Intent::ListModels(Listing::Openai), _) => self.list_models(head).await,
-            (intent, _) => {
-                self.list_ollama_models(head, matches!(intent, Intent::ListModels(Listing::OllamaLoaded)), named).await
-            }
+            _ => self.list_ollama_models(head, named).await,
         }
     }
 

@@ -5,7 +5,7 @@ use std::num::NonZeroUsize;
 use http::header::{
     ACCESS_CONTROL_ALLOW_CREDENTIALS, ACCESS_CONTROL_ALLOW_ORIGIN, ACCESS_CONTROL_EXPOSE_HEADERS, VARY,
 };
-use http::{HeaderMap, HeaderName, HeaderValue};
+use http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
 use lru::LruCache;
 use parking_lot::Mutex;
 
@@ -17,7 +17,7 @@ const OWN_HEADERS: HeaderValue =
 /// What a browser reads in a response that is no preflight's.
 const OF_A_RESPONSE: [HeaderName; 3] =
     [ACCESS_CONTROL_ALLOW_ORIGIN, ACCESS_CONTROL_ALLOW_CREDENTIALS, ACCESS_CONTROL_EXPOSE_HEADERS];
-const MOST_ORIGINS: NonZeroUsize = NonZeroUsize::new(256).unwrap();
+const MOST_SCOPES: NonZeroUsize = NonZeroUsize::new(512).unwrap();
 const LONGEST_ORIGIN: usize = 512;
 
 /// Replaces the worker's verdict on the origin with that of `cors`.
@@ -43,32 +43,42 @@ pub(super) fn headers_in(headers: &HeaderMap) -> HeaderMap {
     kept.filter_map(|(name, value)| Some((name.clone(), value.as_bytes().try_into().ok()?))).collect()
 }
 
-/// The CORS headers of the last preflight from each origin, and under `*` those of the last that allowed any origin.
-pub(super) struct LastPreflights(Mutex<LruCache<Vec<u8>, HeaderMap>>);
+/// An upstream's name, or none for any upstream; and an origin, or `*` for any origin.
+type Scope = (Option<String>, Vec<u8>);
+
+/// The CORS headers of the last preflights that workers allowed.
+pub(super) struct LastPreflights(Mutex<LruCache<Scope, HeaderMap>>);
 
 impl LastPreflights {
     pub fn new() -> Self {
-        Self(Mutex::new(LruCache::sparse(MOST_ORIGINS)))
+        Self(Mutex::new(LruCache::sparse(MOST_SCOPES)))
     }
 
-    pub fn note(&self, origin: &HeaderValue, headers: &HeaderMap) {
-        let mut last = self.0.lock();
-        if headers.get(ACCESS_CONTROL_ALLOW_ORIGIN) == Some(&ANY) {
-            last.put(ANY.as_bytes().to_vec(), headers.clone());
-        }
-        if origin.len() <= LONGEST_ORIGIN && origin != ANY {
-            last.put(origin.as_bytes().to_vec(), headers.clone());
+    /// Takes a worker's answer. A refusal by one upstream leaves what another has allowed.
+    pub fn note(&self, upstream: &str, origin: &HeaderValue, status: StatusCode, headers: &HeaderMap) {
+        let (mut last, upstream) = (self.0.lock(), Some(upstream.to_owned()));
+        match headers.get(ACCESS_CONTROL_ALLOW_ORIGIN).filter(|_| status.is_success()) {
+            Some(allowed) if allowed.len() <= LONGEST_ORIGIN => {
+                for upstream in [upstream, None] {
+                    last.put((upstream, allowed.as_bytes().to_vec()), headers.clone());
+                }
+            }
+            _ => [origin, &ANY]
+                .into_iter()
+                .for_each(|origin| drop(last.pop(&(upstream.clone(), origin.as_bytes().to_vec())))),
         }
     }
 
-    pub fn get(&self, origin: &HeaderValue) -> Option<HeaderMap> {
+    pub fn get(&self, upstream: Option<&str>, origin: &HeaderValue) -> Option<HeaderMap> {
         let mut last = self.0.lock();
-        last.get(origin.as_bytes()).cloned().or_else(|| last.get(ANY.as_bytes()).cloned())
+        [origin, &ANY]
+            .into_iter()
+            .find_map(|origin| last.get(&(upstream.map(String::from), origin.as_bytes().to_vec())).cloned())
     }
 
     /// Lets a page read a reply that no worker had a part in, if it may read the workers' replies.
     pub fn add_to(&self, origin: &HeaderValue, headers: &mut HeaderMap) {
-        for (name, value) in &self.get(origin).unwrap_or_default() {
+        for (name, value) in &self.get(None, origin).unwrap_or_default() {
             if OF_A_RESPONSE.contains(name) || name == VARY {
                 headers.append(name, value.clone());
             }

@@ -22,7 +22,7 @@ use crate::fleet::dispatch::{Alarm, Backend, Lease, PlaceInQueue};
 use crate::health::{Outcome, Symptom};
 use crate::net::client::{Kind, Outgoing, ResponseBody, SendError, UnsentReason};
 use crate::protocol::failure::{Code, Failure};
-use crate::protocol::grpc;
+use crate::protocol::{events, grpc};
 use crate::schedule::{self, Demand, Prefix, Reason, StickyKey};
 
 /// Extra tries, beyond one per worker, for a request that no worker has received. They are limited, because a port that
@@ -132,6 +132,9 @@ impl<'a> Forwarder<'a> {
         if is_a_success && self.may_be_stored {
             response.body_mut().note_its_id();
         }
+        if self.wanted.is_unqueued && events::are_server_sent(response.headers()) {
+            response = response.map(|body| body.until(self.proxy.drain.is_idle.clone().cancelled_owned()));
+        }
         sequence_start.settle(&response);
         Ok(match self.validator {
             Some(validator) => validator.wrap_response(response),
@@ -182,7 +185,8 @@ impl<'a> Forwarder<'a> {
     /// Corrects the scheduler's reason, which ignores regions and models, and says `Session` for a session with GPU affinity.
     fn reason_for(&self, lease: &Lease) -> Reason {
         match (lease.reason(), &self.wanted.demand) {
-            (Reason::Sequence, _) => Reason::Sequence,
+            (Reason::Sequence, _) if self.is_sequence() => Reason::Sequence,
+            (Reason::Sequence, _) => Reason::Session,
             _ if self.reason == Some(Reason::Region) => Reason::Region,
             (Reason::Prefix, _) => self.reason.unwrap_or(Reason::Prefix),
             (Reason::Session, Demand::Only(_) | Demand::Prefer(_)) => Reason::Affinity,

@@ -65,8 +65,7 @@ pub(super) struct Prompt {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Listing {
     Openai,
-    OllamaStored,
-    OllamaLoaded,
+    Ollama,
 }
 
 impl Intent {

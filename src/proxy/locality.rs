@@ -46,6 +46,9 @@ pub(super) fn of(
         }
         // Two copies that download one model would write the same partial files. One copy joins the downloads.
         Intent::Store { is_a_change: true } => {
+            if let Some(demand) = dispatcher.draining_with_unqueued_work().filter(|_| named == Demand::Any) {
+                return Ok(Locality { demand, sticky: None, reason: None });
+            }
             return Ok(Locality { demand: named, sticky: Some(StickyKey::Session(key_of(()))), reason: None });
         }
         _ => return Ok(Locality { demand: named, sticky: session, reason: None }),

@@ -52,7 +52,7 @@ impl Plan {
         let named = affinity::demand(headers, &routing.settings.affinity, inventory, &[upstream])?;
         let session = session::of(config, headers, exchange.sender, is_grpc).map(|(key, cookie)| {
             exchange.set_cookie = cookie;
-            StickyKey::Session(key)
+            if exchange.set_cookie.is_some() { StickyKey::NewSession(key) } else { StickyKey::Session(key) }
         });
         let locality = locality::of(&intent, named, session, route, upstream, inventory)?;
         let validator = matches!(intent, Intent::Infer { has_more: true, .. }).then(|| {

@@ -54,7 +54,7 @@ pub(super) async fn answer(
     let mut worker = find_a_worker();
     // A worker that is busy or starting would hold the browser up, and the request itself can wait in the queue.
     if !worker.as_ref().is_some_and(|worker| worker.generation.verdict.borrow().is_responsive())
-        && let Some(headers) = last_preflights.get(&origin)
+        && let Some(headers) = last_preflights.get(Some(&first.config.name), &origin)
     {
         return Ok(reply(StatusCode::NO_CONTENT, headers));
     }
@@ -69,7 +69,7 @@ pub(super) async fn answer(
     let answer = tokio::time::timeout(time_limit, ask(&worker, client.peer.thread, exchange)).await.ok().flatten();
     let failed = || Code::WorkerFailed.because("the worker did not answer this preflight; try again");
     let (status, headers) = answer.ok_or_else(failed)?;
-    last_preflights.note(&origin, &headers);
+    last_preflights.note(&first.config.name, &origin, status, &headers);
     Ok(reply(status, headers))
 }
 

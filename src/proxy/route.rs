@@ -84,13 +84,14 @@ impl<'a> Candidates<'a> {
     async fn choose(&self, mut inspector: Inspector<'_>) -> Result<(&'a Upstream, Inspection), Failure> {
         let (mut last, mut unknown): (Option<(Api, Inspection)>, _) = (None, None);
         let mut has_the_store = None;
+        // An upstream with no `api` keeps every model that no other lists, whatever the request does with that model.
+        let may_be_an_ollama =
+            |api, model: &Option<String>| api == Api::Ollama || (api == Api::None && model.is_some());
         for upstream in &self.all {
             let (api, models) = (upstream.config.api, &upstream.config.matches.models);
             let inspection = match last.take().filter(|(its_api, _)| *its_api == api) {
                 Some((_, inspection)) => inspection,
-                None if models.is_empty() && api != Api::Ollama && has_the_store.is_some() && unknown.is_none() => {
-                    break;
-                }
+                None if models.is_empty() && has_the_store.is_some() && !may_be_an_ollama(api, &unknown) => break,
                 None => inspector.read(api, !models.is_empty()).await?,
             };
             if let Some(owner) = self.owner_of(&inspection)? {

@@ -68,6 +68,8 @@ pub(super) fn has_worker(workers: u128, number: usize) -> bool {
 pub enum StickyKey {
     /// A session moves to another worker when its worker stops taking requests.
     Session(u64),
+    /// The first request of a session whose key gpulb has made up, and that the client may never send back.
+    NewSession(u64),
     /// A stored response. A request for it goes to any worker once its own worker is gone.
     Response(u64),
     /// A sequence never moves, because its worker holds its state.

@@ -212,7 +212,11 @@ impl Residency {
         let has_gained = memory.residents.iter().any(|it| !it.is_listed && is_listed(it.model));
         let has_lost = memory.residents.iter().any(|it| it.is_listed && !is_listed(it.model));
         memory.residents.iter_mut().for_each(|it| it.is_listed = false);
-        memory.residents.retain(|it| is_listed(it.model) || it.running > 0 || it.used > asked);
+        // A name that was served while the list stayed the same is another name for a listed model, made by `ollama cp`.
+        let keeps_aliases = !has_gained && !has_lost && !models.is_empty();
+        memory.residents.retain(|it| {
+            is_listed(it.model) || it.running > 0 || it.used > asked || (it.is_confirmed && keeps_aliases)
+        });
         memory.room = room;
         self.most_models = if has_gained && has_lost { models.len() } else { self.most_models.max(models.len()) };
         for Loaded { model, bytes } in models.iter().take(MOST_MODELS_PER_WORKER) {

@@ -4,7 +4,8 @@ use std::time::{Duration, Instant};
 
 use super::demand::has_worker;
 use super::residency::Placement;
-use super::{Demand, Loaded, Prefix, Reason, Room, Scheduler};
+use super::worker::Worker;
+use super::{Demand, Loaded, Prefix, Presence, Reason, Room, Scheduler};
 use crate::config::Balance;
 use crate::health::Route;
 
@@ -69,6 +70,16 @@ impl<W> Scheduler<W> {
     /// Takes a worker's own list of its models, as it was at `asked`, and the memory of its GPUs.
     pub fn note_loaded_models(&mut self, asked: Instant, worker: usize, models: &[Loaded], room: Option<Room>) {
         self.residency.observe(asked, worker, models, room);
+    }
+
+    /// Returns a demand that this worker meets, if it is draining.
+    pub fn demand_despite_drain(&self, worker: usize) -> Option<Demand> {
+        let Worker { generation, presence, .. } = self.worker_set.workers[worker];
+        matches!(presence, Presence::Draining { .. }).then_some(Demand::Binding {
+            worker,
+            generation,
+            is_sequence: true,
+        })
     }
 
     pub fn note_unload(&mut self, worker: usize, model: u64) {

@@ -12,6 +12,8 @@ const GREATEST_LEAD: f64 = 32.0;
 
 pub(super) struct StickyRouter {
     sessions: BindingTable,
+    /// A table of their own, so that clients that keep no cookie cannot evict the sessions in use.
+    new_sessions: BindingTable,
     sequences: BindingTable,
     /// These do not expire, since a worker keeps a response for as long as it runs.
     responses: BindingTable,
@@ -23,6 +25,7 @@ impl StickyRouter {
     pub fn new() -> Self {
         Self {
             sessions: BindingTable::new(),
+            new_sessions: BindingTable::new(),
             sequences: BindingTable::new(),
             responses: BindingTable::new(),
             leads: Vec::new(),
@@ -44,11 +47,13 @@ impl StickyRouter {
                 && worker_set.workers[binding.worker].is_up()
         };
         let known = match sticky {
-            StickyKey::Session(key) => match self.sessions.get(key).filter(is_up) {
-                // A GPU that the request names overrides the session's worker, for this request only.
-                Some(binding) if !is_within(&binding) => return Ok(within),
-                binding => binding,
-            },
+            StickyKey::Session(key) | StickyKey::NewSession(key) => {
+                match self.sessions.get(key).or_else(|| self.new_sessions.get(key)).filter(is_up) {
+                    // A GPU that the request names overrides the session's worker, for this request only.
+                    Some(binding) if !is_within(&binding) => return Ok(within),
+                    binding => binding,
+                }
+            }
             StickyKey::Response(key) => match self.holder_of_response(worker_set, key).filter(is_within) {
                 None => return Ok(within),
                 binding => binding,
@@ -116,6 +121,7 @@ impl StickyRouter {
             Binding { worker, generation: worker_set.workers[worker].generation, is_open: false, before_start: None };
         let is_noted = match sticky {
             StickyKey::Session(key) => self.sessions.set(now, key, binding),
+            StickyKey::NewSession(key) => self.new_sessions.set(now, key, binding),
             StickyKey::Response(key) => self.responses.set(now, key, binding),
             StickyKey::Sequence { key, starts, ends } => {
                 let open = self.sequences.get(key).filter(|binding| {
@@ -159,6 +165,7 @@ impl StickyRouter {
 
     pub fn expire(&mut self, now: Instant) {
         self.sessions.expire(now);
+        self.new_sessions.expire(now);
         self.sequences.expire(now);
     }
 

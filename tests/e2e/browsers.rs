@@ -116,3 +116,15 @@ async fn unqueued_paths_pass_a_full_worker_and_a_heartbeat_holds_neither_a_slot_
     assert_eq!(listing.await.unwrap().status(), 200);
     soon("the drain ends", drain).await.unwrap().expect(0, &[]);
 }
+
+#[tokio::test]
+async fn a_heartbeat_does_not_hold_up_a_shutdown() {
+    let mut worker = Puppet::start().await;
+    let mut gpulb = Gpulb::before(worker.address, "unqueued_paths: /\nshutdown: {grace: 1h}").await;
+    let (heartbeat, (_feed, events)) = (tokio::spawn(send(gpulb.address, Request::new(Body::empty()))), fed_body());
+    let response = Response::builder().header("content-type", "text/event-stream").body(events).unwrap();
+    worker.next().await.answer.send(response).unwrap();
+    let _heartbeat = heartbeat.await.unwrap();
+    gpulb.signal(rustix::process::Signal::TERM);
+    assert_eq!(gpulb.exit_code().await, Some(0));
+}

@@ -17,7 +17,8 @@ async fn what_changes_at_each_turn_does_not_scatter_a_conversation() {
         Gpulb::start(Host::with_gpus(3), &format!("upstreams:\n  m:\n{}    api: openai\n", servers(0, &addresses)))
             .await;
     let billing = |turn: usize| format!("x-anthropic-billing-header: cc_version=2; cch={turn};");
-    let bodies: [(&str, &dyn Fn(&str, usize) -> Value); 4] = [
+    type Request<'a> = (&'a str, &'a dyn Fn(&str, usize) -> Value);
+    let bodies: [Request; 4] = [
         ("/v1/messages", &|text, turn| {
             let marked = json!([{"type": "text", "cache_control": {"type": "ephemeral"}, "text": text}]);
             let system = json!([{"type": "text", "text": billing(turn)}, {"type": "text", "text": "Be brief."}]);

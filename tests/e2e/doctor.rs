@@ -164,7 +164,7 @@ fn it_finds_commands_that_cannot_run_and_runs_none() {
         ("command: touch started", "ok", "touch ("),
         ("command: good, env: {PATH: '.:/usr/bin:/bin'}", "ok", "good ("),
         ("command: good", "fail", "write ./good"),
-        ("command: ~/server", "fail", "write ${HOME}"),
+        ("command: ~user/server", "fail", "write ${HOME}"),
         ("command: ./marked", "fail", "byte-order mark"),
         ("command: './${PROGRAM}'", "fail", "./${PROGRAM} is not there"),
         ("command: ./config.yaml", "fail", "chmod +x"),

@@ -39,7 +39,7 @@ async fn ollama(number: usize, copies: Shared) -> SocketAddr {
                     copies.lock().loaded[number].take_if(|loaded| Some(&*loaded) == model.as_ref());
                     json!({"done_reason": "unload"})
                 }
-                "/api/chat" | "/v1/chat/completions" => {
+                path if path.contains("/chat") || body["hold"] == true => {
                     let is_new = std::mem::replace(&mut copies.lock().loaded[number], model.clone()) != model;
                     copies.lock().loads += usize::from(is_new);
                     while body["hold"] == true && copies.lock().holds {
@@ -121,6 +121,9 @@ async fn with_match_models_the_commands_work_beside_another_api_and_a_stranger_c
         ("POST", "/api/chat", r#"{"model": "library/A:latest"}"#, "12", 200),
         ("POST", "/api/chat", r#"{"model": "a", "Model": "b"}"#, "3", 401),
         ("POST", "/api/show", r#"{"model": "", "name": "b"}"#, "3", 401),
+        ("GET", "/v1/%6dodels/b", "", "3", 401),
+        ("POST", "/api/%67enerate", r#"{"model": "a", "keep_alive": 0}"#, "", 403),
+        ("POST", "/api/show", r#"{"model": "other.example/library/a"}"#, "12", 401),
         ("POST", "/api/show", r#"{"model": "c"}"#, "12", 401),
         ("POST", "/api/pull", r#"{"model": "new"}"#, "1", 403),
         ("POST", "/api/blobs/sha256:1", "GGUF", "1", 403),
@@ -152,4 +155,24 @@ async fn with_match_models_the_commands_work_beside_another_api_and_a_stranger_c
         gpulb.post_json("/v1/completions", &key, json!({"model": "c"})).await.json()["error"]["code"],
         "no_upstream"
     );
+}
+
+#[tokio::test]
+async fn a_second_pull_joins_the_first_even_on_a_draining_copy() {
+    let (addresses, copies) = four_copies().await;
+    let config = format!("upstreams:\n  m:\n{}    api: ollama\n", servers(0, &addresses));
+    let gpulb = Gpulb::start(Host::with_gpus(4), &config).await;
+    let pull =
+        async || gpulb.post_json("/api/pull", &[], json!({"model": "a"})).await.header("x-gpu-device").to_owned();
+    let gpu = pull().await;
+    copies.lock().holds = true;
+    let first = tokio::spawn(call(gpulb.address, "POST", "/api/pull", &[], r#"{"model": "a", "hold": true}"#));
+    until("it runs", async || copies.lock().loads == 1).await;
+    let drain = gpulb.ask(&["drain", &gpu]);
+    gpulb.until_status(&format!("/workers/{gpu}/state"), "draining").await;
+    assert_eq!(pull().await, gpu);
+    copies.lock().holds = false;
+    assert_eq!(first.await.unwrap().status, 200);
+    drain.await.unwrap().expect(0, &[]);
+    assert_ne!(pull().await, gpu);
 }

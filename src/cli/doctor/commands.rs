@@ -51,7 +51,9 @@ fn check_command(name: &str, config: &Supervised, Launch { words, env }: &Launch
 
     let Some(file) = find(program) else {
         let (fault, fix) = match (program.contains('/'), workdir.join(program).is_file()) {
-            _ if program.starts_with('~') => ("is not there", "no shell expands the ~, so write ${HOME}".to_owned()),
+            _ if program.starts_with('~') => {
+                ("is not there", "gpulb expands only an unquoted ~/, so write ${HOME} or the whole path".to_owned())
+            }
             (true, true) => ("may not be run", "`chmod +x` it".to_owned()),
             (true, false) => ("is not there", format!("a relative path starts at {}", workdir.display())),
             (false, true) => ("is not on PATH", format!("write ./{shown} for the file in `workdir`")),

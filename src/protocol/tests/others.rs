@@ -133,6 +133,7 @@ fn only_a_request_with_no_prompt_and_no_time_to_stay_unloads_a_model() {
         (r#""keep_alive": 0"#, true),
         (r#""Keep_Alive": "0m0s", "prompt": "", "system": "s""#, true),
         (r#""keep_alive": 0, "prompt": "hello""#, false),
+        (r#""keep_alive": 0, "Prompt": "hello""#, false),
         (r#""keep_alive": "10m""#, false),
         (r#""keep_alive": null"#, false),
     ] {

@@ -56,11 +56,10 @@ impl<'a> Broadcast<'a> {
         Ok(merged(&openai::merge_models(lists), answers.iter().flatten()))
     }
 
-    /// Lists the loaded models, or those of the store that a request can reach.
+    /// Answers `/api/ps` or `/api/tags`, with only the models that a request can reach.
     pub(super) async fn list_ollama_models(
         self,
         head: &request::Parts,
-        only_loaded: bool,
         named: Demand,
     ) -> Result<Response<ProxyBody>, Failure> {
         let replies = self.ask_every_worker(&Call::new(head, false, &[]), named, LISTING_TIMEOUT).await?;
@@ -68,7 +67,7 @@ impl<'a> Broadcast<'a> {
         let list_in = |(upstream, answer): &(&Upstream, Answer)| {
             let (config, mut entries) = (&upstream.config, ollama::entries(&answer.body)?);
             let is_routed = |name: &str| config.matches.models.iter().any(|it| is_same_model(config.api, it, name));
-            entries.retain(|(name, _)| only_loaded || config.matches.models.is_empty() || is_routed(name));
+            entries.retain(|(name, _)| config.matches.models.is_empty() || is_routed(name));
             Some(entries)
         };
         let lists: Vec<_> = answers.iter().filter_map(list_in).collect();

@@ -7,6 +7,7 @@ use super::{Inspection, Inspector, Intent, Listing, Prompt};
 use crate::protocol::failure::Failure;
 use crate::protocol::ollama::{self, Route};
 use crate::protocol::openai::{self, Findings};
+use crate::protocol::routes::normalized;
 use crate::proxy::body_buffer::too_much_to_inspect;
 use crate::proxy::session::key_of;
 use crate::schedule::Prefix;
@@ -27,7 +28,7 @@ enum Further {
 impl Inspector<'_> {
     pub(super) async fn openai(&mut self, needs_model: bool) -> Result<Inspection, Failure> {
         let path = self.head.uri.path();
-        if needs_model && self.asks_for_the_model_list() {
+        if needs_model && self.asks_for_the_model_list(path) {
             return Ok(Inspection { model: None, intent: Intent::ListModels(Listing::Openai) });
         }
         if let Some(id) = openai::response_in_path(path) {
@@ -56,13 +57,12 @@ impl Inspector<'_> {
     }
 
     pub(super) async fn ollama(&mut self, needs_model: bool) -> Result<Inspection, Failure> {
-        let (path, is_strict) = (self.head.uri.path(), needs_model && self.lacks_a_key);
+        let (path, is_strict) = (&*normalized(self.head.uri.path()), needs_model && self.lacks_a_key);
         let route = if self.is_grpc { Route::Other } else { ollama::route(&self.head.method, path) };
         let intent = match route {
             Route::Server => Intent::AnyOllama,
-            Route::Tags => Intent::ListModels(Listing::OllamaStored),
-            Route::Loaded => Intent::ListModels(Listing::OllamaLoaded),
-            Route::Other if needs_model && self.asks_for_the_model_list() => Intent::ListModels(Listing::Openai),
+            Route::List => Intent::ListModels(Listing::Ollama),
+            Route::Other if needs_model && self.asks_for_the_model_list(path) => Intent::ListModels(Listing::Openai),
             Route::Other => return Ok(Inspection::about(openai::model_in_path(path))),
             Route::Blob | Route::Store => Intent::Store { is_a_change: true },
             Route::Show => Intent::Store { is_a_change: false },
@@ -70,6 +70,10 @@ impl Inspector<'_> {
         };
         if route != Route::Inference && !(needs_model && matches!(route, Route::Store | Route::Show)) {
             return Ok(Inspection { model: None, intent });
+        }
+        // Ollama may find another model in a form than gpulb does, so for a caller without a key a form names none.
+        if is_strict && self.has_type("multipart/") {
+            return Ok(Inspection::default());
         }
         // On other routes, Ollama reads JSON whatever the content type says.
         let (is_form, mut unloads) = (path.starts_with("/v1/audio/") && self.has_type("multipart/"), false);
@@ -94,8 +98,8 @@ impl Inspector<'_> {
         Ok(Inspection { model, intent })
     }
 
-    fn asks_for_the_model_list(&self) -> bool {
-        self.head.method == Method::GET && self.head.uri.path().trim_end_matches('/') == openai::MODELS_PATH
+    fn asks_for_the_model_list(&self, path: &str) -> bool {
+        self.head.method == Method::GET && path.trim_end_matches('/') == openai::MODELS_PATH
     }
 
     fn has_type(&self, start: &str) -> bool {

@@ -82,6 +82,17 @@ fn a_model_that_failed_expired_or_died_with_its_worker_is_forgotten() {
 }
 
 #[test]
+fn another_name_for_a_loaded_model_stays_with_that_model() {
+    let mut bench = Bench::new(POLICY, 1);
+    bench.lists(0, &[1], None);
+    bench.workers_for(2, 1);
+    for (listed, reason) in [(1, Reason::Model), (3, Reason::Load)] {
+        bench.lists(0, &[listed], None);
+        assert_eq!(bench.scheduler.steer_to_model(bench.now, 2, Route::default(), None).1, reason);
+    }
+}
+
+#[test]
 fn among_a_models_copies_a_prompt_returns_to_its_cache() {
     let mut bench = Bench::new(POLICY, 4);
     (1..4).for_each(|worker| bench.lists(worker, &[1], None));
