@@ -5,6 +5,8 @@
 
 use std::borrow::Cow;
 
+const BLOCK_BYTES: usize = 64;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Stop {
     /// The text ends inside a value.
@@ -106,8 +108,19 @@ impl<'a> Cursor<'a> {
         let inside = &self.text[self.at + 1..];
         let is_escaped =
             |quote: usize| inside[..quote].iter().rev().take_while(|byte| **byte == b'\\').count() % 2 == 1;
-        self.at += 2 + memchr::memchr_iter(b'"', inside).find(|quote| !is_escaped(*quote)).ok_or(Stop::Incomplete)?;
-        Ok(())
+        let mut from = 0;
+        loop {
+            let quote = from + memchr::memchr(b'"', &inside[from..]).ok_or(Stop::Incomplete)?;
+            if !is_escaped(quote) {
+                self.at += 2 + quote;
+                return Ok(());
+            }
+            // Code and dialogue have an escaped quote every few words, and a new search for each would be slow.
+            from = quote + 1;
+            while inside[from - 2..].first_chunk().is_some_and(has_quotes_and_all_are_escaped) {
+                from += BLOCK_BYTES;
+            }
+        }
     }
 
     /// Counts the depth instead of recursing, so that deep nesting cannot overflow the stack.
@@ -125,6 +138,18 @@ impl<'a> Cursor<'a> {
             }
         }
     }
+}
+
+/// The block comes with the two bytes before it. A quote after two backslashes is not taken for escaped.
+/// The loop has no branch, so that the compiler compares many bytes at once.
+fn has_quotes_and_all_are_escaped(bytes: &[u8; BLOCK_BYTES + 2]) -> bool {
+    let (mut has_a_quote, mut may_end) = (0_u8, 0_u8);
+    for at in 0..BLOCK_BYTES {
+        let is_quote = u8::from(bytes[at + 2] == b'"');
+        has_a_quote |= is_quote;
+        may_end |= is_quote & (u8::from(bytes[at + 1] != b'\\') | u8::from(bytes[at] == b'\\'));
+    }
+    has_a_quote > may_end
 }
 
 /// The text of a value that is a string.

@@ -67,6 +67,13 @@ proptest! {
     }
 
     #[test]
+    fn a_long_string_ends_at_its_own_quote(prompt in r#"[a"]{0,200}[a"\\]{0,200}"#) {
+        let text = json!({ "prompt": prompt, "z": "\"".repeat(99) }).to_string();
+        let found = openai::read_json("/v1/completions", text.as_bytes());
+        prop_assert_eq!(&text[found.prompt[0].clone()], json!(prompt).to_string());
+    }
+
+    #[test]
     fn a_model_and_a_prompt_are_found_and_only_at_the_top(model in ".{0,9}", content in ".{0,40}", cut: usize) {
         let messages = json!([{ "model": "decoy", "content": content }]);
         let text = json!({ "messages": messages, "model": model, "tools": { "model": "decoy", "prompt": "decoy" } }).to_string();
