@@ -19,11 +19,15 @@ async fn text_of(gpulb: &Gpulb, field: &str) -> String {
 
 /// Makes the first of two workers sick, and sends requests until gpulb replaces it. Returns why it did.
 async fn replaced_for(sickness: &str, keys: &str, is_grpc: bool) -> String {
-    let gpulb = Gpulb::start(Host::with_gpus(2), &format!("{}    {keys}", actors("v1"))).await;
+    let gpulb =
+        Gpulb::start(Host::with_gpus(2), &format!("{}    balance: least_requests\n    {keys}", actors("v1"))).await;
     let (pid, channel, mut failures) = (gpulb.worker_pid(0).await, rpc::channel(gpulb.address).await, 0);
     gpulb.host.write(&format!("sick-{pid}"), sickness);
     until("it is replaced", async || {
-        assert_eq!(gpulb.get("/cheap", &[]).await.status, 200);
+        // Two, because equal workers take turns: with one, the sick worker could get only the cheap requests.
+        for _ in 0..2 {
+            assert_eq!(gpulb.get("/cheap", &[]).await.status, 200);
+        }
         let has_failed = if is_grpc {
             rpc::call(&channel, "Unary", &[("grpc-timeout", "1S")], &[]).await.is_err()
         } else {
