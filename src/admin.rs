@@ -8,6 +8,7 @@ mod metrics;
 mod operations;
 mod query;
 pub mod status;
+pub mod usage;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -27,9 +28,8 @@ pub use operations::{LINES, Line};
 
 use self::history::History;
 use self::status::Status;
-use crate::fleet::Fleet;
-use crate::fleet::Reloader;
 use crate::fleet::operation::{Operation, Request};
+use crate::fleet::{Caller, Fleet, Reloader};
 use crate::net::server::{self, ListenerSettings, Threads};
 
 const MAX_CONNECTIONS: usize = 256;
@@ -64,6 +64,7 @@ pub async fn serve(listener: TcpListener, instance: Instance) {
     let api = Router::new()
         .route("/status", get(async |State(it): Shared| Json(Status::of(&it.fleet, &it.history.lock()))))
         .route("/history", get(async |State(it): Shared| Json(it.history.lock().points())))
+        .route("/usage", get(async |State(it): Shared| Json(usage::Report::of(&it.fleet))))
         .route("/logs", get(logs::answer))
         .route("/reload", post(operations::reload))
         .route("/restart", post(operations::restart))
@@ -73,7 +74,10 @@ pub async fn serve(listener: TcpListener, instance: Instance) {
         .layer(middleware::from_fn_with_state(instance.fleet.clone(), access::guard));
     let router = Router::new()
         .route("/livez", get(async || "live\n"))
-        .route("/readyz", get(async |State(it): Shared, RawQuery(query)| it.fleet.readyz(query.as_deref(), true)))
+        .route(
+            "/readyz",
+            get(async |State(it): Shared, RawQuery(query)| it.fleet.readyz(query.as_deref(), &Caller::Anyone)),
+        )
         .route("/metrics", get(metrics::answer))
         .route("/metrics/workers", get(metrics::workers::answer))
         .merge(dashboard::routes())
@@ -102,7 +106,7 @@ pub async fn serve(listener: TcpListener, instance: Instance) {
 async fn not_found() -> (StatusCode, &'static str) {
     (
         StatusCode::NOT_FOUND,
-        "this is gpulb's admin port; it has /, /livez, /readyz, /metrics, /metrics/workers, /api/status, history and logs, \
+        "this is gpulb's admin port; it has /, /livez, /readyz, /metrics, /metrics/workers, /api/status, history, usage and logs, \
          and POST /api/reload, restart, drain and undrain\n",
     )
 }

@@ -14,7 +14,9 @@ mod reload;
 mod run;
 mod source;
 mod systemd;
+mod table;
 mod top;
+mod usage;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -43,6 +45,8 @@ enum Command {
     Status(inspect::Status),
     /// The same, live
     Top(client::Admin),
+    /// Show requests, seconds on workers and tokens, by API key and upstream
+    Usage(usage::Arguments),
     /// Print what a running instance's workers have printed
     Logs(inspect::Logs),
     /// Exit 0 if a running instance is ready, and 1 if not
@@ -111,6 +115,7 @@ pub fn main() -> ExitCode {
         Command::Gpus(simulate) => gpus::list(&simulate),
         Command::Status(arguments) => block_on(inspect::status(&arguments)),
         Command::Top(admin) => top::run(admin),
+        Command::Usage(arguments) => block_on(usage::show(&arguments)),
         Command::Logs(arguments) => block_on(inspect::logs(&arguments)),
         Command::Health(admin) => block_on(inspect::health(&admin)),
         Command::Schema => print(&format!("{:#}\n", config::schema())),

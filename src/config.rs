@@ -2,6 +2,7 @@
 
 mod access;
 mod address;
+mod api_keys;
 mod command;
 mod error;
 mod field;
@@ -41,6 +42,7 @@ use ipnet::IpNet;
 
 pub use access::Cors;
 pub use address::{Address, LONGEST_SOCKET_PATH};
+pub use api_keys::{ApiKey, Priority};
 pub use error::{ConfigError, Place};
 pub use flags::Flags;
 pub use instance::MAX_SIMULATED_GPUS;
@@ -67,7 +69,7 @@ pub struct Config {
     pub admin: Admin,
     pub tls: Option<Tls>,
     /// Empty if requests need no key.
-    pub api_keys: Vec<String>,
+    pub api_keys: Vec<ApiKey>,
     pub cors: Option<Cors>,
     pub trusted_proxies: Vec<IpNet>,
     pub nvml: Nvml,
@@ -216,8 +218,7 @@ pub struct Upstream {
     /// A path that runs the engine. gpulb asks it when requests stall.
     pub deep_probe: Option<PathAndQuery>,
     pub abandoned: Abandoned,
-    /// Requests at once per worker; `None` is unlimited.
-    pub concurrency: Option<usize>,
+    pub concurrency: Concurrency,
     pub queue: Queue,
     /// From a request's arrival to its response's headers.
     pub timeout: Option<Duration>,
@@ -242,6 +243,21 @@ impl Upstream {
     /// The longest time that a healthy worker may spend on one request without a word.
     pub fn longest_request(&self) -> Duration {
         self.drain_timeout.max(Duration::from_secs(600))
+    }
+}
+
+/// How many requests a worker gets at once.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Concurrency {
+    /// gpulb learns the number.
+    Auto,
+    Fixed(usize),
+    Unlimited,
+}
+
+impl Concurrency {
+    pub fn fixed(self) -> Option<usize> {
+        if let Self::Fixed(limit) = self { Some(limit) } else { None }
     }
 }
 

@@ -1,9 +1,11 @@
 //! The live state that the proxy, the supervisor and the admin port share.
 
+mod api_keys;
 mod credentials;
 pub mod dispatch;
 mod loaded_config;
 pub mod operation;
+pub mod quotas;
 mod reloader;
 pub mod replicas;
 
@@ -17,19 +19,23 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio_rustls::TlsAcceptor;
 
+pub use api_keys::Caller;
 pub use loaded_config::LoadedConfig;
 pub use reloader::Reloader;
 
 use crate::config::{self, Affinity, Config, Cors, Listeners, Shutdown, WorkerPlan};
 use crate::device::DeviceSet;
-use crate::fleet::credentials::Credentials;
+use crate::fleet::api_keys::ApiKeys;
+use crate::fleet::credentials::AdminToken;
 use crate::fleet::dispatch::Dispatcher;
+use crate::fleet::quotas::Quotas;
 use crate::fleet::replicas::Replicas;
 use crate::health::Readiness;
 use crate::host::gpu::Gpus;
 use crate::lifecycle::{Progress, State};
 use crate::net::client::Page;
 use crate::net::server::ListenerSettings;
+use crate::telemetry::usage::{Ledger, UsageShards};
 use crate::telemetry::{Meter, Meters, OutputBuffer};
 
 pub struct Fleet {
@@ -42,6 +48,8 @@ pub struct Fleet {
     pub reloads: Mutex<Reloads>,
     /// Counts the requests that were not routed to any upstream.
     pub unrouted: Meter,
+    pub usage: Ledger,
+    pub quotas: Arc<Quotas>,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -61,8 +69,8 @@ pub struct Routing {
 /// The part of a config that belongs to no upstream, and can change while gpulb runs.
 pub struct Settings {
     pub affinity: Affinity,
-    pub api_keys: Credentials,
-    pub admin_token: Credentials,
+    pub api_keys: ApiKeys,
+    pub admin_token: AdminToken,
     pub cors: Option<Cors>,
     pub trusted_proxies: Vec<IpNet>,
     pub listener_settings: ListenerSettings,
@@ -79,6 +87,7 @@ pub struct Upstream {
     pub dispatcher: Arc<Dispatcher>,
     pub replicas: Arc<Replicas>,
     pub meters: Arc<Meters>,
+    pub usage: UsageShards,
     /// A config edit added this upstream, and none of its workers has been ready yet.
     pub is_untried: bool,
 }
@@ -154,8 +163,8 @@ impl Settings {
     pub fn new(config: &Config, tls: Option<TlsAcceptor>) -> Arc<Self> {
         Arc::new(Self {
             affinity: config.affinity.clone(),
-            api_keys: Credentials::new(&config.api_keys),
-            admin_token: Credentials::new(config.admin.token.as_slice()),
+            api_keys: ApiKeys::new(&config.api_keys),
+            admin_token: AdminToken::new(config.admin.token.as_deref()),
             cors: config.cors.clone(),
             trusted_proxies: config.trusted_proxies.clone(),
             listener_settings: ListenerSettings::new(config.limits, tls),
@@ -183,6 +192,8 @@ impl Fleet {
             config_error: Mutex::default(),
             reloads: Mutex::default(),
             unrouted: Meter::new(String::new(), Vec::new(), threads),
+            usage: Ledger::new(threads),
+            quotas: Arc::default(),
         }
     }
 
@@ -205,11 +216,14 @@ impl Fleet {
     }
 
     /// The answer to `readyz`, for the upstream that the query names.
-    pub fn readyz(&self, query: Option<&str>, may_see_names: bool) -> (http::StatusCode, String) {
+    pub fn readyz(&self, query: Option<&str>, caller: &Caller) -> (http::StatusCode, String) {
         let name = query.unwrap_or_default().split('&').find_map(|pair| pair.strip_prefix("upstream="));
         let name = percent_encoding::percent_decode_str(name.unwrap_or_default()).decode_utf8_lossy();
         let readiness = self.readiness.borrow();
-        let upstreams = || readiness.upstreams().filter(|_| may_see_names);
+        let (routing, may_see_names) = (self.routing.load(), !caller.lacks_a_key());
+        let may_reach =
+            |name: &str| routing.upstreams.iter().any(|it| it.config.name == name && caller.may_reach(&it.config));
+        let upstreams = || readiness.upstreams().filter(|(name, _)| may_see_names && may_reach(name));
         if !readiness.knows(&name) {
             let known: Vec<_> = upstreams().map(|(name, _)| name).collect();
             let hint = if may_see_names { format!("; there are: {}", known.join(", ")) } else { String::new() };

@@ -17,6 +17,7 @@ pub mod response_id;
 pub mod routes;
 pub mod scan;
 pub mod tfserving;
+pub mod tokens;
 
 #[cfg(test)]
 mod tests;

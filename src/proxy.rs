@@ -22,6 +22,7 @@ mod refusal;
 mod reply;
 mod report;
 mod request_id;
+mod rights;
 mod route;
 mod sender;
 mod session;

@@ -3,37 +3,43 @@
 mod bindings;
 mod demand;
 mod foreign;
+mod lane;
 mod latency;
+mod limit;
 mod prefix;
 mod queue;
+mod quota;
 mod request;
 mod residency;
+mod shares;
+mod slots;
 mod steering;
 mod sticky;
+mod waiting;
 mod worker;
 mod worker_set;
 
 #[cfg(test)]
 mod tests;
 
-use std::cmp::Reverse;
-use std::collections::BinaryHeap;
 use std::time::{Duration, Instant};
 
 pub use demand::{Demand, StickyKey};
 pub use foreign::ForeignLoad;
+pub use lane::Ticket;
 pub use prefix::Prefix;
-pub use queue::Ticket;
-pub use request::{Reason, Refusal, Request};
+pub use quota::{Place, Quota};
+pub use request::{Flow, Owner, Purpose, Reason, Refusal, Request};
 pub use residency::{Loaded, Room};
 
 use self::prefix::Index;
 use self::queue::Lanes;
 use self::residency::Residency;
+use self::shares::Charge;
 use self::sticky::StickyRouter;
 use self::worker::Start;
-use self::worker_set::{Choice, WorkerSet};
-use crate::config::{self, Balance};
+use self::worker_set::WorkerSet;
+use crate::config::{self, Balance, Concurrency};
 use crate::health::outlier::Finding;
 use crate::health::{Outcome, Route};
 
@@ -43,8 +49,7 @@ pub const TICK: Duration = Duration::from_millis(100);
 #[derive(Clone, Copy, Debug)]
 pub struct Policy {
     pub balance: Balance,
-    /// The number of slots per worker; `None` is unlimited.
-    pub concurrency: Option<usize>,
+    pub concurrency: Concurrency,
     pub queue: config::Queue,
     /// The assumed cost of moving a request's data to another GPU.
     pub spill_after: Duration,
@@ -62,6 +67,10 @@ pub struct Grant {
 impl Grant {
     pub fn route(&self) -> Route {
         self.start.as_ref().map(|start| start.route).unwrap_or_default()
+    }
+
+    pub fn began(&self) -> Option<Instant> {
+        self.start.as_ref().map(|start| start.at)
     }
 
     pub fn has_a_slot(&self) -> bool {
@@ -116,15 +125,6 @@ pub struct Scheduler<W> {
     reconsider_at: Option<Instant>,
 }
 
-/// A lane's claim on a free worker. The claim with the earliest `since` is served first.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-struct Turn {
-    since: Instant,
-    may_spill: bool,
-    head: Ticket,
-    demand: Demand,
-}
-
 impl<W> Scheduler<W> {
     /// Clients must not be able to guess `seed`.
     pub fn new(now: Instant, policy: Policy, seed: u64) -> Self {
@@ -167,31 +167,26 @@ impl<W> Scheduler<W> {
         }
         if request.is_unqueued {
             if let Some(worker) = self.worker_set.choose_without_a_slot(&request.demand) {
-                return Admission::Granted(self.grant(now, &request, worker));
+                return Admission::Granted(self.grant(now, &request, worker, false));
             }
         } else {
             self.worker_set.count_arrival();
-            if self.waiting.lane_len(&request.demand) == 0
-                && let Some(choice) = self
-                    .worker_set
-                    .choose(now, &request.demand, request.route)
-                    .filter(|choice| choice.better_off_waiting == 0)
-            {
-                return Admission::Granted(self.grant(now, &request, choice.worker));
+            let Request { demand, route, .. } = &request;
+            let choice = if !self.worker_set.slots.applies_to(&request) {
+                self.worker_set.choose_despite_a_learned_limit(now, demand, *route)
+            } else if self.waiting.lane_len(demand) == 0 {
+                self.worker_set.choose(now, demand, *route)
+            } else {
+                None
+            };
+            if let Some(choice) = choice.filter(|choice| choice.better_off_waiting == 0) {
+                return Admission::Granted(self.grant(now, &request, choice.worker, false));
             }
         }
         if !self.worker_set.expects_a_worker_for(&request.demand) {
             return Admission::Refused(self.why_unservable(&request.demand));
         }
-        let limit = request.requeued.unwrap_or(request.arrived) + self.worker_set.policy.queue.timeout;
-        let ticket = self.waiting.push(request, limit, waiter());
-        self.advance(now);
-        if self.waiting.len() > self.worker_set.policy.queue.size
-            && let Some(surplus) = self.waiting.surplus(ticket)
-        {
-            self.stop_waiting(now, surplus, Refusal::QueueFull);
-        }
-        Admission::Queued(ticket)
+        Admission::Queued(self.enqueue(now, request, waiter()))
     }
 
     /// Removes a request from the queue because its client left. Does nothing if the request is already decided.
@@ -205,6 +200,9 @@ impl<W> Scheduler<W> {
         let start = start?;
         if let Some(model) = start.model {
             self.residency.end(now, worker, model, outcome);
+        }
+        if let Some(charge) = self.worker_set.workers[worker].charge_of(&start) {
+            self.waiting.settle(now, start.at, charge);
         }
         let ejection = self.worker_set.release(now, worker, start, outcome);
         self.advance(now);
@@ -237,7 +235,7 @@ impl<W> Scheduler<W> {
         for demand in unservable {
             let is_bound = matches!(demand, Demand::Binding { .. });
             let refusal = if is_bound { Refusal::Rebind } else { self.why_unservable(&demand) };
-            while let Some(ticket) = self.waiting.nth(&demand, 0) {
+            while let Some(ticket) = self.waiting.rank(&demand, Duration::ZERO, |_| false).map(|rank| rank.head) {
                 self.stop_waiting(now, ticket, refusal);
             }
         }
@@ -254,8 +252,8 @@ impl<W> Scheduler<W> {
     }
 
     /// Records that a request of a sequence goes to `worker` without passing through [`Self::submit`].
-    pub fn adopt(&mut self, now: Instant, sticky: StickyKey, worker: usize) -> Result<(), Refusal> {
-        self.sticky_router.adopt(now, &self.worker_set, sticky, worker)
+    pub fn adopt(&mut self, now: Instant, sticky: StickyKey, owner: Owner, worker: usize) -> Result<(), Refusal> {
+        self.sticky_router.adopt(now, &self.worker_set, sticky, owner, worker)
     }
 
     /// Call once for each request that starts a sequence, when its result is known.
@@ -272,27 +270,11 @@ impl<W> Scheduler<W> {
         self.worker_set.observe(now, foreign);
         self.sticky_router.expire(now);
         self.worker_set.outliers.observe(now, self.waiting.demands().any(|demand| demand.is_free()));
+        if self.waiting.len() > 0 {
+            let charges = self.worker_set.workers.iter_mut().flat_map(|worker| worker.charges());
+            charges.for_each(|charge| self.waiting.accrue(now, charge));
+        }
         self.advance(now);
-    }
-
-    /// Refuses requests that have waited too long, and gives free workers to queued requests, oldest first.
-    pub fn advance(&mut self, now: Instant) {
-        self.reconsider_at = None;
-        while let Some(ticket) = self.waiting.expired(now) {
-            self.stop_waiting(now, ticket, Refusal::QueueTimeout);
-        }
-        if self.waiting.len() == 0 || !self.worker_set.has_room() {
-            return;
-        }
-        let claims = self.waiting.demands().flat_map(|demand| [(demand, false), (demand, true)]);
-        let mut turns: BinaryHeap<_> = claims.filter_map(|(demand, may_spill)| self.turn(demand, may_spill)).collect();
-        while let Some(Reverse(turn)) = turns.pop() {
-            // The lane's other claim may already have placed the lane's first request.
-            let is_current = self.waiting.nth(&turn.demand, 0) == Some(turn.head);
-            if !is_current || self.take_turn(now, turn) {
-                turns.extend(self.turn(turn.demand, turn.may_spill));
-            }
-        }
     }
 
     /// When the caller must next call [`Self::advance`], if no other event comes first.
@@ -306,6 +288,11 @@ impl<W> Scheduler<W> {
 
     pub fn in_flight(&self, worker: usize) -> usize {
         self.worker_set.workers[worker].in_flight
+    }
+
+    /// The number of slots of each worker, as configured or learned.
+    pub fn limit(&self) -> Option<usize> {
+        self.worker_set.slots.settled()
     }
 
     /// Call at each tick. `have_moved` is true if any of the worker's event streams has moved since the last call.
@@ -324,10 +311,11 @@ impl<W> Scheduler<W> {
     }
 
     /// Whether a request waits that this worker could take: in the queue, or inside the worker while it is busy.
+    /// A wait for a learned limit does not count, because that limit must never cost a slow client its request.
     pub fn is_waited_for(&self, worker: usize) -> bool {
         let worker = &self.worker_set.workers[worker];
         (worker.presence == Presence::Busy && worker.in_flight > 1)
-            || self.waiting.demands().any(|demand| worker.takes_now(&demand))
+            || self.waiting.demands().any(|demand| worker.takes_now(&demand) && !self.worker_set.holds_back(&demand))
     }
 
     pub fn is_idle(&self) -> bool {
@@ -350,62 +338,26 @@ impl<W> Scheduler<W> {
         self.waiting.demands().filter(is_for_it).map(|demand| self.waiting.lane_len(&demand)).sum()
     }
 
-    /// A lane's claim on another GPU ranks `spill_after` later than its claim on its preferred GPU.
-    /// Otherwise, with every GPU busy, lanes would swap requests for no gain.
-    fn turn(&self, demand: Demand, may_spill: bool) -> Option<Reverse<Turn>> {
-        let spill_delay =
-            if may_spill { demand.spill_cost(self.worker_set.policy.spill_after)? } else { Duration::ZERO };
-        let head = self.waiting.nth(&demand, 0)?;
-        let since = head.arrived() + spill_delay;
-        Some(Reverse(Turn { since, may_spill, head, demand }))
-    }
-
-    /// Gives a free worker to one request of the lane, unless all its requests should finish sooner by waiting.
-    fn take_turn(&mut self, now: Instant, turn: Turn) -> bool {
-        let route = self.waiting.get(turn.head).map(|request| request.route).unwrap_or_default();
-        let choice = self.worker_set.choose(now, &turn.demand, route).filter(|choice| turn.may_spill || !choice.spills);
-        let Some(Choice { worker, duration, better_off_waiting, longest_wait, .. }) = choice else { return false };
-        // Estimates can be wrong, so no request waits longer than the most that waiting could save.
-        // A request also stops waiting while the free worker can still meet its deadline with a margin.
-        let impatient = (turn.head.arrived() + longest_wait, turn.head);
-        let urgent = self.waiting.first_deadline(&turn.demand, now + duration).filter(|_| better_off_waiting > 0);
-        let urgent = urgent.map(|(deadline, ticket)| (deadline.checked_sub(2 * duration).unwrap_or(now), ticket));
-        let (gives_up, first_to) = urgent.map_or(impatient, |urgent| urgent.min(impatient));
-        let ticket = if gives_up <= now { Some(first_to) } else { self.waiting.nth(&turn.demand, better_off_waiting) };
-        let Some((request, waiter)) = ticket.and_then(|ticket| self.waiting.remove(ticket)) else {
-            self.reconsider_at = Some(self.reconsider_at.map_or(gives_up, |earlier| earlier.min(gives_up)));
-            return false;
-        };
-        let decision = self.grant_after_a_wait(now, &request, worker);
-        self.decisions.push((waiter, decision));
-        true
-    }
-
     /// A sticky request that found no ready worker has no binding yet, and others with its key may be queued too.
     /// The caller must submit such a request again, so that all of them get the same worker.
     fn grant_after_a_wait(&mut self, now: Instant, request: &Request, worker: usize) -> Result<Grant, Refusal> {
         if request.sticky.is_some() && !matches!(request.demand, Demand::Binding { .. }) {
             return Err(Refusal::Rebind);
         }
-        Ok(self.grant(now, request, worker))
+        Ok(self.grant(now, request, worker, true))
     }
 
-    fn grant(&mut self, now: Instant, request: &Request, worker: usize) -> Grant {
+    /// Shares are counted only while requests compete, so that an idle host keeps no accounts.
+    fn grant(&mut self, now: Instant, request: &Request, worker: usize, has_waited: bool) -> Grant {
         if let Some(model) = request.model.filter(|_| !request.is_unqueued) {
             self.residency.begin(now, worker, model);
         }
-        self.worker_set.grant(now, request, worker)
-    }
-
-    /// Takes a request out of the queue. If it was only waiting for a better worker, it gets the free worker.
-    fn stop_waiting(&mut self, now: Instant, ticket: Ticket, refusal: Refusal) {
-        let Some((request, waiter)) = self.waiting.remove(ticket) else { return };
-        let decision = if request.deadline.is_some_and(|deadline| deadline <= now) {
-            Err(Refusal::Deadline)
+        let competes = (has_waited || self.waiting.len() > 0) && !request.is_unqueued;
+        let charge = if competes && self.worker_set.slots.applies_to(request) {
+            self.waiting.begin(now, request.flow, worker, self.worker_set.typical_seconds())
         } else {
-            let choice = self.worker_set.choose(now, &request.demand, request.route);
-            choice.ok_or(refusal).and_then(|choice| self.grant_after_a_wait(now, &request, choice.worker))
+            Charge { flow: request.flow, paid_until: None }
         };
-        self.decisions.push((waiter, decision));
+        self.worker_set.grant(now, request, worker, charge)
     }
 }

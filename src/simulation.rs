@@ -7,6 +7,7 @@ pub mod health;
 mod machine;
 mod oracle;
 mod scenario;
+pub mod sharing;
 pub mod supervision;
 mod world;
 

@@ -6,6 +6,7 @@ mod output_buffer;
 mod queue;
 pub mod tally;
 pub mod traces;
+pub mod usage;
 
 use std::io::{self, IsTerminal};
 use std::sync::OnceLock;

@@ -1,6 +1,7 @@
 //! Tests the real scheduler in virtual time. A failure prints its seed, and that seed reproduces the run.
 
 use gpulb::config::Balance;
+use gpulb::config::Concurrency::{Auto, Fixed, Unlimited};
 use gpulb::simulation::{Comparison, Scenario, Sizes, Tenants, Trouble, run};
 
 /// Eight equal cards, each with a serial worker, and nothing else on them.
@@ -14,7 +15,7 @@ fn plain_host() -> Scenario {
         slots: 1,
         batch_cost: 0.05,
         cpu_share: 0.0,
-        concurrency: Some(1),
+        concurrency: Fixed(1),
         tenants: Tenants::default(),
         sample_period: Some(1.0 / 6.0),
         requests: 6000,
@@ -62,10 +63,15 @@ fn where_nothing_differs_it_is_least_requests() {
     let streams = Sizes::Streams { share: 0.1, times: 30.0 };
     for scenario in [
         Scenario { load: 0.9, ..plain_host() },
-        Scenario { load: 0.8, concurrency: None, sample_period: Some(1.0), ..plain_host() },
-        Scenario { load: 0.7, sizes: streams, slots: 8, concurrency: None, sample_period: None, ..plain_host() },
+        Scenario { load: 0.8, concurrency: Unlimited, sample_period: Some(1.0), ..plain_host() },
+        Scenario { load: 0.7, sizes: streams, slots: 8, concurrency: Unlimited, sample_period: None, ..plain_host() },
         Scenario { load: 0.7, cpu_share: 0.8, shifts_after: Some(100), ..plain_host() },
-        Scenario { load: 0.7, tenants: Tenants { slowdown: 1.0, ..TRAINING_JOBS }, concurrency: None, ..plain_host() },
+        Scenario {
+            load: 0.7,
+            tenants: Tenants { slowdown: 1.0, ..TRAINING_JOBS },
+            concurrency: Unlimited,
+            ..plain_host()
+        },
     ] {
         let result = Comparison::of(&scenario);
         assert!(result.is_never_worse(), "{scenario}: {result:?}");
@@ -74,16 +80,16 @@ fn where_nothing_differs_it_is_least_requests() {
 
 #[test]
 fn where_gpus_differ_it_closes_most_of_the_gap_to_an_oracle() {
-    let batching = Scenario { slots: 8, concurrency: Some(8), service: 0.2, ..plain_host() };
+    let batching = Scenario { slots: 8, concurrency: Fixed(8), service: 0.2, ..plain_host() };
     for scenario in [
         Scenario { speeds: THREE_SPEEDS.into(), ..plain_host() },
-        Scenario { speeds: THREE_SPEEDS.into(), concurrency: None, sample_period: None, ..plain_host() },
+        Scenario { speeds: THREE_SPEEDS.into(), concurrency: Unlimited, sample_period: None, ..plain_host() },
         Scenario { speeds: THREE_SPEEDS.into(), ..batching.clone() },
         Scenario { tenants: TRAINING_JOBS, ..plain_host() },
         Scenario { tenants: Tenants { stay: 1000.0, ..TRAINING_JOBS }, service: 8.0, requests: 1000, ..plain_host() },
         Scenario { tenants: TRAINING_JOBS, sample_period: None, ..plain_host() },
         Scenario { tenants: Tenants { busy: 0.5, slowdown: 1.6, ..TRAINING_JOBS }, load: 0.3, ..plain_host() },
-        Scenario { tenants: TRAINING_JOBS, concurrency: None, ..batching },
+        Scenario { tenants: TRAINING_JOBS, concurrency: Unlimited, ..batching },
     ] {
         let result = Comparison::of(&scenario);
         assert!(result.is_never_worse() && result.gap_closed() > Some(0.6), "{scenario}: {result:?}");
@@ -92,7 +98,7 @@ fn where_gpus_differ_it_closes_most_of_the_gap_to_an_oracle() {
 
 #[test]
 fn under_heavy_load_no_slow_gpu_is_left_idle() {
-    for (slots, concurrency) in [(1, Some(1)), (1, None), (8, Some(8)), (8, None)] {
+    for (slots, concurrency) in [(1, Fixed(1)), (1, Unlimited), (1, Auto), (8, Fixed(8)), (8, Unlimited), (8, Auto)] {
         let scenario = Scenario { speeds: THREE_SPEEDS.into(), load: 0.95, slots, concurrency, ..plain_host() };
         let result = Comparison::of(&scenario);
         assert!(result.is_never_worse(), "{scenario}: {result:?}");
@@ -101,7 +107,7 @@ fn under_heavy_load_no_slow_gpu_is_left_idle() {
 
 #[test]
 fn preferred_gpus_are_kept_when_idle_and_helped_when_not() {
-    for concurrency in [Some(1), None] {
+    for concurrency in [Fixed(1), Unlimited, Auto] {
         let preferring = |load| Scenario {
             load,
             concurrency,

@@ -22,11 +22,11 @@ pub(super) async fn guard(
 ) -> Response {
     let settings = fleet.routing.load().settings.clone();
     let token = &settings.admin_token;
-    if token.are_required() && !token.admit(request.headers()) {
+    if token.is_required() && !token.admit(request.headers()) {
         let error = "send admin.token as `authorization: Bearer TOKEN`".to_owned();
         return ([(WWW_AUTHENTICATE, "Bearer")], Line::Failed { error, code: Fault::Unauthorized }).into_response();
     }
-    if !token.are_required() && !is_local(&request, peer.ip()) {
+    if !token.is_required() && !is_local(&request, peer.ip()) {
         let error = "without admin.token, /api answers only on this host, under a loopback name, and no other \
                      site's page; set admin.token to use it from elsewhere";
         return Line::Failed { error: error.to_owned(), code: Fault::Forbidden }.into_response();

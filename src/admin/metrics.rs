@@ -25,6 +25,7 @@ pub(super) async fn answer(State(instance): State<Instance>) -> impl IntoRespons
     itself(&mut page, &instance, &status);
     requests(&mut page, &instance);
     queues(&mut page, &instance);
+    usage(&mut page, &instance);
     workers(&mut page, &status.workers);
     gpus(&mut page, &status.gpus);
     ([(CONTENT_TYPE, page::CONTENT_TYPE)], page.text)
@@ -107,6 +108,32 @@ fn queues(page: &mut Page, instance: &Instance) {
     };
     each("gpulb_queue_depth", "Requests that wait for a worker.", |it| it.dispatcher.queued());
     each("gpulb_queue_limit", "How many may wait.", |it| it.config.queue.size);
+    page.begin(
+        Kind::Gauge,
+        "gpulb_concurrency_limit",
+        "Requests at once for each worker; absent while there is no limit.",
+    );
+    for (upstream, limit) in routing.all_upstreams().into_iter().filter_map(|it| Some((it, it.dispatcher.limit()?))) {
+        page.sample(&[("upstream", &upstream.config.name)], limit);
+    }
+}
+
+fn usage(page: &mut Page, instance: &Instance) {
+    let rows = instance.fleet.usage.totals();
+    page.begin(Kind::Counter, "gpulb_key_requests_total", "Requests that reached a worker, by API key.");
+    for ((key, upstream), usage) in &rows {
+        page.sample(&[("key", key), ("upstream", upstream)], usage.requests);
+    }
+    page.begin(Kind::Counter, "gpulb_key_seconds_total", "The time that those requests held a slot.");
+    for ((key, upstream), usage) in &rows {
+        page.sample(&[("key", key), ("upstream", upstream)], usage.on_workers.as_secs_f64());
+    }
+    page.begin(Kind::Counter, "gpulb_tokens_total", "Tokens, as the workers' replies count them.");
+    for ((key, upstream), usage) in rows.iter().filter(|(_, usage)| usage.counted_requests > 0) {
+        for (kind, tokens) in [("input", usage.input_tokens), ("output", usage.output_tokens)] {
+            page.sample(&[("key", key), ("upstream", upstream), ("kind", kind)], tokens);
+        }
+    }
 }
 
 fn workers(page: &mut Page, workers: &[Worker]) {

@@ -62,6 +62,8 @@ pub struct Worker {
     /// False for an entry of `servers`.
     pub supervised: bool,
     pub in_flight: usize,
+    /// The limit, as configured or learned.
+    pub concurrency: Option<usize>,
     pub state: State,
     /// The evidence for the state.
     pub reason: Option<String>,
@@ -128,6 +130,7 @@ fn workers_of(upstream: &fleet::Upstream) -> impl Iterator<Item = Worker> {
             gpus: worker.plan.devices.iter().map(|device| device.id.to_string()).collect(),
             supervised: matches!(worker.plan.origin, Origin::Supervised(_)),
             in_flight: upstream.dispatcher.in_flight(worker.plan.number),
+            concurrency: upstream.dispatcher.limit(),
             state: progress.state,
             reason,
             warning,

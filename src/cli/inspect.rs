@@ -6,7 +6,7 @@ use anyhow::anyhow;
 use http::StatusCode;
 
 use super::client::{Admin, not_gpulb, target};
-use super::{Error, overview, print, print_if_read, tell};
+use super::{Error, overview, print, print_if_read, table, tell};
 use crate::admin::logs::{self, MOST_LINES, WorkerLine};
 use crate::admin::status;
 use crate::telemetry::{printable, takes_colour};
@@ -45,7 +45,7 @@ pub(super) async fn status(Status { json, admin }: &Status) -> Result<(), Error>
         return print(&format!("{:#}\n", serde_json::from_slice::<serde_json::Value>(&text)?));
     }
     let is_coloured = takes_colour(&std::io::stdout());
-    print(&overview::of(&status).iter().map(|line| overview::to_text(line, is_coloured) + "\n").collect::<String>())
+    print(&overview::of(&status).iter().map(|line| table::to_text(line, is_coloured) + "\n").collect::<String>())
 }
 
 pub(super) async fn logs(Logs { upstream, gpu, follow, lines, admin }: &Logs) -> Result<(), Error> {

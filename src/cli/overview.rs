@@ -1,22 +1,13 @@
 //! Formats the status as lines for a terminal, which `status` prints once and `top` refreshes.
 
-use ratatui::style::{Color, Modifier, Style};
-use ratatui::text::{Line, Span};
+use ratatui::style::Style;
+use ratatui::text::Line;
 
+use super::table::{BAD, BUSY, Cell, FOREIGN, GOOD, NONE, OWN, cell, or_none, plain, table};
 use crate::admin::status::{Gpu, Recent, Status, Upstream, Worker};
 use crate::lifecycle::State;
-use crate::telemetry::printable;
 
-const NONE: &str = "-";
 const BAR_WIDTH: u32 = 5;
-const GOOD: Style = Style::new().fg(Color::Green);
-const BUSY: Style = Style::new().fg(Color::Yellow);
-pub(super) const BAD: Style = Style::new().fg(Color::Red);
-const OWN: Style = Style::new().fg(Color::Cyan);
-const FOREIGN: Style = Style::new().fg(Color::Magenta);
-const HEADING: Style = Style::new().add_modifier(Modifier::BOLD);
-
-type Cell = Span<'static>;
 
 /// The columns that matter most come first, since `top` cuts a line at the window's edge.
 pub(super) fn of(status: &Status) -> Vec<Line<'static>> {
@@ -38,30 +29,13 @@ pub(super) fn of(status: &Status) -> Vec<Line<'static>> {
     lines.extend(table(headings, status.gpus.iter().map(|gpu| gpu_row(gpu, &status.workers))));
     let headings = ["UPSTREAM", "READY", "RUN", "WAIT", "REQ/S", "ERR/S", "P50", "P95", "FIRST BYTE P95"];
     lines.extend(table(headings, status.upstreams.iter().map(|upstream| upstream_row(upstream, &status.workers))));
-    let headings = ["UPSTREAM", "WORKER", "GPU", "STATE", "PID", "RUN", "RESTARTS", "LAST FAILURE"];
+    let headings = ["UPSTREAM", "WORKER", "GPU", "STATE", "PID", "RUN", "LIMIT", "RESTARTS", "LAST FAILURE"];
     lines.extend(table(headings, status.workers.iter().map(worker_row)));
     lines
 }
 
 pub(super) fn paragraph(text: &str, style: Style) -> Vec<Line<'static>> {
     text.lines().map(|line| cell(line, style).into()).collect()
-}
-
-pub(super) fn to_text(line: &Line, is_coloured: bool) -> String {
-    let paint = |span: &Span| {
-        let code = match span.style {
-            _ if !is_coloured => return span.content.to_string(),
-            HEADING => 1,
-            BAD => 31,
-            GOOD => 32,
-            BUSY => 33,
-            FOREIGN => 35,
-            OWN => 36,
-            _ => return span.content.to_string(),
-        };
-        format!("\x1b[{code}m{}\x1b[0m", span.content)
-    };
-    line.spans.iter().map(paint).collect::<String>().trim_end().to_owned()
 }
 
 fn gpu_row(gpu: &Gpu, workers: &[Worker]) -> [Cell; 11] {
@@ -123,7 +97,7 @@ fn verdict_line(worker: &Worker) -> Option<Line<'static>> {
     Some(cell(format!("{}, worker {}: {reason}", worker.upstream, worker.worker), style).into())
 }
 
-fn worker_row(worker: &Worker) -> [Cell; 8] {
+fn worker_row(worker: &Worker) -> [Cell; 9] {
     let cause = worker.last_failure.as_ref().and_then(|failure| failure.lines().next());
     [
         plain(&worker.upstream),
@@ -132,36 +106,10 @@ fn worker_row(worker: &Worker) -> [Cell; 8] {
         cell(worker.state.name(), tone(worker.state)),
         or_none(worker.pid),
         plain(worker.in_flight),
+        or_none(worker.concurrency),
         plain(worker.restarts),
         or_none(cause.map(|cause| cause.replace("its last lines:", "see `gpulb logs`"))),
     ]
-}
-
-/// Formats a table, with an empty line before it. Returns no lines if there are no rows.
-fn table<const N: usize>(headings: [&str; N], rows: impl Iterator<Item = [Cell; N]>) -> Vec<Line<'static>> {
-    let rows: Vec<_> = std::iter::once(headings.map(|heading| cell(heading, HEADING))).chain(rows).collect();
-    let widths: [usize; N] = std::array::from_fn(|at| rows.iter().map(|row| row[at].width()).max().unwrap_or(0));
-    let pad = |(cell, width): (Cell, usize)| {
-        let spaces = " ".repeat(width - cell.width() + 2);
-        [cell, spaces.into()]
-    };
-    if rows.len() == 1 {
-        return Vec::new();
-    }
-    let lines = rows.into_iter().map(|row| row.into_iter().zip(widths).flat_map(pad).collect());
-    std::iter::once(Line::default()).chain(lines).collect()
-}
-
-fn cell(text: impl ToString, style: Style) -> Cell {
-    Span::styled(printable(&text.to_string()).replace(['\n', '\t'], " "), style)
-}
-
-fn plain(text: impl ToString) -> Cell {
-    cell(text, Style::new())
-}
-
-fn or_none(value: Option<impl ToString>) -> Cell {
-    value.map_or_else(|| plain(NONE), plain)
 }
 
 fn tone(state: State) -> Style {
@@ -199,6 +147,7 @@ fn reasons(Recent { reasons, .. }: &Recent) -> Cell {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::cli::table::to_text;
 
     #[test]
     fn it_shows_missing_readings_as_missing_and_text_as_text() {
@@ -223,8 +172,8 @@ mod tests {
                 "0    backoff   ███··  61%  ·····   0%  0.5/80   2    0     12     41ms  1.5s  load 75%, affinity 25%",
                 "1    GPU lost  ·····   0%  -           -        0    0     0      -     -     -",
                 "",
-                "UPSTREAM  WORKER  GPU  STATE    PID  RUN  RESTARTS  LAST FAILURE",
-                "m         0       0    backoff  -    0    0         died\\u{7}; see `gpulb logs`",
+                "UPSTREAM  WORKER  GPU  STATE    PID  RUN  LIMIT  RESTARTS  LAST FAILURE",
+                "m         0       0    backoff  -    0    -      0         died\\u{7}; see `gpulb logs`",
             ]
         );
     }

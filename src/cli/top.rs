@@ -17,7 +17,7 @@ use tokio::sync::{mpsc, watch};
 use tokio::time::timeout;
 
 use super::client::Admin;
-use super::{Error, block_on, inspect, overview};
+use super::{Error, block_on, inspect, overview, table};
 use crate::admin::status::Status;
 use crate::telemetry::takes_colour;
 
@@ -55,7 +55,7 @@ async fn follow(admin: &Admin, latest: watch::Sender<Lines>) {
         let late = |_| Err(anyhow!("gpulb does not answer").into());
         latest.send_replace(match timeout(TIMEOUT, admin.read::<Status>("/api/status")).await.unwrap_or_else(late) {
             Ok((status, _)) => overview::of(&status),
-            Err(error) => overview::paragraph(&error.into_message().replace("; ", "\n"), overview::BAD),
+            Err(error) => overview::paragraph(&error.into_message().replace("; ", "\n"), table::BAD),
         });
     }
 }

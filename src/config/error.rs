@@ -27,6 +27,11 @@ impl Place {
         Self { path: format!("{}[{index}]", self.path), node: node.or(self.node) }
     }
 
+    /// This path, with the line of `other`.
+    pub(super) fn at_the_line_of(&self, other: &Self) -> Self {
+        Self { path: self.path.clone(), node: other.node }
+    }
+
     pub fn error(&self, message: impl fmt::Display) -> ConfigError {
         ConfigError { place: self.clone(), message: message.to_string() }
     }
@@ -41,11 +46,16 @@ pub struct ConfigError {
 
 /// The end of a message about an unknown word: the nearest known one, if it is near, and all of them.
 pub(super) fn suggest(word: &str, known: &[&str]) -> String {
-    let word = word.to_lowercase();
-    let nearest = known.iter().map(|k| (strsim::damerau_levenshtein(&word, k), k)).min();
     let all = known.join(", ");
-    match nearest {
-        Some((distance, near)) if distance <= 1 + word.len() / 5 => format!("did you mean `{near}`? (known: {all})"),
-        _ => format!("use one of: {all}"),
+    match nearest(word, known) {
+        Some(near) => format!("did you mean `{near}`? (known: {all})"),
+        None => format!("use one of: {all}"),
     }
+}
+
+/// The known word that `word` is, or is a misspelling of.
+pub(super) fn nearest<'a>(word: &str, known: &[&'a str]) -> Option<&'a str> {
+    let word = word.to_lowercase();
+    let (distance, near) = known.iter().map(|k| (strsim::damerau_levenshtein(&word, k), *k)).min()?;
+    (distance <= 1 + word.len() / 5).then_some(near)
 }

@@ -18,11 +18,11 @@ use super::kind::{
     boolean, choice, count, count_or, duration, duration_in, list, path, positive_duration, section, size, size_or,
     text,
 };
-use super::values::{header_name, listen_address};
+use super::values::{credential, header_name, listen_address};
 use super::yaml::{Node, Value};
 use super::{
-    Admin, Affinity, AffinityMode, Config, ConfigError, Cors, Document, Environment, Limits, Log, LogFormat, Nvml,
-    Reload, Secrets, Shutdown, Tls, Upstream, access, ports, shape, upstream,
+    Admin, Affinity, AffinityMode, ApiKey, Config, ConfigError, Cors, Document, Environment, Limits, Log, LogFormat,
+    Nvml, Placed, Reload, Secrets, Shutdown, Tls, Upstream, access, api_keys, ports, shape, upstream,
 };
 
 pub const MAX_SIMULATED_GPUS: u32 = 64;
@@ -44,7 +44,7 @@ keys!(TopKeys {
     /// TLS for the traffic ports.
     tls: Tls => section!(TlsKeys, read_tls).requiring(&["cert", "key"]),
     /// The keys of which a request needs one, as a bearer token or in x-api-key.
-    api_keys: Vec<String> => list(text(credential("API key"))),
+    api_keys: Vec<Placed<ApiKey>> => api_keys::kind(),
     /// The web pages that may call. Without it, the workers decide.
     cors: Option<Cors> = "none" => access::cors(),
     /// The addresses or ranges whose x-forwarded-for and x-forwarded-proto are believed.
@@ -164,7 +164,7 @@ impl Config {
         for upstream in &mut config.upstreams {
             upstream.needs_a_local_host &= is_open_to_pages && (config.api_keys.is_empty() || upstream.is_public);
         }
-        let stated = config.api_keys.iter().chain(&config.admin.token).cloned();
+        let stated = config.api_keys.iter().map(|key| &key.secret).chain(&config.admin.token).cloned();
         let env = config
             .upstreams
             .iter()
@@ -190,11 +190,11 @@ impl Default for Limits {
 
 fn read_top(top: &TopKeys) -> Result<Config, ConfigError> {
     let admin = top.admin().read()?;
-    Ok(Config {
+    let mut config = Config {
         listen: read_listen(&top.listen(), admin.listen)?,
         admin,
         tls: top.tls().optional()?,
-        api_keys: read_api_keys(&top.api_keys())?,
+        api_keys: Vec::new(),
         cors: top.cors().read()?,
         trusted_proxies: top.trusted_proxies().optional()?.unwrap_or_default(),
         nvml: top.nvml().read()?,
@@ -207,27 +207,9 @@ fn read_top(top: &TopKeys) -> Result<Config, ConfigError> {
         worker_ports: top.worker_ports().placed()?,
         upstreams: top.upstreams().read()?,
         secrets: Secrets::NONE,
-    })
-}
-
-fn credential(kind: &'static str) -> impl Fn(&str) -> Result<String, String> {
-    move |text| match text {
-        "" => Err(format!("the {kind} is empty; give one, or remove the key")),
-        _ if text.contains(char::is_control) => {
-            Err(format!("the {kind} has a control character, which no header can carry"))
-        }
-        _ => Ok(text.to_owned()),
-    }
-}
-
-/// Rejects an empty list, because it could mean either "deny all" or "allow all".
-fn read_api_keys(key: &Key<Vec<String>>) -> Result<Vec<String>, ConfigError> {
-    match key.optional()? {
-        Some(keys) if keys.is_empty() => {
-            Err(key.place().error("the list is empty; give a key, or remove `api_keys` to let every request in"))
-        }
-        keys => Ok(keys.unwrap_or_default()),
-    }
+    };
+    config.api_keys = api_keys::read(&top.api_keys(), &config.upstreams)?;
+    Ok(config)
 }
 
 fn read_tls(tls: &TlsKeys) -> Result<Tls, ConfigError> {

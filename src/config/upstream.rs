@@ -13,10 +13,10 @@ use super::kind::{
     boolean, choice, count, count_or, duration, list, path, positive_duration, positive_duration_or, section, text,
 };
 use super::preset::Preset;
-use super::values::{header_name, probe_path, ready, word_or};
+use super::values::{self, header_name, probe_path, ready, word_or};
 use super::{
-    Abandoned, Address, Api, Balance, ConfigError, CpuAffinity, HostHeader, Match, MetricsPage, PinBy, Placed,
-    PortLayout, Protocol, Queue, Ready, Secrets, Server, Sticky, Supervised, Template, Upstream, WorkerHeaders,
+    Abandoned, Address, Api, Balance, Concurrency, ConfigError, CpuAffinity, HostHeader, Match, MetricsPage, PinBy,
+    Placed, PortLayout, Protocol, Queue, Ready, Secrets, Server, Sticky, Supervised, Template, Upstream, WorkerHeaders,
     Workers, command, preset_names, route, shape, warnings,
 };
 use crate::device::{GpuName, MAX_DEVICES};
@@ -52,8 +52,8 @@ keys!(UpstreamKeys {
     deep_probe: Option<PathAndQuery> = "none" => text(word_or("none", probe_path)),
     /// finish keeps a request's slot after its client has left, for servers that cannot cancel.
     abandoned: Abandoned = "cancel" => choice(&[("cancel", Abandoned::Cancel), ("finish", Abandoned::Finish)]),
-    /// Requests at once per worker; the rest wait.
-    concurrency: Option<usize> = "unlimited" => count_or("unlimited", 1..=MAX_REQUESTS),
+    /// Requests at once per worker; the rest wait. auto learns the number.
+    concurrency: Concurrency = "auto" => concurrency(),
     /// Requests that wait for a worker.
     queue: Queue => section!(QueueKeys, read_queue),
     /// From a request's arrival to its response's headers.
@@ -216,6 +216,14 @@ fn read_metrics(keys: &UpstreamKeys, workers: &Workers, is_own: bool) -> Result<
             "no worker is told of {{{port}}}; name it in `command` or `env`, or give only a path such as /metrics"
         ))),
     }
+}
+
+fn concurrency() -> Kind<Concurrency> {
+    let number = count_or("unlimited", 1..=MAX_REQUESTS);
+    let read = word_or("auto", word_or("unlimited", values::count(1..=MAX_REQUESTS)));
+    Kind::new(shape::word_or("auto", number.shape), move |field| {
+        Ok(field.parse(&read)?.map_or(Concurrency::Auto, |it| it.map_or(Concurrency::Unlimited, Concurrency::Fixed)))
+    })
 }
 
 fn read_queue(queue: &QueueKeys) -> Result<Queue, ConfigError> {

@@ -88,7 +88,10 @@ pub(super) fn word_or<T>(
         if text.eq_ignore_ascii_case(word) {
             return Ok(None);
         }
-        read(text).map(Some).map_err(|cause| format!("{cause}; `{word}` works too"))
+        read(text).map(Some).map_err(|cause| match cause.strip_suffix(" works too") {
+            Some(start) => format!("{start} and `{word}` work too"),
+            None => format!("{cause}; `{word}` works too"),
+        })
     }
 }
 
@@ -132,4 +135,14 @@ pub(super) fn ready(text: &str) -> Result<Ready, String> {
         _ => None,
     };
     probe.ok_or_else(|| format!("{text:?} is not a probe; use auto, a path such as /health, grpc, grpc:SERVICE or tcp"))
+}
+
+pub(super) fn credential(kind: &'static str) -> impl Fn(&str) -> Result<String, String> {
+    move |text| match text {
+        "" => Err(format!("the {kind} is empty; give one, or remove the key")),
+        _ if text.contains(char::is_control) => {
+            Err(format!("the {kind} has a control character, which no header can carry"))
+        }
+        _ => Ok(text.to_owned()),
+    }
 }

@@ -1,40 +1,35 @@
-//! Checks a key against the configured ones, in constant time.
+//! Compares secrets by their digests, so that the time of a comparison reveals neither a secret nor its length.
 
-use aws_lc_rs::digest::{Digest, SHA256, digest};
+use aws_lc_rs::digest::{SHA256, SHA256_OUTPUT_LEN, digest};
 use http::HeaderMap;
 use http::header::AUTHORIZATION;
-use subtle::{Choice, ConstantTimeEq};
+use subtle::ConstantTimeEq;
 
-use crate::config::API_KEY;
+pub(super) type Fingerprint = [u8; SHA256_OUTPUT_LEN];
 
-/// Stores digests of the keys, so that the time of a comparison does not reveal a key's length either.
-pub struct Credentials(Vec<Digest>);
+pub struct AdminToken(Option<Fingerprint>);
 
-impl Credentials {
-    pub fn new(keys: &[String]) -> Self {
-        Self(keys.iter().map(|key| digest(&SHA256, key.as_bytes())).collect())
+impl AdminToken {
+    pub fn new(token: Option<&str>) -> Self {
+        Self(token.map(|token| fingerprint(token.as_bytes())))
     }
 
-    pub fn are_required(&self) -> bool {
-        !self.0.is_empty()
+    pub fn is_required(&self) -> bool {
+        self.0.is_some()
     }
 
-    /// Whether a client needs no API key, or sent a right one in either header.
-    pub fn admit_client(&self, headers: &HeaderMap) -> bool {
-        !self.are_required() || self.admit(headers) || headers.get(API_KEY).is_some_and(|key| self.has(key.as_bytes()))
-    }
-
-    /// Checks the bearer token.
     pub fn admit(&self, headers: &HeaderMap) -> bool {
-        let given = headers.get(AUTHORIZATION).and_then(|value| value.as_bytes().split_at_checked("bearer ".len()));
-        let Some((_, token)) = given.filter(|(scheme, _)| scheme.eq_ignore_ascii_case(b"bearer ")) else {
-            return false;
-        };
-        self.has(token)
+        self.0.zip(bearer_token(headers)).is_some_and(|(token, given)| token.ct_eq(&fingerprint(given)).into())
     }
+}
 
-    fn has(&self, key: &[u8]) -> bool {
-        let given = digest(&SHA256, key.trim_ascii());
-        self.0.iter().fold(Choice::from(0), |any, key| any | key.as_ref().ct_eq(given.as_ref())).into()
-    }
+pub(super) fn fingerprint(secret: &[u8]) -> Fingerprint {
+    let mut fingerprint = Fingerprint::default();
+    fingerprint.copy_from_slice(digest(&SHA256, secret.trim_ascii()).as_ref());
+    fingerprint
+}
+
+pub(super) fn bearer_token(headers: &HeaderMap) -> Option<&[u8]> {
+    let (scheme, token) = headers.get(AUTHORIZATION)?.as_bytes().split_at_checked("bearer ".len())?;
+    scheme.eq_ignore_ascii_case(b"bearer ").then_some(token)
 }

@@ -19,8 +19,8 @@ pub use lease::Lease;
 use crate::health::{Outcome, Route};
 use crate::host::gpu::Gpus;
 use crate::schedule::{
-    Admission, Demand, Grant, Loaded, Policy, Prefix, Presence, Reason, Refusal, Request, Room, Scheduler, StickyKey,
-    TICK, Ticket,
+    Admission, Demand, Grant, Loaded, Owner, Policy, Prefix, Presence, Reason, Refusal, Request, Room, Scheduler,
+    StickyKey, TICK, Ticket,
 };
 
 /// After this long without requests, all pooled connections have expired, and ticks slow down to this interval.
@@ -34,6 +34,8 @@ pub struct Dispatcher {
     gpus: Arc<Gpus>,
     /// Wakes [`Self::drive`] when a new deadline is earlier than its planned wake-up.
     reschedule: Notify,
+    /// Each request that waits for its key's `max_in_flight` holds a clone.
+    held_by_keys: Arc<()>,
 }
 
 struct State {
@@ -55,7 +57,7 @@ impl Dispatcher {
             next_wake: now,
             last_busy: now,
         };
-        Arc::new(Self { state: Mutex::new(state), gpus, reschedule: Notify::new() })
+        Arc::new(Self { state: Mutex::new(state), gpus, reschedule: Notify::new(), held_by_keys: Arc::default() })
     }
 
     pub fn set_policy(self: &Arc<Self>, policy: Policy) {
@@ -150,8 +152,12 @@ impl Dispatcher {
         self.state.lock().scheduler.holds_response(key)
     }
 
-    pub fn adopt(&self, sticky: StickyKey, worker: usize) -> Result<(), Refusal> {
-        self.state.lock().scheduler.adopt(Instant::now(), sticky, worker)
+    pub fn owner_of_response(&self, key: u64) -> Option<Owner> {
+        self.state.lock().scheduler.owner_of_response(key)
+    }
+
+    pub fn adopt(&self, sticky: StickyKey, owner: Owner, worker: usize) -> Result<(), Refusal> {
+        self.state.lock().scheduler.adopt(Instant::now(), sticky, owner, worker)
     }
 
     pub fn settle_start(&self, key: u64, has_succeeded: bool) {
@@ -193,7 +199,16 @@ impl Dispatcher {
     }
 
     pub fn queued(&self) -> usize {
-        self.state.lock().scheduler.queued()
+        self.state.lock().scheduler.queued() + Arc::strong_count(&self.held_by_keys) - 1
+    }
+
+    /// Counts one more request as queued, until the result is dropped.
+    pub fn count_as_queued(&self) -> impl Sized + Send + use<> {
+        self.held_by_keys.clone()
+    }
+
+    pub fn limit(&self) -> Option<usize> {
+        self.state.lock().scheduler.limit()
     }
 
     pub fn queued_for(&self, slot: usize) -> usize {
@@ -280,7 +295,7 @@ impl Dispatcher {
         if grant.has_a_slot() {
             backend.slots.iter().for_each(|slot| self.gpus.request_began(*slot, now));
         }
-        Lease { dispatcher: self.clone(), grant: Some(grant), backend, outcome: Outcome::Other, unqueued }
+        Lease { dispatcher: self.clone(), grant: Some(grant), backend, outcome: Outcome::Other, unqueued, permit: None }
     }
 }
 

@@ -35,6 +35,11 @@ pub fn creates_a_response(path: &str) -> bool {
     path.trim_end_matches('/').ends_with("/responses")
 }
 
+/// `compact` and `input_tokens` also read the response that `previous_response_id` names.
+pub fn may_continue_a_response(path: &str) -> bool {
+    creates_a_response(path) || path.contains("/responses/")
+}
+
 /// `/v1/responses/ID`, then perhaps `/cancel` or `/input_items`.
 pub fn response_in_path(path: &str) -> Option<String> {
     let id = path.split_once("/v1/responses/")?.1.split('/').next()?;
@@ -60,7 +65,7 @@ pub(super) fn read_json_with(
         match key {
             _ if cursor.position() != start => {}
             "model" => found.model = json::string(cursor.value()?).map(String::from),
-            "previous_response_id" if is_a_response => {
+            "previous_response_id" if may_continue_a_response(path) => {
                 found.previous_response = json::string(cursor.value()?).map(String::from)
             }
             "store" if is_a_response => found.may_be_stored = cursor.value()? != b"false",

@@ -28,6 +28,19 @@ const INFERENCE_ROUTES: &str = "completions completion responses messages genera
     apply-template count_tokens input_tokens compact cancel transcriptions translations speech generations edits \
     moderations";
 
+/// Parts of the paths with which vLLM, SGLang and llama-server load, replace, pause or reconfigure a model.
+const MANAGEMENT_WORDS: &str = "/load unload lora adapter weight sleep wake pause resume continue_ occupation rpc scale_ \
+    /models /props /slots cache profile abort _record set_internal_state configure_logging slow_down freeze_gc";
+
+/// Whether a request runs the model that the worker's other such requests run.
+pub fn is_inference(api: Api, method: &Method, path: &str) -> bool {
+    api == Api::Openai && method == Method::POST && is_an_inference_route(&normalized(path))
+}
+
+fn is_an_inference_route(path: &str) -> bool {
+    INFERENCE_ROUTES.split(' ').any(|route| route == last_segment(path))
+}
+
 /// Whether a request runs no model, and so needs no slot. `prefixes` are the upstream's `unqueued_paths`.
 pub fn is_unqueued(api: Api, prefixes: &[String], method: &Method, path: &str, is_grpc: bool) -> bool {
     let reads = || method == Method::GET || method == Method::HEAD;
@@ -65,7 +78,7 @@ pub fn changes_the_server(api: Api, method: &Method, path: &str) -> bool {
         }
         Api::Openai => {
             let deletes_a_response = method == Method::DELETE && openai::response_in_path(&path).is_some();
-            !deletes_a_response && !INFERENCE_ROUTES.split(' ').any(|route| route == last)
+            !deletes_a_response && !is_an_inference_route(&path)
         }
         _ if reads => false,
         Api::Ollama => !matches!(ollama::route(method, &path), ollama::Route::Inference | ollama::Route::Show),
@@ -77,6 +90,15 @@ pub fn changes_the_server(api: Api, method: &Method, path: &str) -> bool {
         }
         Api::Tfserving => last == "HandleReloadConfigRequest",
     }
+}
+
+/// Like [`changes_the_server`], but an unknown route of an OpenAI server is taken to be harmless, as `/v1/files` is.
+pub fn manages_models(api: Api, method: &Method, path: &str) -> bool {
+    let has_a_word = || {
+        let path = normalized(path).to_ascii_lowercase();
+        MANAGEMENT_WORDS.split(' ').any(|word| path.contains(word))
+    };
+    changes_the_server(api, method, path) && (api != Api::Openai || has_a_word())
 }
 
 fn last_segment(path: &str) -> &str {

@@ -9,14 +9,13 @@ use http_body::Body;
 use super::exchange::Exchange;
 use super::header_summary::HeaderSummary;
 use super::inspection::Inspection;
-use super::route::{self, Candidates, unauthorized};
-use super::{Client, headers, tunnel};
+use super::route::{self, Candidates};
+use super::{Client, headers, rights, tunnel};
 use crate::config::Api;
 use crate::fleet::{Routing, Settings, Upstream};
 use crate::net::client::{Kind, too_large};
 use crate::net::server::Peer;
 use crate::protocol::failure::{Code, Failure};
-use crate::protocol::routes;
 
 /// No public DNS server resolves these domains.
 const LOCAL_DOMAINS: [&str; 3] = ["localhost", "local", "internal"];
@@ -35,15 +34,16 @@ pub(super) fn admit<'a>(
         exchange.routed_to(candidates.first);
     }
     check_limits(&routing.settings, &client.peer, exchange, &summary)?;
-    if exchange.lacks_a_key && !candidates.as_ref().is_some_and(Candidates::has_a_public_one) {
-        return Err(unauthorized());
+    let caller = &exchange.caller;
+    if candidates.as_ref().map_or(caller.lacks_a_key(), |candidates| !candidates.has_one_within_reach()) {
+        return Err(rights::out_of_reach(caller));
     }
     let most = routing.settings.listener_settings.limits.body;
     if exchange.kind != Kind::Grpc && exchange.body.size_hint().lower() > most {
         return Err(too_large("the request's body", most));
     }
     validity?;
-    let candidates = candidates.ok_or_else(|| route::no_upstream(routing))?;
+    let candidates = candidates.ok_or_else(|| route::no_upstream(routing, caller))?;
 
     exchange.upgrade = tunnel::requested(&mut exchange.head, &summary);
     if exchange.upgrade.is_some() {
@@ -63,7 +63,9 @@ pub(super) fn admit_preflight(client: &Client, routing: &Routing, exchange: &mut
 }
 
 fn read_head(routing: &Routing, exchange: &mut Exchange, summary: &HeaderSummary) -> Result<(), Failure> {
-    exchange.lacks_a_key = !routing.settings.api_keys.admit_client(&exchange.head.headers);
+    exchange.caller = routing.settings.api_keys.caller(&exchange.head.headers);
+    exchange.flow = rights::flow(&exchange.caller, &exchange.head.headers, summary.has_priority);
+    exchange.record.called_by(&exchange.caller, exchange.flow.priority);
     if summary.has_origin {
         exchange.origin = exchange.head.headers.get(ORIGIN).cloned();
     }
@@ -105,17 +107,7 @@ pub(super) fn authorize(
     exchange: &mut Exchange,
 ) -> Result<(), Failure> {
     let (config, head) = (&upstream.config, &mut exchange.head);
-    if exchange.lacks_a_key {
-        if !config.is_public {
-            return Err(unauthorized());
-        }
-        if inspection.intent.is_a_change() || routes::changes_the_server(config.api, &head.method, head.uri.path()) {
-            return Err(Code::Forbidden.because("this may change the server or its models, so it needs an API key"));
-        }
-        if !inspection.is_surely_for(config, &head.method) {
-            return Err(unauthorized());
-        }
-    }
+    rights::check(&exchange.caller, upstream, inspection, head)?;
     // Ollama refuses an origin that is not on its own list, even if `cors` allows it.
     if let (Some(origin), Some(cors), Api::Ollama) = (&exchange.origin, &routing.settings.cors, config.api)
         && cors.allows(origin)

@@ -22,6 +22,7 @@ use crate::protocol::events::{self, Ending, EventWatcher};
 use crate::protocol::failure::{BoxError, Code, Failure, describe};
 use crate::protocol::grpc;
 use crate::protocol::response_id::IdFinder;
+use crate::schedule::Owner;
 
 pub enum ProxyBody {
     /// An empty body. A worker's body becomes this at its end, to release the lease before the last bytes are sent.
@@ -50,7 +51,7 @@ pub struct Relay {
     /// How long to read on if the client leaves. `None` cancels the request instead.
     time_to_finish: Option<Duration>,
     /// `Some` for a response that the worker may store, until its id has passed.
-    id_finder: Option<Box<IdFinder>>,
+    id_finder: Option<Box<(IdFinder, Owner)>>,
 }
 
 fn outcome_of(ending: Ending) -> Outcome {
@@ -126,9 +127,9 @@ impl ProxyBody {
     }
 
     /// Tells the scheduler which worker has the response, before the client can learn the response's id.
-    pub(super) fn note_its_id(&mut self) {
+    pub(super) fn note_its_id(&mut self, owner: Owner) {
         if let Self::Worker(relay) = self {
-            relay.id_finder = Some(Box::default());
+            relay.id_finder = Some(Box::new((IdFinder::default(), owner)));
         }
     }
 
@@ -174,9 +175,9 @@ impl Relay {
         let Some(data) = frame.data_ref() else { return self.lease.generation().note_activity(Route::default()) };
         self.lease.generation().note_activity(self.route);
         if let Some(mut finder) = self.id_finder.take() {
-            match finder.feed(data) {
-                Some(id) => self.lease.note_response(key_of(id)),
-                None => self.id_finder = Some(finder).filter(|finder| !finder.has_given_up()),
+            match finder.0.feed(data) {
+                Some(id) => self.lease.note_response(key_of(id), finder.1),
+                None => self.id_finder = Some(finder).filter(|finder| !finder.0.has_given_up()),
             }
         }
         if std::mem::take(&mut self.awaits_first_data) {

@@ -12,12 +12,12 @@ use super::report::Report;
 use super::sender::Sender;
 use super::{Client, Proxy, cors, headers};
 use crate::config::Api;
-use crate::fleet::{Routing, Upstream};
+use crate::fleet::{Caller, Routing, Upstream};
 use crate::net::client::{Kind, RequestBody};
 use crate::net::server::Incoming;
 use crate::protocol::failure::{Code, Failure};
 use crate::protocol::grpc;
-use crate::schedule::Reason;
+use crate::schedule::{Flow, Reason};
 
 /// Each step borrows this state. Passing a request by value would copy it into the future of every step.
 pub(super) struct Exchange {
@@ -27,8 +27,8 @@ pub(super) struct Exchange {
     /// The host that the client asked for.
     pub host: Option<Authority>,
     pub sender: Sender,
-    /// Keys are required, and the request has no right one. It may reach only public upstreams.
-    pub lacks_a_key: bool,
+    pub caller: Caller,
+    pub flow: Flow,
     /// The site whose page made the request.
     pub origin: Option<HeaderValue>,
     /// Whether gpulb makes a reply that is no error.
@@ -51,7 +51,8 @@ impl Exchange {
         let api = routing.upstreams.last().map_or(Api::None, |upstream| upstream.config.api.on(head.uri.path()));
         Box::new(Self {
             sender: Sender::of(&client.peer, &head.headers, &routing.settings.trusted_proxies),
-            lacks_a_key: true,
+            caller: Caller::Keyless,
+            flow: Flow::default(),
             origin: None,
             gets_own_reply: false,
             set_cookie: None,

@@ -16,9 +16,10 @@ use super::plan::Plan;
 use super::refusal::{self, Explainer};
 use super::stream_validator::StreamValidator;
 use super::{Client, Proxy, finishing, headers, tunnel};
-use crate::config::Abandoned;
+use crate::config::{Abandoned, Api};
 use crate::fleet::Upstream;
-use crate::fleet::dispatch::{Alarm, Backend, Lease, PlaceInQueue};
+use crate::fleet::dispatch::{Alarm, Backend, Lease};
+use crate::fleet::quotas::Permit;
 use crate::health::{Outcome, Symptom};
 use crate::net::client::{Kind, Outgoing, ResponseBody, SendError, UnsentReason};
 use crate::protocol::failure::{Code, Failure};
@@ -48,8 +49,8 @@ pub(super) struct Forwarder<'a> {
 
 impl<'a> Forwarder<'a> {
     pub fn new(client: &'a Client, upstream: &'a Upstream, plan: Plan, deadline: Deadline) -> Self {
-        let Plan { locality: Locality { demand, sticky, reason }, route, placeable_at, is_unqueued, prompt, validator } =
-            plan;
+        let Plan { locality, route, purpose, flow, owner, placeable_at, is_unqueued, prompt, validator } = plan;
+        let Locality { demand, sticky, reason } = locality;
         Self {
             proxy: &client.proxy,
             upstream,
@@ -58,6 +59,9 @@ impl<'a> Forwarder<'a> {
                 demand,
                 sticky,
                 route,
+                purpose,
+                flow,
+                owner,
                 model: prompt.model,
                 is_unqueued,
                 arrived: placeable_at,
@@ -84,10 +88,17 @@ impl<'a> Forwarder<'a> {
     /// Gets a slot on a worker, and waits in the queue for it if need be.
     pub async fn acquire(&self, exchange: &mut Exchange) -> Result<Lease, Failure> {
         exchange.placement = None;
-        match self.upstream.dispatcher.submit(&self.wanted) {
-            Break(decision) => decision.map_err(|refusal| self.explainer().refused(refusal)),
-            Continue(place) => Box::pin(self.wait_in_the_queue(place, exchange)).await,
-        }
+        let permit = match exchange.caller.key().and_then(|key| key.config.max_in_flight) {
+            Some(limit) if !self.wanted.is_unqueued => Box::pin(self.wait_for_the_key(limit, exchange)).await?,
+            _ => None,
+        };
+        let decision = match self.upstream.dispatcher.submit(&self.wanted) {
+            Break(decision) => decision,
+            Continue(mut place) => Box::pin(async { self.wait(place.wait(&self.wanted), exchange).await }).await?,
+        };
+        let mut lease = decision.map_err(|refusal| self.explainer().refused(refusal))?;
+        lease.permit = permit;
+        Ok(lease)
     }
 
     /// Sends the request, and waits for the response's head. The outer error is the deadline, which allows no retry.
@@ -130,10 +141,13 @@ impl<'a> Forwarder<'a> {
             _ => ProxyBody::relay(response, lease, exchange.kind, &exchange.head.method, self.time_to_finish()),
         };
         if is_a_success && self.may_be_stored {
-            response.body_mut().note_its_id();
+            response.body_mut().note_its_id(self.wanted.owner);
         }
         if self.wanted.is_unqueued && events::are_server_sent(response.headers()) {
             response = response.map(|body| body.until(self.proxy.drain.is_idle.clone().cancelled_owned()));
+        }
+        if is_a_success && !self.wanted.is_unqueued && matches!(self.upstream.config.api, Api::Openai | Api::Ollama) {
+            exchange.record.count_tokens(response.headers());
         }
         sequence_start.settle(&response);
         Ok(match self.validator {
@@ -160,7 +174,7 @@ impl<'a> Forwarder<'a> {
     fn begin_a_try(&self, lease: &mut Lease, exchange: &mut Exchange) {
         lease.set_outcome(Outcome::Abandoned);
         let (worker, reason) = (lease.backend(), self.reason_for(lease));
-        exchange.record.placed_on(worker, reason);
+        exchange.record.placed_on(self.upstream, lease, reason);
         exchange.placement = Some((worker.device_header.clone(), reason));
         if let Some(validator) = &self.validator {
             *validator.worker.lock() = Some(worker.clone());
@@ -213,6 +227,7 @@ impl<'a> Forwarder<'a> {
         mut lease: Lease,
         exchange: &mut Exchange,
     ) -> Result<(), Failure> {
+        exchange.record.leaves_its_worker(Instant::now());
         let reason = match error {
             SendError::Unsent(reason) => reason,
             SendError::Upload(failure) => return Err(failure),
@@ -246,7 +261,13 @@ impl<'a> Forwarder<'a> {
         Ok(())
     }
 
-    async fn wait_in_the_queue(&self, mut place: PlaceInQueue<'_>, exchange: &mut Exchange) -> Result<Lease, Failure> {
+    async fn wait_for_the_key(&self, limit: usize, exchange: &mut Exchange) -> Result<Option<Permit>, Failure> {
+        let _queued = self.upstream.dispatcher.count_as_queued();
+        let entering = self.proxy.fleet.quotas.enter(&self.wanted, self.upstream.config.queue);
+        self.wait(entering, exchange).await?.map_err(|refusal| self.explainer().refused_by_its_key(refusal, limit))
+    }
+
+    async fn wait<T>(&self, turn: impl Future<Output = T>, exchange: &mut Exchange) -> Result<T, Failure> {
         exchange.record.begins_to_wait();
         // Read the upload ahead: gpulb sees that an HTTP/1 client has disconnected only after reading its upload.
         let upload_fails = async {
@@ -257,14 +278,14 @@ impl<'a> Forwarder<'a> {
             }
             pending().await
         };
-        let waiting = pin!(place.wait(&self.wanted));
+        let waiting = pin!(turn);
         let decision = tokio::select! {
             biased;
             decision = before_shutdown(&self.proxy.drain, waiting) => decision,
             failure = upload_fails => Err(failure),
         };
         exchange.record.has_waited();
-        decision?.map_err(|refusal| self.explainer().refused(refusal))
+        decision
     }
 
     pub async fn until_a_worker_is_free(&self) -> Result<(), Failure> {

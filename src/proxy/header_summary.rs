@@ -14,6 +14,7 @@ pub(super) struct HeaderSummary {
     pub has_expect: bool,
     pub has_cookie: bool,
     pub has_origin: bool,
+    pub has_priority: bool,
     /// Whether the request came through another proxy.
     pub is_forwarded: bool,
     /// Whether there is a response header that only gpulb may set.
@@ -32,6 +33,7 @@ impl HeaderSummary {
                 "expect" => summary.has_expect = true,
                 "cookie" => summary.has_cookie = true,
                 "origin" => summary.has_origin = true,
+                "x-priority" => summary.has_priority = true,
                 "trailer" => summary.has_trailer = true,
                 "via" | "x-forwarded-for" => summary.is_forwarded = true,
                 "x-gpu-device" | "x-gpulb-error" => summary.has_own_header = true,

@@ -43,7 +43,7 @@ pub(super) async fn answer(
     let watches = match head.uri.path() {
         "/_gpulb/livez" => return plain((StatusCode::OK, "live\n".to_owned())),
         "/_gpulb/readyz" => {
-            return plain(proxy.fleet.readyz(head.uri.query(), routing.settings.api_keys.admit_client(&head.headers)));
+            return plain(proxy.fleet.readyz(head.uri.query(), &routing.settings.api_keys.caller(&head.headers)));
         }
         CHECK_PATH if *kind == Kind::Grpc => false,
         WATCH_PATH if *kind == Kind::Grpc => true,

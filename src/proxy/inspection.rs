@@ -7,6 +7,7 @@ use http::{Method, request};
 
 use super::body_buffer::{BodyBuffer, too_much_to_inspect};
 use crate::config::{self, Api};
+use crate::fleet::Caller;
 use crate::fleet::replicas::Call;
 use crate::protocol::change::Change;
 use crate::protocol::failure::Failure;
@@ -120,7 +121,7 @@ impl Inspection {
 pub(super) struct Inspector<'a> {
     pub head: &'a request::Parts,
     pub is_grpc: bool,
-    pub lacks_a_key: bool,
+    pub caller: &'a Caller,
     pub buffer: &'a mut BodyBuffer,
 }
 

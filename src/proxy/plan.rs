@@ -17,11 +17,14 @@ use crate::net::client::Kind;
 use crate::protocol::failure::Failure;
 use crate::protocol::inflate::Encoding;
 use crate::protocol::{grpc, routes};
-use crate::schedule::{Demand, StickyKey};
+use crate::schedule::{Demand, Flow, Owner, Purpose, StickyKey};
 
 pub(super) struct Plan {
     pub locality: Locality,
     pub route: Route,
+    pub purpose: Purpose,
+    pub flow: Flow,
+    pub owner: Owner,
     /// When the wait for a worker begins. The time that a client took to send what an `api` reads is no such wait.
     pub placeable_at: Instant,
     pub is_unqueued: bool,
@@ -47,10 +50,16 @@ impl Plan {
         // Each model is a route of its own, so that a model that cannot load does not count against its worker.
         let model = if let Intent::Prompt(prompt) = &intent { prompt.model } else { None };
         let route = Route(Route::of(method.as_str(), path).0 ^ model.unwrap_or(0));
+        let purpose = match method {
+            _ if routes::is_inference(config.api, method, path) => Purpose::Inference,
+            _ if method.is_safe() => Purpose::Read,
+            _ => Purpose::Unknown,
+        };
+        let (flow, owner) = (exchange.flow, exchange.caller.owner());
 
         let (headers, inventory) = (&mut exchange.head.headers, &proxy.fleet.gpus.inventory);
         let named = affinity::demand(headers, &routing.settings.affinity, inventory, &[upstream])?;
-        let session = session::of(config, headers, exchange.sender, is_grpc).map(|(key, cookie)| {
+        let session = session::of(config, headers, exchange.sender, is_grpc, owner).map(|(key, cookie)| {
             exchange.set_cookie = cookie;
             if exchange.set_cookie.is_some() { StickyKey::NewSession(key) } else { StickyKey::Session(key) }
         });
@@ -58,7 +67,7 @@ impl Plan {
         let validator = matches!(intent, Intent::Infer { has_more: true, .. }).then(|| {
             // The validator may end the body early.
             headers.remove(CONTENT_LENGTH);
-            let validator = StreamValidator::new(upstream, candidates.claimed_before(upstream));
+            let validator = StreamValidator::new(upstream, candidates.claimed_before(upstream), owner);
             let (encoding, limits) =
                 (Encoding::named(headers.get(grpc::ENCODING)), &routing.settings.listener_settings.limits);
             exchange.body = validator.watch(std::mem::take(&mut exchange.body), encoding, limits.inspect);
@@ -71,7 +80,7 @@ impl Plan {
         }
         let was_read = candidates.without_reading_the_body().is_none();
         let placeable_at = if was_read { Instant::now() } else { exchange.record.arrived };
-        Ok(Self { locality, route, placeable_at, is_unqueued, prompt, validator })
+        Ok(Self { locality, route, purpose, flow, owner, placeable_at, is_unqueued, prompt, validator })
     }
 
     /// Returns a plan whose only constraint is `demand`.
@@ -80,6 +89,9 @@ impl Plan {
         Self {
             locality,
             route: Route::default(),
+            purpose: Purpose::Unknown,
+            flow: Flow::default(),
+            owner: Owner::default(),
             placeable_at: Instant::now(),
             is_unqueued: false,
             prompt: Prompt::default(),

@@ -13,7 +13,7 @@ use super::deadline::Deadline;
 use super::exchange::Exchange;
 use super::forwarder::Forwarder;
 use super::plan::Plan;
-use super::{Client, admission, cors, headers, route};
+use super::{Client, admission, cors, headers, rights, route};
 use crate::fleet::dispatch::Backend;
 use crate::fleet::{Routing, Upstream};
 use crate::net::client::{Kind, Outgoing, RequestBody};
@@ -44,7 +44,11 @@ pub(super) async fn answer(
     }
     let upstreams = upstreams_for(routing, exchange);
     let Some(first) = upstreams.first() else {
-        return Err(if exchange.lacks_a_key { route::unauthorized() } else { route::no_upstream(routing) });
+        return Err(if exchange.caller.lacks_a_key() {
+            rights::unauthorized()
+        } else {
+            route::no_upstream(routing, &exchange.caller)
+        });
     };
     exchange.routed_to(first);
     admission::check_host(first, exchange)?;
@@ -59,7 +63,7 @@ pub(super) async fn answer(
         return Ok(reply(StatusCode::NO_CONTENT, headers));
     }
     // A caller without a key must not fill the queue.
-    if worker.is_none() && (!exchange.lacks_a_key || first.config.is_public) {
+    if worker.is_none() && exchange.caller.may_reach(&first.config) {
         let plan = Plan::for_demand(Demand::Any).unqueued();
         Forwarder::new(client, first, plan, Deadline::of(first, exchange)).until_a_worker_is_free().await?;
         worker = find_a_worker();

@@ -1,6 +1,7 @@
 //! Tracks one request until it ends in any way, and then records its metrics, log line and trace.
 
 use std::pin::Pin;
+use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::{Duration, Instant};
 
@@ -10,12 +11,15 @@ use http_body::{Body, Frame, SizeHint};
 
 use super::body::ProxyBody;
 use super::report::Report;
-use crate::fleet::Upstream;
-use crate::fleet::dispatch::Backend;
+use crate::config::Priority;
+use crate::fleet::dispatch::Lease;
+use crate::fleet::{Caller, Upstream};
 use crate::protocol::failure::{BoxError, Code, ERROR_CODE, Failure};
 use crate::protocol::grpc;
+use crate::protocol::tokens::TokenCounter;
 use crate::schedule::Reason;
 use crate::telemetry::tally::Ending;
+use crate::telemetry::usage::{Usage, UsageShard};
 use crate::telemetry::{Meter, Shard};
 
 /// The status that nginx logs when the client disconnects.
@@ -29,6 +33,13 @@ pub(super) struct Record {
     shard: Option<Shard>,
     ending: Ending,
     waiting_since: Option<Instant>,
+    /// The name of the request's API key.
+    key: Option<Arc<str>>,
+    /// `None` until the request has reached a worker.
+    usage: Option<Arc<UsageShard>>,
+    on_a_worker_since: Option<Instant>,
+    on_workers: Duration,
+    tokens: Option<Box<TokenCounter>>,
     /// Only if the request is to be logged or traced.
     report: Option<Box<Report>>,
 }
@@ -50,12 +61,24 @@ impl Record {
                 duration,
             },
             waiting_since: None,
+            key: None,
+            usage: None,
+            on_a_worker_since: None,
+            on_workers: Duration::ZERO,
+            tokens: None,
             report: None,
         }
     }
 
     pub fn begin(&mut self, meter: &Meter, report: Option<Box<Report>>) {
         (self.shard, self.report) = (Some(meter.shard(self.thread).clone()), report);
+    }
+
+    pub fn called_by(&mut self, caller: &Caller, priority: Priority) {
+        self.key = caller.key().map(|key| key.name.clone());
+        if let Some(report) = &mut self.report {
+            (report.key, report.priority) = (self.key.clone(), priority);
+        }
     }
 
     pub fn routed_to(&mut self, upstream: &Upstream) {
@@ -73,12 +96,22 @@ impl Record {
         self.ending.queue_wait += self.waiting_since.take().map_or(Duration::ZERO, |since| since.elapsed());
     }
 
-    pub fn placed_on(&mut self, worker: &Backend, reason: Reason) {
+    pub fn placed_on(&mut self, upstream: &Upstream, lease: &Lease, reason: Reason) {
+        let worker = lease.backend();
+        (self.usage, self.on_a_worker_since) = (upstream.usage.get(self.thread).cloned(), lease.began());
         self.ending.retries += u32::from(self.ending.reason.is_some());
         (self.shard, self.ending.reason) = (Some(worker.meter.shard(self.thread).clone()), Some(reason));
         if let Some(report) = &mut self.report {
             report.worker = Some((worker.number, worker.meter.gpu.clone()));
         }
+    }
+
+    pub fn leaves_its_worker(&mut self, now: Instant) {
+        self.on_workers += self.on_a_worker_since.take().map_or(Duration::ZERO, |since| now - since);
+    }
+
+    pub fn count_tokens(&mut self, response_headers: &HeaderMap) {
+        self.tokens = TokenCounter::for_response(response_headers).map(Box::new);
     }
 
     /// Moves the record into the response body, so that the record ends when the body ends.
@@ -117,12 +150,17 @@ impl Record {
 impl Drop for Record {
     fn drop(&mut self) {
         self.has_waited();
-        self.ending.duration = self.arrived.elapsed();
+        let (now, tokens) = (Instant::now(), self.tokens.as_ref().and_then(|counter| counter.tokens()));
+        self.ending.duration = now - self.arrived;
+        self.leaves_its_worker(now);
+        if let Some(usage) = &self.usage {
+            usage.count(self.key.take(), &Usage::of_a_request(self.on_workers, tokens));
+        }
         if let Some(shard) = &self.shard {
             shard.lock().count(&self.ending);
         }
         if let Some(report) = self.report.take() {
-            report.make(&self.ending);
+            report.make(&self.ending, tokens);
         }
     }
 }
@@ -158,6 +196,9 @@ impl Body for Recorded {
         let polled = ready!(Pin::new(&mut *body).poll_frame(cx));
         let Some(record) = record else { return Poll::Ready(polled) };
         record.ending.first_byte.get_or_insert_with(|| record.arrived.elapsed());
+        if let (Some(counter), Some(Ok(frame))) = (&mut record.tokens, &polled) {
+            counter.feed(frame.data_ref().map_or(&[], |data| data));
+        }
         match polled.as_ref().map(|polled| polled.as_ref().map(Frame::trailers_ref)) {
             Some(Ok(Some(trailers))) if *awaits_status => *awaits_status = !record.read_grpc_status(trailers, true),
             // The body broke, so record the error instead of the status that was already sent.

@@ -18,6 +18,10 @@ pub(super) fn too_many_sequences() -> Failure {
     Code::QueueFull.because("too many sequences are open; end some with sequence_end, or try again later")
 }
 
+pub(super) fn not_the_owner() -> Failure {
+    Code::Forbidden.because("another API key uses this sequence id; start a sequence with another id")
+}
+
 /// What an error message needs to know about the request.
 pub(super) struct Explainer<'a> {
     pub upstream: &'a Upstream,
@@ -44,6 +48,7 @@ impl Explainer<'_> {
             )),
             Refusal::StateLost => state_lost(),
             Refusal::TooManySequences => too_many_sequences(),
+            Refusal::NotTheOwner => not_the_owner(),
             Refusal::BoundElsewhere(number) => {
                 let bound_worker = self.upstream.workers.iter().find(|worker| worker.plan.number == number);
                 Code::BadAffinity.because(format!(
@@ -53,6 +58,19 @@ impl Explainer<'_> {
             }
             Refusal::Deadline => self.deadline.failure("before the request ran"),
             Refusal::QueueTimeout => self.waited_too_long(self.why_none_is_free()),
+        }
+    }
+
+    /// For a request that waited for its key's `max_in_flight`.
+    pub(super) fn refused_by_its_key(&self, refusal: Refusal, limit: usize) -> Failure {
+        let cause = format!("the API key has {limit} requests in flight already (max_in_flight)");
+        match refusal {
+            Refusal::QueueFull => Code::QueueFull.because(format!(
+                "{cause}, and {} more wait (queue.size); try again later",
+                self.upstream.config.queue.size
+            )),
+            Refusal::QueueTimeout => self.waited_too_long(&cause),
+            other => self.refused(other),
         }
     }
 

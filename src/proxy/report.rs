@@ -1,6 +1,7 @@
 //! Writes a request's log line and trace span.
 
 use std::net::IpAddr;
+use std::sync::Arc;
 use std::time::Duration;
 
 use http::{Method, request};
@@ -9,7 +10,9 @@ use opentelemetry::trace::{Span as _, Status};
 
 use super::headers::REQUEST_ID;
 use super::sender::Sender;
+use crate::config::Priority;
 use crate::protocol::failure::Code;
+use crate::protocol::tokens::Tokens;
 use crate::schedule::Reason;
 use crate::telemetry::tally::Ending;
 use crate::telemetry::traces::{self, Span};
@@ -27,6 +30,9 @@ pub(super) struct Report {
     path: String,
     client: IpAddr,
     is_https: bool,
+    /// The API key's name.
+    pub key: Option<Arc<str>>,
+    pub priority: Priority,
     pub upstream: Option<String>,
     /// The worker's number and GPUs.
     pub worker: Option<(usize, String)>,
@@ -59,6 +65,8 @@ impl Report {
             path: quote(head.uri.path()),
             client: sender.address,
             is_https: sender.is_https,
+            key: None,
+            priority: Priority::Normal,
             upstream: None,
             worker: None,
             is_logged,
@@ -66,9 +74,9 @@ impl Report {
         }))
     }
 
-    pub fn make(mut self, ending: &Ending) {
+    pub fn make(mut self, ending: &Ending, tokens: Option<Tokens>) {
         if self.is_logged {
-            self.log(ending);
+            self.log(ending, tokens);
         }
         if let Some(span) = self.span.take().filter(|span| span.is_recording()) {
             self.trace(span, ending);
@@ -79,7 +87,7 @@ impl Report {
         self.worker.as_ref().map(|(_, gpu)| gpu.as_str()).filter(|gpu| !gpu.is_empty())
     }
 
-    fn log(&self, ending: &Ending) {
+    fn log(&self, ending: &Ending, tokens: Option<Tokens>) {
         tracing::info!(
             target: REQUESTS,
             id = self.id,
@@ -88,6 +96,8 @@ impl Report {
             path = self.path,
             status = ending.code,
             error = ending.error.map(Code::name),
+            key = self.key.as_deref(),
+            priority = Some(self.priority).filter(|it| *it != Priority::Normal).map(Priority::name),
             upstream = self.upstream,
             gpu = self.gpu(),
             worker = self.worker.as_ref().map(|(number, _)| *number),
@@ -96,6 +106,8 @@ impl Report {
             queue_ms = millis(ending.queue_wait),
             first_byte_ms = ending.first_byte.map(millis),
             duration_ms = millis(ending.duration),
+            input_tokens = tokens.map(|tokens| tokens.input),
+            output_tokens = tokens.map(|tokens| tokens.output),
             trace_id = self.span.as_ref().map(|span| span.span_context().trace_id().to_string()),
             "request"
         );
@@ -111,6 +123,7 @@ impl Report {
             Some(KeyValue::new("http.response.status_code", i64::from(ending.code))),
             text("error.type", ending.error.map(Code::name)),
             text("gpulb.request_id", Some(&self.id)),
+            text("gpulb.key", self.key.as_deref()),
             text("gpulb.upstream", self.upstream.as_deref()),
             text("gpulb.gpu", self.gpu()),
             text("gpulb.reason", ending.reason.map(Reason::name)),

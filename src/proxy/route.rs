@@ -2,13 +2,13 @@
 
 use std::pin::pin;
 
-use super::Proxy;
 use super::body_buffer::BodyBuffer;
 use super::deadline::{Deadline, before_shutdown};
 use super::exchange::Exchange;
 use super::inspection::{Inspection, Inspector, Intent};
+use super::{Proxy, rights};
 use crate::config::Api;
-use crate::fleet::{Routing, Upstream};
+use crate::fleet::{Caller, Routing, Upstream};
 use crate::net::client::Kind;
 use crate::protocol::failure::{Code, Failure};
 
@@ -20,7 +20,8 @@ pub(super) struct Candidates<'a> {
     pub first: &'a Upstream,
     /// All candidates, best first. Empty if `first` has no `api`, because the body then cannot change the route.
     all: Vec<&'a Upstream>,
-    lacks_a_key: bool,
+    /// `None` if the caller may reach every upstream.
+    restricted: Option<Caller>,
 }
 
 /// Inspects the body with each candidate's `api` until a candidate accepts the request. Restores the body unchanged.
@@ -41,7 +42,7 @@ pub(super) async fn inspect<'a>(
         let inspector = Inspector {
             head: &exchange.head,
             is_grpc: exchange.kind == Kind::Grpc,
-            lacks_a_key: exchange.lacks_a_key,
+            caller: &exchange.caller,
             buffer: &mut buffer,
         };
         let choosing = pin!(candidates.choose(inspector));
@@ -63,15 +64,15 @@ impl<'a> Candidates<'a> {
         let first = matching.next()?;
         let all =
             if first.config.api == Api::None { Vec::new() } else { [first].into_iter().chain(matching).collect() };
-        Some(Self { first, all, lacks_a_key: exchange.lacks_a_key })
+        Some(Self { first, all, restricted: Some(&exchange.caller).filter(|it| it.is_restricted()).cloned() })
     }
 
-    pub fn has_a_public_one(&self) -> bool {
-        self.all.iter().chain([&self.first]).any(|upstream| upstream.config.is_public)
+    pub fn has_one_within_reach(&self) -> bool {
+        self.all.iter().chain([&self.first]).any(|upstream| self.may_reach(upstream))
     }
 
     fn may_reach(&self, upstream: &Upstream) -> bool {
-        !self.lacks_a_key || upstream.config.is_public
+        self.restricted.as_ref().is_none_or(|caller| caller.may_reach(&upstream.config))
     }
 
     /// The request's upstream, if no `api` has to read the request.
@@ -80,7 +81,7 @@ impl<'a> Candidates<'a> {
     }
 
     /// A request without a model, such as a health check, goes to an upstream with no `models`, or else to the first.
-    /// A caller without a key gets its model's upstream too, and is refused there if that is not public.
+    /// A restricted caller gets its model's upstream too, and is refused there if it may not reach that one.
     async fn choose(&self, mut inspector: Inspector<'_>) -> Result<(&'a Upstream, Inspection), Failure> {
         let (mut last, mut unknown): (Option<(Api, Inspection)>, _) = (None, None);
         let mut has_the_store = None;
@@ -103,8 +104,10 @@ impl<'a> Candidates<'a> {
             {
                 return Ok((upstream, inspection));
             }
-            if matches!(inspection.intent, Intent::Store { .. } | Intent::Unload(..)) {
-                has_the_store.get_or_insert(*upstream);
+            if matches!(inspection.intent, Intent::Store { .. } | Intent::Unload(..))
+                && has_the_store.is_none_or(|earlier| !self.may_reach(earlier))
+            {
+                has_the_store = Some(*upstream);
             }
             unknown = unknown.or(inspection.model.clone());
             last = Some((api, inspection));
@@ -112,7 +115,7 @@ impl<'a> Candidates<'a> {
         let first =
             has_the_store.or_else(|| self.all.iter().copied().find(|it| self.may_reach(it))).unwrap_or(self.first);
         match (unknown.filter(|_| has_the_store.is_none()), last) {
-            (Some(_), _) if self.lacks_a_key => Err(unauthorized()),
+            (Some(_), _) if inspector.caller.lacks_a_key() => Err(rights::unauthorized()),
             (Some(model), _) => Err(self.unknown_model(&model)),
             (None, Some((api, inspection))) if api == first.config.api => Ok((first, inspection)),
             (None, _) => Ok((first, inspector.read(first.config.api, true).await?)),
@@ -139,9 +142,10 @@ impl<'a> Candidates<'a> {
     /// Finds the upstream of a request that names no one model: a stored response, or a config of several models.
     fn owner_of(&self, inspection: &Inspection) -> Result<Option<&'a Upstream>, Failure> {
         if let Some(key) = inspection.intent.stored_response().filter(|_| inspection.model.is_none()) {
-            return Ok(self.all.iter().copied().find(|upstream| upstream.dispatcher.holds_response(key)));
+            return Ok(self.all.iter().copied().find(|upstream| upstream.dispatcher.owner_of_response(key).is_some()));
         }
-        let (Intent::Configure(names, _), false) = (&inspection.intent, self.lacks_a_key) else { return Ok(None) };
+        let lacks_a_key = self.restricted.as_ref().is_some_and(Caller::lacks_a_key);
+        let (Intent::Configure(names, _), false) = (&inspection.intent, lacks_a_key) else { return Ok(None) };
         let mut owners =
             self.all.iter().filter(|upstream| upstream.config.matches.models.iter().any(|model| names.contains(model)));
         match (owners.next(), owners.next()) {
@@ -154,8 +158,9 @@ impl<'a> Candidates<'a> {
     }
 
     fn unknown_model(&self, model: &str) -> Failure {
+        let within_reach = self.all.iter().filter(|upstream| self.may_reach(upstream));
         let mut known: Vec<_> =
-            self.all.iter().flat_map(|upstream| &upstream.config.matches.models).map(String::as_str).collect();
+            within_reach.flat_map(|upstream| &upstream.config.matches.models).map(String::as_str).collect();
         known.sort_unstable();
         known.dedup();
         let more = if known.len() > MOST_LISTED { ", and more" } else { "" };
@@ -165,12 +170,9 @@ impl<'a> Candidates<'a> {
     }
 }
 
-pub(super) fn unauthorized() -> Failure {
-    Code::Unauthorized.because("the API key is missing or wrong; send `authorization: Bearer KEY` or `x-api-key: KEY`")
-}
-
-pub(super) fn no_upstream(routing: &Routing) -> Failure {
+pub(super) fn no_upstream(routing: &Routing, caller: &Caller) -> Failure {
     let offer = |upstream: &Upstream| format!("{} takes {}", upstream.config.name, upstream.config.matches.describe());
-    let offers: Vec<_> = routing.upstreams.iter().take(20).map(offer).collect();
+    let offers: Vec<_> =
+        routing.upstreams.iter().filter(|it| caller.may_reach(&it.config)).take(20).map(offer).collect();
     Code::NoUpstream.because(format!("no upstream matches this request; {}", offers.join("; ")))
 }

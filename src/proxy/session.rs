@@ -9,6 +9,7 @@ use http::header::COOKIE;
 use super::request_id::random_id;
 use super::sender::Sender;
 use crate::config::{Sticky, Upstream};
+use crate::schedule::Owner;
 
 const COOKIE_START: &str = "gpulb_session=";
 
@@ -19,7 +20,18 @@ pub(super) fn key_of(value: impl Hash) -> u64 {
 }
 
 /// Returns the session's key, and for a new visitor the `set-cookie` that the response must have.
+/// Each owner has sessions of its own, so one owner cannot move another's by using the same id.
 pub(super) fn of(
+    config: &Upstream,
+    headers: &http::HeaderMap,
+    sender: Sender,
+    is_grpc: bool,
+    owner: Owner,
+) -> Option<(u64, Option<HeaderValue>)> {
+    find(config, headers, sender, is_grpc).map(|(key, cookie)| (key ^ owner.0, cookie))
+}
+
+fn find(
     config: &Upstream,
     headers: &http::HeaderMap,
     sender: Sender,

@@ -25,7 +25,7 @@ use crate::protocol::failure::{Code, Failure};
 use crate::protocol::grpc;
 use crate::protocol::inflate::Encoding;
 use crate::protocol::scan::{Facts, ScanState, Scanner, Schema};
-use crate::schedule::Refusal;
+use crate::schedule::{Owner, Refusal};
 
 /// Each piece keeps a read buffer alive, however small it is.
 const MOST_HELD_PIECES: usize = 128;
@@ -38,6 +38,7 @@ pub(super) struct StreamValidator {
     replicas: Arc<Replicas>,
     own_models: Vec<String>,
     others_models: Vec<String>,
+    owner: Owner,
 }
 
 struct Upload {
@@ -61,7 +62,7 @@ enum MessageState {
 }
 
 impl StreamValidator {
-    pub fn new(upstream: &Upstream, others_models: Vec<String>) -> Arc<Self> {
+    pub fn new(upstream: &Upstream, others_models: Vec<String>, owner: Owner) -> Arc<Self> {
         Arc::new(Self {
             worker: Mutex::new(None),
             refusal: OnceLock::new(),
@@ -69,6 +70,7 @@ impl StreamValidator {
             replicas: upstream.replicas.clone(),
             own_models: upstream.config.matches.models.clone(),
             others_models,
+            owner,
         })
     }
 
@@ -126,8 +128,9 @@ impl StreamValidator {
         if worker.generation.ended.is_cancelled() {
             return Err(refusal::state_lost());
         }
-        self.dispatcher.adopt(sticky, worker.number).map_err(|refused| match refused {
+        self.dispatcher.adopt(sticky, self.owner, worker.number).map_err(|refused| match refused {
             Refusal::StateLost => refusal::state_lost(),
+            Refusal::NotTheOwner => refusal::not_the_owner(),
             Refusal::TooManySequences => refusal::too_many_sequences(),
             _ => elsewhere("the sequence is on another worker".to_owned()),
         })

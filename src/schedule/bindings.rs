@@ -4,6 +4,8 @@ use std::time::{Duration, Instant};
 
 use lru::LruCache;
 
+use super::Owner;
+
 /// Each of those kinds has a table of this size.
 const MOST_BINDINGS: usize = 100_000;
 const FORGOTTEN_AFTER: Duration = Duration::from_secs(3600);
@@ -16,6 +18,7 @@ pub(super) struct Binding {
     pub worker: usize,
     /// Distinguishes the worker's process from the processes that replace it.
     pub generation: u32,
+    pub owner: Owner,
     /// True for a sequence that has not ended.
     pub is_open: bool,
     /// `Some` until the result of the sequence's start is known.
@@ -113,7 +116,7 @@ mod tests {
     #[test]
     fn the_table_is_bounded_expires_and_drops_no_sequence_in_use() {
         let (now, mut bindings) = (Instant::now(), BindingTable::new());
-        let open = Binding { worker: 0, generation: 0, is_open: true, before_start: None };
+        let open = Binding { worker: 0, generation: 0, owner: Owner(0), is_open: true, before_start: None };
         assert!((0..MOST_BINDINGS as u64).all(|key| bindings.set(now, key, open)));
         assert!(!bindings.set(now, u64::MAX, open) && bindings.set(now, 7, open) && bindings.has_open(now, 0, 0));
 

@@ -17,8 +17,9 @@ mod speed;
 
 use std::time::{Duration, Instant};
 
+pub(super) use self::mean::Mean;
+
 use self::crowding::Crowding;
-use self::mean::Mean;
 use self::noise::{Noise, RecentSamples, STEP};
 use self::speed::{Prior, SpeedEstimate};
 
@@ -126,6 +127,11 @@ impl LatencyModel {
     /// From 0 if one more request beside `others_in_flight` others adds almost no delay, to 1 if that request only queues.
     pub fn saturation(&self, others_in_flight: usize) -> f64 {
         self.crowding.elasticity(others_in_flight as f64)
+    }
+
+    /// The worker's duration relative to the typical duration: 1 for a worker of the usual speed.
+    pub fn factor(&self, worker: usize) -> f64 {
+        self.workers[worker].factor
     }
 
     pub fn typical_seconds(&self) -> f64 {

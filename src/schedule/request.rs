@@ -3,6 +3,7 @@
 use std::time::Instant;
 
 use super::demand::{Demand, StickyKey};
+use crate::config::Priority;
 use crate::health::Route;
 
 #[derive(Clone, Copy, Debug)]
@@ -10,6 +11,9 @@ pub struct Request {
     pub demand: Demand,
     pub sticky: Option<StickyKey>,
     pub route: Route,
+    pub purpose: Purpose,
+    pub flow: Flow,
+    pub owner: Owner,
     /// The model that the worker loads for this request, if it loads models on demand.
     pub model: Option<u64>,
     /// The request takes no slot, and waits only while no worker that it may use is serving.
@@ -29,6 +33,9 @@ impl Request {
             demand,
             sticky: None,
             route: Route::default(),
+            purpose: Purpose::Unknown,
+            flow: Flow::default(),
+            owner: Owner::default(),
             model: None,
             is_unqueued: false,
             arrived,
@@ -37,6 +44,37 @@ impl Request {
         }
     }
 }
+
+/// What gpulb knows of the work that a request causes. It decides whether a learned limit applies.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Purpose {
+    /// The `api` knows that the request runs the worker's model.
+    Inference,
+    /// A GET or the like: more often a status page, a long poll or a WebSocket than work.
+    Read,
+    Unknown,
+}
+
+/// Whose share of the workers' time a request uses.
+#[derive(Clone, Copy, Debug)]
+pub struct Flow {
+    pub priority: Priority,
+    /// Identifies the API key. 0 without one.
+    pub key: u64,
+    /// Identifies a user of that key. 0 if its users are not told apart.
+    pub user: u64,
+    pub weight: f64,
+}
+
+impl Default for Flow {
+    fn default() -> Self {
+        Self { priority: Priority::Normal, key: 0, user: 0, weight: 1.0 }
+    }
+}
+
+/// Who may reach a sequence or a stored response: one named key, or (as the default) everybody else together.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Owner(pub u64);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Reason {
@@ -95,4 +133,6 @@ pub enum Refusal {
     /// The request's sequence is on this worker, but the request is not allowed to go there.
     BoundElsewhere(usize),
     TooManySequences,
+    /// The request's sequence has another owner.
+    NotTheOwner,
 }

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use super::demand::has_worker;
 use super::residency::Placement;
 use super::worker::Worker;
-use super::{Demand, Loaded, Prefix, Presence, Reason, Room, Scheduler};
+use super::{Demand, Loaded, Owner, Prefix, Presence, Reason, Room, Scheduler};
 use crate::config::Balance;
 use crate::health::Route;
 
@@ -86,8 +86,12 @@ impl<W> Scheduler<W> {
         self.residency.remove(worker, model);
     }
 
-    pub fn note_response(&mut self, now: Instant, key: u64, worker: usize) {
-        self.sticky_router.note_response(now, &self.worker_set, key, worker);
+    pub fn note_response(&mut self, now: Instant, key: u64, owner: Owner, worker: usize) {
+        self.sticky_router.note_response(now, &self.worker_set, key, owner, worker);
+    }
+
+    pub fn owner_of_response(&self, key: u64) -> Option<Owner> {
+        self.sticky_router.owner_of_response(key)
     }
 
     pub fn holds_response(&self, key: u64) -> bool {

@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use super::bindings::{BeforeStart, Binding, BindingTable};
 use super::worker_set::WorkerSet;
-use super::{Demand, Refusal, Request, StickyKey};
+use super::{Demand, Owner, Refusal, Request, StickyKey};
 use crate::health::Route;
 
 /// Caps `leads`, so that a worker that was busy for a long time does not then get every new binding.
@@ -40,6 +40,7 @@ impl StickyRouter {
         sticky: StickyKey,
         request: &Request,
     ) -> Result<Demand, Refusal> {
+        self.check_the_owner(worker_set, sticky, request.owner)?;
         let within = request.demand;
         let is_within = |binding: &Binding| worker_set.workers[binding.worker].suits(&within);
         let is_up = |binding: &Binding| {
@@ -67,7 +68,7 @@ impl StickyRouter {
         let Some(worker) = known.or_else(|| self.new_binding(worker_set, &within, request.route)) else {
             return Ok(within);
         };
-        self.note(now, worker_set, sticky, worker)?;
+        self.note(now, worker_set, sticky, request.owner, worker)?;
         Ok(Demand::Binding {
             worker,
             generation: worker_set.workers[worker].generation,
@@ -82,9 +83,18 @@ impl StickyRouter {
         })
     }
 
-    pub fn note_response(&mut self, now: Instant, worker_set: &WorkerSet, key: u64, worker: usize) {
+    /// Also knows a response whose worker is down, since a server may keep its responses outside its process.
+    pub fn owner_of_response(&self, key: u64) -> Option<Owner> {
+        self.responses.get(key).map(|binding| binding.owner)
+    }
+
+    pub fn note_response(&mut self, now: Instant, worker_set: &WorkerSet, key: u64, owner: Owner, worker: usize) {
+        // Some servers let a client choose the id, and that must not take a response from its owner.
+        if self.owner_of_response(key).is_some_and(|first| first != owner) {
+            return;
+        }
         // Only a table of open sequences can be full.
-        let _ = self.note(now, worker_set, StickyKey::Response(key), worker);
+        let _ = self.note(now, worker_set, StickyKey::Response(key), owner, worker);
     }
 
     /// Records a request of a sequence that arrives in a stream, when the stream is already connected to `worker`.
@@ -93,12 +103,24 @@ impl StickyRouter {
         now: Instant,
         worker_set: &WorkerSet,
         sticky: StickyKey,
+        owner: Owner,
         worker: usize,
     ) -> Result<(), Refusal> {
+        self.check_the_owner(worker_set, sticky, owner)?;
         if let StickyKey::Sequence { key, starts: false, .. } = sticky {
             self.binding_to_continue(worker_set, key, |binding| binding.worker == worker)?;
         }
-        self.note(now, worker_set, sticky, worker)
+        self.note(now, worker_set, sticky, owner, worker)
+    }
+
+    /// A worker knows a sequence only by its id, so two owners cannot use one id at the same time.
+    fn check_the_owner(&self, worker_set: &WorkerSet, sticky: StickyKey, owner: Owner) -> Result<(), Refusal> {
+        let StickyKey::Sequence { key, starts, .. } = sticky else { return Ok(()) };
+        let is_in_use = |it: &Binding| it.is_open && worker_set.workers[it.worker].generation == it.generation;
+        match self.sequences.get(key) {
+            Some(binding) if binding.owner != owner && (!starts || is_in_use(&binding)) => Err(Refusal::NotTheOwner),
+            _ => Ok(()),
+        }
     }
 
     fn binding_to_continue(
@@ -116,9 +138,21 @@ impl StickyRouter {
         }
     }
 
-    fn note(&mut self, now: Instant, worker_set: &WorkerSet, sticky: StickyKey, worker: usize) -> Result<(), Refusal> {
-        let binding =
-            Binding { worker, generation: worker_set.workers[worker].generation, is_open: false, before_start: None };
+    fn note(
+        &mut self,
+        now: Instant,
+        worker_set: &WorkerSet,
+        sticky: StickyKey,
+        owner: Owner,
+        worker: usize,
+    ) -> Result<(), Refusal> {
+        let binding = Binding {
+            worker,
+            generation: worker_set.workers[worker].generation,
+            owner,
+            is_open: false,
+            before_start: None,
+        };
         let is_noted = match sticky {
             StickyKey::Session(key) => self.sessions.set(now, key, binding),
             StickyKey::NewSession(key) => self.new_sessions.set(now, key, binding),

@@ -3,15 +3,16 @@ mod models;
 mod outliers;
 
 use super::*;
+use crate::config::Concurrency::{Fixed, Unlimited};
 
 const QUEUE_TIMEOUT: Duration = Duration::from_secs(60);
 const POLICY: Policy = Policy {
     balance: Balance::Gpu,
-    concurrency: None,
+    concurrency: Unlimited,
     queue: config::Queue { size: 100, timeout: QUEUE_TIMEOUT },
     spill_after: Duration::from_millis(30),
 };
-const SERIAL: Policy = Policy { concurrency: Some(1), ..POLICY };
+const SERIAL: Policy = Policy { concurrency: Fixed(1), ..POLICY };
 
 fn only(slot: usize) -> Demand {
     Demand::Only([slot].into_iter().collect())
@@ -291,7 +292,7 @@ fn requests_do_not_wait_for_a_command_that_keeps_failing_unless_a_peer_is_coming
 
 #[test]
 fn a_busy_worker_gets_only_what_no_peer_can_take() {
-    let mut bench = Bench::new(Policy { concurrency: Some(3), ..POLICY }, 2);
+    let mut bench = Bench::new(Policy { concurrency: Fixed(3), ..POLICY }, 2);
     bench.scheduler.set_presence(bench.now, 0, Presence::Busy);
     assert_eq!([prefer(0), only(0)].map(|demand| bench.granted(demand).worker), [1, 0]);
     assert_eq!(bench.burst(4), [1, 1, 0, 0]);

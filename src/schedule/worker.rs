@@ -4,7 +4,9 @@ use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use super::demand::has_worker;
-use super::{Demand, Presence, Request};
+use super::limit::Mark;
+use super::shares::Charge;
+use super::{Demand, Presence, Purpose, Request};
 use crate::health::outlier::{ChosenBy, Failure};
 use crate::health::{Outcome, Route, Symptom};
 
@@ -20,6 +22,12 @@ pub(super) struct Worker {
     pub devices: Vec<usize>,
     pub presence: Presence,
     pub in_flight: usize,
+    /// How many of them use up the limit. A learned limit does not apply to all.
+    pub limited: usize,
+    /// When one of those last succeeded, or the first of them began.
+    limited_progress: Instant,
+    /// How many times over the worker has stalled since then.
+    pub stalls: u32,
     /// The requests in flight, oldest first.
     running: VecDeque<Running>,
     event_streams: usize,
@@ -38,8 +46,20 @@ pub(super) struct Worker {
 
 struct Running {
     serial: u64,
+    began: Instant,
     route: Route,
+    purpose: Purpose,
     is_trial: bool,
+    is_limited: bool,
+    charge: Charge,
+}
+
+/// What the rest of the scheduler has decided about a request that begins.
+pub(super) struct Terms {
+    pub chosen_by: ChosenBy,
+    pub is_limited: bool,
+    pub mark: Option<Mark>,
+    pub charge: Charge,
 }
 
 /// What the scheduler records when it grants a request.
@@ -48,6 +68,8 @@ pub(super) struct Start {
     pub at: Instant,
     serial: u64,
     pub route: Route,
+    pub purpose: Purpose,
+    pub mark: Option<Mark>,
     pub model: Option<u64>,
     /// If the request is abandoned at this time or later, the worker let it time out.
     times_out: Option<Instant>,
@@ -66,6 +88,9 @@ impl Worker {
             devices: Vec::new(),
             presence: Presence::Absent,
             in_flight: 0,
+            limited: 0,
+            limited_progress: now,
+            stalls: 0,
             running: VecDeque::new(),
             last_grant: 0,
             cost: 0.0,
@@ -129,6 +154,42 @@ impl Worker {
         now.saturating_duration_since(self.last_progress)
     }
 
+    pub fn silence(&self, now: Instant) -> Duration {
+        now.saturating_duration_since(self.limited_progress)
+    }
+
+    /// Counts the running requests that use up the limit, and began before this time.
+    pub fn limited_before(&self, time: Instant) -> usize {
+        let older = self.running.partition_point(|running| running.began < time);
+        if self.limited == self.in_flight {
+            older
+        } else {
+            self.running.range(..older).filter(|it| it.is_limited).count()
+        }
+    }
+
+    pub fn age_of_the_oldest(&self, now: Instant) -> Duration {
+        self.running.front().map_or(Duration::ZERO, |oldest| now.saturating_duration_since(oldest.began))
+    }
+
+    pub fn recount(&mut self, is_limited: impl Fn(Route, Purpose) -> bool) {
+        self.running.iter_mut().for_each(|running| running.is_limited = is_limited(running.route, running.purpose));
+        self.limited = self.running.iter().filter(|running| running.is_limited).count();
+    }
+
+    pub fn charge_of(&self, start: &Start) -> Option<Charge> {
+        self.running.get(self.position_of(start)).map(|running| running.charge)
+    }
+
+    /// The charges of the running requests that make others wait.
+    pub fn charges(&mut self) -> impl Iterator<Item = &mut Charge> {
+        self.running.iter_mut().filter(|running| running.is_limited).map(|running| &mut running.charge)
+    }
+
+    fn position_of(&self, start: &Start) -> usize {
+        self.running.partition_point(|running| running.serial < start.serial)
+    }
+
     pub fn runs_a_trial(&self) -> bool {
         self.running.iter().any(|running| running.is_trial)
     }
@@ -143,16 +204,31 @@ impl Worker {
         }
     }
 
-    pub fn begin(&mut self, now: Instant, serial: u64, request: &Request, chosen_by: ChosenBy) -> Start {
+    pub fn begin(&mut self, now: Instant, serial: u64, request: &Request, terms: Terms) -> Start {
+        let Terms { chosen_by, is_limited, mark, charge } = terms;
+        if self.limited == 0 {
+            self.limited_progress = now;
+        }
+        self.limited += usize::from(is_limited);
         if self.in_flight == 0 {
             self.last_progress = now;
         }
         (self.in_flight, self.last_grant) = (self.in_flight + 1, serial);
-        self.running.push_back(Running { serial, route: request.route, is_trial: chosen_by == ChosenBy::Draw });
+        self.running.push_back(Running {
+            serial,
+            began: now,
+            route: request.route,
+            purpose: request.purpose,
+            is_trial: chosen_by == ChosenBy::Draw,
+            is_limited,
+            charge,
+        });
         Start {
             at: now,
             serial,
             route: request.route,
+            purpose: request.purpose,
+            mark,
             model: request.model,
             times_out: request.deadline.and_then(|deadline| times_out(request.arrived, now, deadline)),
             is_pinned: matches!(request.demand, Demand::Only(_) | Demand::Among(_) | Demand::Binding { .. }),
@@ -163,8 +239,13 @@ impl Worker {
 
     /// Ends a request. Returns the failure, if its outcome counts against the worker.
     pub fn end(&mut self, now: Instant, start: &Start, outcome: Outcome) -> Option<Failure> {
-        let older = self.running.partition_point(|running| running.serial < start.serial);
-        self.running.remove(older);
+        let older = self.position_of(start);
+        if self.running.remove(older).is_some_and(|running| running.is_limited) {
+            self.limited -= 1;
+            if outcome == Outcome::Served || self.limited == 0 {
+                (self.limited_progress, self.stalls) = (now, 0);
+            }
+        }
         (self.in_flight, self.last_progress) = (self.in_flight - 1, now);
         let stuck = || if now >= self.event_streams_moved + STREAMS_STUCK_AFTER { self.event_streams } else { 0 };
         let (symptom, may_be_load, had_other_work) = match outcome {

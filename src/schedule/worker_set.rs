@@ -3,7 +3,9 @@
 use std::time::{Duration, Instant};
 
 use super::latency::LatencyModel;
-use super::worker::{Start, Worker};
+use super::shares::Charge;
+use super::slots::Slots;
+use super::worker::{Start, Terms, Worker};
 use super::{Demand, Grant, Policy, Presence, Reason, Request, StickyKey};
 use crate::config::Balance;
 use crate::health::outlier::{ChosenBy, Exclusion, Finding, OutlierDetector, Standing, Success};
@@ -45,6 +47,7 @@ impl Choice {
 struct Eligible<'a> {
     demand: &'a Demand,
     route: Route,
+    limit: Option<usize>,
     /// Suspects that are excluded more strongly are left out. `None` leaves no suspect out.
     most_excluded: Option<Exclusion>,
 }
@@ -53,6 +56,7 @@ struct Eligible<'a> {
 pub(super) struct WorkerSet {
     pub policy: Policy,
     pub workers: Vec<Worker>,
+    pub slots: Slots,
     latency: LatencyModel,
     pub outliers: OutlierDetector,
     grants_made: u64,
@@ -77,6 +81,7 @@ impl WorkerSet {
         let mut worker_set = Self {
             policy,
             workers: Vec::new(),
+            slots: Slots::new(policy.concurrency),
             latency: LatencyModel::new(now, policy.balance == Balance::Gpu),
             outliers: OutlierDetector::new(seed),
             grants_made: 0,
@@ -106,6 +111,10 @@ impl WorkerSet {
     }
 
     pub fn set_policy(&mut self, now: Instant, policy: Policy) {
+        if self.policy.concurrency != policy.concurrency {
+            self.slots = Slots::new(policy.concurrency);
+            self.workers.iter_mut().for_each(|worker| worker.recount(|_, _| true));
+        }
         if std::mem::replace(&mut self.policy, policy).balance != policy.balance {
             self.latency = LatencyModel::new(now, policy.balance == Balance::Gpu);
             self.latency.grow_to(now, self.workers.len());
@@ -127,13 +136,24 @@ impl WorkerSet {
 
     /// The worker's duration relative to the typical duration: 1 for a worker of the usual speed.
     pub fn slowness(&self, worker: usize) -> f64 {
-        self.latency.seconds(worker, 0) / self.latency.typical_seconds()
+        self.latency.factor(worker)
     }
 
     pub fn has_room(&self) -> bool {
         self.workers.iter().any(|worker| {
-            (worker.is_serving() || matches!(worker.presence, Presence::Draining { .. })) && !self.is_full(worker)
+            (worker.is_serving() || matches!(worker.presence, Presence::Draining { .. }))
+                && (worker.stalls > 0 || !self.is_full(worker, self.slots.applied(), &Demand::Any))
         })
+    }
+
+    pub fn has_room_for(&self, worker: usize, demand: &Demand) -> bool {
+        let worker = &self.workers[worker];
+        worker.takes_now(demand) && !self.is_full(worker, self.slots.applied(), demand)
+    }
+
+    /// Whether only a learned limit keeps requests with this demand from a worker.
+    pub fn holds_back(&self, demand: &Demand) -> bool {
+        matches!(self.slots, Slots::Learned { .. }) && self.has_ready(demand)
     }
 
     pub fn set_presence(&mut self, worker: usize, presence: Presence) {
@@ -142,6 +162,7 @@ impl WorkerSet {
         if self.workers[worker].is_up() != was_up {
             self.workers_up = self.workers.iter().filter(|worker| worker.is_up()).count();
             self.latency.forget(worker);
+            self.slots.note_a_start();
             self.outliers.forget(worker, self.workers_up);
         }
     }
@@ -165,6 +186,7 @@ impl WorkerSet {
                 self.latency.still_running(worker.since_progress(now));
             }
         }
+        self.slots.observe(now, &mut self.workers);
         self.refresh(now);
     }
 
@@ -174,7 +196,7 @@ impl WorkerSet {
         (0..self.workers.len()).for_each(|number| self.reprice(number));
     }
 
-    pub fn grant(&mut self, now: Instant, request: &Request, number: usize) -> Grant {
+    pub fn grant(&mut self, now: Instant, request: &Request, number: usize, charge: Charge) -> Grant {
         let demand = &request.demand;
         let worker = &self.workers[number];
         let reason = match demand {
@@ -199,7 +221,9 @@ impl WorkerSet {
             self.last_free_grant = now;
         }
         let chosen_by = self.outliers.granted(now, number, request.route, demand.is_free());
-        let start = self.workers[number].begin(now, self.grants_made, request, chosen_by);
+        let mark = self.slots.mark(now, &self.workers[number], request);
+        let terms = Terms { chosen_by, is_limited: mark.is_some() || self.slots.applies_to(request), mark, charge };
+        let start = self.workers[number].begin(now, self.grants_made, request, terms);
         self.reprice(number);
         Grant { worker: number, reason, start: Some(start) }
     }
@@ -214,6 +238,12 @@ impl WorkerSet {
             _ => false,
         };
         let ejection = self.judge(now, worker, &start, outcome);
+        if outcome == Outcome::Served {
+            // The estimates of all workers drift together, so only their ratios are of use here.
+            let all = || self.workers.iter().filter(|it| it.is_up()).map(|it| self.latency.factor(it.number));
+            let slowness = || self.latency.factor(worker) * self.workers_up as f64 / all().sum::<f64>();
+            self.slots.learn(&start, seconds, &self.workers[worker], slowness, self.workers_up);
+        }
         if ejection.is_some() {
             self.set_presence(worker, Presence::Awaited);
         }
@@ -231,7 +261,7 @@ impl WorkerSet {
     /// Ends a request on its worker. Returns the evidence if the worker must now be ejected.
     fn judge(&mut self, now: Instant, worker: usize, start: &Start, outcome: Outcome) -> Option<Finding> {
         let failure = self.workers[worker].end(now, start, outcome);
-        let (workers, limit) = (&self.workers, self.policy.concurrency.unwrap_or(usize::MAX));
+        let (workers, limit) = (&self.workers, self.policy.concurrency.fixed().unwrap_or(usize::MAX));
         let proof = match outcome {
             _ if !workers[worker].is_up() => None,
             Outcome::Served => {
@@ -269,8 +299,17 @@ impl WorkerSet {
 
     /// Returns `None` if no worker that the demand allows has a free slot.
     pub fn choose(&self, now: Instant, demand: &Demand, route: Route) -> Option<Choice> {
-        self.choose_a_ready_worker(now, demand, route).or_else(|| {
-            let is_free = |worker: &&Worker| worker.takes_now(demand) && !self.is_full(worker);
+        self.choose_within(self.slots.applied(), now, demand, route)
+    }
+
+    /// Like [`Self::choose`], but ignores a learned limit.
+    pub fn choose_despite_a_learned_limit(&self, now: Instant, demand: &Demand, route: Route) -> Option<Choice> {
+        self.choose_within(self.policy.concurrency.fixed(), now, demand, route)
+    }
+
+    fn choose_within(&self, limit: Option<usize>, now: Instant, demand: &Demand, route: Route) -> Option<Choice> {
+        self.choose_a_ready_worker(now, Eligible { demand, route, limit, most_excluded: None }).or_else(|| {
+            let is_free = |worker: &&Worker| worker.takes_now(demand) && !self.is_full(worker, limit, demand);
             let busy =
                 cheapest(self.workers.iter().filter(|worker| worker.presence == Presence::Busy).filter(is_free))?;
             let spills = demand.spill_cost(self.policy.spill_after).is_some() && !self.workers[busy].suits(demand);
@@ -295,19 +334,21 @@ impl WorkerSet {
 
     /// The number of requests from which a worker that loads models on demand is busy. Ollama runs one at a time.
     pub fn busy_at(&self) -> usize {
-        self.policy.concurrency.unwrap_or(1)
+        self.slots.settled().unwrap_or(1)
     }
 
-    fn choose_a_ready_worker(&self, now: Instant, demand: &Demand, route: Route) -> Option<Choice> {
+    fn choose_a_ready_worker(&self, now: Instant, mut eligible: Eligible) -> Option<Choice> {
         let ready = || self.workers.iter().filter(|worker| worker.is_ready());
-        let mut eligible = Eligible { demand, route, most_excluded: None };
+        let Eligible { demand, route, limit, .. } = eligible;
         if demand.is_free() && self.outliers.has_suspects(route) {
-            let is_free = |number: &usize| self.workers[*number].is_ready() && !self.is_full(&self.workers[*number]);
+            let is_free = |number: &usize| {
+                self.workers[*number].is_ready() && !self.is_full(&self.workers[*number], limit, demand)
+            };
             if let Some(suspect) = self.outliers.drawn(route).filter(is_free) {
                 return Some(Choice::at_once(suspect, false));
             }
             eligible.most_excluded = ready().map(|worker| self.outliers.exclusion(worker.number, route)).min();
-        } else if *demand == Demand::Any && self.policy.concurrency.is_none() {
+        } else if *demand == Demand::Any && limit.is_none() {
             return cheapest(ready()).map(|worker| Choice::at_once(worker, false));
         }
         let suited = self.best_free(eligible, |worker| worker.suits(demand));
@@ -324,13 +365,13 @@ impl WorkerSet {
             _ => suited.or(other)?,
         };
         let mut choice = Choice::at_once(worker, Some(worker) == other);
-        if let Some(limit) = self.policy.concurrency {
+        if let Some(limit) = limit {
             self.weigh_waiting(now, eligible, limit, seconds(worker), &mut choice);
         }
         Some(choice)
     }
 
-    fn candidates(&self, Eligible { demand, route, most_excluded }: Eligible) -> impl Iterator<Item = &Worker> {
+    fn candidates(&self, Eligible { demand, route, most_excluded, .. }: Eligible) -> impl Iterator<Item = &Worker> {
         self.workers.iter().filter(move |worker| {
             worker.takes_now(demand)
                 && worker.presence != Presence::Busy
@@ -339,15 +380,17 @@ impl WorkerSet {
     }
 
     fn best_free(&self, eligible: Eligible, allowed: impl Fn(&Worker) -> bool) -> Option<usize> {
-        let has_room =
-            |worker: &Worker| !self.is_full(worker) && (eligible.demand.is_free() || !self.awaits_a_trial(worker));
+        let has_room = |worker: &Worker| {
+            !self.is_full(worker, eligible.limit, eligible.demand)
+                && (eligible.demand.is_free() || !self.awaits_a_trial(worker))
+        };
         cheapest(self.candidates(eligible).filter(|worker| has_room(worker) && allowed(worker)))
     }
 
     /// Whether the worker's last free slot is kept for a trial. On a hung worker, the requests that name it would
     /// otherwise take every slot as it frees, and their timeouts prove nothing.
     fn awaits_a_trial(&self, worker: &Worker) -> bool {
-        self.policy.concurrency == Some(worker.in_flight + 1)
+        self.policy.concurrency.fixed() == Some(worker.in_flight + 1)
             && self.outliers.may_be_hung(worker.number)
             && self.observed < self.last_free_grant + TRIAL_EXPECTED_WITHIN
             && !worker.runs_a_trial()
@@ -356,7 +399,7 @@ impl WorkerSet {
     /// Late binding: compares the free worker, which would take `seconds_now`, with faster workers that are full.
     fn weigh_waiting(&self, now: Instant, eligible: Eligible, limit: usize, seconds_now: f64, choice: &mut Choice) {
         let (mut slots_per_second, mut saving_per_second) = (0.0, 0.0);
-        for worker in self.candidates(eligible).filter(|worker| self.is_full(worker)) {
+        for worker in self.candidates(eligible).filter(|worker| self.is_full(worker, eligible.limit, eligible.demand)) {
             let number = worker.number;
             let saving = seconds_now - self.seconds_to_finish(number, limit - 1, eligible.demand);
             if saving > 0.0 {
@@ -402,8 +445,8 @@ impl WorkerSet {
         self.latency.seconds(number, others_in_flight) + moving.unwrap_or_default().as_secs_f64()
     }
 
-    fn is_full(&self, worker: &Worker) -> bool {
-        self.policy.concurrency.is_some_and(|limit| worker.in_flight >= limit)
+    fn is_full(&self, worker: &Worker, limit: Option<usize>, demand: &Demand) -> bool {
+        limit.is_some_and(|limit| worker.limited >= limit && worker.limited >= limit + self.slots.extra(worker, demand))
     }
 
     fn reprice(&mut self, number: usize) {

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 
-use crate::config::{Balance, Queue};
+use crate::config::{Balance, Concurrency, Queue};
 use crate::health::hang::{Activity, HangDetector};
 use crate::health::{Observation, Outcome, Route, Verdict};
 use crate::lifecycle::{Action, DesiredState, Event, Lifecycle, State, Timeouts};
@@ -82,7 +82,8 @@ pub fn run(seed: u64, sick: usize, sickness: Sickness) -> Report {
     let (start, mut draw) = (Instant::now(), Rng::with_seed(seed));
     let policy = Policy {
         balance: [Balance::Gpu, Balance::Gpu, Balance::LeastRequests, Balance::RoundRobin][draw.usize(..4)],
-        concurrency: [None, None, Some(2), Some(8)][draw.usize(..4)],
+        concurrency: [Concurrency::Unlimited, Concurrency::Auto, Concurrency::Fixed(2), Concurrency::Fixed(8)]
+            [draw.usize(..4)],
         queue: Queue { size: 1024, timeout: TIMEOUT },
         spill_after: Duration::ZERO,
     };

@@ -32,7 +32,7 @@ impl<'a> Oracle<'a> {
             running: 0,
             last_used: vec![0; scenario.speeds.len()],
         };
-        let useful = match (scenario.concurrency, scenario.slots) {
+        let useful = match (scenario.concurrency.fixed(), scenario.slots) {
             (Some(_), 1) => vec![(0.0, false), (0.0, true)],
             (Some(_), _) => vec![(0.0, true), (1.0, false), (1.0, true)],
             (None, _) => vec![(0.0, false), (1.0, false), (10.0, false)],
@@ -48,7 +48,8 @@ impl<'a> Oracle<'a> {
     }
 
     fn choose(&self, machines: &[Machine]) -> Option<usize> {
-        let is_full = |machine: &Machine| self.scenario.concurrency.is_some_and(|limit| machine.in_flight() >= limit);
+        let is_full =
+            |machine: &Machine| self.scenario.concurrency.fixed().is_some_and(|limit| machine.in_flight() >= limit);
         let cost = |machine: &Machine| {
             let (others, own) = (machine.in_flight(), self.seconds(machine, machine.in_flight() + 1));
             own + self.others_delay_weight * others as f64 * (own - self.seconds(machine, others))

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 
-use crate::config::Queue;
+use crate::config::{Concurrency, Queue};
 
 #[derive(Clone, Debug)]
 pub struct Scenario {
@@ -26,7 +26,7 @@ pub struct Scenario {
     pub batch_cost: f64,
     /// The share of a request that does not use the GPU.
     pub cpu_share: f64,
-    pub concurrency: Option<usize>,
+    pub concurrency: Concurrency,
     pub tenants: Tenants,
     /// NVML's sample period in seconds, or `None` for no readings.
     pub sample_period: Option<f64>,
@@ -109,7 +109,7 @@ impl Scenario {
             slots,
             batch_cost,
             cpu_share: pick(draw, &[0.0, 0.0, 0.2, 0.8]),
-            concurrency: draw.bool().then_some(slots),
+            concurrency: if draw.bool() { Concurrency::Fixed(slots) } else { Concurrency::Unlimited },
             tenants: Tenants { count, busy, slowdown, stay },
             sample_period: pick(draw, &[Some(1.0 / 6.0), Some(1.0 / 6.0), Some(1.0), Some(1.0), None]),
             shifts_after: pick(draw, &[None, None, None, None, Some(50), Some(500)]),
@@ -135,7 +135,16 @@ impl Scenario {
         };
         Self {
             load: pick(draw, &[0.3, 0.9, 2.0]),
-            concurrency: pick(draw, &[None, Some(1), Some(1), Some(3)]),
+            concurrency: pick(
+                draw,
+                &[
+                    Concurrency::Unlimited,
+                    Concurrency::Auto,
+                    Concurrency::Fixed(1),
+                    Concurrency::Fixed(1),
+                    Concurrency::Fixed(3),
+                ],
+            ),
             requests: 600,
             queue: Queue { size: pick(draw, &[0, 3, 50, 1024]), timeout: requests_long(pick(draw, &[0.0, 2.0, 1e5])) },
             spill_after: requests_long(pick(draw, &[0.0, 0.5, 10.0])),

@@ -8,6 +8,7 @@ use fastrand::Rng;
 use super::Scenario;
 use super::balancer::Balancer;
 use super::machine::Machine;
+use crate::config::Concurrency;
 use crate::health::Outcome;
 use crate::schedule::{Demand, Refusal, TICK};
 
@@ -236,7 +237,8 @@ impl<C: Balancer> World<'_, C> {
         assert!(self.may_take(worker, &request.demand), "readiness, concurrency and affinity hold: {scenario}");
         assert!(request.deadline.is_none_or(|at| now < at + TIME_SLACK), "expired work is not sent: {scenario}");
         assert!(
-            now - request.arrived <= scenario.queue.timeout.as_secs_f64() + TIME_SLACK,
+            scenario.concurrency == Concurrency::Auto
+                || now - request.arrived <= scenario.queue.timeout.as_secs_f64() + TIME_SLACK,
             "queue.timeout holds: {scenario}"
         );
         self.report.spilled +=
@@ -251,6 +253,10 @@ impl<C: Balancer> World<'_, C> {
         let is_due = |at: f64| (now - at).abs() <= TIME_SLACK;
         let is_just = match refusal {
             Refusal::QueueFull => has_no_worker && self.waiting >= scenario.queue.size,
+            // A request that a learned limit has held back may time out later, if its workers go down.
+            Refusal::QueueTimeout if scenario.concurrency == Concurrency::Auto => {
+                has_no_worker && now + TIME_SLACK >= request.arrived + scenario.queue.timeout.as_secs_f64()
+            }
             Refusal::QueueTimeout => has_no_worker && is_due(request.arrived + scenario.queue.timeout.as_secs_f64()),
             Refusal::Deadline => request.deadline.is_some_and(is_due),
             _ => false,
@@ -263,7 +269,7 @@ impl<C: Balancer> World<'_, C> {
 
     fn may_take(&self, worker: usize, demand: &Demand) -> bool {
         self.ready[worker]
-            && self.scenario.concurrency.is_none_or(|limit| self.machines[worker].in_flight() < limit)
+            && self.scenario.concurrency.fixed().is_none_or(|limit| self.machines[worker].in_flight() < limit)
             && !matches!(demand, Demand::Only(wanted) if !wanted.contains(worker))
     }
 }

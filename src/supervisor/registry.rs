@@ -127,6 +127,7 @@ impl Registry {
         }
         self.upstreams.extend(old.into_iter().map(|old| Upstream { is_leaving: true, ..old }));
         self.context.ports.lock().set_range(settings.worker_ports.clone());
+        self.context.fleet.quotas.configure(&settings.api_keys);
         (self.settings, self.must_publish) = (settings, true);
 
         self.context.ports.lock().external_ports =
@@ -215,6 +216,7 @@ impl Registry {
                 dispatcher: upstream.dispatcher.clone(),
                 replicas: upstream.replicas.clone(),
                 meters: upstream.meters.clone(),
+                usage: self.context.fleet.usage.shards_of(&upstream.config.name),
                 is_untried: upstream.is_untried,
             }
         };

@@ -1,4 +1,4 @@
-//! `x-api-key`, `public`, `worker_headers` and `trusted_proxies`.
+//! `x-api-key`, the rights of named keys, `public`, `worker_headers` and `trusted_proxies`.
 
 use axum::body::Body;
 use http::Response;
@@ -6,6 +6,7 @@ use serde_json::json;
 
 use crate::support::host::Host;
 use crate::support::instance::{Gpulb, servers};
+use crate::support::recorder::Recorder;
 use crate::support::server::{self, mirror};
 
 const KEY: (&str, &str) = ("authorization", "Bearer outer-key");
@@ -91,4 +92,94 @@ async fn only_a_trusted_proxy_names_the_client_and_its_scheme() {
     assert!(first != second && first.ends_with("https"));
     assert_eq!([ask("2001:db8::1, 192.0.2.1:80, 10.1.1.1").await, ask("forged, 2001:db8::1").await], [first, second]);
     gpulb.until_logged("client=2001:db8::1").await;
+}
+
+#[tokio::test]
+async fn a_named_key_reaches_and_sees_only_its_upstreams_and_an_edit_applies_at_once() {
+    let upstream = async |name: &str, gpu| {
+        format!("  {name}:\n{}    api: openai\n    match: {{models: [{name}]}}\n", servers(gpu, &[mirror().await]))
+    };
+    let upstreams = format!("upstreams:\n{}{}", upstream("hidden", 0).await, upstream("open", 1).await);
+    let config = |terms: &str| format!("api_keys: [{{name: guest, key: outer-key, {terms}}}]\n{upstreams}");
+    let gpulb = Gpulb::start(Host::with_gpus(2), &config("upstreams: [open]")).await;
+    let cases = [
+        ("/v1/chat/completions", "open", 200, 200),
+        ("/v1/files", "open", 200, 200),
+        ("/v1/chat/completions", "hidden", 403, 200),
+        ("/v1/chat/completions", "unknown", 404, 404),
+        ("/v1/completions/../%6coad_lora_adapter/", "open", 403, 200),
+        ("/sleep", "open", 403, 200),
+    ];
+    for (path, model, status, _) in cases {
+        let reply = gpulb.post_json(path, &[KEY], json!({"model": model})).await;
+        assert!(reply.status == status && !format!("{:?}", reply.body).contains("hidden"), "{path} {model}");
+    }
+    for path in ["/v1/models", "/_gpulb/readyz?upstream=x"] {
+        let body = format!("{:?}", gpulb.get(path, &[KEY]).await.body);
+        assert!(body.contains("open") && !body.contains("hidden"), "{body}");
+    }
+    gpulb.reload(&config("manage_models: true")).await.expect(0, &[]);
+    for (path, model, _, status) in cases {
+        assert_eq!(gpulb.post_json(path, &[KEY], json!({"model": model})).await.status, status, "{path} {model}");
+    }
+}
+
+const TWO_TEAMS: &str = "api_keys: [{name: a, key: a-key}, {name: b, key: b-key}, old-key, new-key]";
+
+#[tokio::test]
+async fn a_session_or_a_sequence_of_one_named_key_is_out_of_reach_for_another() {
+    let workers = Recorder::default().servers(&[0, 1], |_, _| Ok(Vec::new())).await;
+    let gpulb =
+        Gpulb::start(Host::with_gpus(2), &format!("{TWO_TEAMS}\nupstreams: {{m: {{api: kserve, {workers}}}}}")).await;
+    let mut gpus = String::new();
+    for key in ["a-key", "b-key", "a-key", "old-key", "new-key"] {
+        gpus += gpulb
+            .post("/v2/models/m/infer", &[("x-api-key", key), ("x-session-id", "s")], "{}")
+            .await
+            .header("x-gpu-device");
+    }
+    assert_eq!(gpus, "01000");
+
+    for (key, flag, status) in [
+        ("a-key", "sequence_start", 200),
+        ("b-key", "sequence_start", 403),
+        ("old-key", "sequence_end", 403),
+        ("a-key", "sequence_end", 200),
+        ("b-key", "sequence_start", 200),
+        ("a-key", "next", 403),
+    ] {
+        let body = json!({"parameters": {"sequence_id": 1, flag: true}});
+        assert_eq!(
+            gpulb.post_json("/v2/models/m/infer", &[("x-api-key", key)], body).await.status,
+            status,
+            "{key} {flag}"
+        );
+    }
+    for (path, status) in [("/v2/repository/models/m/%6coad", 403), ("/v2/systemsharedmemory/region/r/register", 200)] {
+        assert_eq!(gpulb.post(path, &[("x-api-key", "a-key")], "{}").await.status, status);
+    }
+}
+
+#[tokio::test]
+async fn a_stored_response_of_one_named_key_is_out_of_reach_for_another() {
+    let worker = server::http(async |_| Response::new(r#"{"id": "r1"}"#.into()));
+    let gpulb = Gpulb::before(worker.await, &format!("api: openai\n{TWO_TEAMS}")).await;
+    gpulb.post_json("/v1/responses", &[("x-api-key", "a-key")], json!({})).await;
+    // The worker gives this response the same id, as one does that lets a client choose it.
+    gpulb.post_json("/v1/responses", &[("x-api-key", "b-key")], json!({})).await;
+    let late = format!(
+        r#"{{"previous_response_id": null, "input": "{}", "previous_response_id": "r1"}}"#,
+        "x".repeat(2 << 20)
+    );
+    for (key, status) in [("a-key", 200), ("b-key", 403), ("old-key", 403)] {
+        for path in ["/v1/responses/r1", "/v1//%72esponses/r%31/input_items"] {
+            assert_eq!(gpulb.get(path, &[("x-api-key", key)]).await.status, status, "{key} {path}");
+        }
+        for (path, kind) in [("/v1/responses", "image/png"), ("/v1/responses/compact", "application/json")] {
+            let reply = gpulb.post(path, &[("x-api-key", key), ("content-type", kind)], late.clone()).await;
+            assert_eq!(reply.status, status, "{key} {path}");
+        }
+    }
+    assert_eq!(gpulb.get("/v1/responses/unknown", &[("x-api-key", "a-key")]).await.status, 403);
+    assert_eq!(gpulb.get("/v1/responses/unknown", &[("x-api-key", "old-key")]).await.status, 200);
 }

@@ -25,6 +25,7 @@ mod placement;
 mod presets;
 mod routing;
 mod scheduling;
+mod sharing;
 mod shutdown;
 mod slots;
 mod sockets;

@@ -12,6 +12,9 @@ fn read(path: &[&str], value: Value) -> Result<Config, String> {
     if path.contains(&"servers") {
         config["upstreams"]["m"] = json!({});
     }
+    if path.len() > 1 && path[0] == "api_keys" {
+        config["api_keys"] = json!({"name": "a", "key": "secret"});
+    }
     *path.iter().fold(&mut config, |section, key| &mut section[*key]) = value;
     let document = Document::decode("f.yaml", config.to_string().as_bytes())?;
     Config::from_document(&document, Path::new("/"), &|_| None).map_err(|error| error.message)

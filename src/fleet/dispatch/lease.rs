@@ -4,8 +4,9 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use super::{Alarm, Backend, Dispatcher, Generation};
+use crate::fleet::quotas::Permit;
 use crate::health::{Outcome, Route};
-use crate::schedule::{Grant, Presence, Reason};
+use crate::schedule::{Grant, Owner, Presence, Reason};
 
 /// Dropping the lease is the only way to release the slot, so no exit path can leak a slot.
 pub struct Lease {
@@ -16,6 +17,8 @@ pub struct Lease {
     pub(super) outcome: Outcome,
     /// Makes a drain wait for a request that has no slot.
     pub(super) unqueued: Option<Arc<()>>,
+    /// The place in its key's `max_in_flight`, which the request holds as long as its slot.
+    pub permit: Option<Permit>,
 }
 
 impl Lease {
@@ -31,7 +34,13 @@ impl Lease {
     /// Moves the slot to a new lease. This lease then holds none.
     pub fn hand_over(&mut self) -> Self {
         let (dispatcher, backend) = (self.dispatcher.clone(), self.backend.clone());
-        Self { dispatcher, grant: self.grant.take(), backend, outcome: self.outcome, unqueued: self.unqueued.take() }
+        let (grant, unqueued, permit) = (self.grant.take(), self.unqueued.take(), self.permit.take());
+        Self { dispatcher, grant, backend, outcome: self.outcome, unqueued, permit }
+    }
+
+    /// When the request got its slot, if it has one.
+    pub fn began(&self) -> Option<Instant> {
+        self.grant.as_ref()?.began()
     }
 
     pub fn has_a_slot(&self) -> bool {
@@ -44,9 +53,9 @@ impl Lease {
     }
 
     /// Records that the worker has stored a response.
-    pub fn note_response(&self, key: u64) {
+    pub fn note_response(&self, key: u64, owner: Owner) {
         if !self.generation().ended.is_cancelled() {
-            self.dispatcher.state.lock().scheduler.note_response(Instant::now(), key, self.backend.number);
+            self.dispatcher.state.lock().scheduler.note_response(Instant::now(), key, owner, self.backend.number);
         }
     }
 

@@ -4,6 +4,7 @@ use http::Method;
 use http::header::CONTENT_TYPE;
 
 use super::{Inspection, Inspector, Intent, Listing, Prompt};
+use crate::fleet::Caller;
 use crate::protocol::failure::Failure;
 use crate::protocol::ollama::{self, Route};
 use crate::protocol::openai::{self, Findings};
@@ -27,18 +28,23 @@ enum Further {
 
 impl Inspector<'_> {
     pub(super) async fn openai(&mut self, needs_model: bool) -> Result<Inspection, Failure> {
-        let path = self.head.uri.path();
-        if needs_model && self.asks_for_the_model_list(path) {
+        // Rights depend on the stored response that a request names, so read the path as the most lenient server would.
+        let (raw_path, has_rights) = (self.head.uri.path(), !matches!(self.caller, Caller::Anyone));
+        let path = &*normalized(raw_path);
+        if needs_model && self.asks_for_the_model_list(raw_path) {
             return Ok(Inspection { model: None, intent: Intent::ListModels(Listing::Openai) });
         }
         if let Some(id) = openai::response_in_path(path) {
             return Ok(Inspection { model: None, intent: Intent::Stored(key_of(id)) });
         }
+        let may_continue = openai::may_continue_a_response(path);
         let mut query = form_urlencoded::parse(self.head.uri.query().unwrap_or_default().as_bytes());
-        let in_target = openai::model_in_path(path)
+        let in_target = openai::model_in_path(raw_path)
             .or_else(|| query.find(|(name, _)| name == "model").map(|(_, model)| model.into_owned()));
-        let is_form = self.has_type("multipart/");
-        if self.is_grpc || MEDIA.iter().any(|kind| self.has_type(kind)) || (is_form && !needs_model) {
+        // llama-server reads JSON whatever the content type says.
+        let is_form = self.has_type("multipart/") && !may_continue;
+        let is_media = MEDIA.iter().any(|kind| self.has_type(kind));
+        if !may_continue && (self.is_grpc || is_media || (is_form && !needs_model)) {
             return Ok(Inspection::about(in_target));
         }
         let read = |text: &[u8]| {
@@ -47,7 +53,8 @@ impl Inspector<'_> {
         };
         let further = |found: &Findings| match (&found.model, &found.previous_response) {
             (None, _) if needs_model => Further::Yes,
-            (_, None) if openai::creates_a_response(path) => Further::IfPossible,
+            _ if may_continue && has_rights => Further::Yes,
+            (_, None) if may_continue => Further::IfPossible,
             _ => Further::No,
         };
         let (found, prefix) = self.read_prompt(read, further, str::to_owned).await?;
@@ -57,7 +64,7 @@ impl Inspector<'_> {
     }
 
     pub(super) async fn ollama(&mut self, needs_model: bool) -> Result<Inspection, Failure> {
-        let (path, is_strict) = (&*normalized(self.head.uri.path()), needs_model && self.lacks_a_key);
+        let (path, is_strict) = (&*normalized(self.head.uri.path()), needs_model && self.caller.is_restricted());
         let route = if self.is_grpc { Route::Other } else { ollama::route(&self.head.method, path) };
         let intent = match route {
             Route::Server => Intent::AnyOllama,
@@ -71,7 +78,7 @@ impl Inspector<'_> {
         if route != Route::Inference && !(needs_model && matches!(route, Route::Store | Route::Show)) {
             return Ok(Inspection { model: None, intent });
         }
-        // Ollama may find another model in a form than gpulb does, so for a caller without a key a form names none.
+        // Ollama may find another model in a form than gpulb does, so for a restricted caller a form names none.
         if is_strict && self.has_type("multipart/") {
             return Ok(Inspection::default());
         }
@@ -82,7 +89,7 @@ impl Inspector<'_> {
             (found, unloads) = if is_form { (openai::read_form(text), false) } else { ollama::read_json(path, text) };
             found
         };
-        // A later `model` replaces an earlier one, so read to the end before a caller without a key is let in.
+        // A later `model` replaces an earlier one, so read to the end before a restricted caller is let in.
         let further = |found: &Findings| match found.model {
             _ if is_strict => Further::Yes,
             Some(_) => Further::No,

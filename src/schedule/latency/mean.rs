@@ -1,7 +1,7 @@
 //! A weighted mean that is updated one sample at a time.
 
 #[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Mean {
+pub struct Mean {
     pub value: f64,
     pub weight: f64,
 }
