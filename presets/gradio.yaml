@@ -2,6 +2,8 @@
 settings:
   # A call is a POST and a GET, and both must reach one copy.
   sticky: cookie
+  # Gradio has a queue of its own, and a job runs whether or not its result is being read.
+  concurrency: unlimited
 # Each client keeps a heartbeat stream open. Gradio 4 has it without /gradio_api.
 unqueued_paths:
   - /gradio_api/heartbeat/

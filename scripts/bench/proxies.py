@@ -1,4 +1,4 @@
-"""The contenders, each with its best policy. Only the weighted HAProxy is told the cards' speeds."""
+"""The contenders, each with its best policy. HAProxy is told the batch size, and with weights the cards' speeds."""
 
 import json
 import os
@@ -19,6 +19,7 @@ class Setup:
     workers: list[int]
     slots: int
     speeds: tuple[float, ...]
+    keys: list[object]
 
     def write(self, config: str) -> str:
         (self.folder / "proxy.conf").write_text(config)
@@ -59,6 +60,7 @@ def haproxy(setup: Setup, weighted: bool = False) -> list[str]:
     lines = ["global", "nbthread 1", "maxconn 2000", "listen gpus", "mode http", f"bind 127.0.0.1:{setup.port}"]
     lines += [f"timeout {kind} 60s" for kind in ("connect", "client", "server", "queue")]
     lines += ["http-reuse always", "balance leastconn"]
+    lines.append("http-request set-priority-class int(-1) if { req.hdr(x-priority) high }")
     for port, speed in zip(setup.workers, setup.speeds, strict=True):
         weight = round(100 * speed) if weighted else 100
         lines.append(f"server gpu{port} 127.0.0.1:{port} maxconn {setup.slots} weight {weight}")
@@ -71,8 +73,8 @@ def gpulb(setup: Setup) -> list[str]:
         "listen": f"127.0.0.1:{setup.port}",
         "admin": {"listen": "127.0.0.1:0"},
         "log": {"level": "warn"},
-        "upstreams": {"model": {"servers": servers, "concurrency": setup.slots}},
-    }
+        "upstreams": {"model": {"servers": servers}},
+    } | ({"api_keys": setup.keys} if setup.keys else {})
     return ["run", "-c", setup.write(json.dumps(config))]
 
 

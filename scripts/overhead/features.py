@@ -52,6 +52,23 @@ def openai(lab: Lab) -> Iterator[Figure]:
     yield reading(lab, "openai", "A prompt of 32 KiB", servers.model(lab), load)
 
 
+def named_keys(lab: Lab) -> Iterator[Figure]:
+    """An `api` both reads prompts and counts tokens. It counts none in a reply whose type it does not know."""
+    keys = [{"name": f"team-{number}", "key": f"secret-{number:032}", "user_header": "x-user"} for number in range(100)]
+    headers = ["-H", f"authorization: Bearer {keys[50]['key']}", "-H", "x-user: ann"]
+    body = json.dumps({"model": "m", "messages": [{"role": "user", "content": "Hello"}]}).encode()
+    counted, uncounted = (servers.chat(lab, kind) for kind in ("application/json", "text/plain"))
+    keyed = lab.gpulb(behind(counted) | {"api": "openai"}, api_keys=keys)
+    plain = lab.gpulb(behind(uncounted) | {"api": "openai"})
+    load = Load([*SMALL.flags, *headers], SMALL.requests, body, "/v1/chat/completions")
+    yield versus(lab, "100 named keys and token counts, one small reply", (keyed, load), (plain, load), 1.15)
+
+    model, stream = behind(servers.model(lab)), WORKLOADS["tokens"].load
+    keyed, plain = lab.gpulb(model | {"api": "openai"}, api_keys=keys), lab.gpulb(model)
+    load = Load([*stream.flags, *headers], stream.requests, body, stream.path)
+    yield versus(lab, "The same for a stream, against no keys and no `api`", (keyed, load), (plain, load), 1.15)
+
+
 def many_workers(lab: Lab) -> Iterator[Figure]:
     ports = free_ports(64)
     servers.quick_at(lab, ports)

@@ -62,6 +62,22 @@ def idle_connections(lab: Lab) -> Iterator[Figure]:
     yield Figure(what, (gpulb.resident_kib() - before) / COUNT, 16, " KiB")
 
 
+def many_users(lab: Lab) -> Iterator[Figure]:
+    """Each request has a user of its own, and waits in the queue, where gpulb keeps each user's account."""
+    key = {"name": "portal", "key": "portal-key", "user_header": "x-user"}
+    gpulb = lab.gpulb(servers.behind(servers.quick(lab)) | {"concurrency": 1}, api_keys=[key])
+    clients = [lab.enter_context(socket.create_connection(("127.0.0.1", gpulb.port), timeout=60)) for _ in range(50)]
+    before, users = gpulb.resident_kib(), 0
+    for total in (COUNT, 10 * COUNT, 30 * COUNT):
+        while users < total:
+            for client in clients:
+                users += 1
+                client.sendall(b"GET / HTTP/1.1\r\nhost: gpulb\r\nx-api-key: portal-key\r\nx-user: %d\r\n\r\n" % users)
+            if not all(receive(client).startswith(b"HTTP/1.1 200") for client in clients):
+                raise SystemExit("a request failed")
+        yield Figure(f"Memory added by {total:,} users", (gpulb.resident_kib() - before) / 1024, 8, " MiB")
+
+
 def receive(client: socket.socket) -> bytes:
     if received := client.recv(1 << 16):
         return received

@@ -1,5 +1,6 @@
 """What stands behind the proxies. Each gives its port."""
 
+import json
 import sys
 from pathlib import Path
 
@@ -27,6 +28,16 @@ def quick(lab: Lab) -> int:
     ports = free_ports(1)
     quick_at(lab, ports)
     return ports[0]
+
+
+def chat(lab: Lab, content_type: str) -> int:
+    """Answers at once with a short chat completion."""
+    choice = {"index": 0, "message": {"role": "assistant", "content": "word " * 40}, "finish_reason": "stop"}
+    usage = {"prompt_tokens": 12, "completion_tokens": 40, "total_tokens": 52}
+    reply = json.dumps({"id": "chat-1", "object": "chat.completion", "model": "m", "choices": [choice], "usage": usage})
+    [port] = free_ports(1)
+    server = f"server {{ listen 127.0.0.1:{port}; default_type {content_type}; return 200 '{reply}'; }}"
+    return lab.serve(nginx_command(lab, server), port, LOAD_CORE).port
 
 
 def grpc(lab: Lab, path: str = "/reply") -> int:

@@ -31,7 +31,7 @@ pub(super) struct Arguments {
     /// How to tell that a worker is ready: auto, /a/path, grpc, grpc:SERVICE or tcp [default: auto]
     #[arg(long, value_name = "PROBE", help_heading = ONE_LINE)]
     ready: Option<String>,
-    /// Requests at once per worker; the rest wait in gpulb [default: unlimited]
+    /// Requests at once per worker; the rest wait in gpulb [default: auto, which learns the number]
     #[arg(long, value_name = "N", help_heading = ONE_LINE)]
     concurrency: Option<String>,
     /// Ports, probe and API of a known server: triton, tfserving, vllm, sglang, llama-server, ollama, tei or mlserver

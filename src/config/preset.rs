@@ -15,7 +15,7 @@ macro_rules! presets {
 pub(super) const PRESETS: [(&str, &str); 9] =
     presets!["gradio", "llama-server", "mlserver", "ollama", "sglang", "tei", "tfserving", "triton", "vllm"];
 /// The keys of an upstream that a preset may set.
-const SETTINGS: [&str; 6] = ["api", "ready", "deep_probe", "host_header", "metrics", "sticky"];
+const SETTINGS: [&str; 7] = ["concurrency", "api", "ready", "deep_probe", "host_header", "metrics", "sticky"];
 
 pub fn preset_names() -> [&'static str; PRESETS.len()] {
     PRESETS.map(|(name, _)| name)

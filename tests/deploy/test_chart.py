@@ -169,7 +169,7 @@ def test_the_cache_is_mounted_where_its_variable_points():
 
 
 def test_the_autoscaler_owns_the_number_of_pods():
-    objects = render({"config": {"upstreams": {"echo": ECHO | {"concurrency": 1}}}, "autoscaling": {"enabled": True}})
+    objects = render({"config": {"upstreams": {"echo": ECHO}}, "autoscaling": {"enabled": True}})
     assert "replicas" not in objects["Deployment"]["spec"]
     target = objects["HorizontalPodAutoscaler"]["spec"]["scaleTargetRef"]
     assert target["name"] == objects["Deployment"]["metadata"]["name"]
@@ -183,7 +183,11 @@ def test_the_autoscaler_owns_the_number_of_pods():
         ({}, {"listen": 80}, "set service.port"),
         ({}, {"admin": {"listen": 81}}, "set service.port"),
         ({}, {"shutdown": {"grace": "${GRACE}"}}, "set terminationGracePeriodSeconds"),
-        ({"autoscaling": {"enabled": True}}, {}, "autoscaling needs concurrency"),
+        (
+            {"autoscaling": {"enabled": True}},
+            {"upstreams": {"m": ECHO | {"concurrency": "unlimited"}}},
+            "autoscaling needs concurrency",
+        ),
     ],
 )
 def test_values_that_cannot_work_are_refused(values, config, message):

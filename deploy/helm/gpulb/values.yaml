@@ -59,7 +59,7 @@ podMonitor:
   workers: true
   labels: {}
 
-# Needs gpulb_queue_depth in the custom metrics API, and concurrency on an upstream.
+# Needs gpulb_queue_depth in the custom metrics API, and an upstream whose concurrency is not unlimited.
 autoscaling:
   enabled: false
   minReplicas: 1

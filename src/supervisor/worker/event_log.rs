@@ -101,7 +101,7 @@ impl EventLog {
             self.reminders = 0;
         }
         match (state, lifecycle.availability().verdict()) {
-            (State::Draining, Verdict::Failing | Verdict::Hung) => {
+            (State::Draining, verdict) if verdict.is_ejected() => {
                 self.failed(&evidence, change.last_lines.filter(|lines| !lines.is_empty()))
             }
             (State::Stopping, Verdict::Frozen) if change.before != state => {

@@ -1,10 +1,10 @@
 {{- if .Values.autoscaling.enabled }}
 {{- $queues := false }}
 {{- range .Values.config.upstreams }}
-  {{- $queues = or $queues (dig "concurrency" "unlimited" . | toString | ne "unlimited") }}
+  {{- $queues = or $queues (dig "concurrency" "auto" . | toString | ne "unlimited") }}
 {{- end }}
 {{- if not $queues }}
-  {{- fail "autoscaling needs concurrency on an upstream; without it, requests do not queue in gpulb" }}
+  {{- fail "autoscaling needs concurrency other than unlimited on an upstream, or requests do not queue in gpulb" }}
 {{- end -}}
 apiVersion: autoscaling/v2
 kind: HorizontalPodAutoscaler
