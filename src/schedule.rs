@@ -172,7 +172,7 @@ impl<W> Scheduler<W> {
         } else {
             self.worker_set.count_arrival();
             let Request { demand, route, .. } = &request;
-            let choice = if !self.worker_set.slots.applies_to(&request) {
+            let choice = if !self.worker_set.slots.makes_wait(&request) {
                 self.worker_set.choose_despite_a_learned_limit(now, demand, *route)
             } else if self.waiting.lane_len(demand) == 0 {
                 self.worker_set.choose(now, demand, *route)
@@ -210,6 +210,9 @@ impl<W> Scheduler<W> {
     }
 
     pub fn set_presence(&mut self, now: Instant, worker: usize, presence: Presence) {
+        if matches!(presence, Presence::Draining { .. }) && self.worker_set.workers[worker].is_serving() {
+            self.hand_over_before_a_drain(now, worker);
+        }
         self.worker_set.set_presence(worker, presence);
         for (ticket, demand) in self.waiting.unqueued() {
             if let Some(worker) = self.worker_set.choose_without_a_slot(&demand)

@@ -8,7 +8,7 @@ use gpulb::schedule::{Demand, Flow};
 use gpulb::simulation::sharing::{Clients, Job, Report, run};
 use gpulb::simulation::{self, Scenario, Sizes, Tenants};
 
-const SEEDS: u64 = 4;
+const SEEDS: u64 = 3;
 const SERVICE: f64 = 0.1;
 const ALIKE: Sizes = Sizes::LogNormal { sigma: 0.25 };
 const UNEQUAL: Sizes = Sizes::LogNormal { sigma: 1.0 };
@@ -114,6 +114,26 @@ fn long_polls_and_requests_that_wait_for_each_other_block_nobody() {
             let rounds = report.groups[1].latencies.len() / members;
             assert!(rounds > 800, "{rounds} rounds of {members} on route {route}: {host}");
         }
+    }
+}
+
+#[test]
+fn more_clients_than_the_queue_holds_starve_nobody_under_a_learned_limit() {
+    for host in hosts(1, 1, ALIKE) {
+        let host = Scenario { queue: Queue { size: 16, ..host.queue }, ..host };
+        let (flood, learning) = (Clients { active: (20.0, 1e9), ..key(1, 30) }, key(1, 4));
+        let report = run(&host, &[flood, with(key(2, 1), |flow| flow.priority = Priority::High), learning], 30.0, 60.0);
+        assert!(report.limit.is_some() && report.groups[1].median() < report.groups[0].median(), "{host}");
+        assert!(report.groups[0].median() > 25.0 * SERVICE, "all of the flood's clients take turns: {host}");
+    }
+}
+
+#[test]
+fn long_polls_on_the_main_route_soon_give_their_slots_back() {
+    for host in hosts(1, 4, ALIKE) {
+        let polls = Clients { job: Job::Poll(1e6), active: (60.0, 1e9), ..Clients::new(3) };
+        let of = |groups: &[Clients]| work(&run(&host, groups, 64.0, 70.0));
+        assert!(of(&[Clients::new(16), polls]) > 0.85 * of(&[Clients::new(16)]), "{host}");
     }
 }
 

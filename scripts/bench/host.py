@@ -43,7 +43,8 @@ class Gpu:
 
     async def serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         """`GET /work/SECONDS` takes that much GPU time."""
-        with contextlib.closing(writer), contextlib.suppress(asyncio.IncompleteReadError, ConnectionError):
+        ends = (asyncio.IncompleteReadError, ConnectionError, asyncio.CancelledError)
+        with contextlib.closing(writer), contextlib.suppress(*ends):
             while True:
                 path = (await reader.readuntil(b"\r\n\r\n")).split()[1]
                 if path.startswith(b"/work/"):

@@ -18,7 +18,10 @@ pub struct ApiKey {
 }
 
 /// The lookup is by a digest, so its time reveals nothing about a key.
-pub struct ApiKeys(HashMap<Fingerprint, Arc<ApiKey>>);
+pub struct ApiKeys {
+    by_secret: HashMap<Fingerprint, Arc<ApiKey>>,
+    pub has_named_ones: bool,
+}
 
 #[derive(Clone)]
 pub enum Caller {
@@ -36,19 +39,19 @@ impl ApiKeys {
             (fingerprint(key.secret.as_bytes()), Arc::new(ApiKey { config: key.clone(), name, id }))
         };
         // Of two equal plain strings, the first gives the name.
-        Self(keys.iter().rev().map(entry).collect())
+        Self { by_secret: keys.iter().rev().map(entry).collect(), has_named_ones: keys.iter().any(|key| key.is_named) }
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &ApiKey> {
-        self.0.values().map(Arc::as_ref)
+        self.by_secret.values().map(Arc::as_ref)
     }
 
     /// If both headers have a right key, the bearer token counts.
     pub fn caller(&self, headers: &HeaderMap) -> Caller {
-        if self.0.is_empty() {
+        if self.by_secret.is_empty() {
             return Caller::Anyone;
         }
-        let find = |secret: &[u8]| self.0.get(&fingerprint(secret));
+        let find = |secret: &[u8]| self.by_secret.get(&fingerprint(secret));
         let key = bearer_token(headers).and_then(find).or_else(|| find(headers.get(API_KEY)?.as_bytes()));
         key.cloned().map_or(Caller::Keyless, Caller::Key)
     }

@@ -32,13 +32,15 @@ struct Waiting<'a> {
 }
 
 impl Quotas {
-    /// Applies an edit at once. A key that has lost its limit keeps its entry until its requests have ended.
+    /// Applies an edit at once. A removed key keeps its limit, so that its waiting requests do not all start together.
     pub fn configure(self: &Arc<Self>, keys: &ApiKeys) {
         let mut quotas = self.0.lock();
         quotas.retain(|_, quota| !quota.is_idle());
-        quotas.values_mut().for_each(|quota| quota.limit = usize::MAX);
-        for (key, limit) in keys.iter().filter_map(|key| Some((key.id, key.config.max_in_flight?))) {
-            quotas.entry(key).or_insert_with(|| Quota::new(limit)).limit = limit;
+        for key in keys.iter() {
+            match (quotas.get_mut(&key.id), key.config.max_in_flight) {
+                (Some(quota), limit) => quota.limit = limit.unwrap_or(usize::MAX),
+                (None, limit) => quotas.extend(limit.map(|limit| (key.id, Quota::new(limit)))),
+            }
         }
         let keys: Vec<_> = quotas.keys().copied().collect();
         drop(quotas);
@@ -53,6 +55,9 @@ impl Quotas {
             let Some(quota) = quotas.get_mut(&key) else { return Ok(None) };
             if let Some(place) = quota.try_to_enter(Instant::now(), request.flow) {
                 return Ok(Some(Permit { quotas: self.clone(), key, place: Some(place) }));
+            }
+            if queue.size == 0 {
+                return Err(Refusal::QueueFull);
             }
             // Dropping the sender of the surplus request refuses that request.
             Waiting { quotas: self, key, ticket: quota.enqueue(request, queue.size, sender).0 }

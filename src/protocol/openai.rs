@@ -24,6 +24,8 @@ pub struct Findings {
     pub may_be_stored: bool,
     /// True if only part of the body was read, so missing values may come later.
     pub is_incomplete: bool,
+    /// True if there is a body, and it is not a whole JSON object.
+    pub is_unreadable: bool,
 }
 
 /// `/v1/models/NAME`, where the name may hold slashes.
@@ -74,7 +76,8 @@ pub(super) fn read_json_with(
         Ok(())
     });
     let (lacks_a_prompt, is_incomplete) = (prompt.is_empty(), read == Err(Stop::Incomplete));
-    Findings { prompt: prompt.finish(), lacks_a_prompt, is_incomplete, ..found }
+    let is_unreadable = !body.is_empty() && (read.is_err() || Cursor::new(body).next_byte() != Ok(b'{'));
+    Findings { prompt: prompt.finish(), lacks_a_prompt, is_incomplete, is_unreadable, ..found }
 }
 
 /// Finds the model in `multipart/form-data` (audio and images). The first line that starts with `--` is the boundary.

@@ -78,7 +78,7 @@ pub fn changes_the_server(api: Api, method: &Method, path: &str) -> bool {
         }
         Api::Openai => {
             let deletes_a_response = method == Method::DELETE && openai::response_in_path(&path).is_some();
-            !deletes_a_response && !is_an_inference_route(&path)
+            !deletes_a_response && (method != Method::POST || !is_an_inference_route(&path))
         }
         _ if reads => false,
         Api::Ollama => !matches!(ollama::route(method, &path), ollama::Route::Inference | ollama::Route::Show),
@@ -98,7 +98,8 @@ pub fn manages_models(api: Api, method: &Method, path: &str) -> bool {
         let path = normalized(path).to_ascii_lowercase();
         MANAGEMENT_WORDS.split(' ').any(|word| path.contains(word))
     };
-    changes_the_server(api, method, path) && (api != Api::Openai || has_a_word())
+    let reads_regions = api == Api::Kserve && last_segment(&normalized(path)).ends_with("SharedMemoryStatus");
+    !reads_regions && changes_the_server(api, method, path) && (api != Api::Openai || has_a_word())
 }
 
 fn last_segment(path: &str) -> &str {

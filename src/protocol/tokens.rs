@@ -28,6 +28,7 @@ enum Object {
 
 #[derive(Clone, Copy)]
 enum Count {
+    Prompt,
     Input,
     Output,
     Total,
@@ -59,7 +60,7 @@ pub struct TokenCounter {
     /// The start of the current or last string, in such an object.
     name: Vec<u8>,
     /// A later value replaces an earlier one, because the counts in a stream are running totals.
-    counts: [Option<u64>; 8],
+    counts: [Option<u64>; 9],
 }
 
 impl TokenCounter {
@@ -82,7 +83,8 @@ impl TokenCounter {
         let get = |count: Count| self.counts[count as usize];
         let sum = |counts: &[Count]| counts.iter().filter_map(|count| get(*count)).reduce(u64::saturating_add);
         let output = get(Count::Output).or(get(Count::Predicted));
-        let input = sum(&[Count::Input, Count::CacheRead, Count::CacheWritten])
+        let input = get(Count::Prompt)
+            .or_else(|| sum(&[Count::Input, Count::CacheRead, Count::CacheWritten]))
             .or_else(|| sum(&[Count::Evaluated, Count::Reused]))
             .or_else(|| Some(get(Count::Total)?.saturating_sub(output.unwrap_or(0))));
         input.or(output).map(|_| Tokens { input: input.unwrap_or(0), output: output.unwrap_or(0) })
@@ -165,7 +167,8 @@ impl TokenCounter {
 
 fn count_named(object: Object, name: &[u8]) -> Option<Count> {
     Some(match (object, name) {
-        (Object::Usage, b"prompt_tokens" | b"input_tokens") | (Object::Reply, b"prompt_eval_count") => Count::Input,
+        (Object::Usage, b"prompt_tokens") | (Object::Reply, b"prompt_eval_count") => Count::Prompt,
+        (Object::Usage, b"input_tokens") => Count::Input,
         (Object::Usage, b"completion_tokens" | b"output_tokens") | (Object::Reply, b"eval_count") => Count::Output,
         (Object::Usage, b"total_tokens") => Count::Total,
         (Object::Usage, b"cache_read_input_tokens") => Count::CacheRead,
@@ -189,7 +192,10 @@ mod tests {
                 r#"{"usage": {"prompt_tokens": 12, "completion_tokens" : 345, "details": {"input_tokens": 9}}, @}"#,
                 Some((12, 345)),
             ),
-            (r#"{"data": [{"embedding": [0.1]}], "usage": {"prompt_tokens": 7, "total_tokens": 7}}"#, Some((7, 0))),
+            (
+                r#"{"data": [{"embedding": [0.1]}], "usage": {"prompt_tokens": 7, "cache_read_input_tokens": 4, "total_tokens": 7}}"#,
+                Some((7, 0)),
+            ),
             (r#"{"results": [], "usage": {"total_tokens": 5}}"#, Some((5, 0))),
             (
                 ": it's \"open\n\ndata: {\"usage\":null,@}\n\ndata: {\"usage\":{\"prompt_tokens\":3,\"completion_tokens\":1}}\n\n\

@@ -122,6 +122,8 @@ pub(super) struct Inspector<'a> {
     pub head: &'a request::Parts,
     pub is_grpc: bool,
     pub caller: &'a Caller,
+    /// Whether stored responses have owners, so that gpulb must know which one a request names.
+    pub has_owners: bool,
     pub buffer: &'a mut BodyBuffer,
 }
 

@@ -43,6 +43,7 @@ pub(super) async fn inspect<'a>(
             head: &exchange.head,
             is_grpc: exchange.kind == Kind::Grpc,
             caller: &exchange.caller,
+            has_owners: routing.settings.api_keys.has_named_ones,
             buffer: &mut buffer,
         };
         let choosing = pin!(candidates.choose(inspector));

@@ -4,9 +4,9 @@
 //! that keeps the worker's throughput. An upstream has one limit, because its workers run the same server.
 
 mod evidence;
+mod experiment;
 mod routes;
 mod search;
-mod trial;
 
 use std::time::{Duration, Instant};
 
@@ -19,13 +19,13 @@ use super::Purpose;
 use super::latency::Mean;
 use crate::health::Route;
 
-/// A worker has stalled if it finishes nothing for this many typical durations.
+/// In typical durations.
 const STALL_AFTER: f64 = 8.0;
 const LEAST_STALL: f64 = 0.1;
 /// In requests.
 const DURATION_MEMORY: f64 = 64.0;
 const SUSPICION_MEMORY: f64 = 64.0;
-/// The limit is given up after about this many stalls in a short time that one more request has ended.
+/// A stall is suspicious if the extra request that it lets in finishes quickly. This many drop the limit.
 const MOST_SUSPICION: f64 = 2.5;
 /// Requests begin at the same moment if less than this share of the shortest duration is between them.
 const SAME_MOMENT: f64 = 0.15;
@@ -72,9 +72,9 @@ impl LearnedLimit {
         self.routes.is_limited(route, purpose)
     }
 
-    /// How many times a worker has stalled, if it has had requests and finished none for this long.
-    pub fn stalls(&self, silence: Duration) -> u32 {
-        (silence.as_secs_f64() / LEAST_STALL.max(STALL_AFTER * self.duration.value)) as u32
+    /// A worker has stalled if it has had requests, and no success, for this long.
+    pub fn stall_period(&self) -> Duration {
+        Duration::try_from_secs_f64(LEAST_STALL.max(STALL_AFTER * self.duration.value)).unwrap_or(Duration::MAX)
     }
 
     /// `others` run on the worker, which last finished a request, or left idleness, `silence` ago.

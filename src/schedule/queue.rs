@@ -79,7 +79,8 @@ impl<W> Lanes<W> {
         self.lanes.keys().copied()
     }
 
-    /// The request expires at `limit`, or at its own deadline if that is earlier. `may_use` tells its workers.
+    /// The request expires at `limit`, or at its own deadline if that is earlier.
+    /// `may_use` returns true for the workers that may take it.
     pub fn push(&mut self, request: Request, limit: Instant, waiter: W, may_use: impl Fn(usize) -> bool) -> Ticket {
         self.tickets_made += 1;
         let (flow, ticket) = (request.flow, Ticket { arrived: request.arrived, number: self.tickets_made });
@@ -136,7 +137,8 @@ impl<W> Lanes<W> {
         self.entries.get(&ticket).map(|entry| &entry.request)
     }
 
-    /// Ranks the lane's next request as if it cost `delay` more. `is_free` tells the free workers that it may use.
+    /// Ranks the lane's next request as if it cost `delay` more.
+    /// `is_free` returns true for the free workers that the lane may use.
     pub fn rank(&self, demand: &Demand, delay: Duration, is_free: impl Fn(usize) -> bool) -> Option<Rank> {
         let due = self.due(is_free);
         let rank = self.lanes.get(demand)?.groups.iter().filter_map(|group| self.rank_of(group, due)).min()?;
@@ -161,11 +163,11 @@ impl<W> Lanes<W> {
         Some((*deadline, (*ticket)?))
     }
 
-    /// Returns the request that must leave after `newcomer` overfilled the queue, from the lanes that `is_eligible`
-    /// accepts. It is the newest of the key, then the user, then the lane with the most requests.
-    pub fn surplus(&self, newcomer: Ticket, is_eligible: impl Fn(&Demand) -> bool) -> Option<Ticket> {
+    /// Returns the request that must leave after `newcomer` overfilled the queue.
+    /// It is the newest of the key, then the user, then the lane with the most requests.
+    pub fn surplus(&self, newcomer: Ticket) -> Option<Ticket> {
         let flow = self.get(newcomer).map(|request| request.flow);
-        let lanes = || self.lanes.iter().filter(|(demand, _)| is_eligible(demand)).map(|(_, lane)| lane);
+        let lanes = || self.lanes.values();
         let groups = totals(lanes().flat_map(|lane| &lane.groups).map(|(group, users)| (*group, users.len)));
         let many = *groups.values().max()? as f64 * SHARE_THAT_FILLS;
         let (group, _) = (groups.into_iter().filter(|(_, count)| *count as f64 >= many && *count > 1))

@@ -42,7 +42,7 @@ impl<W> Quota<W> {
     pub fn enqueue(&mut self, request: &Request, most: usize, waiter: W) -> (Ticket, Option<W>) {
         let request = Request { flow: request.flow, ..Request::new(Demand::Any, request.arrived) };
         let ticket = self.waiting.push(request, request.arrived, waiter, |_| true);
-        let surplus = (self.waiting.len() > most).then(|| self.waiting.surplus(ticket, |_| true)).flatten();
+        let surplus = (self.waiting.len() > most).then(|| self.waiting.surplus(ticket)).flatten();
         (ticket, surplus.and_then(|surplus| self.waiting.remove(surplus)).map(|(_, waiter)| waiter))
     }
 

@@ -9,7 +9,7 @@ use lru::LruCache;
 use super::Flow;
 use crate::config::Priority;
 
-/// Of keys, and of users. A forgotten clock starts again as a newcomer's does.
+/// The most clocks that are kept for keys, and the most for users. A forgotten clock starts again as a newcomer's does.
 const MOST_CLOCKS: usize = 16_384;
 /// In requests.
 const ESTIMATE_MEMORY: f64 = 4.0;

@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use super::limit::{Change, LearnedLimit, Mark};
 use super::worker::{Start, Worker};
-use super::{Demand, Request};
+use super::{Demand, Request, StickyKey};
 use crate::config::Concurrency;
 
 pub(super) enum Slots {
@@ -31,7 +31,7 @@ impl Slots {
         if let Self::Learned { limit, .. } = self { limit.applied() } else { self.settled() }
     }
 
-    /// The limit, without the short departures of a trial.
+    /// The limit, without the short departures of an experiment.
     pub fn settled(&self) -> Option<usize> {
         match self {
             Self::Unlimited => None,
@@ -40,12 +40,18 @@ impl Slots {
         }
     }
 
-    /// Whether a request waits for the limit, and uses it up.
+    /// Whether a request counts toward the limit.
     pub fn applies_to(&self, request: &Request) -> bool {
         match self {
             Self::Learned { limit, .. } => limit.applies_to(request.route, request.purpose),
             _ => true,
         }
+    }
+
+    /// A server drops a sequence that seems idle, so its later requests count toward a learned limit but do not wait.
+    pub fn makes_wait(&self, request: &Request) -> bool {
+        let continues_a_sequence = matches!(request.sticky, Some(StickyKey::Sequence { starts: false, .. }));
+        self.applies_to(request) && !(continues_a_sequence && matches!(self, Self::Learned { .. }))
     }
 
     /// How many requests beyond the limit a worker may get. Its running requests may be waiting for a queued one, so
@@ -71,7 +77,7 @@ impl Slots {
     pub fn learn(&mut self, start: &Start, seconds: f64, worker: &Worker, slowness: impl Fn() -> f64, workers: usize) {
         let Self::Learned { limit, .. } = self else { return };
         limit.note_success(start.route, start.purpose, seconds);
-        if let Some(mark) = start.mark.filter(|_| worker.is_up() && limit.applies_to(start.route, start.purpose)) {
+        if let Some(mark) = start.mark.filter(|_| worker.is_up()) {
             let overtaken = |by| start.at.checked_sub(by).map_or(0, |time| worker.limited_before(time));
             limit.learn(mark, seconds, slowness(), overtaken, workers);
         }
@@ -87,11 +93,16 @@ impl Slots {
     pub fn observe(&mut self, now: Instant, workers: &mut [Worker]) {
         let Self::Learned { limit, shared_stalls } = self else { return };
         let has_changed = limit.review(now) != Change::None;
+        let period = limit.stall_period();
         for worker in workers.iter_mut() {
             if has_changed {
                 worker.recount(|route, purpose| limit.applies_to(route, purpose));
             }
-            worker.stalls = if worker.limited > 0 { limit.stalls(worker.silence(now)) } else { 0 };
+            worker.stalls = if worker.limited > 0 { worker.silence(now).div_duration_f64(period) as u32 } else { 0 };
+            // A request that lasts this long while others succeed is probably a long poll on an ordinary route.
+            if let Some(time) = now.checked_sub(period.saturating_mul(2)).filter(|_| worker.stalls == 0) {
+                worker.stop_counting_before(time);
+            }
         }
         *shared_stalls = workers.iter().filter(|it| it.is_serving()).map(|it| it.stalls).min().unwrap_or(0);
     }

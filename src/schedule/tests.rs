@@ -1,3 +1,4 @@
+mod learned;
 mod locality;
 mod models;
 mod outliers;

@@ -32,13 +32,28 @@ impl<W> Scheduler<W> {
         let ticket = self.waiting.push(request, limit, waiter, |worker| workers[worker].takes_now(&request.demand));
         self.advance(now);
         if self.waiting.len() > policy.queue.size {
-            // A learned limit must cause no refusal, so one of the requests that it holds back goes to a worker.
-            let held_back = self.waiting.surplus(ticket, |demand| self.worker_set.holds_back(demand));
-            if let Some(surplus) = held_back.or_else(|| self.waiting.surplus(ticket, |_| true)) {
+            // A learned limit must cause no refusal, so a request that it holds back goes to a worker. It must be the
+            // next one: the worker stays over its limit while the queue is full, so no other request would ever leave.
+            let held_back = self.waiting.demands().filter(|demand| self.worker_set.holds_back(demand));
+            let next = held_back.filter_map(|demand| self.waiting.rank(&demand, Duration::ZERO, |_| true)).min();
+            if let Some(surplus) = next.map(|rank| rank.head).or_else(|| self.waiting.surplus(ticket)) {
                 self.stop_waiting(now, surplus, Refusal::QueueFull);
             }
         }
         ticket
+    }
+
+    /// Without a learned limit, these requests would be on the worker already, and its drain would let them finish.
+    pub(super) fn hand_over_before_a_drain(&mut self, now: Instant, worker: usize) {
+        let has_no_other = |demand: &Demand| {
+            let mut takers = self.worker_set.workers.iter().filter(|it| it.takes_now(demand));
+            self.worker_set.holds_back(demand) && takers.all(|it| it.number == worker)
+        };
+        for demand in self.waiting.demands().filter(has_no_other).collect::<Vec<_>>() {
+            while let Some(Rank { head, .. }) = self.waiting.rank(&demand, Duration::ZERO, |_| true) {
+                self.stop_waiting(now, head, Refusal::Unavailable);
+            }
+        }
     }
 
     /// Refuses requests that have waited too long, and gives free workers to queued requests.
@@ -108,7 +123,7 @@ impl<W> Scheduler<W> {
         true
     }
 
-    /// Takes a request out of the queue. It gets a worker if it was only waiting for a better one, or for a learned limit.
+    /// Takes a request out of the queue. It gets a worker if it only waited for a better one or a learned limit.
     pub(super) fn stop_waiting(&mut self, now: Instant, ticket: Ticket, refusal: Refusal) {
         let Some((request, waiter)) = self.waiting.remove(ticket) else { return };
         let decision = if request.deadline.is_some_and(|deadline| deadline <= now) {

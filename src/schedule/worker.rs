@@ -22,11 +22,11 @@ pub(super) struct Worker {
     pub devices: Vec<usize>,
     pub presence: Presence,
     pub in_flight: usize,
-    /// How many of them use up the limit. A learned limit does not apply to all.
+    /// How many of them count toward the limit. A learned limit does not apply to all.
     pub limited: usize,
     /// When one of those last succeeded, or the first of them began.
     limited_progress: Instant,
-    /// How many times over the worker has stalled since then.
+    /// The time since then, in whole stall periods.
     pub stalls: u32,
     /// The requests in flight, oldest first.
     running: VecDeque<Running>,
@@ -158,7 +158,7 @@ impl Worker {
         now.saturating_duration_since(self.limited_progress)
     }
 
-    /// Counts the running requests that use up the limit, and began before this time.
+    /// Counts the running requests that count toward the limit, and began before this time.
     pub fn limited_before(&self, time: Instant) -> usize {
         let older = self.running.partition_point(|running| running.began < time);
         if self.limited == self.in_flight {
@@ -175,6 +175,16 @@ impl Worker {
     pub fn recount(&mut self, is_limited: impl Fn(Route, Purpose) -> bool) {
         self.running.iter_mut().for_each(|running| running.is_limited = is_limited(running.route, running.purpose));
         self.limited = self.running.iter().filter(|running| running.is_limited).count();
+    }
+
+    pub fn stop_counting_before(&mut self, time: Instant) {
+        for running in self.running.iter_mut().take_while(|running| running.began < time) {
+            self.limited -= usize::from(std::mem::take(&mut running.is_limited));
+        }
+    }
+
+    pub fn is_limited(&self, start: &Start) -> bool {
+        self.running.get(self.position_of(start)).is_some_and(|running| running.is_limited)
     }
 
     pub fn charge_of(&self, start: &Start) -> Option<Charge> {

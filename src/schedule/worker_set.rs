@@ -228,7 +228,8 @@ impl WorkerSet {
         Grant { worker: number, reason, start: Some(start) }
     }
 
-    pub fn release(&mut self, now: Instant, worker: usize, start: Start, outcome: Outcome) -> Option<Finding> {
+    pub fn release(&mut self, now: Instant, worker: usize, mut start: Start, outcome: Outcome) -> Option<Finding> {
+        start.mark = start.mark.filter(|_| self.workers[worker].is_limited(&start));
         self.in_flight -= 1;
         let seconds = now.saturating_duration_since(start.at).max(Duration::from_micros(1)).as_secs_f64();
         let is_valid_sample = match outcome {

@@ -37,21 +37,21 @@ def batching_triton(folder):
     return one_worker(folder, "triton", command, env)
 
 
-def post(gpulb, path, body, headers=None):
-    headers = {"content-type": "application/json"} | (headers or {})
+def post(gpulb, path, body):
+    headers = {"content-type": "application/json"}
     request = urllib.request.Request(f"http://{gpulb.address}{path}", json.dumps(body).encode(), headers)
     with urllib.request.urlopen(request) as reply:
         return reply.read()
 
 
-def complete(gpulb, headers=None, tokens=None):
-    body = {"prompt": "Once upon a time", "max_tokens": tokens or random.randint(2, 16), "ignore_eos": True}
-    post(gpulb, "/v1/completions", body, headers)
+def complete(gpulb):
+    body = {"prompt": "Once upon a time", "max_tokens": random.randint(1, 8), "ignore_eos": True}
+    post(gpulb, "/v1/completions", body)
 
 
-def infer(gpulb, headers=None):
+def infer(gpulb):
     tensor = {"name": "x", "shape": [1, 1], "datatype": "INT32", "data": [1]}
-    post(gpulb, "/v2/models/m/infer", {"inputs": [tensor]}, headers)
+    post(gpulb, "/v2/models/m/infer", {"inputs": [tensor]})
 
 
 @contextmanager

@@ -4,6 +4,7 @@ use axum::body::Body;
 use http::Response;
 use serde_json::json;
 
+use crate::support::client::call;
 use crate::support::host::Host;
 use crate::support::instance::{Gpulb, servers};
 use crate::support::recorder::Recorder;
@@ -114,6 +115,7 @@ async fn a_named_key_reaches_and_sees_only_its_upstreams_and_an_edit_applies_at_
         let reply = gpulb.post_json(path, &[KEY], json!({"model": model})).await;
         assert!(reply.status == status && !format!("{:?}", reply.body).contains("hidden"), "{path} {model}");
     }
+    assert_eq!(call(gpulb.address, "DELETE", "/v1/models/chat", &[KEY], r#"{"model": "open"}"#).await.status, 403);
     for path in ["/v1/models", "/_gpulb/readyz?upstream=x"] {
         let body = format!("{:?}", gpulb.get(path, &[KEY]).await.body);
         assert!(body.contains("open") && !body.contains("hidden"), "{body}");
@@ -180,6 +182,8 @@ async fn a_stored_response_of_one_named_key_is_out_of_reach_for_another() {
             assert_eq!(reply.status, status, "{key} {path}");
         }
     }
+    let utf16: Vec<_> = r#"{"previous_response_id": "r1"}"#.encode_utf16().flat_map(u16::to_be_bytes).collect();
+    assert_eq!(gpulb.post("/v1/responses", &[("x-api-key", "b-key")], utf16).await.status, 400);
     assert_eq!(gpulb.get("/v1/responses/unknown", &[("x-api-key", "a-key")]).await.status, 403);
     assert_eq!(gpulb.get("/v1/responses/unknown", &[("x-api-key", "old-key")]).await.status, 200);
 }

@@ -4,8 +4,7 @@ use http::Method;
 use http::header::CONTENT_TYPE;
 
 use super::{Inspection, Inspector, Intent, Listing, Prompt};
-use crate::fleet::Caller;
-use crate::protocol::failure::Failure;
+use crate::protocol::failure::{Code, Failure};
 use crate::protocol::ollama::{self, Route};
 use crate::protocol::openai::{self, Findings};
 use crate::protocol::routes::normalized;
@@ -29,7 +28,7 @@ enum Further {
 impl Inspector<'_> {
     pub(super) async fn openai(&mut self, needs_model: bool) -> Result<Inspection, Failure> {
         // Rights depend on the stored response that a request names, so read the path as the most lenient server would.
-        let (raw_path, has_rights) = (self.head.uri.path(), !matches!(self.caller, Caller::Anyone));
+        let (raw_path, has_owners) = (self.head.uri.path(), self.has_owners);
         let path = &*normalized(raw_path);
         if needs_model && self.asks_for_the_model_list(raw_path) {
             return Ok(Inspection { model: None, intent: Intent::ListModels(Listing::Openai) });
@@ -53,11 +52,15 @@ impl Inspector<'_> {
         };
         let further = |found: &Findings| match (&found.model, &found.previous_response) {
             (None, _) if needs_model => Further::Yes,
-            _ if may_continue && has_rights => Further::Yes,
+            _ if may_continue && has_owners => Further::Yes,
             (_, None) if may_continue => Further::IfPossible,
             _ => Further::No,
         };
         let (found, prefix) = self.read_prompt(read, further, str::to_owned).await?;
+        // A server may read what gpulb cannot, such as UTF-16.
+        if may_continue && has_owners && found.is_unreadable {
+            return Err(Code::BadRequest.because("the body must be a JSON object in UTF-8, either plain or in gzip"));
+        }
         let previous_response = found.previous_response.map(key_of);
         let prompt = Prompt { prefix, model: None, previous_response, may_be_stored: found.may_be_stored };
         Ok(Inspection { model: found.model, intent: Intent::Prompt(prompt) })

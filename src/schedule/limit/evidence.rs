@@ -1,8 +1,8 @@
 //! Judges from finished requests whether a worker does more with a higher number of requests than with a lower one.
 //!
 //! There are two signs. Throughput is exact if requests are alike, and noisy if their sizes vary. The order in which
-//! they finish is the opposite: a request that overtakes 3 older ones shows that the worker runs 4 at once, and the more
-//! the sizes vary, the sooner some request overtakes all that it can.
+//! they finish is the opposite: a request that overtakes 3 older ones shows that the worker runs 4 at once.
+//! The more the sizes vary, the sooner some request overtakes all that it can.
 
 use std::collections::VecDeque;
 
@@ -17,13 +17,14 @@ const SAMPLES_FOR_THE_ORDER: usize = 20;
 const ORDER_QUANTILE: f64 = 0.95;
 /// For log-normal sizes, that quantile of overtaking is about `1 - exp(-REACH × spread)` of the most that is possible.
 const REACH: f64 = 2.1;
-/// Sizes vary too much for throughput to be measured from this spread, or if requests overtake this share of the others.
+/// Sizes vary too much to measure throughput from this spread on, or if requests overtake this share of the others.
 pub(super) const WIDE_SPREAD: f64 = 0.45;
 const MUCH_OVERTAKING: f64 = 0.27;
+const NARROW_SPREAD: f64 = 0.15;
 /// The error of a measurement that is one batch long, as a share of the spread.
 const BATCH_ERROR: f64 = 0.4;
 /// In batches.
-const LONG_TRIAL: f64 = 5.0;
+const LONG_EXPERIMENT: f64 = 5.0;
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Sample {
@@ -110,7 +111,7 @@ impl Samples {
         let mut overtaken: Vec<_> = self.0.iter().rev().take(ORDER_MEMORY).map(|it| it.overtaken).collect();
         overtaken.sort_unstable();
         let position = (overtaken.len().saturating_sub(1) as f64 * ORDER_QUANTILE).round() as usize;
-        // If the sizes vary widely and several requests reach the same most, that is all that the worker allows.
+        // If the sizes vary widely and several requests overtake the same highest number, no request can overtake more.
         let at_the_most = overtaken.iter().rev().take_while(|count| Some(*count) == overtaken.last()).count();
         if spread > WIDE_SPREAD && at_the_most >= 3.max(overtaken.len() / 40) {
             return 1 + overtaken[overtaken.len() - 1] as usize;
@@ -144,11 +145,19 @@ pub(super) fn compare(lower: usize, workers: usize, at_lower: &Samples, at_highe
     let batches = fewest as f64 / (lower * workers) as f64;
     let error = error + if lower > 1 { BATCH_ERROR * at_lower.spread().max(at_higher.spread()) / batches } else { 0.0 };
     let runs_more = at_higher.slots(at_lower.spread().max(WIDE_SPREAD)) > lower;
-    // Fewer requests rarely do more, so in a short trial that is a sign of a disturbance.
-    let likely_loss = error + if batches < LONG_TRIAL { loss.abs() } else { loss };
+    // Fewer requests rarely do more, so in a short experiment that is a sign of a disturbance.
+    let likely_loss = error + if batches < LONG_EXPERIMENT { loss.abs() } else { loss };
     // With a limit of 1 a worker is idle for a round trip after each request, but a limit of 2 doubles every wait.
     let tolerated = if lower == 1 { GREATEST_LOSS } else { TOLERATED_LOSS };
-    let has_a_queue_at_both = (2..=lower * 2 / 3).contains(&at_higher.slots(at_lower.spread()));
+    let (spread, is_a_long_step) = (at_lower.spread(), at_higher.mean_level() >= 2.0 * lower as f64);
+    let slots = at_higher.slots(spread);
+    let has_a_queue_at_both = (2..=lower * 2 / 3).contains(&slots);
+    // Without overtaking, equal requests could be running all at once.
+    let seems_enough = is_a_long_step
+        && match slots {
+            1 => spread >= NARROW_SPREAD && loss < tolerated + 2.0 * error,
+            _ => slots <= lower && loss < tolerated + error,
+        };
     if lower > 1 && at_higher.len() < SAMPLES_FOR_THE_ORDER {
         return runs_more.then_some(Winner::Higher).filter(|_| at_lower.vary_widely());
     }
@@ -160,7 +169,7 @@ pub(super) fn compare(lower: usize, workers: usize, at_lower: &Samples, at_highe
         runs_more || (fewest >= ORDER_MEMORY && loss > TOLERATED_LOSS + 5.0 * error)
     } else if loss > tolerated + error * if runs_more { 1.0 } else { 3.0 } {
         true
-    } else if likely_loss < GREATEST_LOSS || (lower == 1 && !runs_more && loss < tolerated + error) {
+    } else if seems_enough || likely_loss < GREATEST_LOSS || (lower == 1 && !runs_more && loss < tolerated + error) {
         false
     } else if fewest == MOST_SAMPLES {
         loss > tolerated

@@ -1,25 +1,26 @@
-//! Searches for the smallest limit that keeps a worker's throughput, with one trial after another.
+//! Searches for the smallest limit that keeps a worker's throughput, with one experiment after another.
 //!
 //! Only requests that share a worker move the search on, so it stands still while the host is not busy.
 
 use super::evidence::{self, Sample, Samples, WIDE_SPREAD, Winner};
-use super::trial::{Progress, SHORTEST_PHASE, Trial, clearly_above, is_near, phase_length};
+use super::experiment::{Experiment, Progress, SHORTEST_PHASE, clearly_above, is_near, phase_length};
 
 /// The first step up, and the greatest after several in a row.
 const STEPS_UP: (f64, f64) = (1.5, 3.0);
-/// A rest lasts this many times a trial's shortest length. It grows while trials change nothing.
+/// A rest lasts this many times an experiment's shortest length. It grows while experiments change nothing.
 const LONGEST_REST: usize = 48;
 /// A limit always allows the requests that the worker finishes in this many seconds, to hide the network's delay.
 const LEAST_BACKLOG: f64 = 0.003;
-/// With no sign of a queue in the worker, a lower limit is tried only from this many requests of under this many seconds.
-const BLIND_TRIAL: (f64, f64) = (8.0, 10.0);
+/// With no sign of a queue in the worker, gpulb tries a lower limit only if a worker has at least this many requests
+/// at once, and they take less than this many seconds.
+const BLIND_EXPERIMENT: (f64, f64) = (8.0, 10.0);
 
 enum Stage {
-    /// The number of requests until the next trial.
+    /// The number of requests until the next experiment.
     Resting(usize),
-    /// The number of requests until the next look at whether a lower limit is worth a trial.
+    /// The number of requests until the next look at whether a lower limit is worth an experiment.
     Watching(usize),
-    Trying(Trial),
+    Trying(Experiment),
 }
 
 pub(super) struct Search {
@@ -27,16 +28,16 @@ pub(super) struct Search {
     stage: Stage,
     /// The samples since the watching began.
     watched: Samples,
-    /// A trial of the same two limits goes on from these samples, so that a small gain shows in the end.
-    last_trial: Option<Trial>,
+    /// An experiment of the same two limits goes on from these samples, so that a small gain shows in the end.
+    last_experiment: Option<Experiment>,
     goes_up_next: bool,
     step_up: f64,
     rest: usize,
     /// The highest limit that is known to lose throughput.
     too_few: usize,
-    /// Whether the last trial of a lower limit was a blind one, and has not failed.
+    /// Whether the last experiment of a lower limit was a blind one, and has not failed.
     is_falling_blindly: bool,
-    /// Of the requests' sizes, in the last trial.
+    /// Of the requests' sizes, in the last experiment.
     spread: f64,
     /// The share of throughput that `too_few` lost.
     loss: f64,
@@ -50,7 +51,7 @@ impl Search {
             limit: None,
             stage: Stage::Watching(SHORTEST_PHASE),
             watched: Samples::default(),
-            last_trial: None,
+            last_experiment: None,
             goes_up_next: false,
             step_up: STEPS_UP.0,
             rest: 1,
@@ -62,16 +63,16 @@ impl Search {
         }
     }
 
-    /// The limit to apply now. It differs from `limit` during a trial.
+    /// The limit to apply now. It differs from `limit` during an experiment.
     pub fn applied(&self) -> Option<usize> {
-        if let Stage::Trying(trial) = &self.stage { trial.limit() } else { self.limit }
+        if let Stage::Trying(experiment) = &self.stage { experiment.limit() } else { self.limit }
     }
 
-    /// Call when the workers or the requests may have changed. The limit stays until a trial says otherwise.
+    /// Call when the workers or the requests may have changed. The limit stays until an experiment says otherwise.
     pub fn doubt(&mut self) {
         if let Stage::Resting(left) = &mut self.stage {
             *left = usize::min(*left, SHORTEST_PHASE);
-            (self.last_trial, self.rest, self.too_few, self.shortest) = (None, self.rest.min(4), 0, f64::INFINITY);
+            (self.last_experiment, self.rest, self.too_few, self.shortest) = (None, self.rest.min(4), 0, f64::INFINITY);
         }
     }
 
@@ -98,7 +99,7 @@ impl Search {
                     self.look_for_a_lower_limit(workers);
                 }
             }
-            Stage::Trying(trial) => match trial.add(sample, workers) {
+            Stage::Trying(experiment) => match experiment.add(sample, workers) {
                 Progress::Running => {}
                 Progress::Won(winner) => self.conclude(winner, workers),
                 Progress::NoResult => self.rest_then(false, workers),
@@ -109,9 +110,9 @@ impl Search {
     fn end_the_rest(&mut self, workers: usize) {
         match self.limit {
             Some(limit) if self.goes_up_next || limit == 1 => {
-                let mut trial = self.trial(limit, Some((limit as f64 * self.step_up).ceil() as usize));
-                trial.begin(false, workers);
-                self.stage = Stage::Trying(trial);
+                let mut experiment = self.experiment(limit, Some((limit as f64 * self.step_up).ceil() as usize));
+                experiment.begin(false, workers);
+                self.stage = Stage::Trying(experiment);
             }
             limit => self.stage = Stage::Watching(phase_length(limit.unwrap_or(0), workers)),
         }
@@ -119,22 +120,22 @@ impl Search {
 
     fn look_for_a_lower_limit(&mut self, workers: usize) {
         self.watched.drop_bursts(SHORTEST_PHASE.max(self.watched.highest_level() * workers / 2));
-        let Some((lower, is_blind)) = self.worth_a_trial(workers) else {
+        let Some((lower, is_blind)) = self.worth_an_experiment(workers) else {
             if self.limit.is_none() && (self.too_few == 0 || !self.watched.is_full()) {
                 return self.stage = Stage::Watching(SHORTEST_PHASE.max(self.watched.len() / 4));
             }
             return self.rest_then(true, workers);
         };
         self.is_falling_blindly = is_blind;
-        let mut trial = self.trial(lower, self.limit);
-        trial.at_higher = std::mem::take(&mut self.watched).at_levels(|level| level >= clearly_above(lower));
-        trial.begin(true, workers);
-        self.stage = Stage::Trying(trial);
+        let mut experiment = self.experiment(lower, self.limit);
+        experiment.at_higher = std::mem::take(&mut self.watched).at_levels(|level| level >= clearly_above(lower));
+        experiment.begin(true, workers);
+        self.stage = Stage::Trying(experiment);
     }
 
-    /// A trial of a limit that is too low delays requests, so first look for signs against it in the samples at hand.
-    /// Returns the limit, and whether the trial is blind.
-    fn worth_a_trial(&self, workers: usize) -> Option<(usize, bool)> {
+    /// A limit that is too low delays requests, so first look for signs against it in the samples at hand.
+    /// Returns the limit, and whether the experiment is blind.
+    fn worth_an_experiment(&self, workers: usize) -> Option<(usize, bool)> {
         let crowded = self.watched.at_levels(|level| level > 1);
         let (level, highest) = (crowded.mean_level(), crowded.highest_level());
         let cost = least_cost(&crowded);
@@ -166,10 +167,10 @@ impl Search {
         let blind = || {
             let (lower, is_crowded) = (
                 least.max((level / if self.is_falling_blindly { 3.0 } else { 2.0 }) as usize),
-                level >= BLIND_TRIAL.0 && self.too_few == 0,
+                level >= BLIND_EXPERIMENT.0 && self.too_few == 0,
             );
             let is_crowded = is_crowded && crowded.len() >= 3 * highest * workers;
-            let may_try = (is_crowded || self.is_falling_blindly) && crowded.mean_seconds() < BLIND_TRIAL.1;
+            let may_try = (is_crowded || self.is_falling_blindly) && crowded.mean_seconds() < BLIND_EXPERIMENT.1;
             let above = above(lower).filter(|above| may_try && above.len() as f64 >= 1.5 * level * workers as f64)?;
             (!above.vary_widely() && !self.seems_too_few(lower, &above)).then_some(lower)
         };
@@ -190,23 +191,24 @@ impl Search {
             && evidence::seems_to_gain(&fewer, &more)
     }
 
-    fn trial(&mut self, lower: usize, higher: Option<usize>) -> Trial {
-        let earlier = self.last_trial.take().filter(|trial| (trial.lower, trial.higher) == (lower, higher));
-        earlier.unwrap_or_else(|| Trial::new(lower, higher))
+    fn experiment(&mut self, lower: usize, higher: Option<usize>) -> Experiment {
+        let earlier =
+            self.last_experiment.take().filter(|experiment| (experiment.lower, experiment.higher) == (lower, higher));
+        earlier.unwrap_or_else(|| Experiment::new(lower, higher))
     }
 
     fn conclude(&mut self, winner: Winner, workers: usize) {
-        let Stage::Trying(trial) = std::mem::replace(&mut self.stage, Stage::Resting(0)) else { return };
-        let (went_up, is_higher) = (Some(trial.lower) == self.limit, winner == Winner::Higher);
-        self.limit = if is_higher { trial.higher } else { Some(trial.lower) };
-        self.too_few = if is_higher { trial.lower } else { self.too_few.min(trial.lower - 1) };
+        let Stage::Trying(experiment) = std::mem::replace(&mut self.stage, Stage::Resting(0)) else { return };
+        let (went_up, is_higher) = (Some(experiment.lower) == self.limit, winner == Winner::Higher);
+        self.limit = if is_higher { experiment.higher } else { Some(experiment.lower) };
+        self.too_few = if is_higher { experiment.lower } else { self.too_few.min(experiment.lower - 1) };
         self.step_up = if went_up && is_higher { (self.step_up * STEPS_UP.0).min(STEPS_UP.1) } else { STEPS_UP.0 };
         self.is_falling_blindly &= !went_up && !is_higher;
         if is_higher {
-            self.loss = evidence::loss(&trial.at_lower, &trial.at_higher).0;
+            self.loss = evidence::loss(&experiment.at_lower, &experiment.at_higher).0;
         }
-        self.spread = trial.at_lower.spread();
-        self.last_trial = Some(trial);
+        self.spread = experiment.at_lower.spread();
+        self.last_experiment = Some(experiment);
         if went_up == is_higher {
             // The limit has changed, so go on in the same direction at once.
             (self.rest, self.goes_up_next) = (1, went_up);

@@ -1,14 +1,16 @@
-//! Compares two limits. A trial switches between them in short phases, so that a change in the requests affects both.
+//! Compares two limits. It switches between them in short phases, so that a change in the requests affects both.
 
 use super::evidence::{self, Sample, Samples, Winner};
 
 pub(super) const SHORTEST_PHASE: usize = 10;
 /// The least ratio between two levels that is worth a comparison.
 const LEAST_STEP: f64 = 1.2;
+/// What does not gain from this many times the requests does not gain from more, and more would only fill its queue.
+const LONGEST_STEP: usize = 3;
 /// A phase has no result if this many times its length of other requests have passed.
 const PATIENCE: usize = 10;
 
-pub(super) struct Trial {
+pub(super) struct Experiment {
     pub lower: usize,
     /// `None` is no limit.
     pub higher: Option<usize>,
@@ -42,7 +44,7 @@ pub(super) fn phase_length(limit: usize, workers: usize) -> usize {
     SHORTEST_PHASE.max(2 * limit.saturating_sub(1) * workers)
 }
 
-impl Trial {
+impl Experiment {
     pub fn new(lower: usize, higher: Option<usize>) -> Self {
         let (at_lower, at_higher) = Default::default();
         Self {
@@ -59,7 +61,8 @@ impl Trial {
     }
 
     pub fn limit(&self) -> Option<usize> {
-        if self.is_at_higher { self.higher } else { Some(self.lower) }
+        let higher = self.higher.unwrap_or(usize::MAX).min(LONGEST_STEP * self.lower);
+        Some(if self.is_at_higher { higher } else { self.lower })
     }
 
     /// `has_seen_the_higher` skips the first phase, which is at the higher limit.
@@ -76,6 +79,11 @@ impl Trial {
                 return Progress::Running;
             }
             true if level >= clearly_above(self.lower) => self.at_higher.push(sample),
+            // These began at the higher limit. They count only while samples are scarce, as they also ran at the lower.
+            false if level >= clearly_above(self.lower) && self.at_higher.len() < 4 * SHORTEST_PHASE => {
+                self.at_higher.push(sample);
+                return Progress::Running;
+            }
             false if is_near(level, self.lower) => self.at_lower.push(sample),
             _ => {
                 self.patience = self.patience.saturating_sub(usize::from((2..=self.lower).contains(&level)));
@@ -86,6 +94,7 @@ impl Trial {
         if self.left_in_phase > 0 {
             return Progress::Running;
         }
+        self.at_higher.drop_bursts(SHORTEST_PHASE);
         let winner = (self.phases > 1).then(|| evidence::compare(self.lower, workers, &self.at_lower, &self.at_higher));
         self.begin_a_phase(workers);
         winner.flatten().map_or(Progress::Running, Progress::Won)
