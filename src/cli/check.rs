@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use super::host::{config_path, host_for, plan};
 use super::{Error, Simulate, own_path, print, tell};
 use crate::cli::source::{Files, Source};
-use crate::config::UpstreamPlan;
+use crate::config::{ApiKey, UpstreamPlan};
 use crate::fleet::LoadedConfig;
 use crate::host::gpu::NO_LIBRARY;
 
@@ -34,7 +34,17 @@ pub(super) fn check(arguments: Arguments) -> Result<(), Error> {
     let listen: String = config.listen.iter().map(|address| format!("listen {address}{tls}\n")).collect();
     let upstreams: String = plans.iter().map(|plan| describe(plan, &own_path)).collect();
     let upstreams = config.secrets.hide(&upstreams);
-    print(&format!("The config is valid.\n{listen}admin  {}\n{upstreams}", config.admin.listen))
+    let keys: String = config.api_keys.iter().map(describe_key).collect();
+    print(&format!("The config is valid.\n{listen}admin  {}\n{keys}{upstreams}", config.admin.listen))
+}
+
+fn describe_key(key: &ApiKey) -> String {
+    let listed =
+        key.upstreams.as_ref().map(|all| all.iter().map(|it| it.value.as_str()).collect::<Vec<_>>().join(", "));
+    let most = key.max_in_flight.map(|most| format!(", at most {most} in flight")).unwrap_or_default();
+    let manages = if key.manages_models { ", manages models" } else { "" };
+    let (priority, upstreams) = (key.priority.name(), listed.unwrap_or_else(|| "all upstreams".to_owned()));
+    format!("key    {}: {priority} priority, weight {}{most}{manages}; may use {upstreams}\n", key.name, key.weight)
 }
 
 fn describe(plan: &UpstreamPlan, own_path: &str) -> String {

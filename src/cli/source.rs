@@ -84,6 +84,7 @@ impl Source {
     /// What is valid, but probably not what the operator means.
     pub fn warnings(&self) -> Vec<String> {
         let all = self.config.upstreams.iter().flat_map(|upstream| &upstream.warnings);
+        let all = self.config.api_keys.iter().filter_map(|key| key.warning.as_ref()).chain(all);
         all.take(MOST_WARNINGS).map(|warning| self.explain(warning)).collect()
     }
 

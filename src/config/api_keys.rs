@@ -48,6 +48,8 @@ pub struct ApiKey {
     pub upstreams: Option<Vec<Placed<String>>>,
     pub user_header: Option<HeaderName>,
     pub manages_models: bool,
+    /// Why the secret is probably not what the operator means.
+    pub warning: Option<ConfigError>,
 }
 
 keys!(NamedKeys {
@@ -112,6 +114,7 @@ pub(super) fn read(key: &Key<Vec<Placed<ApiKey>>>, upstreams: &[Upstream]) -> Re
             let advice = error::suggest(&name.value, &known);
             return Err(name.place.error(format!("there is no upstream {:?}; {advice}", name.value)));
         }
+        key.warning = doubt_about(&key.secret).map(|doubt| place.error(doubt));
         keys.push(key);
     }
     Ok(keys)
@@ -121,6 +124,20 @@ pub(super) fn read(key: &Key<Vec<Placed<ApiKey>>>, upstreams: &[Upstream]) -> Re
 fn is_all(name: &Placed<String>, known: &[&str]) -> bool {
     let is_in_a_list = name.place.path.ends_with(']');
     name.value.eq_ignore_ascii_case("all") && !(is_in_a_list && known.contains(&name.value.as_str()))
+}
+
+/// Any text can be a secret, so a slip in the file makes a valid key that nobody meant. The message never quotes it.
+fn doubt_about(secret: &str) -> Option<&'static str> {
+    let is_a_variable = |name: &str| name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
+    if ["name:", "name=", "key:", "key="].iter().any(|start| secret.starts_with(start)) {
+        Some("this whole text is one secret, with every right; for a named key, write a space after each colon")
+    } else if secret.strip_prefix('$').is_some_and(is_a_variable) {
+        Some("the secret is a `$` and a word, which is easy to guess; to read a variable, write \"${NAME}\"")
+    } else if secret.contains(char::is_whitespace) {
+        Some("the secret has a space in it; leave out `Bearer`, and check the dash and indentation of the next line")
+    } else {
+        None
+    }
 }
 
 fn unnamed(secret: String) -> ApiKey {
@@ -134,6 +151,7 @@ fn unnamed(secret: String) -> ApiKey {
         upstreams: None,
         user_header: None,
         manages_models: true,
+        warning: None,
     }
 }
 
@@ -143,7 +161,8 @@ fn refuse_an_unknown_word(entry: &Field) -> Result<(), ConfigError> {
     match entry.entries()?.into_iter().find(|(word, _)| nearest(word, &names).is_none()) {
         None => Ok(()),
         Some((_, field)) => Err(entry.place.at_the_line_of(&field.place).error(format!(
-            "a word here is unknown; write {{name: NAME, key: SECRET}}, with a space after each colon, and use only: {}",
+            "a word here is unknown (not shown, as it may be a secret); write each key as a line of a list, \
+             `- {{name: NAME, key: SECRET}}`, with a space after each colon, and use only: {}",
             names.join(", ")
         ))),
     }
@@ -162,6 +181,7 @@ fn read_named(keys: &NamedKeys) -> Result<ApiKey, ConfigError> {
         upstreams: Some(keys.upstreams().read()?),
         user_header: keys.user_header().read()?,
         manages_models: keys.manage_models().read()?,
+        warning: None,
     };
     if key.name == key.secret {
         return Err(keys

@@ -156,7 +156,7 @@ fn variable(inside: &str, environment: Environment) -> Result<Part, String> {
         (None, None) => {
             return Err(format!(
                 "the variable {name} is not set in gpulb's environment; set it, give a default with \
-                 ${{{name}:-default}}, or write $${{{name}}} to leave it to the worker's shell"
+                 ${{{name}:-default}}, or in a command write $${{{name}}} to leave it to the worker's shell"
             ));
         }
     };

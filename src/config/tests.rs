@@ -257,6 +257,20 @@ fn an_error_names_the_line_the_key_and_what_would_work() {
 }
 
 #[test]
+fn a_secret_that_looks_like_a_slip_gets_a_warning() {
+    for (entry, advice) in [
+        ("- name:a\n  key:hunter2", Some("a space after each colon")),
+        ("- {name: a, key: $KEY}", Some("${NAME}")),
+        ("- hunter2\n  hunter3", Some("dash")),
+        ("- $2b$10$hunter2", None),
+    ] {
+        let mut config = load(format!("api_keys:\n{entry}\n{}", upstream("command: a"))).unwrap().0;
+        let warning = config.api_keys.remove(0).warning.map(|warning| warning.message);
+        assert_eq!(warning.map(|text| advice.is_some_and(|it| text.contains(it))), advice.map(|_| true), "{entry}");
+    }
+}
+
+#[test]
 fn aliases_cannot_blow_a_small_file_up() {
     let mut text = format!("a0: &a0 {}\n", "x".repeat(100_000));
     for level in 1..10 {

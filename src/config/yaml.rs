@@ -122,7 +122,8 @@ impl Document {
             (_, Some(index)) => &format!("; line {} has {ODD_SPACE_ADVICE}", index + 1),
             (None, _) if self.text.contains("\n---") => "; a `---` line starts another document, so remove it",
             (Some(line), _) if line.contains('{') => {
-                "; a value that starts with `{`, or has one inside [ ] or { }, needs quotes around it"
+                "; a value that starts with `{`, or has one inside [ ] or { }, needs quotes around it; \
+                 also check the commas, and the space after a dash"
             }
             _ => "",
         };
@@ -161,7 +162,7 @@ fn normalize(node: &mut Node, place: &Place) -> Result<(), ConfigError> {
         *name = name.trim().to_owned();
         let here = place.key(name, key.id);
         if !seen.insert(name.clone()) {
-            return Err(here.error("this key is repeated; keep one of the two"));
+            return Err(here.error("this key is repeated; keep one of the two, or begin a list's next item with `- `"));
         }
         normalize(&mut value, &here)?;
         if name != MERGE_KEY {

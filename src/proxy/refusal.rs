@@ -63,13 +63,16 @@ impl Explainer<'_> {
 
     /// For a request that waited for its key's `max_in_flight`.
     pub(super) fn refused_by_its_key(&self, refusal: Refusal, limit: usize) -> Failure {
-        let cause = format!("the API key has {limit} requests in flight already (max_in_flight)");
+        let cause = format!("the API key is at its max_in_flight of {limit}");
         match refusal {
             Refusal::QueueFull => Code::QueueFull.because(format!(
                 "{cause}, and {} more wait (queue.size); try again later",
                 self.upstream.config.queue.size
             )),
-            Refusal::QueueTimeout => self.waited_too_long(&cause),
+            Refusal::QueueTimeout => Code::QueueTimeout.because(format!(
+                "{cause}, and stayed there for {} (queue.timeout); send fewer requests at once",
+                format_duration(self.upstream.config.queue.timeout)
+            )),
             other => self.refused(other),
         }
     }
