@@ -89,9 +89,9 @@ def test_tritons_dynamic_batching_gets_a_limit_that_fills_its_batches(tmp_path):
 
 
 def test_llama_servers_tokens_are_counted_in_every_api(tmp_path):
-    chat = {"messages": [{"role": "user", "content": "Tell a long story."}], "max_tokens": 5}
+    chat = {"messages": [{"role": "user", "content": "Tell a long story."}], "max_tokens": 5, "temperature": 0}
     bodies = {"/v1/chat/completions": chat, "/v1/messages": chat}
-    bodies["/v1/responses"] = {"input": "Tell a long story.", "max_output_tokens": 5}
+    bodies["/v1/responses"] = {"input": "Tell a long story.", "max_output_tokens": 5, "temperature": 0}
     with llama(tmp_path, 1) as gpulb:
         prompt = json.loads(post(gpulb, "/v1/chat/completions", chat))["usage"]["prompt_tokens"]
         for path, body in bodies.items():
