@@ -68,6 +68,8 @@ pub async fn serve(listener: TcpListener, instance: Instance) {
         .route("/logs", get(logs::answer))
         .route("/reload", post(operations::reload))
         .route("/restart", post(operations::restart))
+        .route("/load", post(operations::load))
+        .route("/unload", post(operations::unload))
         .route("/drain", on_gpus(Operation::Drain as fn(_) -> _))
         .route("/undrain", on_gpus(Operation::Undrain))
         .fallback(not_found)
@@ -107,6 +109,6 @@ async fn not_found() -> (StatusCode, &'static str) {
     (
         StatusCode::NOT_FOUND,
         "this is gpulb's admin port; it has /, /livez, /readyz, /metrics, /metrics/workers, /api/status, history, usage and logs, \
-         and POST /api/reload, restart, drain and undrain\n",
+         and POST /api/reload, restart, drain, undrain, load and unload\n",
     )
 }

@@ -55,6 +55,10 @@ enum Command {
     Reload(client::Admin),
     /// Restart a running instance's workers, one at a time
     Restart(operate::Restart),
+    /// Start a copy of a pooled upstream, and wait until it is ready
+    Load(operate::Load),
+    /// Drain and stop the pool's copies above their minimum
+    Unload(operate::Unload),
     /// Let a GPU's requests finish, then stop its workers and free its memory
     Drain(operate::OnGpus),
     /// Put a drained or faulted GPU back to work
@@ -122,6 +126,8 @@ pub fn main() -> ExitCode {
         Command::Completions { shell } => print(&completions(shell)),
         Command::Reload(admin) => block_on(operate::reload(&admin)),
         Command::Restart(arguments) => block_on(operate::restart(&arguments)),
+        Command::Load(arguments) => block_on(operate::load(&arguments)),
+        Command::Unload(arguments) => block_on(operate::unload(&arguments)),
         Command::Drain(arguments) => block_on(operate::on_gpus("drain", &arguments)),
         Command::Undrain(arguments) => block_on(operate::on_gpus("undrain", &arguments)),
         Command::EchoWorker(arguments) => block_on(echo_worker::serve(arguments)),

@@ -12,8 +12,11 @@ mod instance;
 mod key;
 mod kind;
 mod metrics;
+mod minimums;
 mod nesting;
+mod packing;
 mod plan;
+mod pool;
 mod ports;
 mod preset;
 mod route;
@@ -47,7 +50,10 @@ pub use error::{ConfigError, Place};
 pub use flags::Flags;
 pub use instance::MAX_SIMULATED_GPUS;
 pub use metrics::MetricsPage;
+pub use minimums::{check_minimums, memory_by_slot};
+pub use packing::{Copies, can_fit};
 pub use plan::{Launch, Listeners, Origin, UpstreamPlan, WorkerPlan};
+pub use pool::{Pooled, Sleep};
 pub use ports::{PortLayout, ports_needed};
 pub use preset::preset_names;
 pub use route::Match;
@@ -233,6 +239,8 @@ pub struct Upstream {
     pub is_public: bool,
     /// The starts of the paths that take no slot, besides those of the `api`.
     pub unqueued_paths: Vec<String>,
+    /// The starts of the paths that no client may use, decoded and in lower case.
+    pub blocked_paths: Vec<String>,
     pub worker_headers: WorkerHeaders,
     pub metrics: Option<MetricsPage>,
     /// What is valid, but probably not what the operator means.
@@ -240,6 +248,16 @@ pub struct Upstream {
 }
 
 impl Upstream {
+    /// `None` unless the upstream is in the pool.
+    pub fn pool(&self) -> Option<&Pooled> {
+        self.workers.supervised()?.pool.as_ref()
+    }
+
+    /// Whether the upstream is ready even with no worker.
+    pub fn may_have_no_worker(&self) -> bool {
+        self.pool().is_some_and(|pool| pool.min.value == 0)
+    }
+
     /// The longest time that a healthy worker may spend on one request without a word.
     pub fn longest_request(&self) -> Duration {
         self.drain_timeout.max(Duration::from_secs(600))
@@ -318,6 +336,10 @@ pub struct Supervised {
     pub gpus: Placed<Vec<GpuName>>,
     pub gpus_per_worker: Placed<usize>,
     pub workers_per_gpu: usize,
+    /// `None` for fixed workers.
+    pub pool: Option<Pooled>,
+    /// For each of a worker's GPUs. `None` if gpulb is to measure it.
+    pub gpu_memory: Placed<Option<u64>>,
     pub pin_by: PinBy,
     pub cpu_affinity: CpuAffinity,
     /// The ports that the server binds in addition to `{port}`.

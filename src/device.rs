@@ -2,6 +2,7 @@
 
 mod condition;
 mod inventory;
+mod memory;
 mod name;
 
 use std::fmt;
@@ -9,6 +10,7 @@ use std::sync::{Arc, OnceLock};
 
 pub use condition::{Condition, Monitoring, Outage};
 pub use inventory::{Card, Inventory};
+pub use memory::Memory;
 pub use name::{GpuName, NameError, PciAddress};
 
 /// 64 cards of 7 MIG slices fit, which is more than any host holds.
@@ -53,6 +55,8 @@ pub struct Identity {
     pub pci: Option<PciAddress>,
     /// The CPU cores near the device. Empty if NVML does not report them.
     pub cores: Vec<usize>,
+    /// The bytes that processes can use, when the device is empty.
+    pub memory: Option<u64>,
 }
 
 impl Device {
@@ -70,6 +74,11 @@ impl Device {
 pub fn join_ids<'a>(devices: impl IntoIterator<Item = &'a Device>) -> String {
     let ids: Vec<_> = devices.into_iter().map(|device| device.id.to_string()).collect();
     ids.join(",")
+}
+
+/// `GPU 2` or `GPUs 2,3`.
+pub fn describe_devices(devices: &[Device]) -> String {
+    format!("{} {}", if devices.len() == 1 { "GPU" } else { "GPUs" }, join_ids(devices))
 }
 
 pub fn join_uuids(devices: &[Device]) -> String {

@@ -5,6 +5,7 @@ mod credentials;
 pub mod dispatch;
 mod loaded_config;
 pub mod operation;
+pub mod pool;
 pub mod quotas;
 mod reloader;
 pub mod replicas;
@@ -28,6 +29,7 @@ use crate::device::DeviceSet;
 use crate::fleet::api_keys::ApiKeys;
 use crate::fleet::credentials::AdminToken;
 use crate::fleet::dispatch::Dispatcher;
+use crate::fleet::pool::{Placement, PoolEvents, PoolRecord};
 use crate::fleet::quotas::Quotas;
 use crate::fleet::replicas::Replicas;
 use crate::health::Readiness;
@@ -50,6 +52,7 @@ pub struct Fleet {
     pub unrouted: Meter,
     pub usage: Ledger,
     pub quotas: Arc<Quotas>,
+    pub pool_events: Mutex<PoolEvents>,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -81,13 +84,15 @@ pub struct Settings {
 
 pub struct Upstream {
     pub config: config::Upstream,
+    /// In the pool, these include a few copies that have stopped.
     pub workers: Vec<Arc<Worker>>,
-    /// The devices on which this upstream has a worker.
+    /// The devices on which this upstream has a worker, or may get one from the pool.
     pub devices: DeviceSet,
     pub dispatcher: Arc<Dispatcher>,
     pub replicas: Arc<Replicas>,
     pub meters: Arc<Meters>,
     pub usage: UsageShards,
+    pub pool_record: Arc<Mutex<PoolRecord>>,
     /// A config edit added this upstream, and none of its workers has been ready yet.
     pub is_untried: bool,
 }
@@ -95,7 +100,9 @@ pub struct Upstream {
 pub struct Worker {
     /// The plan from when the worker was added. The worker's number and devices never change.
     pub plan: WorkerPlan,
+    pub is_pooled: bool,
     pub status: Mutex<WorkerStatus>,
+    pub placement: Mutex<Placement>,
     pub meter: Arc<Meter>,
     pub output_buffer: Arc<OutputBuffer>,
 }
@@ -103,6 +110,8 @@ pub struct Worker {
 #[derive(Clone, Default)]
 pub struct WorkerStatus {
     pub progress: Progress,
+    /// The run is ending for a fault.
+    pub has_failed: bool,
     /// The evidence for the worker's state, as a phrase with the worker as its subject.
     pub reason: Option<String>,
     /// What is wrong with a worker that serves all the same, as a phrase with the worker as its subject.
@@ -130,8 +139,14 @@ pub struct WorkerFailure {
 
 impl WorkerFailure {
     /// Formats the last lines to follow a colon. Empty if there are no lines.
-    pub fn quoted_lines(&self) -> String {
+    fn quoted_lines(&self) -> String {
         self.last_lines.iter().flatten().map(|line| format!("\n    | {line}")).collect()
+    }
+
+    /// The last lines, to follow a sentence that has no full stop. Empty if there are none.
+    pub fn last_lines_as_a_sentence(&self) -> String {
+        let lines = self.quoted_lines();
+        if lines.is_empty() { lines } else { format!(". Its last lines:{lines}") }
     }
 }
 
@@ -179,6 +194,11 @@ impl Worker {
     pub fn state(&self) -> State {
         self.status.lock().progress.state
     }
+
+    /// False for a pooled copy that has stopped, or has yet to start.
+    pub fn exists(&self) -> bool {
+        !self.is_pooled || self.state() != State::Stopped
+    }
 }
 
 impl Fleet {
@@ -194,13 +214,15 @@ impl Fleet {
             unrouted: Meter::new(String::new(), Vec::new(), threads),
             usage: Ledger::new(threads),
             quotas: Arc::default(),
+            pool_events: Mutex::default(),
         }
     }
 
     pub fn refresh_readiness(&self) {
         let routing = self.routing.load();
         let has_ready_worker = |upstream: &Upstream| {
-            (upstream.config.name.clone(), upstream.workers.iter().any(|worker| worker.state().is_serving()))
+            let is_served = upstream.workers.iter().any(|worker| worker.state().is_serving());
+            (upstream.config.name.clone(), is_served || upstream.config.may_have_no_worker())
         };
         self.readiness.send_modify(|readiness| readiness.set(routing.upstreams.iter().map(has_ready_worker).collect()));
     }
@@ -210,7 +232,10 @@ impl Fleet {
         let routing = self.routing.load();
         let is_drained = |worker: &Worker| worker.plan.slots().iter().any(|slot| self.gpus.condition(*slot).is_drained);
         let workers = routing.upstreams.iter().flat_map(|upstream| &upstream.workers);
-        let mut progress = workers.filter(|it| !is_drained(it)).map(|it| it.status.lock().progress).peekable();
+        // A copy that the pool has stopped as planned says nothing about the GPUs.
+        let counts =
+            |worker: &&Arc<Worker>| !is_drained(worker) && (worker.exists() || worker.status.lock().has_failed);
+        let mut progress = workers.filter(counts).map(|it| it.status.lock().progress).peekable();
         progress.peek().is_some()
             && progress.all(|it| it.start_failed || matches!(it.state, State::Backoff | State::Stopped))
     }

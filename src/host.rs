@@ -2,4 +2,5 @@
 
 pub mod gpu;
 pub mod processes;
+pub mod remembered_sizes;
 pub mod runtime;

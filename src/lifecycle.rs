@@ -1,6 +1,7 @@
 //! The state machine of one worker. The supervisor sends it events, and performs the actions that it returns.
 
 mod backoff;
+pub mod pool;
 pub mod rollout;
 pub mod turns;
 
@@ -15,6 +16,8 @@ use crate::health::{Availability, Intake, Observation, Verdict};
 const FAILED_STARTS_UNTIL_HOPELESS: u32 = 3;
 /// How long requests may still run on a worker that is known to be broken. They may succeed, or hang for ever.
 const FAULTY_WORKER_DRAIN: Duration = Duration::from_secs(5);
+/// The least time that a worker gets to sleep or to wake.
+const LEAST_PATIENCE: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -26,19 +29,22 @@ pub enum State {
     Busy,
     Unhealthy,
     Draining,
+    /// The process runs, but has given most of its GPU memory back.
+    Asleep,
     /// Every exit goes through this state, because a child process that survives still holds GPU memory.
     Stopping,
     Backoff,
 }
 
 impl State {
-    pub const ALL: [Self; 8] = [
+    pub const ALL: [Self; 9] = [
         Self::Stopped,
         Self::Starting,
         Self::Ready,
         Self::Busy,
         Self::Unhealthy,
         Self::Draining,
+        Self::Asleep,
         Self::Stopping,
         Self::Backoff,
     ];
@@ -69,6 +75,8 @@ pub type Epoch = u64;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum DesiredState {
     Run(Epoch),
+    /// Finish running requests, then sleep. `Run` with the same epoch wakes the worker.
+    Sleep,
     /// Finish running requests, then stop.
     Rest,
     /// The worker's GPU is broken: stop soon, and never use this process again.
@@ -81,10 +89,12 @@ pub enum DesiredState {
 pub enum Event {
     DesiredState(DesiredState),
     Observed(Observation),
-    /// Another process has the worker's port, or the worker is on the wrong GPU.
+    /// Another process has the worker's port, the worker is on the wrong GPU, or it has failed to sleep or wake.
     Unusable,
     /// The worker has no request in flight.
     Idle,
+    /// The worker has done what [`Action::Sleep`] or [`Action::Wake`] asked for.
+    Answered,
     /// The command ended, or could not be run.
     Exited,
     /// The command and all its descendants have ended.
@@ -96,6 +106,8 @@ pub enum Event {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Action {
     Spawn,
+    Sleep,
+    Wake,
     Terminate,
     Kill,
 }
@@ -117,17 +129,31 @@ pub struct Progress {
     pub start_failed: bool,
 }
 
+/// Who starts a worker.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    /// Something else runs the server. gpulb waits for it without a time limit.
+    External,
+    /// The lifecycle restarts the worker after a failure.
+    Fixed,
+    /// The worker stays stopped after a failure, because only the pool knows where there is room.
+    Pooled,
+}
+
 pub struct Lifecycle {
     /// May be changed at any time; [`Self::deadline`] then uses the new values.
     pub timeouts: Timeouts,
-    /// False for a server that something else runs. gpulb waits for such a server without a time limit.
-    is_supervised: bool,
+    role: Role,
     desired: DesiredState,
     progress: Progress,
     entered: Instant,
     /// Why this run must end, whatever the desired state is, and since when.
     stop_reason: Option<(StopReason, Instant)>,
     is_killed: bool,
+    /// When the worker was asked to sleep or to wake. `None` once it has answered.
+    asked: Option<Instant>,
+    /// How long this run took to become ready.
+    start_time: Option<Duration>,
     availability: Availability,
     failed_starts: u32,
     backoff: Backoff,
@@ -141,15 +167,17 @@ enum StopReason {
 }
 
 impl Lifecycle {
-    pub fn new(now: Instant, timeouts: Timeouts, is_supervised: bool, seed: u64) -> Self {
+    pub fn new(now: Instant, timeouts: Timeouts, role: Role, seed: u64) -> Self {
         Self {
             timeouts,
-            is_supervised,
+            role,
             desired: DesiredState::Rest,
             progress: Progress::default(),
             entered: now,
             stop_reason: None,
             is_killed: false,
+            asked: None,
+            start_time: None,
             availability: Availability::default(),
             failed_starts: 0,
             backoff: Backoff::new(seed),
@@ -191,12 +219,28 @@ impl Lifecycle {
         self.stop_reason.is_some()
     }
 
+    /// Whether the worker sleeps, or has yet to answer the call to sleep or to wake. It gets no probes then.
+    pub fn is_dormant(&self) -> bool {
+        self.asked.is_some() || self.state() == State::Asleep
+    }
+
+    pub fn is_waking(&self) -> bool {
+        self.state() == State::Starting && self.start_time.is_some()
+    }
+
+    fn is_supervised(&self) -> bool {
+        self.role != Role::External
+    }
+
     pub fn deadline(&self) -> Option<Instant> {
         let Timeouts { start, drain, stop } = self.timeouts;
+        // A sleep or a wake that takes much longer than a start is of no use.
+        let patience = self.start_time.map_or(start, |time| (time * 2).max(stop).max(LEAST_PATIENCE).min(start));
         let after = |limit| self.entered + limit;
         match self.state() {
-            State::Starting if self.is_supervised || !self.progress.start_failed => Some(after(start)),
-            State::Unhealthy if self.is_supervised && !self.availability.is_silent() => Some(after(start)),
+            State::Draining if let Some(asked) = self.asked => Some(asked + patience),
+            State::Starting if self.is_supervised() || !self.progress.start_failed => Some(after(patience)),
+            State::Unhealthy if self.is_supervised() && !self.availability.is_silent() => Some(after(start)),
             State::Draining => {
                 self.stop_reason.map(|(_, since)| since + FAULTY_WORKER_DRAIN).into_iter().chain([after(drain)]).min()
             }
@@ -207,8 +251,10 @@ impl Lifecycle {
     }
 
     pub fn handle(&mut self, now: Instant, event: Event) -> Option<Action> {
-        use State::{Backoff, Busy, Draining, Ready, Starting, Stopped, Stopping, Unhealthy};
+        use State::{Asleep, Backoff, Busy, Draining, Ready, Starting, Stopped, Stopping, Unhealthy};
         match event {
+            Event::Observed(_) | Event::Idle if self.is_dormant() => return None,
+            Event::Answered => self.asked = None,
             Event::DesiredState(desired) => self.desired = desired,
             Event::Observed(observation) => self.availability.observe(observation),
             _ => {}
@@ -216,7 +262,7 @@ impl Lifecycle {
         let verdict = self.availability.verdict();
         match (self.state(), event) {
             (Ready | Busy | Unhealthy | Draining, Event::Observed(_))
-                if verdict == Verdict::Frozen && self.is_supervised =>
+                if verdict == Verdict::Frozen && self.is_supervised() =>
             {
                 return self.fail(now);
             }
@@ -224,11 +270,18 @@ impl Lifecycle {
             (Starting | Ready | Busy | Unhealthy, Event::Observed(_)) if verdict != Verdict::Unproved => {
                 self.enter(now, State::of(verdict))
             }
-            (Starting, Event::Deadline) if !self.is_supervised => self.progress.start_failed = true,
-            (Starting | Ready | Busy | Unhealthy | Draining, Event::Exited | Event::Unusable)
+            (Starting, Event::Deadline) if !self.is_supervised() => self.progress.start_failed = true,
+            (Starting | Ready | Busy | Unhealthy | Draining | Asleep, Event::Exited | Event::Unusable)
             | (Starting | Unhealthy, Event::Deadline) => return self.fail(now),
+            (Draining, Event::Deadline) if self.asked.is_some() => return self.fail(now),
+            (Draining, Event::Idle) if self.desired == DesiredState::Sleep && !self.must_stop() => {
+                self.asked = Some(now);
+                return Some(Action::Sleep);
+            }
+            (Draining, Event::Answered) => self.enter(now, Asleep),
             (Draining, Event::Idle | Event::Deadline) => return self.stop(now, Action::Terminate),
             (Stopping, Event::Deadline) => return self.stop(now, Action::Kill),
+            (Stopping, Event::Gone) if self.role == Role::Pooled => self.enter(now, Stopped),
             (Stopping, Event::Gone) if matches!(self.stop_reason, Some((StopReason::OwnFault, _))) => {
                 self.backoff.lengthen();
                 self.enter(now, Backoff);
@@ -241,13 +294,20 @@ impl Lifecycle {
     }
 
     fn follow_desired_state(&mut self, now: Instant) -> Option<Action> {
-        use State::{Backoff, Busy, Draining, Ready, Starting, Stopped, Stopping, Unhealthy};
+        use State::{Asleep, Backoff, Busy, Draining, Ready, Starting, Stopped, Stopping, Unhealthy};
         let is_current = self.progress.epoch.map(DesiredState::Run) == Some(self.desired);
         if self.desired == DesiredState::Evacuate {
             self.stop_reason.get_or_insert((StopReason::GpuFault, now));
         }
         match (self.state(), self.desired) {
-            (Draining, _) if is_current && self.stop_reason.is_none() => {
+            (Draining | Asleep, DesiredState::Sleep) => {}
+            (Stopped, _) if is_current && self.role == Role::Pooled => {}
+            (Asleep, _) if is_current => {
+                (self.asked, self.availability) = (Some(now), Availability::default());
+                self.enter(now, Starting);
+                return Some(Action::Wake);
+            }
+            (Draining, _) if is_current && self.stop_reason.is_none() && self.asked.is_none() => {
                 self.enter(now, State::of(self.availability.verdict()))
             }
             (Starting | Ready | Busy | Unhealthy | Draining | Backoff, _) if is_current => {}
@@ -260,7 +320,8 @@ impl Lifecycle {
             (Stopped, _) => {}
             (_, DesiredState::Kill) if !self.is_killed => return self.stop(now, Action::Kill),
             (Stopping, _) => {}
-            (Starting, _) | (_, DesiredState::Stop) => return self.stop(now, Action::Terminate),
+            (Starting | Asleep, _) | (_, DesiredState::Stop) => return self.stop(now, Action::Terminate),
+            (Draining, _) if self.asked.is_some() => return self.stop(now, Action::Terminate),
             (Ready | Busy | Unhealthy, _) => self.enter(now, Draining),
             (Draining, _) => {}
         }
@@ -270,7 +331,7 @@ impl Lifecycle {
     fn start(&mut self, now: Instant) -> Option<Action> {
         let DesiredState::Run(epoch) = self.desired else { return None };
         (self.progress.epoch, self.stop_reason, self.is_killed) = (Some(epoch), None, false);
-        self.availability = Availability::default();
+        (self.availability, self.start_time) = (Availability::default(), None);
         self.starts += 1;
         self.enter(now, State::Starting);
         Some(Action::Spawn)
@@ -295,7 +356,7 @@ impl Lifecycle {
     }
 
     fn stop(&mut self, now: Instant, signal: Action) -> Option<Action> {
-        self.is_killed = signal == Action::Kill;
+        (self.is_killed, self.asked) = (signal == Action::Kill, None);
         self.enter(now, State::Stopping);
         Some(signal)
     }
@@ -304,6 +365,7 @@ impl Lifecycle {
         let before = std::mem::replace(&mut self.progress.state, state);
         if state.is_serving() {
             (self.progress.start_failed, self.failed_starts) = (false, 0);
+            self.start_time.get_or_insert(now.saturating_duration_since(self.entered));
         } else if before.is_serving() {
             self.backoff.note_ready_for(now.saturating_duration_since(self.entered));
         }

@@ -8,6 +8,7 @@ pub mod health;
 pub mod inflate;
 pub mod json;
 pub mod kserve;
+pub mod monitoring;
 pub mod ollama;
 pub mod openai;
 pub mod prometheus;

@@ -15,6 +15,7 @@ mod headers;
 mod health_check;
 mod inspection;
 mod locality;
+mod monitoring;
 mod plan;
 mod preflight;
 mod record;
@@ -122,12 +123,15 @@ impl Client {
             if inspection.intent.is_broadcast() {
                 return Box::pin(broadcast::answer(self, &candidates, upstream, inspection, routing, exchange)).await;
             }
-            let plan = Plan::new(&self.proxy, &candidates, upstream, inspection.intent, routing, exchange)?;
+            let plan = Plan::new(&self.proxy, &candidates, upstream, inspection, routing, exchange)?;
             Forwarder::new(self, upstream, plan, Deadline::of(upstream, exchange))
         };
         let sequence_start = forwarder.begin(exchange);
         loop {
-            let mut lease = forwarder.acquire(exchange).await?;
+            let mut lease = match forwarder.acquire(exchange).await {
+                Ok(lease) => lease,
+                Err(failure) => return forwarder.answer_without_a_worker(failure, exchange),
+            };
             match forwarder.send(&mut lease, exchange).await? {
                 Ok(response) => return forwarder.relay(sequence_start, response, lease, exchange),
                 Err(error) => Box::pin(forwarder.retry_or_fail(error, lease, exchange)).await?,

@@ -6,6 +6,7 @@ mod foreign;
 mod lane;
 mod latency;
 mod limit;
+mod on_demand;
 mod prefix;
 mod queue;
 mod quota;
@@ -27,11 +28,13 @@ use std::time::{Duration, Instant};
 pub use demand::{Demand, StickyKey};
 pub use foreign::ForeignLoad;
 pub use lane::Ticket;
+pub use on_demand::{Activity, Backlog, WorkerActivity};
 pub use prefix::Prefix;
 pub use quota::{Place, Quota};
 pub use request::{Flow, Owner, Purpose, Reason, Refusal, Request};
 pub use residency::{Loaded, Room};
 
+use self::on_demand::OnDemand;
 use self::prefix::Index;
 use self::queue::Lanes;
 use self::residency::Residency;
@@ -121,6 +124,8 @@ pub struct Scheduler<W> {
     residency: Residency,
     waiting: Lanes<W>,
     decisions: Vec<Decision<W>>,
+    /// `Some` for an upstream in the pool.
+    on_demand: Option<OnDemand>,
     /// The next time at which a request that waits for a better worker gives up and takes a free worker.
     reconsider_at: Option<Instant>,
 }
@@ -135,6 +140,7 @@ impl<W> Scheduler<W> {
             residency: Residency::new(),
             waiting: Lanes::default(),
             decisions: Vec::new(),
+            on_demand: None,
             reconsider_at: None,
         }
     }
@@ -183,7 +189,7 @@ impl<W> Scheduler<W> {
                 return Admission::Granted(self.grant(now, &request, choice.worker, false));
             }
         }
-        if !self.worker_set.expects_a_worker_for(&request.demand) {
+        if !self.may_wait(&request.demand) || request.purpose == Purpose::Monitoring {
             return Admission::Refused(self.why_unservable(&request.demand));
         }
         Admission::Queued(self.enqueue(now, request, waiter()))
@@ -210,8 +216,14 @@ impl<W> Scheduler<W> {
     }
 
     pub fn set_presence(&mut self, now: Instant, worker: usize, presence: Presence) {
-        if matches!(presence, Presence::Draining { .. }) && self.worker_set.workers[worker].is_serving() {
-            self.hand_over_before_a_drain(now, worker);
+        match presence {
+            // The pool starts another copy for the requests that wait.
+            Presence::Draining { is_expected: true } if self.on_demand.is_some() => {}
+            Presence::Draining { .. } if self.worker_set.workers[worker].is_serving() => {
+                self.hand_over_before_a_drain(now, worker)
+            }
+            Presence::Ready | Presence::Busy => self.note_the_end_of_a_start(now, worker),
+            _ => {}
         }
         self.worker_set.set_presence(worker, presence);
         for (ticket, demand) in self.waiting.unqueued() {
@@ -232,15 +244,16 @@ impl<W> Scheduler<W> {
         self.refuse_the_unservable(now);
     }
 
+    fn may_wait(&self, demand: &Demand) -> bool {
+        self.worker_set.expects_a_worker_for(demand) || self.is_cold(demand)
+    }
+
     fn refuse_the_unservable(&mut self, now: Instant) {
-        let unservable: Vec<_> =
-            self.waiting.demands().filter(|demand| !self.worker_set.expects_a_worker_for(demand)).collect();
+        let unservable: Vec<_> = self.waiting.demands().filter(|demand| !self.may_wait(demand)).collect();
         for demand in unservable {
             let is_bound = matches!(demand, Demand::Binding { .. });
             let refusal = if is_bound { Refusal::Rebind } else { self.why_unservable(&demand) };
-            while let Some(ticket) = self.waiting.rank(&demand, Duration::ZERO, |_| false).map(|rank| rank.head) {
-                self.stop_waiting(now, ticket, refusal);
-            }
+            self.refuse_all(now, &demand, refusal);
         }
         self.advance(now);
     }
@@ -354,6 +367,9 @@ impl<W> Scheduler<W> {
     fn grant(&mut self, now: Instant, request: &Request, worker: usize, has_waited: bool) -> Grant {
         if let Some(model) = request.model.filter(|_| !request.is_unqueued) {
             self.residency.begin(now, worker, model);
+        }
+        if let Some(on_demand) = &mut self.on_demand {
+            on_demand.note_grant(now, request, worker);
         }
         let competes = (has_waited || self.waiting.len() > 0) && !request.is_unqueued;
         let charge = if competes && self.worker_set.slots.applies_to(request) {

@@ -1,4 +1,4 @@
-//! Simulates a multi-GPU host in virtual time, to test and tune the real scheduler, lifecycle and rollout.
+//! Simulates a multi-GPU host in virtual time, to test and tune the real scheduler, lifecycle, rollout and pool.
 //!
 //! The binary does not use this module. A run depends only on its scenario, and a scenario only on its seed.
 
@@ -6,6 +6,7 @@ mod balancer;
 pub mod health;
 mod machine;
 mod oracle;
+pub mod pool;
 mod scenario;
 pub mod sharing;
 pub mod supervision;

@@ -10,6 +10,7 @@ mod operations;
 mod orphans;
 mod output;
 mod pin_check;
+mod pool;
 mod ports;
 mod probe;
 mod process;
@@ -21,7 +22,7 @@ mod worker;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use tokio::sync::{Notify, mpsc, watch};
@@ -38,7 +39,8 @@ use self::start_turns::StartTurns;
 use crate::config::UpstreamPlan;
 use crate::fleet::Fleet;
 use crate::fleet::operation::Request;
-use crate::lifecycle::rollout::{Id, Rollout, RolloutFailure};
+use crate::lifecycle::pool::{Pool, Sizes};
+use crate::lifecycle::rollout::{Id, Place, Rollout, RolloutFailure};
 use crate::lifecycle::{DesiredState, State};
 
 /// How long to wait after SIGKILL. A process stuck in the driver survives it; then gpulb exits, and the keeper stays.
@@ -58,8 +60,8 @@ struct Context {
     own_path: String,
     traffic_threads: usize,
     tasks: TaskTracker,
-    /// Notified when a worker publishes its status.
-    changed: Notify,
+    /// Notified when a worker publishes its status, or a request waits for the pool.
+    changed: Arc<Notify>,
     /// The longest `stop_timeout` of any config so far, since a worker of an earlier config may still run.
     longest_stop: Mutex<Duration>,
 }
@@ -82,12 +84,24 @@ struct Reconciler {
     context: Arc<Context>,
     registry: Registry,
     rollout: Rollout<Arc<WorkerSpec>>,
+    pool: Pool,
+    next_round: Option<Instant>,
+    /// Why the pool has just started or stopped each of these copies.
+    causes: BTreeMap<Id, String>,
+    /// The state of each pooled copy at the last look.
+    pooled_states: BTreeMap<Id, State>,
+    /// True once a config has had a pool. Until then gpulb touches no file of sizes.
+    remembers_sizes: bool,
+    /// `Some` while a thread writes that file.
+    unsaved_sizes: Arc<Mutex<Option<Sizes>>>,
     phase: Phase,
     pending: Vec<Pending>,
     /// Why the last reload of the config file was refused.
     refusal: Option<String>,
     /// For each upstream on which the accepted config failed: the worker, and the error message.
     rollout_failures: BTreeMap<u64, (Id, String)>,
+    /// The same for the upstreams in the pool.
+    pool_failures: BTreeMap<u64, String>,
 }
 
 impl Supervisor {
@@ -109,7 +123,7 @@ impl Supervisor {
             own_path,
             traffic_threads,
             tasks: TaskTracker::new(),
-            changed: Notify::new(),
+            changed: Arc::default(),
             longest_stop: Mutex::new(Duration::ZERO),
         });
         let mut registry = Registry::new(context.clone());
@@ -119,11 +133,19 @@ impl Supervisor {
             context: context.clone(),
             registry,
             rollout,
+            pool: Pool::new(context.fleet.gpus.inventory.devices(), Sizes::default()),
+            next_round: None,
+            causes: BTreeMap::new(),
+            pooled_states: BTreeMap::new(),
+            remembers_sizes: false,
+            unsaved_sizes: Arc::default(),
+            pool_failures: BTreeMap::new(),
             phase,
             pending: Vec::new(),
             refusal: None,
             rollout_failures: BTreeMap::new(),
         };
+        reconciler.configure_the_pool();
         reconciler.reconcile();
         let phase = watch::Sender::new(phase);
         tokio::spawn(reconciler.work(requests, phase.subscribe()));
@@ -164,12 +186,15 @@ impl Reconciler {
         conditions.mark_changed();
         loop {
             let has_removed_upstreams = self.registry.upstreams().iter().any(|upstream| upstream.is_leaving);
+            let check = has_removed_upstreams.then(|| Instant::now() + CHECK_REMOVED_EVERY);
+            let wake = check.into_iter().chain(self.next_round).min();
             tokio::select! {
                 Ok(()) = phase.changed() => self.phase = *phase.borrow_and_update(),
                 Some(request) = requests.recv() => self.begin(request).await,
                 _ = conditions.changed() => {}
                 () = context.changed.notified() => {}
-                () = tokio::time::sleep(CHECK_REMOVED_EVERY), if has_removed_upstreams => {}
+                () = context.fleet.gpus.usage_changed.notified() => {}
+                () = tokio::time::sleep_until(wake.unwrap_or_else(Instant::now).into()), if wake.is_some() => {}
             }
             self.reconcile();
         }
@@ -179,25 +204,30 @@ impl Reconciler {
         self.observe();
         if self.phase == Phase::Serving {
             self.rollout.advance().into_iter().for_each(|rollout_failure| self.note(rollout_failure));
+        } else {
+            self.pool.begin_shutdown();
         }
-        self.registry.follow(&self.rollout, self.phase);
+        self.next_round = self.advance_the_pool();
+        self.registry.follow(&self.rollout, &mut self.pool, self.phase);
+        self.publish_the_pool();
 
         let has_recovered = |id: Id| self.rollout.get(id).is_some_and(|member| member.is_up_to_date_and_ready());
         self.rollout_failures.retain(|_, (id, _)| !has_recovered(*id));
+        self.pool_failures.retain(|upstream, _| self.pool.is_halted(*upstream));
         *self.context.fleet.config_error.lock() = self.refusal.clone().or_else(|| self.describe_rollout_failures());
         self.conclude_operations();
     }
 
     fn describe_rollout_failures(&self) -> Option<String> {
-        self.rollout_failures.values().map(|(_, message)| message.clone()).reduce(|all, next| all + "\n" + &next)
+        let messages = self.rollout_failures.values().map(|(_, message)| message).chain(self.pool_failures.values());
+        messages.cloned().reduce(|all, next| all + "\n" + &next)
     }
 
     fn observe(&mut self) {
         let ids: Vec<_> = self.rollout.members().map(|(id, _)| id).collect();
         for id in ids {
             let Some(member) = self.rollout.get(id) else { continue };
-            let progress =
-                self.registry.handles.get(&id).map(|handle| handle.worker.status.lock().progress).unwrap_or_default();
+            let progress = self.registry.progress(id);
             let outages =
                 member.place.devices.iter().filter_map(|slot| self.context.fleet.gpus.condition(*slot).outage());
             if (progress.state, progress.epoch) != (member.progress.state, member.progress.epoch) {
@@ -205,6 +235,15 @@ impl Reconciler {
                 self.pending.iter().for_each(|pending| pending.tell(&member.place, &news));
             }
             self.rollout.observe(id, progress, outages.max());
+        }
+        let before = std::mem::take(&mut self.pooled_states);
+        for (id, copy) in self.pool.copies() {
+            let state = *self.pooled_states.entry(id).or_insert(self.registry.progress(id).state);
+            if state != before.get(&id).copied().unwrap_or_default() {
+                let news = format!("{}: {}", self.registry.describe(id), self.describe_state(id, state));
+                let place = Place { upstream: id.upstream, devices: copy.gpus.clone(), server: None };
+                self.pending.iter().for_each(|pending| pending.tell(&place, &news));
+            }
         }
     }
 
@@ -224,10 +263,9 @@ impl Reconciler {
         let failure =
             self.registry.handles.get(&id).and_then(|handle| handle.worker.status.lock().last_failure.clone());
         let failure = failure.unwrap_or_default();
-        let lines = Some(failure.quoted_lines()).filter(|lines| !lines.is_empty());
         [
             format!("{} did not start: it {}{consequence}", self.registry.describe(id), failure.cause),
-            lines.map(|lines| format!(". Its last lines:{lines}")).unwrap_or_default(),
+            failure.last_lines_as_a_sentence(),
         ]
     }
 

@@ -11,10 +11,10 @@ use http::header::CONTENT_TYPE;
 
 use self::page::{Kind, Page};
 use super::Instance;
-use super::status::{Gpu, Status, Worker};
+use super::status::{Gpu, Status, Worker, workers_of};
 use crate::device::Condition;
 use crate::fleet::Upstream;
-use crate::lifecycle;
+use crate::lifecycle::{self, pool::StartCause};
 use crate::telemetry::{self, tally::Histogram, tally::Tally};
 
 /// By upstream and GPU.
@@ -26,7 +26,8 @@ pub(super) async fn answer(State(instance): State<Instance>) -> impl IntoRespons
     requests(&mut page, &instance);
     queues(&mut page, &instance);
     usage(&mut page, &instance);
-    workers(&mut page, &status.workers);
+    pool(&mut page, &instance);
+    workers(&mut page, &instance, &status.workers);
     gpus(&mut page, &status.gpus);
     ([(CONTENT_TYPE, page::CONTENT_TYPE)], page.text)
 }
@@ -136,7 +137,34 @@ fn usage(page: &mut Page, instance: &Instance) {
     }
 }
 
-fn workers(page: &mut Page, workers: &[Worker]) {
+fn pool(page: &mut Page, instance: &Instance) {
+    let routing = instance.fleet.routing.load();
+    let pooled = routing.all_upstreams().into_iter().filter(|upstream| upstream.config.pool().is_some());
+    let records: Vec<_> = pooled.map(|it| (it.config.name.as_str(), it.pool_record.lock().clone())).collect();
+    page.begin(Kind::Gauge, "gpulb_copies_missing", "How many more copies must serve to reach the upstream's min.");
+    for (upstream, pool) in routing.all_upstreams().into_iter().filter_map(|it| Some((it, it.config.pool()?))) {
+        let serving = upstream.workers.iter().filter(|worker| worker.state().is_serving()).count();
+        page.sample(&[("upstream", &upstream.config.name)], pool.min.value.saturating_sub(serving));
+    }
+    page.begin(Kind::Counter, "gpulb_model_starts_total", "Copies that the pool has started, by cause.");
+    for (upstream, record) in &records {
+        for (cause, count) in StartCause::ALL.into_iter().zip(record.starts) {
+            page.sample(&[("upstream", upstream), ("cause", &cause.name())], count);
+        }
+    }
+    page.begin(Kind::Counter, "gpulb_model_wakes_total", "Copies that the pool has woken.");
+    records.iter().for_each(|(upstream, record)| _ = page.sample(&[("upstream", upstream)], record.wakes));
+    page.begin(
+        Kind::Counter,
+        "gpulb_evictions_total",
+        "Copies that stopped or slept to make room for another upstream.",
+    );
+    records.iter().for_each(|(upstream, record)| _ = page.sample(&[("upstream", upstream)], record.evictions));
+    page.begin(Kind::Histogram, "gpulb_cold_start_seconds", "From a request that finds no copy until one is ready.");
+    records.iter().for_each(|(upstream, record)| page.histogram(&[("upstream", upstream)], &record.cold_starts));
+}
+
+fn workers(page: &mut Page, instance: &Instance, workers: &[Worker]) {
     let mut places = Places::<Vec<&Worker>>::new();
     workers.iter().for_each(|it| places.entry((it.upstream.clone(), it.gpus.join(","))).or_default().push(it));
 
@@ -151,15 +179,14 @@ fn workers(page: &mut Page, workers: &[Worker]) {
             page.sample(&[("upstream", upstream), ("gpu", gpu), ("state", &state.name())], count);
         }
     }
+    // A pooled copy stops when it fails, and its count must still be seen.
+    let routing = instance.fleet.routing.load();
+    let all: Vec<_> = routing.all_upstreams().into_iter().flat_map(|it| workers_of(it, |_| true)).collect();
     let mut each = |name, help, of: fn(&Worker) -> u64| {
         page.begin(Kind::Counter, name, help);
-        for ((upstream, gpu), workers) in &places {
-            for worker in workers {
-                page.sample(
-                    &[("upstream", upstream), ("gpu", gpu), ("worker", &worker.worker.to_string())],
-                    of(worker),
-                );
-            }
+        for worker in &all {
+            let (gpu, number) = (worker.gpus.join(","), worker.worker.to_string());
+            page.sample(&[("upstream", &worker.upstream), ("gpu", &gpu), ("worker", &number)], of(worker));
         }
     };
     each("gpulb_worker_restarts_total", "Starts of a worker after its first, planned ones too.", |it| it.restarts);

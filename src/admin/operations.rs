@@ -1,4 +1,4 @@
-//! Handles `POST /api/reload`, `restart`, `drain` and `undrain`. Each answers when its operation is done.
+//! Handles `POST /api/reload`, `restart`, `drain`, `undrain`, `load` and `unload`. Each answers when its operation is done.
 
 use std::convert::Infallible;
 
@@ -61,6 +61,22 @@ pub(super) async fn restart(
         Ok(Operation::Restart { upstream, gpus: gpus.map(|names| devices(&instance, &names)).transpose()? })
     });
     perform(&instance, operation, &headers).await
+}
+
+pub(super) async fn load(State(instance): State<Instance>, RawQuery(query): RawQuery, headers: HeaderMap) -> Response {
+    let operation = parameters(query, ["upstream", "gpu"]).and_then(|[upstream, gpus]| {
+        let upstream = upstream.ok_or("name the upstream to load, as in ?upstream=NAME")?;
+        Ok(Operation::Load { upstream, gpus: gpus.map(|names| devices(&instance, &names)).transpose()? })
+    });
+    perform(&instance, operation, &headers).await
+}
+
+pub(super) async fn unload(
+    State(instance): State<Instance>,
+    RawQuery(query): RawQuery,
+    headers: HeaderMap,
+) -> Response {
+    perform(&instance, parameters(query, ["upstream"]).map(|[upstream]| Operation::Unload { upstream }), &headers).await
 }
 
 pub(super) async fn on_gpus(

@@ -6,10 +6,12 @@ use std::time::Instant;
 use serde::{Deserialize, Serialize};
 
 pub use super::history::Recent;
+pub use crate::fleet::pool::PoolEvent;
 
 use super::history::History;
 use crate::config::Origin;
 use crate::device::Device;
+use crate::fleet::pool::Placement;
 use crate::fleet::{self, Fleet, WorkerStatus};
 use crate::host::gpu::Readings;
 use crate::lifecycle::State;
@@ -22,6 +24,9 @@ pub struct Status {
     pub gpus: Vec<Gpu>,
     pub upstreams: Vec<Upstream>,
     pub workers: Vec<Worker>,
+    /// What the pool has started and stopped, and why. The latest is last.
+    #[serde(default)]
+    pub pool_events: Vec<PoolEvent>,
 }
 
 /// Missing fields have defaults, because an upgraded binary may read the status of an older running instance.
@@ -51,6 +56,16 @@ pub struct Upstream {
     pub in_flight: usize,
     pub queued: usize,
     pub recent: Recent,
+    /// `None` unless the upstream is in the pool.
+    pub pool: Option<Pooled>,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Pooled {
+    pub min: usize,
+    /// Why it lacks a copy that it should have.
+    pub reason: Option<String>,
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -67,6 +82,10 @@ pub struct Worker {
     pub state: State,
     /// The evidence for the state.
     pub reason: Option<String>,
+    /// Why the pool started the copy, or why it stops it.
+    pub cause: Option<String>,
+    /// In bytes: the most that it holds on any of its GPUs.
+    pub gpu_memory: Option<u64>,
     /// What is wrong with a worker that serves all the same.
     pub warning: Option<String>,
     pub pid: Option<u32>,
@@ -81,7 +100,8 @@ impl Status {
     pub(super) fn of(fleet: &Fleet, history: &History) -> Self {
         let (now, routing) = (Instant::now(), fleet.routing.load());
         let upstreams = routing.all_upstreams();
-        let workers: Vec<_> = upstreams.iter().copied().flat_map(workers_of).collect();
+        let existing = |upstream| workers_of(upstream, fleet::Worker::exists);
+        let workers: Vec<_> = upstreams.iter().copied().flat_map(existing).collect();
         let in_flight = |counts: &dyn Fn(&Worker) -> bool| {
             workers.iter().filter(|worker| counts(worker)).map(|worker| worker.in_flight).sum()
         };
@@ -107,6 +127,8 @@ impl Status {
             in_flight: in_flight(&|worker| worker.upstream == upstream.config.name),
             queued: upstream.dispatcher.queued(),
             recent: history.of_upstream(&upstream.config.name),
+            pool: (upstream.config.pool())
+                .map(|pool| Pooled { min: pool.min.value, reason: upstream.pool_record.lock().reason.clone() }),
         };
         let ready = fleet.readiness.borrow().is_ready();
         Self {
@@ -116,12 +138,17 @@ impl Status {
             gpus: fleet.gpus.inventory.usable().map(gpu).collect(),
             upstreams: upstreams.iter().map(upstream).collect(),
             workers,
+            pool_events: fleet.pool_events.lock().0.iter().cloned().collect(),
         }
     }
 }
 
-fn workers_of(upstream: &fleet::Upstream) -> impl Iterator<Item = Worker> {
-    upstream.workers.iter().map(|worker| {
+pub(super) fn workers_of(
+    upstream: &fleet::Upstream,
+    counts: fn(&fleet::Worker) -> bool,
+) -> impl Iterator<Item = Worker> {
+    upstream.workers.iter().filter(move |worker| counts(worker)).map(|worker| {
+        let Placement { gpu_memory, cause } = worker.placement.lock().clone();
         let WorkerStatus { progress, reason, warning, pid, restarts, failures, listeners, last_failure, .. } =
             worker.status.lock().clone();
         Worker {
@@ -132,7 +159,9 @@ fn workers_of(upstream: &fleet::Upstream) -> impl Iterator<Item = Worker> {
             in_flight: upstream.dispatcher.in_flight(worker.plan.number),
             concurrency: upstream.dispatcher.limit(),
             state: progress.state,
-            reason,
+            reason: reason.or(cause.clone()),
+            cause,
+            gpu_memory,
             warning,
             pid,
             restarts,

@@ -16,7 +16,7 @@ use tracing::{info, warn};
 
 use crate::admin;
 use crate::cli::reload::{self, ConfigFile};
-use crate::cli::systemd;
+use crate::cli::{check, systemd};
 use crate::config::{Config, Shutdown, UpstreamPlan};
 use crate::fleet::{Fleet, LoadedConfig, Reloader, Settings, operation};
 use crate::health::Readiness;
@@ -48,7 +48,10 @@ pub async fn run(edit: LoadedConfig, file: Option<ConfigFile>, host: Host, own_p
     let admin_listener = bind(config.admin.listen, "`admin.listen` or --admin")?;
     let addresses = listeners.iter().map(TcpListener::local_addr).collect::<Result<Vec<_>, _>>()?;
 
-    host.all_warnings().chain(warnings).for_each(|warning| warn!("{warning}"));
+    host.all_warnings()
+        .chain(warnings)
+        .chain(check::pool::warning_about_readings(&plans))
+        .for_each(|warning| warn!("{warning}"));
     let has_real_gpus = config.names_a_gpu() && host.versions.is_some();
     let open_at_first =
         device_files::list().into_iter().filter(|file| has_real_gpus && device_files::may_open(file).is_ok()).collect();
@@ -163,9 +166,7 @@ async fn reload_on(mut hangups: Signal, reloader: Reloader) {
 fn log_startup(plans: &[UpstreamPlan], traffic: &[SocketAddr], admin: SocketAddr, config: &Config, own_path: &str) {
     info!("gpulb {}", env!("CARGO_PKG_VERSION"));
     for upstream in plans {
-        for worker in &upstream.workers {
-            info!("{} on {}: {}", upstream.config.name, worker.location(), worker.describe(own_path));
-        }
+        upstream.describe(own_path).iter().for_each(|line| info!("{} on {line}", upstream.config.name));
     }
     let scheme = if config.tls.is_some() { "https" } else { "http" };
     traffic.iter().for_each(|address| info!("listening on {scheme}://{address} for HTTP/1.1, HTTP/2 and gRPC"));
@@ -187,6 +188,7 @@ fn log_startup(plans: &[UpstreamPlan], traffic: &[SocketAddr], admin: SocketAddr
 async fn announce_readiness(fleet: Arc<Fleet>) {
     let mut readiness = fleet.readiness.subscribe();
     if readiness.wait_for(|now| now.is_ready()).await.is_ok() {
-        info!("ready: every upstream has a worker");
+        let has_a_pool = fleet.routing.load().upstreams.iter().any(|upstream| upstream.config.may_have_no_worker());
+        info!("ready: every upstream has a worker{}", if has_a_pool { ", or starts one on demand" } else { "" });
     }
 }

@@ -1,5 +1,7 @@
 //! `gpulb check`: validates a config, and prints the workers that it would start.
 
+pub(super) mod pool;
+
 use std::path::PathBuf;
 
 use super::host::{config_path, host_for, plan};
@@ -30,12 +32,15 @@ pub(super) fn check(arguments: Arguments) -> Result<(), Error> {
     host.all_warnings().for_each(|warning| tell("warning", &warning));
     let (LoadedConfig { config, plans, .. }, own_path) = (plan(source, &host)?, own_path()?);
 
+    pool::warning_about_readings(&plans).inspect(|warning| tell("warning", warning));
+    let pool = pool::describe(&plans, &host.inventory);
+
     let tls = if config.tls.is_some() { " with TLS" } else { "" };
     let listen: String = config.listen.iter().map(|address| format!("listen {address}{tls}\n")).collect();
     let upstreams: String = plans.iter().map(|plan| describe(plan, &own_path)).collect();
     let upstreams = config.secrets.hide(&upstreams);
     let keys: String = config.api_keys.iter().map(describe_key).collect();
-    print(&format!("The config is valid.\n{listen}admin  {}\n{keys}{upstreams}", config.admin.listen))
+    print(&format!("The config is valid.\n{listen}admin  {}\n{keys}{upstreams}{pool}", config.admin.listen))
 }
 
 fn describe_key(key: &ApiKey) -> String {
@@ -48,6 +53,6 @@ fn describe_key(key: &ApiKey) -> String {
 }
 
 fn describe(plan: &UpstreamPlan, own_path: &str) -> String {
-    let workers = plan.workers.iter().map(|worker| format!("  {}: {}\n", worker.location(), worker.describe(own_path)));
+    let workers = plan.describe(own_path).into_iter().map(|line| format!("  {line}\n"));
     format!("\n{} takes {}\n{}", plan.config.name, plan.config.matches.describe(), workers.collect::<String>())
 }

@@ -3,12 +3,13 @@
 use std::convert::Infallible;
 use std::future::{pending, ready};
 use std::net::SocketAddr;
+use std::time::Duration;
 
 use anyhow::Context;
 use axum::body::Body;
 use axum::response::{IntoResponse, Response};
 use http::header::CONTENT_TYPE;
-use http::{HeaderName, Request};
+use http::{HeaderName, Method, Request};
 use http_body_util::{BodyExt, Full};
 
 use serde_json::json;
@@ -20,14 +21,23 @@ use crate::protocol::health::{CHECK_PATH, HealthResponse};
 
 const PINNED_TO: HeaderName = HeaderName::from_static("x-echo-gpu");
 
+static ENGINE: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
+
 #[derive(clap::Args)]
 pub(super) struct Arguments {
     /// The port to listen on, at 127.0.0.1
     #[arg(long, env = "PORT")]
     port: u16,
+    /// How long to wait before it listens, as if it loaded a model
+    #[arg(long, value_name = "DURATION", default_value = "0s", value_parser = humantime::parse_duration)]
+    load_time: Duration,
+    /// How long each POST takes. It runs one at a time, as a simple model server does
+    #[arg(long, value_name = "DURATION", value_parser = humantime::parse_duration)]
+    work_time: Option<Duration>,
 }
 
 pub(super) async fn serve(arguments: Arguments) -> anyhow::Result<()> {
+    tokio::time::sleep(arguments.load_time).await;
     let address = SocketAddr::from(([127, 0, 0, 1], arguments.port));
     let listener = server::bind(address, &[]).with_context(|| format!("cannot listen on {address}"))?;
     let listener = tokio::net::TcpListener::from_std(listener)?;
@@ -36,7 +46,13 @@ pub(super) async fn serve(arguments: Arguments) -> anyhow::Result<()> {
     super::tell("echo-worker", &format!("listening on {address}; CUDA_VISIBLE_DEVICES is {pin}"));
     loop {
         let (stream, _) = server::next_connection(&listener).await;
-        let service = tower::service_fn(move |request| async move { Ok::<_, Infallible>(answer(request, gpu).await) });
+        let service = tower::service_fn(move |request: Request<Incoming>| async move {
+            if let Some(time) = arguments.work_time.filter(|_| request.method() == Method::POST) {
+                let _turn = ENGINE.lock().await;
+                tokio::time::sleep(time).await;
+            }
+            Ok::<_, Infallible>(answer(request, gpu).await)
+        });
         tokio::spawn(server::serve(stream, server::ListenerSettings::default(), service, pending()));
     }
 }

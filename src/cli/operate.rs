@@ -1,4 +1,4 @@
-//! `gpulb reload`, `restart`, `drain` and `undrain`: send an operation to the admin port, and print its progress.
+//! `gpulb reload`, `restart`, `drain` and the like: send an operation to the admin port, and print its progress.
 
 use std::time::Instant;
 
@@ -26,6 +26,25 @@ pub(super) struct Restart {
 }
 
 #[derive(clap::Args)]
+pub(super) struct Load {
+    /// An upstream that has `workers`
+    upstream: String,
+    /// On one of these GPUs, such as 2 or 0-3
+    #[arg(long, value_name = "G", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    gpu: Vec<String>,
+    #[command(flatten)]
+    admin: Admin,
+}
+
+#[derive(clap::Args)]
+pub(super) struct Unload {
+    /// Only this upstream's copies
+    upstream: Option<String>,
+    #[command(flatten)]
+    admin: Admin,
+}
+
+#[derive(clap::Args)]
 pub(super) struct OnGpus {
     /// The GPUs, such as 2, 0-3 or a UUID
     #[arg(value_name = "G", required = true)]
@@ -39,11 +58,23 @@ pub(super) async fn reload(admin: &Admin) -> Result<(), Error> {
 }
 
 pub(super) async fn restart(Restart { upstream, gpu, admin }: &Restart) -> Result<(), Error> {
-    // An unset shell variable must not restart everything.
+    perform(admin, "restart", &[("upstream", name_or_all(upstream, "restart")?), ("gpu", &gpu.join(","))]).await
+}
+
+pub(super) async fn load(Load { upstream, gpu, admin }: &Load) -> Result<(), Error> {
+    perform(admin, "load", &[("upstream", upstream), ("gpu", &gpu.join(","))]).await
+}
+
+pub(super) async fn unload(Unload { upstream, admin }: &Unload) -> Result<(), Error> {
+    perform(admin, "unload", &[("upstream", name_or_all(upstream, "unload")?)]).await
+}
+
+/// An unset shell variable must not mean every upstream.
+fn name_or_all<'a>(upstream: &'a Option<String>, verb: &str) -> Result<&'a str, Error> {
     if upstream.as_ref().is_some_and(|name| name.trim().is_empty()) {
-        return Err(Error::Usage("the upstream's name is empty; leave it out to restart every upstream".to_owned()));
+        return Err(Error::Usage(format!("the upstream's name is empty; leave it out to {verb} every upstream")));
     }
-    perform(admin, "restart", &[("upstream", upstream.as_deref().unwrap_or_default()), ("gpu", &gpu.join(","))]).await
+    Ok(upstream.as_deref().unwrap_or_default())
 }
 
 pub(super) async fn on_gpus(operation: &str, OnGpus { gpus, admin }: &OnGpus) -> Result<(), Error> {

@@ -4,10 +4,11 @@ use ratatui::style::Style;
 use ratatui::text::Line;
 
 use super::table::{BAD, BUSY, Cell, FOREIGN, GOOD, NONE, OWN, cell, or_none, plain, table};
-use crate::admin::status::{Gpu, Recent, Status, Upstream, Worker};
+use crate::admin::status::{Gpu, PoolEvent, Recent, Status, Upstream, Worker};
 use crate::lifecycle::State;
 
 const BAR_WIDTH: u32 = 5;
+const POOL_EVENTS: usize = 10;
 
 /// The columns that matter most come first, since `top` cuts a line at the window's edge.
 pub(super) fn of(status: &Status) -> Vec<Line<'static>> {
@@ -15,8 +16,11 @@ pub(super) fn of(status: &Status) -> Vec<Line<'static>> {
     let simulated = if status.gpus.iter().any(|gpu| gpu.simulated) { ", on simulated GPUs" } else { "" };
     let mut lines = vec![Line::from(vec![plain(format!("gpulb {}: ", status.version)), readiness, plain(simulated)])];
     let is_served = |name: &&str| status.workers.iter().any(|it| it.upstream == *name && it.state.is_serving());
-    let lacking = status.upstreams.iter().map(|upstream| upstream.name.as_str()).filter(|name| !is_served(name));
+    let needs_a_worker = status.upstreams.iter().filter(|upstream| !may_have_no_worker(upstream));
+    let lacking = needs_a_worker.map(|upstream| upstream.name.as_str()).filter(|name| !is_served(name));
     lines.extend(lacking.map(|name| cell(format!("no ready worker: {name}"), BAD).into()));
+    let wait = |it: &Upstream| Some(cell(format!("{} {}", it.name, it.pool.as_ref()?.reason.as_ref()?), BUSY).into());
+    lines.extend(status.upstreams.iter().filter_map(wait));
     lines.extend(status.config_error.iter().flat_map(|error| paragraph(&format!("config error: {error}"), BAD)));
     let reason = |gpu: &Gpu| Some(cell(format!("GPU {}: {}", gpu.id, gpu.reason.as_ref()?), BAD).into());
     lines.extend(status.gpus.iter().filter_map(reason));
@@ -27,6 +31,8 @@ pub(super) fn of(status: &Status) -> Vec<Line<'static>> {
 
     let headings = ["GPU", "WORKERS", "OURS", "FOREIGN", "MEM GiB", "RUN", "WAIT", "REQ/S", "P50", "P95", "WHY"];
     lines.extend(table(headings, status.gpus.iter().map(|gpu| gpu_row(gpu, &status.workers))));
+    let latest = status.pool_events.iter().rev().take(POOL_EVENTS);
+    lines.extend(table(["TIME (UTC)", "UPSTREAM", "GPU", "POOL", "WHY"], latest.map(event_row)));
     let headings = ["UPSTREAM", "READY", "RUN", "WAIT", "REQ/S", "ERR/S", "P50", "P95", "FIRST BYTE P95"];
     lines.extend(table(headings, status.upstreams.iter().map(|upstream| upstream_row(upstream, &status.workers))));
     let headings = ["UPSTREAM", "WORKER", "GPU", "STATE", "PID", "RUN", "LIMIT", "RESTARTS", "LAST FAILURE"];
@@ -36,6 +42,20 @@ pub(super) fn of(status: &Status) -> Vec<Line<'static>> {
 
 pub(super) fn paragraph(text: &str, style: Style) -> Vec<Line<'static>> {
     text.lines().map(|line| cell(line, style).into()).collect()
+}
+
+fn may_have_no_worker(upstream: &Upstream) -> bool {
+    upstream.pool.as_ref().is_some_and(|pool| pool.min == 0)
+}
+
+fn event_row(PoolEvent { time, upstream, gpus, action, reason }: &PoolEvent) -> [Cell; 5] {
+    [
+        plain(time.get(5..19).unwrap_or(time).replace('T', " ")),
+        plain(upstream),
+        plain(gpus.join(",")),
+        plain(action),
+        plain(reason),
+    ]
 }
 
 fn gpu_row(gpu: &Gpu, workers: &[Worker]) -> [Cell; 11] {
@@ -67,10 +87,12 @@ fn gpu_row(gpu: &Gpu, workers: &[Worker]) -> [Cell; 11] {
     ]
 }
 
-fn upstream_row(Upstream { name, in_flight, queued, recent }: &Upstream, workers: &[Worker]) -> [Cell; 9] {
+fn upstream_row(upstream: &Upstream, workers: &[Worker]) -> [Cell; 9] {
+    let Upstream { name, in_flight, queued, recent, .. } = upstream;
     let own = || workers.iter().filter(|worker| worker.upstream == *name);
     let (ready, all) = (own().filter(|worker| worker.state.is_serving()).count(), own().count());
     let tone = match ready {
+        0 if may_have_no_worker(upstream) => Style::new(),
         0 => BAD,
         _ if ready < all => BUSY,
         _ => GOOD,
@@ -92,7 +114,7 @@ fn upstream_row(Upstream { name, in_flight, queued, recent }: &Upstream, workers
 fn verdict_line(worker: &Worker) -> Option<Line<'static>> {
     let is_judged = matches!(worker.state, State::Ready | State::Busy | State::Unhealthy)
         || (worker.state == State::Starting && worker.failures > 0);
-    let reason = worker.reason.as_ref().filter(|_| is_judged)?;
+    let reason = worker.reason.as_ref().filter(|_| is_judged && worker.reason != worker.cause)?;
     let style = if worker.state.is_serving() { BUSY } else { BAD };
     Some(cell(format!("{}, worker {}: {reason}", worker.upstream, worker.worker), style).into())
 }
@@ -115,6 +137,7 @@ fn worker_row(worker: &Worker) -> [Cell; 9] {
 fn tone(state: State) -> Style {
     match state {
         State::Ready => GOOD,
+        State::Asleep => Style::new(),
         State::Unhealthy | State::Backoff => BAD,
         State::Starting | State::Busy | State::Draining | State::Stopping | State::Stopped => BUSY,
     }

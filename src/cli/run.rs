@@ -34,6 +34,9 @@ pub(super) struct Arguments {
     /// Requests at once per worker; the rest wait in gpulb [default: auto, which learns the number]
     #[arg(long, value_name = "N", help_heading = ONE_LINE)]
     concurrency: Option<String>,
+    /// Start copies on demand, such as 0-4 [default: one worker on each GPU]
+    #[arg(long, value_name = "MIN-MAX", help_heading = ONE_LINE)]
+    workers: Option<String>,
     /// Ports, probe and API of a known server: triton, tfserving, vllm, sglang, llama-server, ollama, tei or mlserver
     #[arg(long, value_name = "NAME", help_heading = ONE_LINE)]
     preset: Option<String>,
@@ -43,8 +46,8 @@ pub(super) struct Arguments {
 }
 
 pub(super) fn run(arguments: Arguments) -> Result<(), Error> {
-    let Arguments { config, simulate, gpus, listen, admin, ready, concurrency, preset, command } = arguments;
-    let flags = Flags { listen, admin, gpus, ready, concurrency, preset, command };
+    let Arguments { config, simulate, gpus, listen, admin, ready, concurrency, workers, preset, command } = arguments;
+    let flags = Flags { listen, admin, gpus, ready, concurrency, workers, preset, command };
     let (source, file) = if !flags.command.is_empty() {
         (Source::from_flags(&flags, &std::env::current_dir()?), None)
     } else if let Some((flag, key)) = flags.first_given() {

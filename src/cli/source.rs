@@ -9,7 +9,7 @@ use tokio_rustls::TlsAcceptor;
 
 pub use files::Files;
 
-use crate::config::{Config, ConfigError, Document, Flags, Placed};
+use crate::config::{Config, ConfigError, Document, Flags, Placed, check_minimums};
 use crate::device::Inventory;
 use crate::fleet::LoadedConfig;
 use crate::net::server::tls::{self, Pem};
@@ -77,15 +77,17 @@ impl Source {
             }
         }
         let plans = self.config.plan(inventory).map_err(|error| PlanError::Gpus(self.explain(&error)))?;
+        check_minimums(&plans, inventory).map_err(|error| PlanError::Gpus(self.explain(&error)))?;
         self.config.check_worker_ports(&plans).map_err(|error| PlanError::Config(self.explain(&error)))?;
         Ok(LoadedConfig { warnings: self.warnings(), config: self.config, plans, tls: self.tls })
     }
 
     /// What is valid, but probably not what the operator means.
     pub fn warnings(&self) -> Vec<String> {
+        let unused_sizes = self.config.warnings_about_sizes();
         let all = self.config.upstreams.iter().flat_map(|upstream| &upstream.warnings);
         let all = self.config.api_keys.iter().filter_map(|key| key.warning.as_ref()).chain(all);
-        all.take(MOST_WARNINGS).map(|warning| self.explain(warning)).collect()
+        all.chain(&unused_sizes).take(MOST_WARNINGS).map(|warning| self.explain(warning)).collect()
     }
 
     fn read_tls<'a>(&'a self, files: &mut Files) -> Result<Option<TlsAcceptor>, ConfigError> {

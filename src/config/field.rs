@@ -41,6 +41,10 @@ impl<'a> Field<'a> {
         matches!(self.node.value, Value::List(_))
     }
 
+    pub fn is_a_map(&self) -> bool {
+        matches!(self.node.value, Value::Map(_))
+    }
+
     /// Returns the value as it is written in the file.
     pub fn written(&self) -> Result<String, ConfigError> {
         match &self.node.value {

@@ -5,12 +5,13 @@ use std::path::Path;
 use super::yaml::{Node, Value};
 use super::{Config, ConfigError, Environment};
 
-const FLAG_OF_KEY: [(&str, &str); 7] = [
+const FLAG_OF_KEY: [(&str, &str); 8] = [
     ("listen", "--listen"),
     ("admin.listen", "--admin"),
     ("upstreams.default.gpus", "--gpus"),
     ("upstreams.default.ready", "--ready"),
     ("upstreams.default.concurrency", "--concurrency"),
+    ("upstreams.default.workers", "--workers"),
     ("upstreams.default.preset", "--preset"),
     ("upstreams.default.command", "the command"),
 ];
@@ -22,6 +23,7 @@ pub struct Flags {
     pub gpus: Vec<String>,
     pub ready: Option<String>,
     pub concurrency: Option<String>,
+    pub workers: Option<String>,
     pub preset: Option<String>,
     pub command: Vec<String>,
 }
@@ -32,6 +34,7 @@ impl Flags {
             ("command", Some(list(&self.command))),
             ("gpus", one_or_list(&self.gpus)),
             ("concurrency", self.concurrency.as_deref().map(scalar)),
+            ("workers", self.workers.as_deref().map(scalar)),
             ("preset", self.preset.as_deref().map(scalar)),
             ("ready", self.ready.as_deref().map(scalar)),
         ]);
@@ -51,6 +54,7 @@ impl Flags {
             ("--gpus", "gpus", !self.gpus.is_empty()),
             ("--ready", "ready", self.ready.is_some()),
             ("--concurrency", "concurrency", self.concurrency.is_some()),
+            ("--workers", "workers", self.workers.is_some()),
             ("--preset", "preset", self.preset.is_some()),
         ];
         flags.into_iter().find(|(.., is_given)| *is_given).map(|(flag, key, _)| (flag, key))

@@ -4,14 +4,21 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use serde_json::json;
+use xxhash_rust::xxh3::xxh3_64;
+
 use super::{
-    Address, Config, ConfigError, HTTP_PORT, PinBy, SCRATCH, SOCKET, Server, Supervised, Template, Upstream, Workers,
+    Address, Config, ConfigError, CpuAffinity, HTTP_PORT, PinBy, SCRATCH, SOCKET, Server, Supervised, Template,
+    Upstream, Workers,
 };
-use crate::device::{Device, Inventory, join_ids, join_uuids};
+use crate::device::{Device, Inventory, describe_devices, join_ids, join_uuids};
 
 pub struct UpstreamPlan {
     pub config: Upstream,
+    /// For an upstream in the pool, these only show where copies can run. The pool decides which do.
     pub workers: Vec<WorkerPlan>,
+    /// What `gpus` names. Empty for `servers`.
+    pub gpus: Vec<Device>,
 }
 
 #[derive(Clone)]
@@ -45,28 +52,46 @@ pub struct Launch {
     pub env: Vec<(String, String)>,
 }
 
+impl UpstreamPlan {
+    /// A line for each fixed worker, or one for the pool's copies. Each says where, and then what runs there.
+    pub fn describe(&self, own_path: &str) -> Vec<String> {
+        let Some((config, pool)) = self.config.workers.supervised().zip(self.config.pool()) else {
+            return self.workers.iter().map(|it| format!("{}: {}", it.location(), it.describe(own_path))).collect();
+        };
+        let words: Vec<_> = config.command.iter().map(|word| quoted(word.show(&|_| None))).collect();
+        let (min, max) =
+            (pool.min.value, pool.max.min(self.gpus.len() * config.workers_per_gpu / config.gpus_per_worker.value));
+        vec![format!("{}, {min} to {max} copies: {}", describe_devices(&self.gpus), words.join(" "))]
+    }
+}
+
 impl Config {
     pub fn plan(&self, inventory: &Inventory) -> Result<Vec<UpstreamPlan>, ConfigError> {
         let plan = |upstream: &Upstream| {
+            let mut gpus = Vec::new();
             let placed = match &upstream.workers {
-                Workers::Supervised(supervised) => place_workers(supervised, inventory)?,
+                Workers::Supervised(config) => {
+                    let named = inventory.select(&config.gpus.value).map_err(|cause| config.gpus.place.error(cause))?;
+                    gpus.extend(named.into_iter().cloned());
+                    place_workers(config, &gpus)?
+                }
                 Workers::External(servers) => {
                     servers.iter().map(|server| place_server(server, inventory)).collect::<Result<_, _>>()?
                 }
             };
             let worker = |(number, (devices, origin))| WorkerPlan { number, devices, origin };
-            Ok(UpstreamPlan { config: upstream.clone(), workers: placed.into_iter().enumerate().map(worker).collect() })
+            let workers = placed.into_iter().enumerate().map(worker).collect();
+            Ok(UpstreamPlan { config: upstream.clone(), workers, gpus })
         };
         self.upstreams.iter().map(plan).collect()
     }
 }
 
-fn place_workers(config: &Supervised, inventory: &Inventory) -> Result<Vec<(Vec<Device>, Origin)>, ConfigError> {
-    let devices = inventory.select(&config.gpus.value).map_err(|cause| config.gpus.place.error(cause))?;
-    let devices: Vec<Device> = devices.into_iter().cloned().collect();
+fn place_workers(config: &Supervised, devices: &[Device]) -> Result<Vec<(Vec<Device>, Origin)>, ConfigError> {
     let (size, place) = (config.gpus_per_worker.value, &config.gpus_per_worker.place);
-    if !devices.len().is_multiple_of(size) {
-        let ids = join_ids(&devices);
+    // The pool may choose any of the GPUs for a copy, so it needs only enough of them.
+    if !devices.len().is_multiple_of(size) && (config.pool.is_none() || devices.len() < size) {
+        let ids = join_ids(devices);
         return Err(
             place.error(format!("GPUs {ids} do not split into groups of {size}; list a multiple of {size} in `gpus`"))
         );
@@ -78,7 +103,7 @@ fn place_workers(config: &Supervised, inventory: &Inventory) -> Result<Vec<(Vec<
     }
     let origin = Origin::Supervised(Arc::new(config.clone()));
     let copies = |group: &[Device]| vec![(group.to_vec(), origin.clone()); config.workers_per_gpu];
-    Ok(devices.chunks(size).flat_map(copies).collect())
+    Ok(devices.chunks_exact(size).flat_map(copies).collect())
 }
 
 fn place_server(server: &Server, inventory: &Inventory) -> Result<(Vec<Device>, Origin), ConfigError> {
@@ -94,6 +119,15 @@ impl Supervised {
     /// The port placeholders that the command or its environment mentions.
     pub fn ports(&self) -> BTreeSet<&str> {
         self.templates().flat_map(Template::ports).collect()
+    }
+
+    /// Identifies the process that this starts, wherever it runs. Sizes are stored under this number.
+    pub fn fingerprint(&self) -> u64 {
+        let mut env: Vec<_> = self.env.iter().map(|(name, it)| format!("{name}={}", it.render(&|_| None))).collect();
+        env.sort();
+        let words: Vec<_> = self.command.iter().map(|word| word.render(&|_| None)).collect();
+        let pinning = (self.pin_by == PinBy::Uuid, self.cpu_affinity == CpuAffinity::Gpu, self.gpus_per_worker.value);
+        xxh3_64(json!([words, env, self.workdir.value.to_string_lossy(), pinning]).to_string().as_bytes())
     }
 
     pub fn names_a_socket(&self) -> bool {
@@ -194,8 +228,7 @@ impl WorkerPlan {
         match self.devices.len() {
             0 if let Origin::External { http, .. } = &self.origin => http.to_string(),
             0 => "no GPU".to_owned(),
-            1 => format!("GPU {}", join_ids(&self.devices)),
-            _ => format!("GPUs {}", join_ids(&self.devices)),
+            _ => describe_devices(&self.devices),
         }
     }
 

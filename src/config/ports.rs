@@ -48,9 +48,11 @@ impl Supervised {
     }
 }
 
-/// Returns a size of port range that is always enough for these workers.
+/// Returns a size of port range that is enough for these workers.
 pub fn ports_needed(plans: &[UpstreamPlan]) -> usize {
-    let workers = plans.iter().filter_map(|plan| Some((plan.config.workers.supervised()?, plan.workers.len())));
+    // Memory limits the pool's copies long before each upstream has its `max`.
+    let count = |plan: &UpstreamPlan| plan.config.pool().map_or(plan.workers.len(), |pool| pool.min.value.max(1));
+    let workers = plans.iter().filter_map(|plan| Some((plan.config.workers.supervised()?, count(plan))));
     let claims: usize = workers.clone().map(|(config, count)| config.ports_to_claim().count() * count).sum();
     // Any port may collide with another worker's derived ports, so count every port with the widest spacing.
     let widest = workers.map(|(config, _)| &config.port_layout).max_by_key(|layout| layout.spacing);

@@ -38,6 +38,7 @@ impl Preset {
             "local_hosts_only",
             "memory_flags",
             "unqueued_paths",
+            "blocked_with_sleep",
         ])
     }
 
@@ -52,6 +53,10 @@ impl Preset {
     /// These add to the user's own.
     pub fn unqueued_paths(&self) -> Result<Vec<String>, ConfigError> {
         self.texts("unqueued_paths")
+    }
+
+    pub fn blocked_with_sleep(&self) -> Result<Vec<String>, ConfigError> {
+        self.texts("blocked_with_sleep")
     }
 
     fn texts(&self, key: &str) -> Result<Vec<String>, ConfigError> {

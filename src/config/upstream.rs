@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use http::HeaderName;
 use http::uri::PathAndQuery;
+use percent_encoding::percent_decode_str;
 use serde_json::{Value, json};
 
 use super::field::Field;
@@ -12,6 +13,7 @@ use super::key::{Kind, keys};
 use super::kind::{
     boolean, choice, count, count_or, duration, list, path, positive_duration, positive_duration_or, section, text,
 };
+use super::pool::PoolKeys;
 use super::preset::Preset;
 use super::values::{self, header_name, probe_path, ready, word_or};
 use super::{
@@ -74,6 +76,8 @@ keys!(UpstreamKeys {
     public: bool = "false" => boolean(),
     /// The starts of paths that take no slot on a worker and never queue.
     unqueued_paths: Vec<String> => list(text(route::read_path_prefix)),
+    /// The starts of paths that no client may use.
+    blocked_paths: Vec<String> => list(text(route::read_path_prefix)),
     /// Set on every request to a worker, probes included.
     worker_headers: WorkerHeaders => Kind::new(shape::map_of(shape::named("text")), WorkerHeaders::read),
     /// Where a worker has its own metrics: /metrics, "{metrics_port}/metrics" or none.
@@ -123,8 +127,8 @@ keys!(ServerKeys {
 });
 
 pub(super) fn schema() -> Value {
-    let mut schema =
-        shape::section(UpstreamKeys::declarations().into_iter().chain(CommandKeys::declarations()).collect());
+    let keys = [UpstreamKeys::declarations(), CommandKeys::declarations(), PoolKeys::declarations()];
+    let mut schema = shape::section(keys.into_iter().flatten().collect());
     schema["oneOf"] = json!([{"required": ["command"]}, {"required": ["servers"]}]);
     schema
 }
@@ -135,7 +139,7 @@ pub(super) fn read(name: &str, field: &Field) -> Result<Upstream, ConfigError> {
     if name.is_empty() || name.len() > 200 || !name.chars().all(is_plain) {
         return Err(field.error("an upstream's name is 1 to 200 letters, digits and any of - _ . / :"));
     }
-    let own = UpstreamKeys(field.section(&[UpstreamKeys::names(), CommandKeys::names()].concat())?);
+    let own = UpstreamKeys(field.section(&[UpstreamKeys::names(), CommandKeys::names(), PoolKeys::names()].concat())?);
     let (preset, has_own_host_header) = (own.preset().optional()?, own.host_header().field.is_some());
     let has_own_metrics = own.metrics().field.is_some();
     let keys = match &preset {
@@ -149,6 +153,9 @@ pub(super) fn read(name: &str, field: &Field) -> Result<Upstream, ConfigError> {
     let warnings = workers.supervised().map(|workers| review(workers, &keys, preset.as_ref())).transpose()?;
     let metrics = read_metrics(&keys, &workers, has_own_metrics)?;
     let unqueued_by_preset = preset.as_ref().map_or(Ok(Vec::new()), Preset::unqueued_paths)?;
+    let sleeps = workers.supervised().and_then(|it| it.pool.as_ref()).is_some_and(|pool| pool.sleep.is_some());
+    let mut blocked = preset.as_ref().filter(|_| sleeps).map_or(Ok(Vec::new()), Preset::blocked_with_sleep)?;
+    blocked.extend(keys.blocked_paths().optional()?.unwrap_or_default());
     let (api, conditions) = (keys.api().read()?, keys.0.section("match", &route::MatchKeys::names())?);
     if let Some(models) = conditions.get("models").filter(|_| api == Api::None) {
         let [_none, others @ .., last] = APIS.map(|(name, _)| name);
@@ -179,6 +186,7 @@ pub(super) fn read(name: &str, field: &Field) -> Result<Upstream, ConfigError> {
         sticky: keys.sticky().read()?,
         is_public: keys.public().read()?,
         unqueued_paths: [keys.unqueued_paths().optional()?.unwrap_or_default(), unqueued_by_preset].concat(),
+        blocked_paths: blocked.iter().map(|it| percent_decode_str(it).decode_utf8_lossy().to_lowercase()).collect(),
         worker_headers: keys.worker_headers().read()?,
         metrics,
         warnings: warnings.unwrap_or_default(),
@@ -236,10 +244,14 @@ fn read_workers(keys: &UpstreamKeys) -> Result<Workers, ConfigError> {
         (Some(_), None) => {
             Ok(Workers::Supervised(read_supervised(command.read()?, &CommandKeys(keys.0.clone()))?.into()))
         }
-        (None, Some(_)) => match CommandKeys::names().into_iter().find_map(|name| keys.0.get(name)) {
-            Some(field) => Err(field.error("this applies to workers that gpulb starts, not to `servers`; remove it")),
-            None => servers.read().map(Workers::External),
-        },
+        (None, Some(_)) => {
+            match CommandKeys::names().into_iter().chain(PoolKeys::names()).find_map(|name| keys.0.get(name)) {
+                Some(field) => {
+                    Err(field.error("this applies to workers that gpulb starts, not to `servers`; remove it"))
+                }
+                None => servers.read().map(Workers::External),
+            }
+        }
         (Some(_), Some(servers)) => Err(servers.error("give either `command` or `servers`, not both")),
         (None, None) => Err(keys
             .0
@@ -249,7 +261,7 @@ fn read_workers(keys: &UpstreamKeys) -> Result<Workers, ConfigError> {
 }
 
 fn read_supervised(command: Vec<Template>, keys: &CommandKeys) -> Result<Supervised, ConfigError> {
-    let pin_by = keys.pin_by().read()?;
+    let (pin_by, pool_keys) = (keys.pin_by().read()?, PoolKeys(keys.0.clone()));
     keys.gpus().field.map(refuse_a_count).transpose()?;
     Ok(Supervised {
         command,
@@ -264,6 +276,8 @@ fn read_supervised(command: Vec<Template>, keys: &CommandKeys) -> Result<Supervi
         workdir: keys.workdir().placed()?,
         gpus_per_worker: keys.gpus_per_worker().placed()?,
         workers_per_gpu: keys.workers_per_gpu().read()?,
+        pool: pool_keys.pooled()?,
+        gpu_memory: pool_keys.size()?,
         pin_by,
         cpu_affinity: keys.cpu_affinity().read()?,
         port_layout: PortLayout::SINGLE,

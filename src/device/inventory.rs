@@ -4,6 +4,9 @@ use std::sync::OnceLock;
 
 use super::{Device, DeviceId, DeviceSet, GpuName, Identity, MAX_DEVICES, PciAddress, join_ids};
 
+/// The pool plans with this size. A simulated GPU has no readings.
+const SIMULATED_MEMORY: u64 = 80 << 30;
+
 /// A physical GPU as the driver describes it.
 #[derive(Clone, Debug, Default, serde::Serialize, serde::Deserialize)]
 pub struct Card {
@@ -14,13 +17,17 @@ pub struct Card {
     pub cores: Vec<usize>,
     /// In MIG mode, each slice's number and UUID. The card itself is then unusable.
     pub slices: Option<Vec<(u32, String)>>,
+    /// The bytes of the card, or of each slice.
+    pub memory: Vec<Option<u64>>,
 }
 
 impl Card {
     /// `uuid` is the card's own, or that of one of its slices.
     fn identity(&self, uuid: &str) -> Identity {
         let Self { uuid: card_uuid, name, pci, cores, .. } = self.clone();
-        Identity { uuid: uuid.to_owned(), card_uuid, name, pci, cores }
+        let position = self.slices.iter().flatten().position(|(_, slice)| slice == uuid).unwrap_or(0);
+        let memory = self.memory.get(position).copied().flatten();
+        Identity { uuid: uuid.to_owned(), card_uuid, name, pci, cores, memory }
     }
 }
 
@@ -36,7 +43,8 @@ impl Inventory {
         let mut inventory = Self::default();
         for index in 0..count {
             let uuid = format!("GPU-{index:08x}-0000-0000-0000-000000000000");
-            inventory.add(&Card { index, uuid, name: "Simulated GPU".to_owned(), ..Card::default() });
+            let (name, memory) = ("Simulated GPU".to_owned(), vec![Some(SIMULATED_MEMORY)]);
+            inventory.add(&Card { index, uuid, name, memory, ..Card::default() });
         }
         inventory.devices.iter_mut().for_each(|device| device.simulated = true);
         inventory
@@ -235,6 +243,7 @@ mod tests {
         Card {
             index,
             cores: Vec::new(),
+            memory: Vec::new(),
             uuid: format!("GPU-aaaaaaaa-000{index}"),
             name: "A100".to_owned(),
             pci: PciAddress::parse(&format!("00000000:1{index}:00.0")),

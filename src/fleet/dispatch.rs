@@ -19,12 +19,14 @@ pub use lease::Lease;
 use crate::health::{Outcome, Route};
 use crate::host::gpu::Gpus;
 use crate::schedule::{
-    Admission, Demand, Grant, Loaded, Owner, Policy, Prefix, Presence, Reason, Refusal, Request, Room, Scheduler,
-    StickyKey, TICK, Ticket,
+    Activity, Admission, Demand, Grant, Loaded, Owner, Policy, Prefix, Presence, Reason, Refusal, Request, Room,
+    Scheduler, StickyKey, TICK, Ticket,
 };
 
 /// After this long without requests, all pooled connections have expired, and ticks slow down to this interval.
 const IDLE_AFTER: Duration = Duration::from_secs(2);
+/// A host may have hundreds of pooled upstreams with no copy, and they must cost no CPU.
+const TICK_WITH_NO_WORKER: Duration = Duration::from_secs(60);
 
 type Waiter = oneshot::Sender<Result<Lease, Refusal>>;
 
@@ -45,6 +47,8 @@ struct State {
     next_tick: Instant,
     next_wake: Instant,
     last_busy: Instant,
+    /// Notified when a request waits for the pool to start a worker.
+    pool: Option<Arc<Notify>>,
 }
 
 impl Dispatcher {
@@ -56,12 +60,30 @@ impl Dispatcher {
             next_tick: now,
             next_wake: now,
             last_busy: now,
+            pool: None,
         };
         Arc::new(Self { state: Mutex::new(state), gpus, reschedule: Notify::new(), held_by_keys: Arc::default() })
     }
 
     pub fn set_policy(self: &Arc<Self>, policy: Policy) {
         self.update(|state, now| state.scheduler.set_policy(now, policy));
+    }
+
+    /// With `Some`, a request that has no worker waits, and `pool` is notified.
+    pub fn set_pool(self: &Arc<Self>, pool: Option<Arc<Notify>>) {
+        self.update(|state, now| {
+            state.scheduler.set_on_demand(now, pool.is_some());
+            state.pool = pool;
+        });
+    }
+
+    pub fn activity(&self, now: Instant) -> Activity {
+        self.state.lock().scheduler.activity(now)
+    }
+
+    /// Refuses the requests that wait for the pool to meet this demand.
+    pub fn refuse(self: &Arc<Self>, demand: &Demand, refusal: Refusal) {
+        self.update(|state, now| state.scheduler.refuse(now, demand, refusal));
     }
 
     /// Registers a worker that runs on these inventory slots.
@@ -85,7 +107,14 @@ impl Dispatcher {
             match state.scheduler.submit(now, *request, waiter) {
                 Admission::Granted(grant) => Break(Ok(self.lease(state, grant, now))),
                 Admission::Refused(refusal) => Break(Err(refusal)),
-                Admission::Queued(ticket) => Continue(ticket),
+                Admission::Queued(ticket) => {
+                    state
+                        .pool
+                        .iter()
+                        .filter(|_| state.scheduler.is_cold(&request.demand))
+                        .for_each(|it| it.notify_one());
+                    Continue(ticket)
+                }
             }
         })?;
         Continue(PlaceInQueue {
@@ -227,7 +256,8 @@ impl Dispatcher {
                     state.scheduler.advance(now);
                 }
                 let is_idle = state.scheduler.is_idle() && now >= state.last_busy + IDLE_AFTER;
-                let tick = if is_idle { now + IDLE_AFTER } else { state.next_tick };
+                let pause = if state.serving.iter().any(Option::is_some) { IDLE_AFTER } else { TICK_WITH_NO_WORKER };
+                let tick = if is_idle { now + pause } else { state.next_tick };
                 state.next_wake = state.scheduler.next_deadline().map_or(tick, |due| due.min(tick));
                 state.next_wake
             });

@@ -24,6 +24,13 @@ pub enum Operation {
         upstream: Option<String>,
         gpus: Option<DeviceSet>,
     },
+    Load {
+        upstream: String,
+        gpus: Option<DeviceSet>,
+    },
+    Unload {
+        upstream: Option<String>,
+    },
     Drain(DeviceSet),
     Undrain(DeviceSet),
 }

@@ -83,6 +83,14 @@ impl Replicas {
         self.memory.state.lock().cuda_regions.get(name).copied()
     }
 
+    pub fn has_a_region_on(&self, slots: &[usize]) -> bool {
+        self.memory.state.lock().cuda_regions.values().any(|region| slots.contains(&region.slot))
+    }
+
+    pub fn has_a_system_region(&self) -> bool {
+        self.memory.state.lock().journal.0.iter().any(|entry| entry.device.is_none() && entry.change.region().is_some())
+    }
+
     /// Returns the numbers of the workers that lack one of these regions.
     pub fn workers_without(&self, regions: &BTreeSet<String>) -> Vec<usize> {
         if regions.is_empty() { Vec::new() } else { self.memory.state.lock().workers_without(regions) }

@@ -21,6 +21,8 @@ pub struct Rollout<S> {
     last_epoch: Epoch,
     /// Where a new command failed to start, the rollout applies the edit to no more workers.
     halts: Halts,
+    /// The ids of the pool's copies. An upstream has both kinds of worker while an edit changes its kind.
+    pub reserved: BTreeSet<Id>,
 }
 
 /// A worker that failed to start during its step of a rollout.
@@ -37,7 +39,8 @@ pub struct RolloutFailure {
 impl<S: Clone + PartialEq> Rollout<S> {
     /// The first workers all start at once.
     pub fn new(wanted: Vec<(Place, S)>) -> Self {
-        let mut rollout = Self { members: BTreeMap::new(), last_epoch: 0, halts: Halts::default() };
+        let mut rollout =
+            Self { members: BTreeMap::new(), last_epoch: 0, halts: Halts::default(), reserved: BTreeSet::new() };
         rollout.edit(wanted);
         for member in rollout.members.values_mut() {
             member.assigned = member.wanted.clone().map(|spec| Order { spec, epoch: 0 });
@@ -303,8 +306,7 @@ impl<S: Clone + PartialEq> Rollout<S> {
     }
 
     fn free_id(&self, upstream: u64) -> Id {
-        let number = self.of_upstream(upstream).enumerate().take_while(|(n, (id, _))| id.number == *n).count();
-        Id { upstream, number }
+        Id::first_free(upstream, |id| self.members.contains_key(id) || self.reserved.contains(id))
     }
 
     fn ids(&self) -> Vec<Id> {

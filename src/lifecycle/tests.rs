@@ -15,7 +15,7 @@ fn silence(silence: Silence) -> Event {
 }
 
 fn after(is_supervised: bool, now: Instant, events: &[Event]) -> (Lifecycle, Vec<Action>) {
-    let mut lifecycle = Lifecycle::new(now, TIMEOUTS, is_supervised, 1);
+    let mut lifecycle = Lifecycle::new(now, TIMEOUTS, if is_supervised { Role::Fixed } else { Role::External }, 1);
     let actions = events.iter().filter_map(|event| lifecycle.handle(now, *event)).collect();
     (lifecycle, actions)
 }
@@ -133,7 +133,7 @@ fn under_any_events_one_copy_runs_at_most_and_only_on_request() {
     let events = [&desired_states[..], &others, &silences].concat();
     for seed in 0..200 {
         let (mut draw, now) = (fastrand::Rng::with_seed(seed), Instant::now());
-        let mut lifecycle = Lifecycle::new(now, TIMEOUTS, true, seed);
+        let mut lifecycle = Lifecycle::new(now, TIMEOUTS, Role::Fixed, seed);
         let (mut running, mut stopped) = (false, true);
         for _ in 0..400 {
             let event = events[draw.usize(..events.len())];

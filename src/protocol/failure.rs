@@ -24,6 +24,7 @@ pub enum Code {
     QueueTimeout,
     GpuUnavailable,
     StartFailed,
+    NoRoom,
     TooManyConnections,
     Timeout,
 }
@@ -71,7 +72,7 @@ impl GrpcStatus {
 }
 
 impl Code {
-    pub const ALL: [Self; 16] = [
+    pub const ALL: [Self; 17] = [
         Self::BadRequest,
         Self::ClientLeft,
         Self::BadAffinity,
@@ -86,6 +87,7 @@ impl Code {
         Self::QueueTimeout,
         Self::GpuUnavailable,
         Self::StartFailed,
+        Self::NoRoom,
         Self::TooManyConnections,
         Self::Timeout,
     ];
@@ -114,6 +116,7 @@ impl Code {
             Self::QueueTimeout => ("queue_timeout", StatusCode::SERVICE_UNAVAILABLE, GrpcStatus::Unavailable),
             Self::GpuUnavailable => ("gpu_unavailable", StatusCode::SERVICE_UNAVAILABLE, GrpcStatus::Unavailable),
             Self::StartFailed => ("start_failed", StatusCode::SERVICE_UNAVAILABLE, GrpcStatus::Unavailable),
+            Self::NoRoom => ("no_room", StatusCode::SERVICE_UNAVAILABLE, GrpcStatus::Unavailable),
             Self::TooManyConnections => {
                 ("too_many_connections", StatusCode::SERVICE_UNAVAILABLE, GrpcStatus::Unavailable)
             }

@@ -3,7 +3,7 @@
 use http::Method;
 
 use super::{decoded, ollama, openai};
-use crate::config::Api;
+use crate::config::{Api, Upstream};
 
 const OPENAI_PAGES: [&str; 10] =
     ["/", "/health", "/v1/health", "/ping", "/version", "/metrics", "/props", "/slots", "/models", "/load"];
@@ -100,6 +100,20 @@ pub fn manages_models(api: Api, method: &Method, path: &str) -> bool {
     };
     let reads_regions = api == Api::Kserve && last_segment(&normalized(path)).ends_with("SharedMemoryStatus");
     !reads_regions && changes_the_server(api, method, path) && (api != Api::Openai || has_a_word())
+}
+
+/// Whether the path is closed to all clients. It is read as the most lenient server would read it.
+pub fn is_blocked(config: &Upstream, path: &str) -> bool {
+    let sleep = config.pool().and_then(|pool| pool.sleep.as_ref());
+    if config.blocked_paths.is_empty() && sleep.is_none() {
+        return false;
+    }
+    let lenient = |path: &str| normalized(path).to_lowercase();
+    // With this slash, `/admin/` also blocks `/admin`, which servers redirect to it.
+    let (as_sent, resolved) = (decoded(path).to_lowercase(), lenient(path) + "/");
+    let mut own = sleep.into_iter().flat_map(|sleep| [&sleep.sleep_path, &sleep.wake_path]);
+    config.blocked_paths.iter().any(|prefix| resolved.starts_with(prefix) || as_sent.starts_with(prefix))
+        || own.any(|own| lenient(own.path()) + "/" == resolved)
 }
 
 fn last_segment(path: &str) -> &str {

@@ -15,7 +15,7 @@ use super::locality::{Locality, SequenceStart};
 use super::plan::Plan;
 use super::refusal::{self, Explainer};
 use super::stream_validator::StreamValidator;
-use super::{Client, Proxy, finishing, headers, tunnel};
+use super::{Client, Proxy, finishing, headers, monitoring, tunnel};
 use crate::config::{Abandoned, Api};
 use crate::fleet::Upstream;
 use crate::fleet::dispatch::{Alarm, Backend, Lease};
@@ -23,6 +23,7 @@ use crate::fleet::quotas::Permit;
 use crate::health::{Outcome, Symptom};
 use crate::net::client::{Kind, Outgoing, ResponseBody, SendError, UnsentReason};
 use crate::protocol::failure::{Code, Failure};
+use crate::protocol::monitoring::Check;
 use crate::protocol::{events, grpc};
 use crate::schedule::{self, Demand, Prefix, Reason, StickyKey};
 
@@ -43,13 +44,14 @@ pub(super) struct Forwarder<'a> {
     validator: Option<Arc<StreamValidator>>,
     prefix: Option<Prefix>,
     may_be_stored: bool,
+    check: Option<Check>,
     reason: Option<Reason>,
     tries_left: usize,
 }
 
 impl<'a> Forwarder<'a> {
     pub fn new(client: &'a Client, upstream: &'a Upstream, plan: Plan, deadline: Deadline) -> Self {
-        let Plan { locality, route, purpose, flow, owner, placeable_at, is_unqueued, prompt, validator } = plan;
+        let Plan { locality, route, purpose, flow, owner, placeable_at, is_unqueued, check, prompt, validator } = plan;
         let Locality { demand, sticky, reason } = locality;
         Self {
             proxy: &client.proxy,
@@ -72,6 +74,7 @@ impl<'a> Forwarder<'a> {
             validator,
             prefix: prompt.prefix,
             may_be_stored: prompt.may_be_stored,
+            check,
             reason,
             tries_left: upstream.workers.len() + SPARE_TRIES,
         }
@@ -99,6 +102,16 @@ impl<'a> Forwarder<'a> {
         let mut lease = decision.map_err(|refusal| self.explainer().refused(refusal))?;
         lease.permit = permit;
         Ok(lease)
+    }
+
+    /// Returns the failure, unless gpulb can answer in place of a pooled upstream's copy.
+    pub fn answer_without_a_worker(
+        &self,
+        failure: Failure,
+        exchange: &mut Exchange,
+    ) -> Result<Response<ProxyBody>, Failure> {
+        let check = self.check.filter(|_| failure.code == Code::GpuUnavailable).ok_or(failure)?;
+        monitoring::answer(check, self.upstream, exchange)
     }
 
     /// Sends the request, and waits for the response's head. The outer error is the deadline, which allows no retry.

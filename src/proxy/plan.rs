@@ -6,7 +6,7 @@ use std::time::Instant;
 use http::header::{ACCEPT_ENCODING, CONTENT_LENGTH};
 
 use super::exchange::Exchange;
-use super::inspection::{Intent, Prompt};
+use super::inspection::{Inspection, Intent, Prompt};
 use super::locality::{self, Locality};
 use super::route::Candidates;
 use super::stream_validator::StreamValidator;
@@ -16,6 +16,7 @@ use crate::health::Route;
 use crate::net::client::Kind;
 use crate::protocol::failure::Failure;
 use crate::protocol::inflate::Encoding;
+use crate::protocol::monitoring::{self, Check};
 use crate::protocol::{grpc, routes};
 use crate::schedule::{Demand, Flow, Owner, Purpose, StickyKey};
 
@@ -28,6 +29,8 @@ pub(super) struct Plan {
     /// When the wait for a worker begins. The time that a client took to send what an `api` reads is no such wait.
     pub placeable_at: Instant,
     pub is_unqueued: bool,
+    /// `Some` for a request that only looks at a pooled upstream.
+    pub check: Option<Check>,
     /// What the worker will hold after this request, so that later requests can go to the same worker.
     pub prompt: Prompt,
     /// For a gRPC stream whose later messages may belong on another worker.
@@ -40,17 +43,21 @@ impl Plan {
         proxy: &Proxy,
         candidates: &Candidates,
         upstream: &Upstream,
-        intent: Intent,
+        Inspection { model: named_model, intent }: Inspection,
         routing: &Routing,
         exchange: &mut Exchange,
     ) -> Result<Self, Failure> {
         let (config, is_grpc) = (&upstream.config, exchange.kind == Kind::Grpc);
         let (method, path) = (&exchange.head.method, exchange.head.uri.path());
-        let is_unqueued = routes::is_unqueued(config.api, &config.unqueued_paths, method, path, is_grpc);
+        let check = config.pool().filter(|_| exchange.upgrade.is_none());
+        let check = check.and_then(|_| monitoring::check_of(config, method, path, is_grpc, named_model.is_some()));
+        let is_unqueued =
+            check.is_some() || routes::is_unqueued(config.api, &config.unqueued_paths, method, path, is_grpc);
         // Each model is a route of its own, so that a model that cannot load does not count against its worker.
         let model = if let Intent::Prompt(prompt) = &intent { prompt.model } else { None };
         let route = Route(Route::of(method.as_str(), path).0 ^ model.unwrap_or(0));
         let purpose = match method {
+            _ if check.is_some() => Purpose::Monitoring,
             _ if routes::is_inference(config.api, method, path) => Purpose::Inference,
             _ if method.is_safe() => Purpose::Read,
             _ => Purpose::Unknown,
@@ -80,7 +87,7 @@ impl Plan {
         }
         let was_read = candidates.without_reading_the_body().is_none();
         let placeable_at = if was_read { Instant::now() } else { exchange.record.arrived };
-        Ok(Self { locality, route, purpose, flow, owner, placeable_at, is_unqueued, prompt, validator })
+        Ok(Self { locality, route, purpose, flow, owner, placeable_at, is_unqueued, check, prompt, validator })
     }
 
     /// Returns a plan whose only constraint is `demand`.
@@ -94,6 +101,7 @@ impl Plan {
             owner: Owner::default(),
             placeable_at: Instant::now(),
             is_unqueued: false,
+            check: None,
             prompt: Prompt::default(),
             validator: None,
         }

@@ -3,6 +3,7 @@
 use humantime::format_duration;
 
 use super::deadline::Deadline;
+use crate::fleet::pool::describe_no_room;
 use crate::fleet::{Upstream, Worker};
 use crate::host::gpu::Gpus;
 use crate::lifecycle::State;
@@ -41,6 +42,9 @@ impl Explainer<'_> {
                 self.why_none_is_free()
             )),
             Refusal::Unavailable | Refusal::Rebind => self.unavailable(),
+            Refusal::NoRoom { needed, most_room } => {
+                Code::NoRoom.because(format!("upstream {} {}", config.name, describe_no_room(needed, most_room)))
+            }
             Refusal::StartFailed => Code::StartFailed.because(format!(
                 "upstream {} has no worker for the request, because its command fails at every start; gpulb keeps \
                  trying, and `gpulb logs` on the host shows why",
@@ -86,8 +90,10 @@ impl Explainer<'_> {
 
     fn unavailable(&self) -> Failure {
         let gpus = self.gpus;
-        let is_concerned =
-            |slot| self.candidates().any(|worker| worker.plan.devices.iter().any(|device| device.slot == slot));
+        let is_concerned = |slot| match self.upstream.config.pool() {
+            Some(_) => self.upstream.devices.contains(slot) && self.demand.allows(0, &[slot]),
+            None => self.candidates().any(|worker| worker.plan.devices.iter().any(|device| device.slot == slot)),
+        };
         let out = gpus.inventory.devices().iter().filter(|device| is_concerned(device.slot)).filter_map(|device| {
             let condition = gpus.condition(device.slot);
             condition.outage().map(|_| format!("GPU {} is {}", device.id, condition.name()))
@@ -110,6 +116,8 @@ impl Explainer<'_> {
         let statuses = || self.candidates().map(|worker| worker.status.lock());
         if statuses().any(|status| status.progress.state.is_serving()) {
             "the workers that may take it are busy"
+        } else if self.upstream.config.pool().is_some() && statuses().all(|it| it.progress.state != State::Unhealthy) {
+            "they wait for a copy to start"
         } else if statuses().any(|status| status.progress.state == State::Starting && status.restarts == 0) {
             "the workers that may take it are still starting"
         } else {

@@ -1,12 +1,14 @@
 //! Converts gpulb's own errors into HTTP or gRPC responses. No other module does this.
 
+use bytes::Bytes;
 use http::header::{CONNECTION, CONTENT_TYPE, RETRY_AFTER, WWW_AUTHENTICATE};
 use http::{HeaderValue, Response, StatusCode};
+use http_body_util::{BodyExt, Full};
 use serde_json::json;
 
 use super::body::ProxyBody;
 use crate::config::Api;
-use crate::protocol::failure::{Code, ERROR_CODE, Failure};
+use crate::protocol::failure::{Code, ERROR_CODE, Failure, GrpcStatus};
 use crate::protocol::grpc;
 
 const RETRY_AFTER_SECONDS: HeaderValue = HeaderValue::from_static("1");
@@ -60,6 +62,12 @@ pub(super) fn failure(failure: &Failure, shape: Shape) -> Response<ProxyBody> {
         _ => None,
     };
     response
+}
+
+/// The reply to a unary call that has succeeded. `message` has its framing.
+pub(super) fn grpc_message(message: Bytes) -> Response<ProxyBody> {
+    let status = std::future::ready(Some(Ok(grpc::status_headers(GrpcStatus::Ok, ""))));
+    typed(StatusCode::OK, grpc::CONTENT_TYPE_VALUE, ProxyBody::own(Full::new(message).with_trailers(status)))
 }
 
 pub(super) fn typed(status: StatusCode, content_type: HeaderValue, body: ProxyBody) -> Response<ProxyBody> {

@@ -22,6 +22,10 @@ pub(super) fn check(
     if !caller.may_reach(config) {
         return Err(out_of_reach(caller));
     }
+    if routes::is_blocked(config, path) {
+        return Err(Code::Forbidden
+            .because("no client may use this path: it is in blocked_paths, or it is the sleep_path or the wake_path"));
+    }
     if caller.lacks_a_key() && (intent.is_a_change() || routes::changes_the_server(config.api, method, path)) {
         return Err(Code::Forbidden.because("this may change the server or its models, so it needs an API key"));
     }

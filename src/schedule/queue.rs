@@ -75,6 +75,10 @@ impl<W> Lanes<W> {
         self.lanes.get(demand).map_or(0, |lane| lane.len)
     }
 
+    pub fn highest_priority(&self, demand: &Demand) -> Priority {
+        self.lanes.get(demand).and_then(|lane| lane.groups.keys().next()).map(|group| group.0).unwrap_or_default()
+    }
+
     pub fn demands(&self) -> impl Iterator<Item = Demand> {
         self.lanes.keys().copied()
     }

@@ -52,6 +52,8 @@ pub enum Purpose {
     Inference,
     /// A GET or the like: more often a status page, a long poll or a WebSocket than work.
     Read,
+    /// A health check or the like, of an upstream in the pool. It never waits, and does not count as use.
+    Monitoring,
     Unknown,
 }
 
@@ -126,6 +128,11 @@ pub enum Refusal {
     Unavailable,
     /// The same, and the command of one of those workers keeps failing.
     StartFailed,
+    /// The pool could not make room for a worker. In bytes, on each GPU.
+    NoRoom {
+        needed: u64,
+        most_room: u64,
+    },
     /// The binding of the request's session or sequence changed during the wait. Submit the request again.
     Rebind,
     /// The process that held the request's sequence has ended.

@@ -9,7 +9,7 @@ use super::worker_set::Choice;
 use super::{Demand, Refusal, Request, Scheduler, Ticket};
 use crate::config::Concurrency;
 
-/// A request that only a learned limit holds back gets at least this much more time whenever its time is up.
+/// A request that a learned limit or a start holds back gets at least this much more time whenever its time is up.
 const LEAST_EXTENSION: Duration = Duration::from_secs(1);
 
 /// A lane's claim on a free worker. The smallest is served first.
@@ -31,7 +31,8 @@ impl<W> Scheduler<W> {
         let limit = request.requeued.unwrap_or(request.arrived) + policy.queue.timeout;
         let ticket = self.waiting.push(request, limit, waiter, |worker| workers[worker].takes_now(&request.demand));
         self.advance(now);
-        if self.waiting.len() > policy.queue.size {
+        // Without a request that waits, the pool would never start a worker.
+        if self.waiting.len() > policy.queue.size.max(self.is_cold(&request.demand).into()) {
             // A learned limit must cause no refusal, so a request that it holds back goes to a worker. It must be the
             // next one: the worker stays over its limit while the queue is full, so no other request would ever leave.
             let held_back = self.waiting.demands().filter(|demand| self.worker_set.holds_back(demand));
@@ -50,9 +51,13 @@ impl<W> Scheduler<W> {
             self.worker_set.holds_back(demand) && takers.all(|it| it.number == worker)
         };
         for demand in self.waiting.demands().filter(has_no_other).collect::<Vec<_>>() {
-            while let Some(Rank { head, .. }) = self.waiting.rank(&demand, Duration::ZERO, |_| true) {
-                self.stop_waiting(now, head, Refusal::Unavailable);
-            }
+            self.refuse_all(now, &demand, Refusal::Unavailable);
+        }
+    }
+
+    pub(super) fn refuse_all(&mut self, now: Instant, demand: &Demand, refusal: Refusal) {
+        while let Some(Rank { head, .. }) = self.waiting.rank(demand, Duration::ZERO, |_| true) {
+            self.stop_waiting(now, head, refusal);
         }
     }
 
@@ -60,13 +65,9 @@ impl<W> Scheduler<W> {
     pub fn advance(&mut self, now: Instant) {
         self.reconsider_at = None;
         while let Some(ticket) = self.waiting.expired(now) {
-            let waits_on = self.waiting.get(ticket).is_some_and(|request| {
-                request.deadline.is_none_or(|deadline| now < deadline) && self.worker_set.holds_back(&request.demand)
-            });
-            if waits_on {
-                self.waiting.extend(ticket, now + self.worker_set.policy.queue.timeout.max(LEAST_EXTENSION));
-            } else {
-                self.stop_waiting(now, ticket, Refusal::QueueTimeout);
+            match self.waiting.get(ticket).and_then(|request| self.extension(now, request)) {
+                Some(limit) => self.waiting.extend(ticket, limit),
+                None => self.stop_waiting(now, ticket, Refusal::QueueTimeout),
             }
         }
         if self.waiting.len() == 0 || !self.worker_set.has_room() {
@@ -87,6 +88,17 @@ impl<W> Scheduler<W> {
                 has_granted = true;
                 turns.extend(self.turn(turn.demand, turn.may_spill));
             }
+        }
+    }
+
+    /// Returns the new time limit of a request whose time is up, if it may wait on.
+    fn extension(&self, now: Instant, Request { demand, deadline, .. }: &Request) -> Option<Instant> {
+        if deadline.is_some_and(|deadline| deadline <= now) {
+            None
+        } else if self.worker_set.holds_back(demand) || self.is_cold(demand) {
+            Some(now + self.worker_set.policy.queue.timeout.max(LEAST_EXTENSION))
+        } else {
+            self.timeout_after_a_start().filter(|limit| now < *limit)
         }
     }
 

@@ -11,7 +11,7 @@ use fastrand::Rng;
 use crate::config::{Balance, Concurrency, Queue};
 use crate::health::hang::{Activity, HangDetector};
 use crate::health::{Observation, Outcome, Route, Verdict};
-use crate::lifecycle::{Action, DesiredState, Event, Lifecycle, State, Timeouts};
+use crate::lifecycle::{Action, DesiredState, Event, Lifecycle, Role, State, Timeouts};
 use crate::schedule::{Admission, Demand, Grant, Policy, Presence, Request, Scheduler, TICK};
 
 const STEP: Duration = Duration::from_millis(20);
@@ -116,7 +116,7 @@ pub fn run(seed: u64, sick: usize, sickness: Sickness) -> Report {
 impl Worker {
     fn new(now: Instant, draw: &mut Rng) -> Self {
         Self {
-            lifecycle: Lifecycle::new(now, TIMEOUTS, true, draw.u64(..)),
+            lifecycle: Lifecycle::new(now, TIMEOUTS, Role::Fixed, draw.u64(..)),
             hang_detector: HangDetector::new(now),
             sickness: None,
             slowness: [1, 1, 4][draw.usize(..3)],

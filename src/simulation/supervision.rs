@@ -9,7 +9,7 @@ use crate::device::Outage;
 use crate::health::hang::{Freeze, Silence};
 use crate::health::{DeepProbeFailure, Observation};
 use crate::lifecycle::rollout::{Id, Place, Rollout};
-use crate::lifecycle::{Action, Event, Lifecycle, State, Timeouts};
+use crate::lifecycle::{Action, Event, Lifecycle, Role, State, Timeouts};
 
 const TICK: Duration = Duration::from_millis(500);
 const TIMEOUTS: Timeouts =
@@ -155,7 +155,7 @@ impl Host {
         let places: Vec<_> = self.rollout.members().map(|(id, member)| (id, member.place.devices.clone())).collect();
         for (id, devices) in places {
             let outage = devices.iter().filter_map(|gpu| self.outages[*gpu]).max();
-            let lifecycle = Lifecycle::new(self.now, TIMEOUTS, true, self.draw.u64(..));
+            let lifecycle = Lifecycle::new(self.now, TIMEOUTS, Role::Fixed, self.draw.u64(..));
             let worker = self.workers.entry(id).or_insert(Worker { lifecycle, devices, command: None, process: None });
             self.rollout.observe(id, worker.lifecycle.progress(), outage);
         }

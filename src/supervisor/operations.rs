@@ -1,21 +1,24 @@
-//! Starts an operator's reload, restart, drain or undrain, and reports when the operation is done.
+//! Starts an operator's reload, restart, drain, undrain, load or unload, and reports when the operation is done.
 
 use std::time::Duration;
 
 use futures_util::future::join_all;
 use tracing::{error, info};
 
+use super::pool::Loading;
 use super::probe::ProbeError;
 use super::spec::WorkerSpec;
 use super::{Phase, Reconciler};
-use crate::config::UpstreamPlan;
+use crate::config::{UpstreamPlan, WorkerPlan};
 use crate::device::Monitoring;
-use crate::device::{Device, DeviceSet, join_ids};
+use crate::device::{Device, DeviceSet, describe_devices};
 use crate::fleet::LoadedConfig;
 use crate::fleet::Settings;
 use crate::fleet::operation::{Fault, Operation, Reporter, Request, Verdict};
-use crate::lifecycle::State;
+use crate::lifecycle::pool::{ModelCopy, StartCause};
 use crate::lifecycle::rollout::{Id, Place};
+use crate::lifecycle::{Epoch, State};
+use crate::schedule::Demand;
 use crate::telemetry;
 
 /// Short, since the reconciler does nothing else meanwhile. A trial probe that takes longer counts as passed.
@@ -30,8 +33,10 @@ pub(super) struct Pending {
 
 enum Goal {
     Reloaded,
-    /// Each worker, with its restart count from before the operation.
-    Restarted(Vec<(Id, u64)>),
+    /// Each fixed worker, with its restart count from before the operation, and the number of pooled copies.
+    Restarted(Vec<(Id, u64)>, usize),
+    Loaded(Loading),
+    Unloaded(Vec<(Id, Option<Epoch>)>),
     Drained(DeviceSet),
     Undrained(DeviceSet),
 }
@@ -44,7 +49,22 @@ impl Pending {
     pub fn tell(&self, about: &Place, news: &str) {
         match &self.goal {
             Goal::Drained(devices) | Goal::Undrained(devices) if !is_on(about, devices) => {}
+            Goal::Loaded(loading) if loading.upstream != about.upstream => {}
+            Goal::Unloaded(runs) if runs.iter().all(|(id, _)| id.upstream != about.upstream) => {}
             _ => self.reporter.tell(news),
+        }
+    }
+
+    /// Call when the pool has given up on a copy.
+    pub fn note_no_copy(&mut self, upstream: u64, cause: StartCause, demand: Demand, message: &str) {
+        let is_concerned = match (&self.goal, cause) {
+            (Goal::Loaded(loading), _) => *loading == Loading { upstream, demand },
+            (Goal::Restarted(..), StartCause::Restart) => true,
+            (Goal::Reloaded | Goal::Undrained(_), StartCause::Edit | StartCause::Minimum) => true,
+            _ => false,
+        };
+        if is_concerned {
+            self.note_rollout_failure(message);
         }
     }
 
@@ -63,6 +83,8 @@ impl Reconciler {
             }
             Operation::Reload { edit, was_asked_for } => self.reload(edit, was_asked_for).await,
             Operation::Restart { upstream, gpus } => self.restart(upstream.as_deref(), gpus),
+            Operation::Load { upstream, gpus } => self.load(&upstream, gpus).map(Goal::Loaded),
+            Operation::Unload { upstream } => self.unload(upstream.as_deref()).map(Goal::Unloaded),
             Operation::Drain(devices) => Ok(self.drain(devices)),
             Operation::Undrain(devices) => Ok(self.undrain(devices)),
         };
@@ -100,12 +122,15 @@ impl Reconciler {
         telemetry::configure(&config);
         warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
         self.context.fleet.gpus.settings.store(config.nvml.clone().into());
-        let changed = self.rollout.edit(self.registry.configure(Settings::new(&config, tls), plans));
+        self.rollout.reserved = self.pool.ids().collect();
+        let mut changed = self.rollout.edit(self.registry.configure(Settings::new(&config, tls), plans));
+        changed.extend(self.configure_the_pool());
+        let is_halted = self.rollout.is_halted() || !self.pool_failures.is_empty();
         // A reload that brings an edit for one upstream is no request to try another's failed edit again.
-        let (has_changed, is_a_retry) =
-            (!changed.is_empty(), changed.is_empty() && was_asked_for && self.rollout.is_halted());
+        let (has_changed, is_a_retry) = (!changed.is_empty(), changed.is_empty() && was_asked_for && is_halted);
         if is_a_retry {
             self.rollout.resume();
+            self.pool.resume();
         }
         if has_changed || is_a_retry {
             self.rollout_failures.retain(|upstream, _| !is_a_retry && !changed.contains(upstream));
@@ -125,18 +150,19 @@ impl Reconciler {
     /// The change applies at once to workers that keep running, so a mistake would make them all unhealthy.
     async fn try_new_probes(&self, plans: &[UpstreamPlan]) -> Result<(), String> {
         let trial = |(plan, upstream): (&UpstreamPlan, Option<u64>)| {
-            let mut ready = self
-                .rollout
-                .members()
-                .filter(|(id, member)| Some(id.upstream) == upstream && member.is_ready_as_assigned());
-            let (id, probe) = ready.find_map(|(id, member)| {
-                let old = member.spec().filter(|old| {
+            let own = self.registry.handles.iter().filter(|(id, _)| Some(id.upstream) == upstream);
+            let (id, probe) = own.filter(|(_, handle)| handle.is_ready_as_ordered()).find_map(|(id, handle)| {
+                let old = Some(handle.spec()).filter(|old| {
                     (&old.ready, old.protocol, &old.headers)
                         != (&plan.config.ready, plan.config.protocol, &plan.config.worker_headers)
                 })?;
-                let kept = plan.workers.iter().find(|worker| worker.starts_like(&old.plan))?;
-                let listeners = self.registry.handles.get(&id)?.worker.status.lock().listeners.clone();
-                Some((id, WorkerSpec::new(&plan.config, kept.clone()).probe(&listeners)?))
+                let on_its_gpus = |worker: &WorkerPlan| match plan.config.pool() {
+                    Some(_) => WorkerPlan { devices: old.plan.devices.clone(), ..worker.clone() },
+                    None => worker.clone(),
+                };
+                let kept = plan.workers.iter().map(on_its_gpus).find(|worker| worker.starts_like(&old.plan))?;
+                let listeners = handle.worker.status.lock().listeners.clone();
+                Some((*id, WorkerSpec::new(&plan.config, kept).probe(&listeners)?))
             })?;
             let (name, worker) = (plan.config.name.clone(), self.registry.describe(id));
             Some(async move {
@@ -153,13 +179,7 @@ impl Reconciler {
     }
 
     fn restart(&mut self, name: Option<&str>, gpus: Option<DeviceSet>) -> Result<Goal, (Fault, String)> {
-        let current = || self.registry.upstreams().iter().filter(|upstream| !upstream.is_leaving);
-        let named: Vec<_> = current().filter(|u| name.is_none_or(|name| u.config.name == name)).map(|u| u.id).collect();
-        if named.is_empty() {
-            let known: Vec<_> = current().map(|upstream| upstream.config.name.as_str()).collect();
-            let name: String = name.unwrap_or_default().chars().take(200).collect();
-            return Err((Fault::BadRequest, format!("there is no upstream {name:?}; there are: {}", known.join(", "))));
-        }
+        let named: Vec<_> = self.registry.named(name)?.into_iter().map(|upstream| upstream.id).collect();
         let concerned = || {
             let is_named =
                 |place: &Place| named.contains(&place.upstream) && gpus.is_none_or(|gpus| is_on(place, &gpus));
@@ -169,17 +189,22 @@ impl Reconciler {
         };
         let ours = || concerned().filter(|(_, member)| member.place.server.is_none());
         let ids: Vec<_> = ours().filter(|(_, member)| member.outage.is_none()).map(|(id, _)| id).collect();
-        let (fault, cause) = match ids.len() {
+        let is_named = |copy: &ModelCopy| gpus.is_none_or(|gpus| copy.gpus.iter().any(|slot| gpus.contains(*slot)));
+        let copies = named.iter().flat_map(|upstream| self.pool.copies_of(*upstream));
+        let copies: Vec<_> = copies.filter(|(_, copy)| copy.stays() && is_named(copy)).map(|(id, _)| id).collect();
+        let (fault, cause) = match ids.len() + copies.len() {
             0 if ours().next().is_some() => {
                 (Fault::Failed, "their GPUs are lost, faulted or drained; see `gpulb undrain`")
             }
             0 if concerned().next().is_some() => (Fault::BadRequest, "they are `servers`, which gpulb does not run"),
-            0 => (Fault::BadRequest, "none is on that GPU"),
+            0 if gpus.is_some() => (Fault::BadRequest, "none is on that GPU"),
+            0 => return Ok(Goal::Restarted(Vec::new(), 0)),
             _ => {
                 info!("restarting workers, one at a time");
                 let before = ours().map(|(id, _)| (id, self.restarts(id))).collect();
                 ids.into_iter().for_each(|id| self.rollout.restart(id));
-                return Ok(Goal::Restarted(before));
+                self.pool.restart(&copies);
+                return Ok(Goal::Restarted(before, copies.len()));
             }
         };
         Err((fault, format!("no worker can be restarted: {cause}")))
@@ -191,16 +216,20 @@ impl Reconciler {
 
     /// Reports how many workers were restarted.
     /// A worker whose GPU is out of service was not restarted, but it starts anew when the GPU is back.
-    fn count_restarted(&self, before: &[(Id, u64)]) -> Verdict {
+    fn count_restarted(&self, before: &[(Id, u64)], copies: usize) -> Verdict {
+        if before.is_empty() && copies == 0 {
+            return Ok("no copy runs, so none was restarted".to_owned());
+        }
         let (done, others): (Vec<_>, Vec<_>) = before.iter().partition(|(id, restarts)| self.restarts(*id) > *restarts);
         let stopped: Vec<_> = others.iter().map(|(id, _)| self.registry.describe(*id)).collect();
-        let count = format!("restarted {} {}", done.len(), if done.len() == 1 { "worker" } else { "workers" });
+        let done = done.len() + copies;
+        let count = format!("restarted {done} {}", if done == 1 { "worker" } else { "workers" });
         let account = if others.is_empty() {
             count
         } else {
             format!("{count}; left stopped, as the GPU is out: {}", stopped.join(", "))
         };
-        if done.is_empty() { Err((Fault::Failed, account)) } else { Ok(account) }
+        if done == 0 { Err((Fault::Failed, account)) } else { Ok(account) }
     }
 
     fn drain(&self, devices: DeviceSet) -> Goal {
@@ -234,7 +263,10 @@ impl Reconciler {
             pending.rollout_failure.is_some() && self.rollout.members().any(|(_, member)| member.is_restarting());
         match pending.goal {
             _ if self.phase != Phase::Serving => Some(Err(shutting_down())),
-            Goal::Reloaded | Goal::Restarted(_) if !self.rollout.is_settled() || is_rolling_back => None,
+            Goal::Loaded(loading) => self.verdict_on_a_load(loading, pending.rollout_failure.as_ref()),
+            Goal::Unloaded(ref runs) => self.verdict_on_an_unload(runs),
+            Goal::Reloaded | Goal::Restarted(..) if !self.rollout.is_settled() || is_rolling_back => None,
+            Goal::Reloaded | Goal::Restarted(..) | Goal::Undrained(_) if !self.pool.is_settled() => None,
             Goal::Reloaded => match (self.describe_rollout_failures(), &pending.rollout_failure) {
                 (all, Some(own)) => fail(all.unwrap_or_else(|| own.clone())),
                 (Some(earlier), None) => {
@@ -242,13 +274,14 @@ impl Reconciler {
                 }
                 (None, None) => Some(Ok("the config is in effect".to_owned())),
             },
-            Goal::Restarted(ref before) => {
-                pending.rollout_failure.clone().map_or_else(|| Some(self.count_restarted(before)), fail)
+            Goal::Restarted(ref before, copies) => {
+                pending.rollout_failure.clone().map_or_else(|| Some(self.count_restarted(before, copies)), fail)
             }
             Goal::Drained(devices) if gpus.among(&devices).any(|device| !gpus.condition(device.slot).is_drained) => {
                 fail(format!("the drain of {} was called off by `undrain`", self.name(&devices)))
             }
             Goal::Drained(devices) if on(devices).any(|(_, member)| member.progress.state != State::Stopped) => None,
+            Goal::Drained(devices) if self.pool.has_a_process_on(&devices) => None,
             // Wait until gpulb has released the cards, because the operator's next command may be a reset.
             Goal::Drained(devices) if gpus.among(&devices).any(|device| gpus.is_being_released(device)) => None,
             Goal::Drained(devices) if on(devices).any(|(_, member)| member.place.server.is_some()) => Some(Ok(
@@ -287,8 +320,7 @@ impl Reconciler {
     }
 
     fn name(&self, devices: &DeviceSet) -> String {
-        let ids = join_ids(self.context.fleet.gpus.among(devices));
-        format!("{} {ids}", if ids.contains(',') { "GPUs" } else { "GPU" })
+        describe_devices(&self.context.fleet.gpus.among(devices).cloned().collect::<Vec<_>>())
     }
 }
 

@@ -1,6 +1,6 @@
 //! Checks a worker's pin before each start, with a short limit on how long the start waits for the result.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::future::pending;
 use std::sync::Arc;
 use std::time::Duration;
@@ -33,6 +33,8 @@ struct State {
     running: Vec<(Question, Check)>,
     /// By inventory slot: how long CUDA took for its last answer.
     answer_times: BTreeMap<usize, Duration>,
+    /// The inventory slots whose last check found the usual pin wrong or unusable.
+    doubted: BTreeSet<usize>,
     warned_of: Vec<String>,
 }
 
@@ -57,12 +59,15 @@ impl PinChecks {
     }
 
     /// Checks a pin. The error says why the worker must not start.
-    pub async fn clear(self: Arc<Self>, question: Question) -> Result<PinApproval, String> {
+    /// CUDA may take a second, so a start that `is_awaited` goes ahead of the check, unless a check has failed there.
+    pub async fn clear(self: Arc<Self>, question: Question, is_awaited: bool) -> Result<PinApproval, String> {
         let slots = question.slots();
         let Check { deadline, mut verdict } = self.join(question);
-        let _ =
-            timeout_at(deadline, async { tokio::join!(until_final(&mut verdict), self.gpus.until_healthy(&slots)) })
-                .await;
+        let goes_ahead = is_awaited && !slots.iter().any(|slot| self.state.lock().doubted.contains(slot));
+        if !goes_ahead {
+            let checked = async { tokio::join!(until_final(&mut verdict), self.gpus.until_healthy(&slots)) };
+            let _ = timeout_at(deadline, checked).await;
+        }
 
         let so_far = verdict.borrow().clone();
         let visible = match so_far {
@@ -72,6 +77,7 @@ impl PinChecks {
                 Some(visible)
             }
             Verdict::Unusable { cause, fix } => return Err(format!("{cause}; {fix}")),
+            Verdict::Unchecked(_) if goes_ahead => None,
             Verdict::Unchecked(cause) => {
                 self.warn_once(cause);
                 None
@@ -111,9 +117,16 @@ impl PinChecks {
 
     async fn ask(self: Arc<Self>, question: Question, sender: watch::Sender<Verdict>) {
         let (began, slots) = (Instant::now(), question.slots());
+        let note_a_provisional_verdict = |provisional| {
+            self.state.lock().doubted.extend(&slots);
+            sender.send_replace(provisional);
+        };
         tokio::select! {
-            verdict = question.ask(&self.gpus.inventory, |provisional| drop(sender.send_replace(provisional))) => {
-                self.state.lock().answer_times.extend(slots.iter().map(|slot| (*slot, began.elapsed())));
+            verdict = question.ask(&self.gpus.inventory, note_a_provisional_verdict) => {
+                let (mut state, is_wrong) = (self.state.lock(), !matches!(verdict, Verdict::Right | Verdict::Unchecked(_)));
+                state.answer_times.extend(slots.iter().map(|slot| (*slot, began.elapsed())));
+                state.doubted.retain(|slot| !slots.contains(slot));
+                state.doubted.extend(slots.iter().filter(|_| is_wrong));
                 sender.send_replace(verdict);
             }
             // Cancel the check if a GPU goes out of service, because the helper process would block a reset.

@@ -7,11 +7,13 @@ use http::uri::PathAndQuery;
 use super::keeper::StopJob;
 use super::probe::Probe;
 use crate::config::{
-    self, Address, Api, GRPC_PORT, HTTP_PORT, HostHeader, Listeners, MetricsPage, Origin, Protocol, Ready, Supervised,
-    WorkerHeaders, WorkerPlan,
+    self, Address, Api, GRPC_PORT, HTTP_PORT, HostHeader, Listeners, MetricsPage, Origin, Protocol, Ready, Sleep,
+    Supervised, WorkerHeaders, WorkerPlan,
 };
+use crate::device::Device;
 use crate::fleet::Worker;
 use crate::lifecycle::Timeouts;
+use crate::lifecycle::pool::Command;
 use crate::lifecycle::rollout::Place;
 use crate::net::client::Page;
 
@@ -22,6 +24,7 @@ const SHORTEST_STOP_COMMAND: Duration = Duration::from_secs(1);
 
 /// Keeps the probes, the API and the protocol with the command, because in a rollout the old and the new
 /// command may need different ones.
+#[derive(Clone)]
 pub(super) struct WorkerSpec {
     pub plan: WorkerPlan,
     pub ready: Ready,
@@ -30,6 +33,9 @@ pub(super) struct WorkerSpec {
     pub protocol: Protocol,
     pub host_header: HostHeader,
     pub headers: WorkerHeaders,
+    pub sleep: Option<Sleep>,
+    /// What the pool needs to know of the command.
+    pub command: Command,
     metrics: Option<MetricsPage>,
 }
 
@@ -46,7 +52,16 @@ impl WorkerSpec {
     pub fn new(config: &config::Upstream, plan: WorkerPlan) -> Self {
         let config::Upstream { api, protocol, host_header, .. } = *config;
         let (headers, metrics) = (config.worker_headers.clone(), config.metrics.clone());
+        let sleep = config.pool().and_then(|pool| pool.sleep.clone());
+        let command = config.workers.supervised().map(|config| Command {
+            fingerprint: config.fingerprint(),
+            gpu_memory: config.gpu_memory.value,
+            gpus_per_worker: config.gpus_per_worker.value,
+            can_sleep: sleep.is_some(),
+        });
         Self {
+            sleep,
+            command: command.unwrap_or_default(),
             plan,
             ready: config.ready.clone(),
             deep_probe: config.deep_probe.clone(),
@@ -56,6 +71,11 @@ impl WorkerSpec {
             headers,
             metrics,
         }
+    }
+
+    /// The same spec for a copy on other GPUs.
+    pub fn on(&self, devices: Vec<Device>) -> Self {
+        Self { plan: WorkerPlan { devices, ..self.plan.clone() }, ..self.clone() }
     }
 
     pub fn place(&self, upstream: u64) -> Place {

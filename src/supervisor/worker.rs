@@ -4,6 +4,7 @@ mod event_log;
 mod pin_watch;
 mod probing;
 mod publishing;
+mod sleeping;
 mod starting;
 
 use std::future::pending;
@@ -29,7 +30,7 @@ use crate::fleet::Worker;
 use crate::fleet::dispatch::{Alarm, Dispatcher};
 use crate::fleet::replicas::Replicas;
 use crate::health::{DeepProbeFailure, Observation, Verdict};
-use crate::lifecycle::{Action, DesiredState, Event, Lifecycle, State};
+use crate::lifecycle::{Action, DesiredState, Event, Lifecycle, Role, State};
 use crate::telemetry::without_secrets;
 
 /// After a broken connection, a worker gets no requests until its probe passes, or at most for this long.
@@ -72,6 +73,8 @@ struct Task {
     probing: Option<BoxFuture<'static, Result<(), ProbeError>>>,
     /// Resolves if the worker's engine hangs. `Some` while a worker with a `deep_probe` can have requests.
     deep_probing: Option<BoxFuture<'static, DeepProbeFailure>>,
+    /// The call to sleep or to wake that the worker has yet to answer.
+    call: Option<BoxFuture<'static, Result<(), String>>>,
     /// A server that gpulb cannot restart has failed its deep probe, and must pass it before it serves again.
     must_pass_deep_probe: bool,
     activity_monitor: Option<ActivityMonitor>,
@@ -93,6 +96,7 @@ enum Input {
     Alarm(Alarm),
     Probed(Result<(), ProbeError>),
     DeepProbeFailed(DeepProbeFailure),
+    Answered(Result<(), String>),
     Time,
 }
 
@@ -108,7 +112,12 @@ pub(super) async fn supervise(
     let orders = inbox.borrow().clone();
     let spec = orders.spec.clone();
     let timeouts = spec.timeouts(orders.drain_timeout);
-    let lifecycle = Lifecycle::new(context.clock.now(), timeouts, spec.is_supervised(), fastrand::u64(..));
+    let role = match (worker.is_pooled, spec.is_supervised()) {
+        (true, _) => Role::Pooled,
+        (false, true) => Role::Fixed,
+        (false, false) => Role::External,
+    };
+    let lifecycle = Lifecycle::new(context.clock.now(), timeouts, role, fastrand::u64(..));
     let mut task = Task {
         context,
         worker,
@@ -124,6 +133,7 @@ pub(super) async fn supervise(
         run: None,
         probing: None,
         deep_probing: None,
+        call: None,
         must_pass_deep_probe: false,
         activity_monitor: None,
         paused_until: None,
@@ -170,6 +180,10 @@ impl Task {
         self.run.as_mut()?.process.as_mut()
     }
 
+    fn last_lines(&mut self) -> Option<Vec<String>> {
+        self.process().map(|process| process.last_lines())
+    }
+
     fn in_flight(&self) -> usize {
         self.dispatcher.in_flight(self.worker.plan.number)
     }
@@ -200,6 +214,7 @@ impl Task {
             Some(alarm) = if_any(alarms.map(|alarms| alarms.next())) => Input::Alarm(alarm),
             result = if_any(self.probing.as_mut()) => Input::Probed(result),
             failure = if_any(self.deep_probing.as_mut()) => Input::DeepProbeFailed(failure),
+            answer = if_any(self.call.as_mut()) => Input::Answered(answer),
             () = if_any(timer) => Input::Time,
         }
     }
@@ -227,6 +242,7 @@ impl Task {
             Input::Alarm(Alarm::ConnectionBroken) => self.pause(),
             Input::Probed(result) => self.on_probe(result),
             Input::DeepProbeFailed(failure) => self.on_failed_deep_probe(failure),
+            Input::Answered(answer) => self.on_answer(answer),
             Input::Time => self.on_time(self.now()),
         }
         self.schedule_deep_probe();
@@ -242,7 +258,8 @@ impl Task {
     }
 
     fn on_orders(&mut self, orders: Orders) {
-        if self.lifecycle.progress().epoch.map(DesiredState::Run) == Some(orders.desired) && orders.spec == self.spec {
+        let is_the_same_run = self.lifecycle.progress().epoch.map(DesiredState::Run) == Some(orders.desired);
+        if (is_the_same_run || orders.desired == DesiredState::Sleep) && orders.spec == self.spec {
             (self.spec, self.deep_probing) = (orders.spec.clone(), None);
             self.run.iter().for_each(|run| self.replicas.update(&run.backend(&self.worker, &self.spec)));
             if let Some(Run { process: Some(process), listeners, .. }) = &mut self.run {
@@ -288,8 +305,10 @@ impl Task {
         {
             self.apply(Event::Idle);
         }
-        if self.lifecycle.deadline().is_some_and(|deadline| deadline <= now) {
-            self.apply(Event::Deadline);
+        match self.lifecycle.deadline().filter(|deadline| *deadline <= now) {
+            Some(_) if self.call.is_some() => self.on_answer(Err("it did not answer in time".to_owned())),
+            Some(_) => self.apply(Event::Deadline),
+            None => {}
         }
         if self.paused_until.take_if(|until| *until <= now).is_some() {
             self.publish();
@@ -312,7 +331,7 @@ impl Task {
         if has_moved
             || (availability.verdict(), availability.reason()) != (judged_before.verdict(), judged_before.reason())
         {
-            let (requests, last_lines) = (self.in_flight(), self.process().map(|process| process.last_lines()));
+            let (requests, last_lines) = (self.in_flight(), self.last_lines());
             let change = event_log::Change { before: before.state, lasted: now - entered, event, requests, last_lines };
             if matches!(event, Event::Observed(_)) && availability.verdict() != judged_before.verdict() {
                 self.event_log.judged(&self.lifecycle, now, change);
@@ -331,6 +350,7 @@ impl Task {
         }
         match action {
             Some(Action::Spawn) => self.start(),
+            Some(action @ (Action::Sleep | Action::Wake)) => self.call(action),
             Some(Action::Terminate) => self.signal(Order::Terminate, event),
             Some(Action::Kill) => self.signal(Order::Kill, event),
             None => {}
@@ -338,7 +358,7 @@ impl Task {
     }
 
     fn signal(&mut self, order: Order, cause: Event) {
-        (self.pin_check, self.late_refusal) = (None, None);
+        (self.pin_check, self.late_refusal, self.call) = (None, None, None);
         let Some(run) = &mut self.run else { return self.apply(Event::Gone) };
         // After an exit, leave busy connections open: clients can still read what the worker has sent.
         let is_frozen = self.lifecycle.availability().verdict() == Verdict::Frozen;

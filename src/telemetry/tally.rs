@@ -97,7 +97,7 @@ impl Default for Histogram {
 }
 
 impl Histogram {
-    fn observe(&mut self, time: Duration) {
+    pub fn observe(&mut self, time: Duration) {
         let nanos = u64::try_from(time.as_nanos()).unwrap_or(u64::MAX);
         self.sum_nanos += u128::from(nanos);
         self.counts[BOUNDS.partition_point(|bound| u64::from(*bound) * 1000 < nanos)] += 1;

@@ -22,6 +22,7 @@ mod ollama;
 mod operations;
 mod pins;
 mod placement;
+mod pool;
 mod presets;
 mod routing;
 mod scheduling;

@@ -65,16 +65,17 @@ function isServing({ state }) {
 }
 
 /** @param {any} upstream @param {any[]} workers @param {any[] | undefined} points */
-function upstreamRow({ name, in_flight, queued, recent }, workers, points) {
+function upstreamRow({ name, in_flight, queued, recent, pool }, workers, points) {
   const ready = workers.filter(isServing).length;
   const restart = button("Restart", "restart", { upstream: name }, `Restart the workers of ${name}, one at a time?`);
   restart.toggleAttribute("disabled", !workers.some((worker) => worker.supervised));
-  const tone = ready === workers.length ? "good" : ready === 0 ? "bad" : "";
+  const tone = ready === 0 ? (pool?.min === 0 && !pool.reason ? "quiet" : "bad") : ready === workers.length ? "good" : "";
+  const reason = pool?.reason ? [element("small", "reason", pool.reason)] : [];
   return element(
     "tr",
     "",
     cell(element("strong", "name", name)),
-    cell(element("span", `state ${tone}`, `${ready} of ${workers.length}`)),
+    cell(element("span", `state ${tone}`, workers.length > 0 ? `${ready} of ${workers.length}` : "no copy"), ...reason),
     number(in_flight),
     cell(chart({ own: course(points, "queued") }), String(queued)),
     cell(chart({ own: course(points, "requests_per_second") }, undefined, rate), rate(recent.requests_per_second)),
@@ -97,7 +98,7 @@ function draw({ version, ready, config_error, gpus, upstreams, workers }) {
   const those = (test) => workers.filter(test);
   const simulated = gpus.some((/** @type {any} */ gpu) => gpu.simulated) ? "simulated " : "";
   const served = new Set(those(isServing).map((worker) => worker.upstream));
-  const lacking = upstreams.map((/** @type {any} */ { name }) => name).filter((/** @type {string} */ name) => !served.has(name));
+  const lacking = upstreams.flatMap((/** @type {any} */ { name, pool }) => (served.has(name) || pool?.min === 0 ? [] : [name]));
   const cause = lacking.length > 0 ? `; no ready worker: ${lacking.join(", ")}` : "";
   showReadiness((ready ? "ready" : "not ready") + cause, ready && !cause ? "good" : "bad");
   find("#summary").textContent = `version ${version} · ${gpus.length} ${simulated}GPUs · ${workers.length} workers`;

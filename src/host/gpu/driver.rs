@@ -8,7 +8,7 @@ mod xids;
 use std::io::{self, BufRead};
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
-use std::sync::Arc;
+use std::sync::mpsc;
 
 use parking_lot::Mutex;
 use rustix::process::{Signal, getpid, kill_process};
@@ -16,7 +16,7 @@ use serde::Serialize;
 
 use self::nvml::OpenCard;
 use super::helper::HELPER_NAME;
-use super::messages::{Event, Examination, Fault, Job, Listing, Sample, Target};
+use super::messages::{Event, Examination, Fault, Job, Listing, Order, Sample, Target};
 use crate::host::processes::link;
 
 /// A helper's main function. Its standard input is the socket to gpulb.
@@ -25,19 +25,18 @@ pub fn serve() -> io::Result<()> {
     rustix::thread::set_name(HELPER_NAME)?;
     let job: Job = serde_json::from_str(&io::stdin().lock().lines().next().transpose()?.unwrap_or_default())?;
     let reporter = Reporter(Mutex::new(io::stdin().as_fd().try_clone_to_owned()?.into()));
-    let current_poll = Arc::new(Mutex::new(None));
-    let new_poll = current_poll.clone();
+    let (sender, orders) = mpsc::sync_channel::<Order>(64);
     std::thread::Builder::new().spawn(move || {
-        io::stdin().lines().map_while(Result::ok).for_each(|line| *new_poll.lock() = serde_json::from_str(&line).ok());
+        // This thread must never block, since it ends a helper whose other threads hang in the driver.
+        let lines = io::stdin().lines().map_while(Result::ok);
+        lines.filter_map(|line| serde_json::from_str(&line).ok()).for_each(|order| drop(sender.try_send(order)));
         end();
     })?;
     match job {
         Job::List => list(&reporter),
         Job::Identify { card } => reporter.send(&nvml::identify(&card).map_or_else(Event::Failed, Event::Identified)),
         Job::Monitor { card, poll } => match OpenCard::open(&card) {
-            Ok(card) => {
-                sampler::monitor(&card, &|| current_poll.lock().unwrap_or(poll), &|event| reporter.send(&event), end)
-            }
+            Ok(card) => sampler::monitor(&card, poll, &orders, &|event| reporter.send(&event), end),
             Err(fault) => reporter.send(&Event::Failed(fault)),
         },
         Job::Examine { card } => reporter.send(&examine(&card)),

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::device::{Card, PciAddress};
+use crate::device::{Card, Memory, PciAddress};
 
 pub const OPENED_ALL: &str =
     "this driver does not let NVML open one card alone, so a reset of any card needs `gpulb drain all` first";
@@ -16,12 +16,20 @@ pub(super) enum Job {
     List,
     /// For a card that was lost at the start. Answers with [`Event::Identified`] or [`Event::Failed`].
     Identify { card: Target },
-    /// Answers with [`Event`]s until it is stopped or the card fails. Each later line from gpulb is a new `poll`.
+    /// Answers with [`Event`]s until it is stopped or the card fails. Each later line from gpulb is an [`Order`].
     Monitor { card: Target, poll: Duration },
     /// Answers with one `Result<Examination, Fault>`.
     Examine { card: Target },
     /// Answers with one [`CudaAnswer`].
     AskCuda { workdir: OsString },
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) enum Order {
+    /// A new `nvml.poll`.
+    Poll(Duration),
+    /// Answers at once with [`Event::Usage`].
+    ReadMemory,
 }
 
 /// The card that a helper is to open.
@@ -63,8 +71,11 @@ pub(super) enum Event {
     OpenedAll,
     Identified(Card),
     Sample(Sample),
-    /// The pids with memory on each device, in the order of [`Target::uuids`]. Sent when they change.
-    Processes(Vec<Vec<u32>>),
+    /// In the order of [`Target::uuids`]. Sent when it changes, and when gpulb asks. `asked` is as in [`Sample`].
+    Usage {
+        asked: Duration,
+        devices: Vec<Usage>,
+    },
     /// `devices` are positions in [`Target::uuids`].
     Xid {
         xid: u64,
@@ -85,6 +96,14 @@ pub(super) struct Sample {
     pub recovery: Option<Recovery>,
     /// Some call gave NVML's "unknown error".
     pub has_unknown_error: bool,
+}
+
+/// Who has memory on a device.
+#[derive(Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Usage {
+    /// Empty where NVML does not list processes. Inside a container they may be the host's pids.
+    pub pids: Vec<u32>,
+    pub memory: Option<Memory>,
 }
 
 /// A reading is `None` if the platform lacks it, the call failed, or the answer is stale.

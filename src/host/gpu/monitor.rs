@@ -9,7 +9,9 @@ use tracing::{error, info, warn};
 
 use super::discovery;
 use super::helper::Helper;
-use super::messages::{Event, Fault, Job, OPENED_ALL, Readings, Recovery, Sample, Target, monotonic_time};
+use super::messages::{
+    Event, Fault, Job, OPENED_ALL, Order, Readings, Recovery, Sample, Target, Usage, monotonic_time,
+};
 use super::state::Gpus;
 use crate::device::{Condition, DeviceSet, Monitoring};
 
@@ -130,12 +132,18 @@ impl Monitor {
         let helper = Helper::start(&job, self.gpus.libraries);
         self.helper = Some(helper.map_err(|error| Fault::NoAccess(format!("its monitor cannot start: {error}")))?);
         self.has_opened_all = false;
-        while let Some(helper) = &mut self.helper
-            && let Some(event) = helper.next().await
-        {
+        while let Some(helper) = &mut self.helper {
+            let event = tokio::select! {
+                event = helper.next() => event,
+                () = self.gpus.until_memory_is_wanted(self.card) => {
+                    helper.send(&Order::ReadMemory);
+                    continue;
+                }
+            };
+            let Some(event) = event else { break };
             if self.gpus.settings.load().poll != poll {
                 poll = self.gpus.settings.load().poll;
-                helper.send(&poll);
+                helper.send(&Order::Poll(poll));
             }
             let was_suspect = self.is_suspect;
             self.on_event(event)?;
@@ -150,9 +158,7 @@ impl Monitor {
     fn on_event(&mut self, event: Event) -> Result<(), Fault> {
         match event {
             Event::Sample(sample) => self.on_sample(&sample),
-            Event::Processes(lists) => {
-                self.slots.iter().zip(lists).for_each(|(slot, pids)| self.gpus.set_pids(*slot, pids))
-            }
+            Event::Usage { asked, devices } => self.gpus.set_usage(instant_of(asked), self.slots.iter().zip(devices)),
             Event::Xid { xid, devices } => self.on_xid(xid, &devices),
             Event::XidsFailed(cause) => warn!("GPU {} is not watched for Xid errors: {cause}; trying again", self.card),
             Event::Identified(card) => {
@@ -173,7 +179,7 @@ impl Monitor {
     fn on_sample(&mut self, sample: &Sample) {
         let (now, card, before) = (Instant::now(), self.card, self.condition());
         self.gpus.opens_cards_alone.fetch_or(!self.has_opened_all, Relaxed);
-        let asked = now.checked_sub(monotonic_time().saturating_sub(sample.asked)).unwrap_or(now);
+        let asked = instant_of(sample.asked);
         for (slot, readings) in self.slots.iter().zip(&sample.devices) {
             self.gpus.record(*slot, asked, *readings, sample.is_poll);
         }
@@ -253,7 +259,7 @@ impl Monitor {
 
     fn forget_readings(&self) {
         self.slots.iter().for_each(|slot| self.gpus.record(*slot, Instant::now(), Readings::default(), false));
-        self.slots.iter().for_each(|slot| self.gpus.set_pids(*slot, Vec::new()));
+        self.gpus.set_usage(Instant::now(), self.slots.iter().map(|slot| (slot, Usage::default())));
     }
 
     /// Merges the conditions of the card's slices, since an `undrain` may have changed only one slice.
@@ -269,6 +275,12 @@ impl Monitor {
     fn change(&self, change: impl Fn(&mut Condition)) {
         self.gpus.change(&self.gpus.slots_of_card(self.card), change);
     }
+}
+
+/// Converts a helper's time. The result is never early, so an answer is never older than its question.
+fn instant_of(time: Duration) -> Instant {
+    let (age, now) = (monotonic_time().saturating_sub(time), Instant::now());
+    now.checked_sub(age).unwrap_or(now)
 }
 
 fn is_opening(gpus: &Gpus, all: &[Condition], card: u32) -> bool {

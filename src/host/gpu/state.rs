@@ -1,16 +1,17 @@
 //! Holds the GPUs' live readings and conditions. Monitors write them, and the rest of gpulb reads them.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use arc_swap::ArcSwap;
+use arc_swap::{ArcSwap, ArcSwapOption};
 use parking_lot::Mutex;
-use tokio::sync::watch;
+use tokio::sync::{Notify, watch};
 
 use super::discovery::Host;
 use super::helper::Libraries;
-use super::messages::{OPENED_ALL, Readings};
+use super::messages::{OPENED_ALL, Readings, Usage};
 use crate::config;
 use crate::device::{Condition, Device, DeviceSet, Inventory, Monitoring};
 use crate::schedule::ForeignLoad;
@@ -31,13 +32,17 @@ pub struct Gpus {
     pub(super) opens_cards_alone: AtomicBool,
     /// Whether some monitor had to open every card.
     pub(super) has_opened_all: AtomicBool,
+    /// Notified when a monitor reports who has memory on its card.
+    pub usage_changed: Notify,
+    /// By card.
+    memory_wanted: BTreeMap<u32, Notify>,
     live: Vec<Live>,
 }
 
 struct Live {
     sample: ArcSwap<(Instant, Readings)>,
     load: Mutex<ForeignLoad>,
-    pids: ArcSwap<Vec<u32>>,
+    usage: ArcSwapOption<(Instant, Usage)>,
     /// The problem that the monitor has found, if any.
     reason: Mutex<Option<String>>,
 }
@@ -57,7 +62,7 @@ impl Gpus {
         let live = |device: &Device| Live {
             sample: ArcSwap::from_pointee((now, Readings::default())),
             load: Mutex::new(ForeignLoad::new(now)),
-            pids: ArcSwap::default(),
+            usage: ArcSwapOption::empty(),
             reason: Mutex::new(host.faults.get(&device.id.card).map(ToString::to_string)),
         };
         let condition = |device: &Device| Condition {
@@ -68,6 +73,8 @@ impl Gpus {
         Self {
             live: devices.iter().map(live).collect(),
             conditions: watch::Sender::new(devices.iter().map(condition).collect()),
+            usage_changed: Notify::new(),
+            memory_wanted: devices.iter().map(|device| (device.id.card, Notify::new())).collect(),
             opens_cards_alone: AtomicBool::new(false),
             has_opened_all: AtomicBool::new(false),
             inventory: host.inventory,
@@ -81,13 +88,23 @@ impl Gpus {
         if self.is_stale(taken, now) { Readings::default() } else { readings }
     }
 
-    /// The pids that NVML last listed on the GPU. Inside a container they may be the host's.
-    pub fn pids_on(&self, slot: usize) -> Arc<Vec<u32>> {
-        self.live[slot].pids.load_full()
+    /// Who had memory on the GPU when its monitor last reported that, and when.
+    pub fn usage(&self, slot: usize) -> Option<Arc<(Instant, Usage)>> {
+        self.live[slot].usage.load_full()
     }
 
-    pub(super) fn set_pids(&self, slot: usize, pids: Vec<u32>) {
-        self.live[slot].pids.store(pids.into());
+    pub(super) fn set_usage<'a>(&self, taken: Instant, by_slot: impl Iterator<Item = (&'a usize, Usage)>) {
+        by_slot.for_each(|(slot, usage)| self.live[*slot].usage.store(Some(Arc::new((taken, usage)))));
+        self.usage_changed.notify_one();
+    }
+
+    /// Has the GPU's monitor report its [`Self::usage`] now.
+    pub fn read_memory(&self, slot: usize) {
+        self.memory_wanted[&self.inventory.devices()[slot].id.card].notify_one();
+    }
+
+    pub(super) async fn until_memory_is_wanted(&self, card: u32) {
+        self.memory_wanted[&card].notified().await;
     }
 
     fn is_stale(&self, taken: Instant, now: Instant) -> bool {

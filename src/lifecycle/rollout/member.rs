@@ -11,6 +11,16 @@ pub struct Id {
     pub number: usize,
 }
 
+impl Id {
+    pub fn first_free(upstream: u64, is_taken: impl Fn(&Self) -> bool) -> Self {
+        let mut id = Self { upstream, number: 0 };
+        while is_taken(&id) {
+            id.number += 1;
+        }
+        id
+    }
+}
+
 /// Workers of an old and a new config are the same worker if they have the same place.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Place {

@@ -3,11 +3,14 @@
 use bytes::Bytes;
 use bytesize::ByteSize;
 use http::Request;
+use http::header::{CONTENT_LENGTH, CONTENT_TYPE};
 use http::uri::PathAndQuery;
 use http_body_util::{BodyExt, LengthLimitError, Limited};
 
 use super::{Endpoint, Kind, Outgoing, RequestBody, SendError};
 use crate::config::{Address, Protocol, WorkerHeaders};
+
+const LONGEST_ANSWER_TO_A_POST: usize = 1 << 20;
 
 #[derive(Clone)]
 pub struct Page {
@@ -20,7 +23,19 @@ pub struct Page {
 impl Page {
     /// Has no time limit. Fails unless the status is 2xx.
     pub async fn fetch(&self, most_bytes: usize) -> Result<Bytes, String> {
-        let (mut head, mut body) = Request::new(RequestBody::default()).into_parts();
+        self.exchange(Request::new(RequestBody::default()), most_bytes).await
+    }
+
+    /// Like [`Self::fetch`]. The body is an empty JSON object, since SGLang refuses a request that has none.
+    pub async fn post(&self) -> Result<(), String> {
+        let request = Request::post("/").header(CONTENT_TYPE, "application/json").header(CONTENT_LENGTH, 2);
+        let request =
+            request.body(RequestBody::default().preceded_by("{}".into())).map_err(|error| error.to_string())?;
+        self.exchange(request, LONGEST_ANSWER_TO_A_POST).await.map(drop)
+    }
+
+    async fn exchange(&self, request: Request<RequestBody>, most_bytes: usize) -> Result<Bytes, String> {
+        let (mut head, mut body) = request.into_parts();
         head.uri = self.path.clone().into();
         self.headers.apply(&mut head.headers);
         let endpoint = Endpoint::new(self.address.clone(), self.address.clone(), 1);

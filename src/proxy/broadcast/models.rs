@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use http::{HeaderValue, Response, StatusCode, request};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::{Broadcast, respond};
 use crate::fleet::Upstream;
@@ -29,6 +29,11 @@ struct Reply<'a> {
 /// Workers may require their own API keys. If a worker rejects the client, the client must not get the list.
 fn is_a_rejection(answer: &Answer) -> bool {
     [StatusCode::UNAUTHORIZED, StatusCode::FORBIDDEN].contains(&answer.head.status)
+}
+
+/// A list must not start a pooled model.
+fn has_no_copy(upstream: &Upstream) -> bool {
+    upstream.config.pool().is_some() && upstream.dispatcher.any_worker().is_none()
 }
 
 fn merged<'a>(list: &Value, mut sources: impl Iterator<Item = &'a Answer>) -> Response<ProxyBody> {
@@ -58,10 +63,18 @@ impl<'a> Broadcast<'a> {
 
     /// Answers `/api/ps` or `/api/tags`, with only the models that a request can reach.
     pub(super) async fn list_ollama_models(
-        self,
+        mut self,
         head: &request::Parts,
         named: Demand,
     ) -> Result<Response<ProxyBody>, Failure> {
+        let (stopped, others): (Vec<&Upstream>, _) = self.model_group.iter().partition(|it| has_no_copy(it));
+        let unloaded = stopped.iter().filter(|_| head.uri.path() != ollama::LOADED_PATH);
+        let unloaded = unloaded.flat_map(|upstream| &upstream.config.matches.models);
+        let unloaded: Vec<_> = unloaded.map(|name| (name.clone(), json!({ "name": name, "model": name }))).collect();
+        self.model_group = others;
+        if self.model_group.is_empty() {
+            return Ok(merged(&ollama::merge(unloaded), [].into_iter()));
+        }
         let replies = self.ask_every_worker(&Call::new(head, false, &[]), named, LISTING_TIMEOUT).await?;
         let answers: Vec<_> = replies.into_iter().filter_map(|it| Some((it.upstream, it.answer.ok()?))).collect();
         let list_in = |(upstream, answer): &(&Upstream, Answer)| {
@@ -72,7 +85,10 @@ impl<'a> Broadcast<'a> {
         };
         let lists: Vec<_> = answers.iter().filter_map(list_in).collect();
         if !lists.is_empty() && !answers.iter().any(|(_, answer)| is_a_rejection(answer)) {
-            return Ok(merged(&ollama::merge(lists.into_iter().flatten()), answers.iter().map(|(_, answer)| answer)));
+            return Ok(merged(
+                &ollama::merge(lists.into_iter().flatten().chain(unloaded)),
+                answers.iter().map(|(_, answer)| answer),
+            ));
         }
         let error = answers.into_iter().map(|(_, answer)| answer).max_by_key(is_a_rejection);
         respond(error.ok_or_else(|| Code::WorkerFailed.because("no worker listed its models in time; try again"))?)

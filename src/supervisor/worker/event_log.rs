@@ -131,6 +131,8 @@ impl EventLog {
         match (before, lifecycle.state(), event) {
             (State::Starting, State::Ready, _) => info!("ready after {seconds:.2}s"),
             (_, State::Ready, _) => info!("ready again"),
+            (State::Draining, State::Draining, _) => {}
+            (_, State::Asleep, _) => info!("asleep"),
             (_, State::Draining, _) => info!("draining, {requests} still running"),
             (State::Draining, _, Event::Deadline) => {
                 warn!("cutting its requests, {requests} still running after {seconds:.1}s")

@@ -13,8 +13,10 @@ impl Task {
         let Some(keeper) = self.run.as_ref().and_then(Run::keeper) else { return };
         let (gpus, own) = (&self.context.fleet.gpus, &self.worker.plan);
         let others = gpus.inventory.usable().filter(|device| !own.devices.contains(device));
-        let in_use: Vec<_> =
-            others.map(|it| (it, gpus.pids_on(it.slot))).filter(|(_, pids)| !pids.is_empty()).collect();
+        let in_use: Vec<_> = others
+            .filter_map(|it| Some((it, gpus.usage(it.slot)?.1.pids.clone())))
+            .filter(|(_, pids)| !pids.is_empty())
+            .collect();
         let members = if in_use.is_empty() { Vec::new() } else { processes::descendants(keeper) };
         let has_a_member = |pids: &[u32]| members.iter().any(|it| pids.contains(&it.pid.as_raw_pid().unsigned_abs()));
         let strayed: Vec<&Device> = in_use.iter().filter(|(_, pids)| has_a_member(pids)).map(|(it, _)| *it).collect();

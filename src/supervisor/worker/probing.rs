@@ -20,13 +20,15 @@ use crate::supervisor::probe::{Probe, ProbeError};
 /// Bounds of the probe interval for a worker that is not ready. The interval is a tenth of its time in that state.
 const QUICKEST_PROBE: Duration = Duration::from_millis(25);
 const SLOWEST_PROBE: Duration = Duration::from_secs(1);
+/// The longest interval while a pooled copy starts, since requests wait for that.
+const COLD_PROBE: Duration = Duration::from_millis(50);
 /// Long, since a supervised worker's exit is seen at once, and each probe adds a line to the worker's access log.
 const READY_PROBE: Duration = Duration::from_secs(5);
 
 impl Task {
     pub(super) fn schedule_probe(&mut self) {
         let state = self.lifecycle.state();
-        let Some(run) = self.run.as_ref().filter(|_| state != State::Stopping) else {
+        let Some(run) = self.run.as_ref().filter(|_| state != State::Stopping && !self.lifecycle.is_dormant()) else {
             self.activity_monitor = None;
             return;
         };
@@ -35,7 +37,9 @@ impl Task {
         let pause = if std::mem::take(&mut self.is_probe_wanted) {
             Duration::ZERO
         } else if is_unproved {
-            ((now - self.lifecycle.entered()) / 10).clamp(QUICKEST_PROBE, SLOWEST_PROBE)
+            let is_awaited = self.worker.is_pooled && state == State::Starting;
+            ((now - self.lifecycle.entered()) / 10)
+                .clamp(QUICKEST_PROBE, if is_awaited { COLD_PROBE } else { SLOWEST_PROBE })
         } else if (self.paused_until.is_some() || self.is_behind) && !has_a_failed_probe && !self.lifecycle.must_stop()
         {
             QUICKEST_PROBE
@@ -142,7 +146,10 @@ impl Task {
 
     pub(super) fn schedule_deep_probe(&mut self) {
         let state = self.lifecycle.state();
-        if !(state.is_serving() || state == State::Draining) || self.lifecycle.must_stop() {
+        if !(state.is_serving() || state == State::Draining)
+            || self.lifecycle.must_stop()
+            || self.lifecycle.is_dormant()
+        {
             self.deep_probing = None;
         } else if self.deep_probing.is_none() {
             self.deep_probing = self.deep_probe().map(|probe| probe.until_it_fails().instrument(self.tags()).boxed());

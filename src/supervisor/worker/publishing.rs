@@ -10,6 +10,7 @@ impl Task {
     pub(super) fn status(&self) -> WorkerStatus {
         WorkerStatus {
             progress: self.lifecycle.progress(),
+            has_failed: self.lifecycle.must_stop(),
             reason: self.reason(),
             warning: self.warning.clone().filter(|_| self.run.is_some()),
             metrics: self.run.as_ref().and_then(|run| self.spec.metrics_page(&run.listeners)),
@@ -28,11 +29,14 @@ impl Task {
         let has_an_outage = |slot: &usize| self.context.fleet.gpus.condition(*slot).outage().is_some();
         match self.lifecycle.state() {
             State::Starting if self.waits_for_its_turn() => Some("waits for another start on its GPU".to_owned()),
+            State::Starting if self.lifecycle.is_waking() => Some("is waking".to_owned()),
             State::Starting | State::Ready | State::Busy | State::Unhealthy => self.event_log.evidence(&self.lifecycle),
             _ if self.worker.plan.slots().iter().any(has_an_outage) => {
                 Some("has a GPU that is out of service".to_owned())
             }
             _ if self.lifecycle.must_stop() && self.orders.desired != DesiredState::Evacuate => last_failure(),
+            // The pool says why it has stopped a copy.
+            _ if self.worker.is_pooled => None,
             State::Stopped => None,
             _ => Some("is stopping as planned".to_owned()),
         }
@@ -51,7 +55,9 @@ impl Task {
         let presence = match state {
             State::Ready => Presence::Ready,
             State::Busy => Presence::Busy,
-            State::Draining if !self.lifecycle.must_stop() => Presence::Draining { is_expected },
+            State::Draining if !self.lifecycle.must_stop() && !self.lifecycle.is_dormant() => {
+                Presence::Draining { is_expected }
+            }
             // The worker may still have its state, so its sessions wait instead of moving to another worker.
             State::Unhealthy if verdict == Verdict::Silent && self.spec.is_supervised() => Presence::Paused,
             _ => self.absence(),
@@ -75,7 +81,10 @@ impl Task {
     pub(super) fn absence(&self) -> Presence {
         // A new order may have a command that works.
         let has_the_same_order = self.lifecycle.progress().epoch.map(DesiredState::Run) == Some(self.orders.desired);
-        if has_the_same_order && self.lifecycle.keeps_failing_to_start() {
+        if self.worker.is_pooled {
+            // Requests wait for the pool, and not for this copy, unless the copy runs and may recover.
+            Presence::away(self.lifecycle.state() == State::Unhealthy)
+        } else if has_the_same_order && self.lifecycle.keeps_failing_to_start() {
             Presence::FailingToStart
         } else {
             Presence::away(self.orders.is_expected)

@@ -45,7 +45,8 @@ impl Task {
         let (context, plan) = (&self.context, self.spec.plan_for(&self.worker));
         match Question::about(&plan, context.fleet.gpus.libraries, &context.own_path) {
             Some(question) => {
-                self.pin_check = Some(context.pin_checks.clone().clear(question).in_current_span().boxed())
+                let check = context.pin_checks.clone().clear(question, self.worker.is_pooled);
+                self.pin_check = Some(check.in_current_span().boxed());
             }
             None => self.spawn(None),
         }

@@ -5,6 +5,8 @@
 //! | | |
 //! |---|---|
 //! | variable `SOCKET` | it listens there, and not at `PORT` |
+//! | variable `BYTES` | it holds that much on its GPUs, or exits if that is not free |
+//! | paths `/sleep`, `/wake` | it holds a twentieth of that, or all again; 500 if the file `refuses-sleep` or `refuses-wake` exists |
 //! | file `loading-TAG` | `/health` answers 503 |
 //! | file `closing` | it keeps no connection alive |
 //! | file `sick-PID` | every request gets 500, or INTERNAL. Or it holds an HTTP or gRPC status, `event` or `hang` |
@@ -27,6 +29,7 @@ use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use tokio::net::TcpListener;
 
+use super::host::is_alive;
 use super::server;
 
 /// The lines of an upstream whose workers are actors. One with the tag `broken` exits at once.
@@ -50,11 +53,31 @@ async fn act() {
         eprintln!("no such model");
         std::process::exit(3);
     }
+    hold_memory(1);
     match std::env::var("SOCKET") {
         Ok(path) => server::relay_from(Path::new(&path), server::http(answer).await),
         Err(_) => drop(server::http_on(TcpListener::bind(format!("127.0.0.1:{port}")).await.unwrap(), answer)),
     }
     std::future::pending().await
+}
+
+/// Writes the facts that the stand-in NVML reads.
+fn hold_memory(divisor: u64) {
+    let Ok(Ok(bytes @ 1..)) = std::env::var("BYTES").map(|bytes| bytes.parse::<u64>()) else { return };
+    let (read, pid) =
+        (|name: &str| std::fs::read_to_string(name).map_or(0, |it| it.parse().unwrap()), std::process::id());
+    for gpu in std::env::var("CUDA_VISIBLE_DEVICES").unwrap().split(',') {
+        let names = std::fs::read_dir(".").unwrap().map(|entry| entry.unwrap().file_name().into_string().unwrap());
+        let owner = |name: &str| name.strip_prefix(&format!("{gpu}.pid."))?.parse::<u64>().ok();
+        let others = names.filter(|name| owner(name).is_some_and(|other| other != u64::from(pid) && is_alive(other)));
+        if others.map(|name| read(&name)).sum::<u64>() + read(&format!("{gpu}.used")) + bytes / divisor > read("total")
+        {
+            eprintln!("CUDA out of memory");
+            std::process::exit(1);
+        }
+        std::fs::write(format!("draft-{pid}"), (bytes / divisor).to_string()).unwrap();
+        std::fs::rename(format!("draft-{pid}"), format!("{gpu}.pid.{pid}")).unwrap();
+    }
 }
 
 async fn answer(request: Request<Incoming>) -> Response<Body> {
@@ -65,6 +88,12 @@ async fn answer(request: Request<Incoming>) -> Response<Body> {
     let response = if exists("closing") { response.header("connection", "close") } else { response };
     if head.uri.path() == "/health" {
         return response.status(if exists(&format!("loading-{tag}")) { 503 } else { 200 }).body(Body::empty()).unwrap();
+    }
+    if let Some(call @ ("sleep" | "wake")) = head.uri.path().strip_prefix('/') {
+        if exists(&format!("refuses-{call}")) {
+            return response.status(500).body(Body::empty()).unwrap();
+        }
+        hold_memory(if call == "sleep" { 20 } else { 1 });
     }
     if head.uri.path() == "/absent" {
         return response.status(404).body(Body::empty()).unwrap();

@@ -9,14 +9,15 @@ use nvml_wrapper::sys_exports::field_id::NVML_FI_DEV_GET_GPU_RECOVERY_ACTION;
 use nvml_wrapper::{Device, Nvml};
 use nvml_wrapper_sys::bindings::nvmlMemory_t;
 
-use crate::device::{Card, MAX_DEVICES, PciAddress};
-use crate::host::gpu::messages::{ComputeMode, Fault, Readings, Recovery, Sample, Target};
+use crate::device::{Card, MAX_DEVICES, Memory, PciAddress};
+use crate::host::gpu::messages::{ComputeMode, Fault, Readings, Recovery, Sample, Target, Usage};
 use crate::protocol::failure::describe;
 
 /// The dynamic loader's error when the NVML library itself is missing, and not one of its dependencies.
 const LIBRARY_ABSENT: &str = "libnvidia-ml.so.1: cannot open shared object file: No such file";
 /// NVML gives the cores as a mask of 64-bit words. This is 1,024 cores.
 const CORE_WORDS: usize = 16;
+const MOST_READS: usize = 3;
 
 /// The loaded NVML library. It is never shut down: the cards are closed when the process exits.
 #[derive(Clone, Copy)]
@@ -47,7 +48,13 @@ impl Driver {
 
     pub fn describe(self, index: u32) -> Result<Card, NvmlError> {
         let card = self.0.device_by_index(index)?;
-        let slices = slices_of(&card)?.map(|slices| {
+        let slices = slices_of(&card)?;
+        let size = |device| memory_of(device).ok().map(|memory| memory.free.saturating_add(memory.used));
+        let memory = match &slices {
+            Some(slices) => slices.iter().map(|(_, slice)| size(slice)).collect(),
+            None => vec![size(&card)],
+        };
+        let slices = slices.map(|slices| {
             slices.iter().map(|(number, slice)| Ok((*number, slice.uuid()?))).collect::<Result<_, NvmlError>>()
         });
         let words = card.cpu_affinity(CORE_WORDS).unwrap_or_default();
@@ -58,6 +65,7 @@ impl Driver {
             pci: card.pci_info().ok().and_then(|pci| PciAddress::parse(&pci.bus_id)),
             cores: (0..words.len() * 64).filter(|core| words[core / 64] >> (core % 64) & 1 == 1).collect(),
             slices: slices.transpose()?,
+            memory,
         })
     }
 
@@ -198,21 +206,37 @@ impl OpenCard {
         }
     }
 
-    /// For each device, the pids that have memory on it. Empty where NVML does not list processes.
-    pub fn pids(&self) -> Vec<Vec<u32>> {
-        let lists = self.devices().iter().map(|device| device.running_compute_processes().unwrap_or_default());
-        lists.map(|list| list.iter().map(|process| process.pid).collect()).collect()
+    pub fn usage(&self) -> Vec<Usage> {
+        self.devices().iter().map(usage_of).collect()
     }
 
     /// Asks the slices, since a card in MIG mode answers only a privileged caller.
     pub fn processes(&self) -> Option<Vec<(u32, Option<u64>)>> {
-        let lists: Result<Vec<_>, _> = self.devices().iter().map(Device::running_compute_processes).collect();
-        let processes = lists.ok()?.into_iter().flatten().map(|process| match process.used_gpu_memory {
-            UsedGpuMemory::Used(bytes) => (process.pid, Some(bytes)),
-            UsedGpuMemory::Unavailable => (process.pid, None),
-        });
-        Some(processes.collect())
+        let lists: Result<Vec<_>, _> = self.devices().iter().map(processes_of).collect();
+        Some(lists.ok()?.into_iter().flatten().collect())
     }
+}
+
+fn processes_of(device: &Device) -> Result<Vec<(u32, Option<u64>)>, NvmlError> {
+    let with_its_bytes = device.running_compute_processes()?.into_iter().map(|process| match process.used_gpu_memory {
+        UsedGpuMemory::Used(bytes) => (process.pid, Some(bytes)),
+        UsedGpuMemory::Unavailable => (process.pid, None),
+    });
+    Ok(with_its_bytes.collect())
+}
+
+/// The list and the totals are separate calls. An allocation between them would look like another job's memory.
+fn usage_of(device: &Device) -> Usage {
+    let (mut listed, mut totals) = (processes_of(device).unwrap_or_default(), None);
+    for _ in 0..MOST_READS {
+        totals = memory_of(device).ok();
+        if std::mem::replace(&mut listed, processes_of(device).unwrap_or_default()) == listed {
+            break;
+        }
+    }
+    let processes = listed.iter().filter_map(|(pid, bytes)| Some((*pid, (*bytes)?))).collect();
+    let memory = totals.map(|totals| Memory { free: totals.free, used: totals.used, processes });
+    Usage { pids: listed.iter().map(|(pid, _)| *pid).collect(), memory }
 }
 
 /// Unless the card is lost, a failure is only a missing reading.

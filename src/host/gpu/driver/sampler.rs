@@ -1,13 +1,14 @@
 //! Runs a monitor process's two loops: one takes readings, and one watches for Xid errors.
 
+use std::sync::mpsc::Receiver;
 use std::thread::sleep;
 use std::time::Duration;
 
 use super::nvml::OpenCard;
 use super::xids::Xids;
-use crate::host::gpu::messages::{Event, Fault, Sample, monotonic_time};
+use crate::host::gpu::messages::{Event, Fault, Order, Sample, monotonic_time};
 
-/// Memory, temperature and power are only displayed, so they need not follow `nvml.poll`.
+/// Memory, temperature and power need not follow `nvml.poll`: the pool asks for the memory when it needs it.
 /// Reading them also detects a lost GPU, so a long `nvml.poll` does not delay that detection.
 const SLOW_READINGS_EVERY: Duration = Duration::from_secs(1);
 const PROCESSES_EVERY: Duration = Duration::from_secs(4);
@@ -16,14 +17,14 @@ const XIDS_EVERY: Duration = Duration::from_millis(500);
 type Report<'a> = &'a (dyn Fn(Event) + Sync);
 
 /// Monitors the card until it fails, then calls `end`, which ends the process.
-pub(super) fn monitor(card: &OpenCard, poll: &dyn Fn() -> Duration, report: Report, end: fn()) {
+pub(super) fn monitor(card: &OpenCard, poll: Duration, orders: &Receiver<Order>, report: Report, end: fn()) {
     if card.opened_all {
         report(Event::OpenedAll);
     }
     std::thread::scope(|threads| {
         // Watch Xids on a separate thread, since the most serious faults make a reading hang.
         threads.spawn(|| watch_xids(card, report));
-        report(Event::Failed(sample_until_fault(card, poll, report)));
+        report(Event::Failed(sample_until_fault(card, poll, orders, report)));
         // The Xid that explains the fault may not have been read yet.
         sleep(XIDS_EVERY.mul_f32(1.2));
         end();
@@ -39,12 +40,17 @@ fn sleep_until(time: Duration) {
     sleep(time.saturating_sub(monotonic_time()));
 }
 
-fn sample_until_fault(card: &OpenCard, poll: &dyn Fn() -> Duration, report: Report) -> Fault {
+fn sample_until_fault(card: &OpenCard, mut poll: Duration, orders: &Receiver<Order>, report: Report) -> Fault {
     let (mut sample, mut next_poll, mut next_slow) = (Sample::default(), Duration::ZERO, Duration::ZERO);
-    let (mut pids, mut next_listing) = (Vec::new(), Duration::ZERO);
+    let (mut usage, mut next_listing) = (Vec::new(), Duration::ZERO);
+    let mut list = |was_asked_for: bool| {
+        let asked = monotonic_time();
+        if std::mem::replace(&mut usage, card.usage()) != usage || was_asked_for {
+            report(Event::Usage { asked, devices: usage.clone() });
+        }
+    };
     loop {
         sample.asked = monotonic_time();
-        let poll = poll();
         // A config edit may have shortened `poll`.
         next_poll = next_poll.min(next_tick(sample.asked, poll));
         sample.is_poll = sample.asked >= next_poll;
@@ -67,11 +73,18 @@ fn sample_until_fault(card: &OpenCard, poll: &dyn Fn() -> Duration, report: Repo
         report(Event::Sample(sample.clone()));
         if sample.asked >= next_listing {
             next_listing = next_tick(sample.asked, PROCESSES_EVERY);
-            if std::mem::replace(&mut pids, card.pids()) != pids {
-                report(Event::Processes(pids.clone()));
+            list(false);
+        }
+        let left = || next_poll.min(next_slow).saturating_sub(monotonic_time());
+        while let Ok(order) = orders.recv_timeout(left()) {
+            match order {
+                Order::Poll(new) => poll = new,
+                Order::ReadMemory => list(true),
+            }
+            if left().is_zero() {
+                break;
             }
         }
-        sleep_until(next_poll.min(next_slow));
     }
 }
 
