@@ -15,12 +15,13 @@ from pathlib import Path
 import chart
 import host
 import load
+import pool
 import sharing
 from proxies import PROXIES, WEIGHTED, Setup, find, free_port
 from scenarios import SCENARIOS, Scenario
 from sharing import CONTESTS
 
-NAMES = [*SCENARIOS, *CONTESTS]
+NAMES = [*SCENARIOS, *CONTESTS, pool.NAME]
 
 
 @contextlib.asynccontextmanager
@@ -98,13 +99,20 @@ def compare_sharing(keys: list[str], programs: dict[str, str], folder: Path, arg
         print(f"| `{key}`: {contest.title} | {' | '.join(map(asyncio.run, runs))} |", flush=True)
 
 
+def compare_splits(_keys: list[str], programs: dict[str, str], folder: Path, args: argparse.Namespace) -> None:
+    print_heading("Mean / p95 in ms", pool.SPLITS)
+    runs = (pool.measure(programs["gpulb"], is_pooled, folder, args.seconds, args.seed) for is_pooled in (False, True))
+    print(f"| `{pool.NAME}`: {pool.TITLE} | {' | '.join(map(asyncio.run, runs))} |", flush=True)
+
+
 def main() -> None:
     args = read_arguments()
     programs = {name: program for name in PROXIES if (program := find(name))}
     for name in PROXIES.keys() - programs.keys():
         print(f"{name} is not installed, so it is left out", file=sys.stderr)
     with tempfile.TemporaryDirectory() as folder:
-        for known, compare in ((SCENARIOS, compare_latency), (CONTESTS, compare_sharing)):
+        groups = [([*SCENARIOS], compare_latency), ([*CONTESTS], compare_sharing), ([pool.NAME], compare_splits)]
+        for known, compare in groups:
             if keys := [key for key in args.scenario or NAMES if key in known]:
                 compare(keys, programs, Path(folder), args)
 

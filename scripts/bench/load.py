@@ -10,19 +10,19 @@ WARM_UP_SECONDS = 4.0
 GIVE_UP_SECONDS = 60.0
 
 
-async def succeeds(port: int, path: str, header: str = "accept: */*") -> bool:
+async def succeeds(port: int, path: str, header: str = "accept: */*", method: str = "GET") -> bool:
     with contextlib.suppress(OSError, asyncio.IncompleteReadError):
         async with asyncio.timeout(GIVE_UP_SECONDS):
             reader, writer = await asyncio.open_connection("127.0.0.1", port)
             with contextlib.closing(writer):
-                writer.write(f"GET {path} HTTP/1.1\r\nhost: bench\r\n{header}\r\n\r\n".encode())
+                writer.write(f"{method} {path} HTTP/1.1\r\nhost: bench\r\n{header}\r\n\r\n".encode())
                 return (await reader.readuntil(b"\r\n\r\n")).startswith(b"HTTP/1.1 200")
     return False
 
 
-async def until_serving(port: int, header: str = "accept: */*") -> None:
+async def until_serving(port: int, header: str = "accept: */*", path: str = "/health") -> None:
     for _ in range(100):
-        if await succeeds(port, "/health", header):
+        if await succeeds(port, path, header):
             return
         await asyncio.sleep(0.1)
     raise SystemExit(f"nothing serves on port {port}")

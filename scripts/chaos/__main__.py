@@ -15,8 +15,9 @@ from account import BROKEN, heading, most_failures_of_one_sickness
 from clients import Request, keep_sending
 from events import Events
 from instance import ROOT, Instance
+from worker import OUT_OF_MEMORY
 
-CLIENTS = 12
+CLIENTS = 18
 SPANS = 5
 MOST_GROWTH_MIB = 8
 # Longer than gpulb keeps an idle connection to a worker.
@@ -28,6 +29,7 @@ SICKNESSES = ("sicken", "hang", "hang_with_a_timeout", "freeze")
 def idle_descriptors(gpulb: Instance) -> int:
     """The least of several counts, since a probe holds one for a moment."""
     gpulb.until_all_ready()
+    gpulb.command("unload")
     counts = []
     for _ in range(10):
         time.sleep(COOL_DOWN_SECONDS / 10)
@@ -68,6 +70,8 @@ def storm(gpulb: Instance, seconds: float, seed: int) -> list[str]:
     print(f"{len(requests)} requests:", dict(Counter(request.protocol for request in requests)))
     for name, count in Counter(name for name, _ in headed).most_common():
         print(f"{count:9}  {name}")
+    actions = Counter(re.findall(r" on GPU \d (starts|wakes|sleeps|stops) ", gpulb.log()))
+    print("the pool's copies:", ", ".join(f"{count} {action}" for action, count in sorted(actions.items())))
     print("most unpinned requests failed by one sick worker:", most_failures_of_one_sickness(requests, events.troubles))
 
     spans = [samples[len(samples) * n // SPANS : len(samples) * (n + 1) // SPANS] for n in range(SPANS)]
@@ -81,6 +85,7 @@ def storm(gpulb: Instance, seconds: float, seed: int) -> list[str]:
     checks = {
         "memory grew": memory[-1] > memory[1] + MOST_GROWTH_MIB,
         "a healthy worker was ejected": len(EJECTION.findall(gpulb.log())) != sum(done[name] for name in SICKNESSES),
+        "a worker ran out of GPU memory": OUT_OF_MEMORY in gpulb.log(),
         "descriptors leaked": descriptors_after > descriptors_before,
         "a request still counts as running": any(worker["in_flight"] for worker in gpulb.status()["workers"]),
     }

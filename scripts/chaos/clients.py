@@ -9,10 +9,11 @@ from dataclasses import dataclass
 import grpc
 import httpx
 
-from instance import GPUS, UPSTREAMS
+from instance import GPUS, POOLED, POOLED_GPUS, UPSTREAMS
 from worker import ERROR_EVENT, SICK, STREAM_PARTS
 
 PROTOCOLS = ("http1", "http2", "grpc")
+POOLED_CLIENTS = 6
 MOST_REQUESTS_PER_CLIENT = 100_000
 TIMEOUT_SECONDS = 150
 
@@ -63,6 +64,8 @@ def over_grpc(channel: grpc.Channel, request: Request, method: str, headers: dic
 
 def keep_sending(address: str, number: int, seed: int, stop: threading.Event, record: list[Request]) -> None:
     draw, protocol = random.Random(f"{seed} {number}"), PROTOCOLS[number % len(PROTOCOLS)]
+    # These clients wait for starts, which must not pause the load on the fixed workers.
+    upstreams, gpus = (POOLED, POOLED_GPUS) if number < POOLED_CLIENTS else (UPSTREAMS, GPUS)
     is_http2 = protocol == "http2"
     with (
         httpx.Client(
@@ -73,8 +76,8 @@ def keep_sending(address: str, number: int, seed: int, stop: threading.Event, re
         for count in range(MOST_REQUESTS_PER_CLIENT):
             if stop.is_set():
                 return
-            pin = draw.randrange(GPUS) if draw.random() < 0.1 else None
-            request = Request(f"{number}-{count}", protocol, draw.choice(UPSTREAMS), pin, time.monotonic())
+            pin = draw.randrange(gpus) if draw.random() < 0.1 else None
+            request = Request(f"{number}-{count}", protocol, draw.choice(upstreams), pin, time.monotonic())
             headers = {"x-upstream": request.upstream} | ({} if pin is None else {"x-gpu-affinity": str(pin)})
             method, parts = ("stream", STREAM_PARTS) if draw.random() < 0.2 else ("unary", 1)
             size = 1 << 20 if draw.random() < 0.02 else draw.randrange(4096)

@@ -6,10 +6,11 @@ import random
 import signal
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from typing import Any
 
-from instance import GPUS, UPSTREAMS, Instance, until
+from instance import GPUS, POOLED, UPSTREAMS, Instance, until
 from worker import ERRORS
 
 GPU_IS_LOST = "-15"
@@ -36,7 +37,16 @@ class Events:
     def endless(self) -> Iterator[Callable[[], None]]:
         """Each round has every kind, in a new order."""
         planned = [self.roll_out, self.edit_twice, self.edit_live, self.edit_invalid, self.edit_broken, self.restart]
-        faults = [*[self.kill] * 4, self.kill_in_a_rollout, self.freeze, self.lose_gpu, self.fatal_xid]
+        planned += [self.restart_copies, self.unload_and_load]
+        faults = [
+            *[self.kill] * 4,
+            self.kill_a_copy,
+            self.kill_a_copy,
+            self.kill_in_a_rollout,
+            self.freeze,
+            self.lose_gpu,
+            self.fatal_xid,
+        ]
         faults += [*[self.sicken] * 3, self.hang, self.hang_with_a_timeout]
         while True:
             for event in self.draw.sample([*planned, self.drain, *faults], len(planned) + 1 + len(faults)):
@@ -57,6 +67,25 @@ class Events:
 
     def kill(self) -> None:
         self.harm("dead", lambda pid: os.kill(pid, signal.SIGKILL))
+
+    def kill_a_copy(self) -> None:
+        def copies() -> list[Any]:
+            return [w for w in self.gpulb.status()["workers"] if w["upstream"] in POOLED and w["pid"]]
+
+        while not (running := copies()):
+            time.sleep(0.05)
+        copy = self.draw.choice(running)
+        self.upstream, self.gpu = copy["upstream"], int(copy["gpus"][0])
+        with self.trouble("dead"), suppress(ProcessLookupError):
+            os.kill(copy["pid"], signal.SIGKILL)
+            until("the copy is gone", lambda: all(other["pid"] != copy["pid"] for other in copies()))
+
+    def restart_copies(self) -> None:
+        self.gpulb.command("restart", self.draw.choice(POOLED))
+
+    def unload_and_load(self) -> None:
+        self.gpulb.command("unload")
+        self.gpulb.command("load", self.draw.choice(POOLED))
 
     def freeze(self) -> None:
         self.harm("dead", lambda pid: os.kill(pid, signal.SIGSTOP))
@@ -82,7 +111,7 @@ class Events:
     def begin_rollout(self) -> None:
         self.gpulb.version += 1
         self.gpulb.configure()
-        until("the edit is seen", lambda: any(w["state"] != "ready" for w in self.gpulb.status()["workers"]))
+        until("the edit is seen", lambda: not self.gpulb.are_all_ready())
 
     def roll_out(self) -> None:
         self.begin_rollout()

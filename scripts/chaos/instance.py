@@ -16,6 +16,8 @@ ROOT = Path(__file__).resolve().parents[2]
 GPUS = 3
 # `resent` is idempotent, and `once` is not.
 UPSTREAMS = ("once", "resent")
+# These share the first two GPUs, each of which has room for one copy beside the fixed workers.
+POOLED, POOLED_GPUS = ("stopped", "sleeper"), 2
 PATIENCE_SECONDS = 150
 
 
@@ -35,6 +37,7 @@ class Instance:
         self.write("count", str(GPUS))
         self.configure()
         self.env = {"PATH": os.environ["PATH"], "LD_LIBRARY_PATH": str(folder), "FAKE_GPUS": str(folder)}
+        self.env["XDG_STATE_HOME"] = str(folder)
         with (folder / "log").open("w") as log:
             self.process = subprocess.Popen([binary, "run"], cwd=folder, env=self.env, stderr=log)
         until("gpulb listens", lambda: "try: curl" in self.log())
@@ -51,9 +54,9 @@ class Instance:
 
     def configure(self, version: str | None = None) -> None:
         worker = [sys.executable, str(Path(__file__).with_name("worker.py")), "{port}", "{grpc_port}"]
-        upstreams = {
+        upstreams: dict[str, dict[str, object]] = {
             name: {
-                "command": [*worker, version or f"v{self.version}"],
+                "command": [*worker, version or f"v{self.version}", name],
                 "match": {"headers": {"x-upstream": name}},
                 "idempotent": name == "resent",
                 "concurrency": self.concurrency,
@@ -61,8 +64,11 @@ class Instance:
                 "deep_probe": "/deep",
                 "queue": {"timeout": "2m"},
             }
-            for name in UPSTREAMS
+            for name in (*UPSTREAMS, *POOLED)
         }
+        for name in POOLED:
+            upstreams[name] |= {"workers": "0-2", "gpus": [*range(POOLED_GPUS)], "timeout": "none"}
+        upstreams["sleeper"] |= {"sleep_path": "/sleep", "wake_path": "/wake"}
         self.write("config.yaml", json.dumps({"listen": 0, "admin": {"listen": 0}, "upstreams": upstreams}))
 
     def command(self, *arguments: str, exits: int = 0) -> None:
@@ -76,8 +82,12 @@ class Instance:
     def worker(self, upstream: str, gpu: int) -> Any:
         return next(w for w in self.status()["workers"] if (w["upstream"], w["gpus"]) == (upstream, [str(gpu)]))
 
+    def are_all_ready(self) -> bool:
+        """The pool's copies come and go, so they are left out."""
+        return all(w["state"] == "ready" for w in self.status()["workers"] if w["upstream"] in UPSTREAMS)
+
     def until_all_ready(self) -> None:
-        until("every worker is ready", lambda: all(w["state"] == "ready" for w in self.status()["workers"]))
+        until("every worker is ready", self.are_all_ready)
 
     def resident_mib(self) -> float:
         pages = int(Path(f"/proc/{self.process.pid}/statm").read_text().split()[1])

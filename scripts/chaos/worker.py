@@ -18,6 +18,9 @@ import grpc
 STREAM_PARTS = 5
 SICK = "sick worker"
 ERROR_EVENT = b'data: {"error": "sick worker"}\n\n'
+OUT_OF_MEMORY = "CUDA out of memory"
+# In the stand-in's small units.
+GPU_MEMORY, SMALL_MODEL, LARGE_MODEL, ASLEEP = 7400, 500, 4000, 100
 ERRORS = {
     "500": grpc.StatusCode.INTERNAL,
     "424": grpc.StatusCode.FAILED_PRECONDITION,
@@ -33,6 +36,17 @@ def run(request: bytes, parts: int) -> Iterator[bytes]:
     for _part in range(parts):
         time.sleep(int(milliseconds) / 1000 / parts)
         yield hashlib.sha256(request).digest()
+
+
+def hold(size: int) -> None:
+    """Takes this much of the GPU's memory in the stand-in NVML, or exits if that is not free."""
+    gpu, pid = os.environ["CUDA_VISIBLE_DEVICES"], os.getpid()
+    files = (file for file in Path().glob(f"{gpu}.pid.*") if file.suffix != f".{pid}")
+    if size + sum(int(file.read_text()) for file in files if Path(f"/proc/{file.suffix[1:]}").exists()) > GPU_MEMORY:
+        print(OUT_OF_MEMORY, flush=True)
+        os._exit(1)
+    Path(f"draft-{pid}").write_text(str(size))
+    Path(f"draft-{pid}").replace(f"{gpu}.pid.{pid}")
 
 
 def sickness() -> str | None:
@@ -66,6 +80,10 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_POST(self) -> None:
         request = self.rfile.read(int(self.headers["content-length"]))
+        if self.path in ("/sleep", "/wake"):
+            hold(ASLEEP if self.path == "/sleep" else LARGE_MODEL)
+            self.answer(200, b"")
+            return
         error = error_of_this_request()
         if error == "event":
             self.answer(200, ERROR_EVENT, "text/event-stream")
@@ -98,9 +116,10 @@ def rpc(parts: int) -> "grpc.RpcMethodHandler[bytes, bytes]":
 
 
 def main() -> None:
-    port, grpc_port, version = sys.argv[1:]
+    port, grpc_port, version, upstream = sys.argv[1:]
     if version == "broken":
         sys.exit("no such model")
+    hold(SMALL_MODEL if upstream in ("once", "resent") else LARGE_MODEL)
     handler = grpc.method_handlers_generic_handler("chaos.Model", {"unary": rpc(1), "stream": rpc(STREAM_PARTS)})
     server = grpc.server(ThreadPoolExecutor(32), [handler])
     server.add_insecure_port(f"127.0.0.1:{grpc_port}")

@@ -17,11 +17,12 @@ HERE = Path(__file__).resolve().parent
 PATIENCE = 45
 # Importing PyTorch from a cold disk, once for each GPU.
 START_PATIENCE = 180
-CONFIG = """
+TOP = """
 listen: 127.0.0.1:0
 admin: {listen: "127.0.0.1:0"}
 shutdown: {grace: 2s}
-upstreams:
+upstreams:"""
+FIXED = """
   check:
     command: ["${CHECK_PYTHON}", "${CHECK_WORKER}"]
     api: kserve
@@ -70,7 +71,8 @@ class Instance:
         self.setting: list[str] = []
         own = {name: value for name, value in os.environ.items() if not name.startswith("GPULB_")}
         self.env = own | {"CHECK_PYTHON": sys.executable, "CHECK_WORKER": str(HERE / "worker.py")}
-        (folder / "config.yaml").write_text(CONFIG)
+        self.env["XDG_STATE_HOME"] = str(folder)
+        (folder / "config.yaml").write_text(TOP + FIXED)
         (folder / "log").touch()
 
     def start(self) -> None:
@@ -102,6 +104,11 @@ class Instance:
 
     def command(self, *arguments: str) -> "subprocess.CompletedProcess[str]":
         return subprocess.run([self.binary, *arguments], cwd=self.folder, env=self.env, capture_output=True, text=True)
+
+    def replace_upstreams(self, upstreams: object) -> None:
+        (self.folder / "config.yaml").write_text(f"{TOP} {json.dumps(upstreams)}")
+        reloaded = self.command("reload")
+        require(reloaded.returncode == 0, reloaded.stderr)
 
     def ask(self, path: str, body: object = None, gpu: str | None = None) -> tuple[Any, http.client.HTTPMessage]:
         return exchange(self.address, path, body, {"x-gpu-affinity": gpu} if gpu else {})

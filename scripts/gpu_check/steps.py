@@ -22,6 +22,8 @@ IDLE, BUSY, MOST_FALSE_FOREIGN = 10, 60, 15
 LOAD_SECONDS = 8
 HELD_BYTES = 1 << 30
 MIB = 1 << 20
+# The CUDA context, and the workspace of the libraries.
+MOST_BESIDE_A_TENSOR = 2 << 30
 
 
 def doctor(gpulb: Instance) -> str:
@@ -182,6 +184,42 @@ def release(gpulb: Instance) -> str:
     return f"gpulb closed 1 of {len(before)} cards; it served again after `undrain`"
 
 
+def pool(gpulb: Instance) -> str:
+    """Two models that each take over half of a GPU, and a small one. None has a `gpu_memory`."""
+    gpu = gpulb.gpus()[0]["id"]
+    free = gpulb.reading(gpu, "memory_free_bytes")
+    sizes = {"one": free * 55 // 100, "two": free * 56 // 100, "small": free // 20}
+    pooled = {"gpus": f"gpu:{gpu}", "workers": "0-1", "stop_timeout": "5s"}
+    gpulb.replace_upstreams(
+        {
+            name: pooled
+            | {"command": ["${CHECK_PYTHON}", "${CHECK_WORKER}", str(size)], "match": {"path_prefix": f"/{name}"}}
+            for name, size in sizes.items()
+        }
+    )
+
+    def running() -> dict[str, int]:
+        return {worker["upstream"]: worker["gpu_memory"] or 0 for worker in gpulb.workers()}
+
+    def measure(name: str) -> int:
+        """Gives what the worker holds besides its tensor."""
+        gpulb.ask(f"/{name}")
+        until(f"{name} is measured", lambda: running().get(name, 0) >= sizes[name])
+        return running()[name] - sizes[name]
+
+    extra = max(measure(name) for name in ("small", "one", "two"))
+    require(extra <= MOST_BESIDE_A_TENSOR, f"a worker was measured {extra // MIB} MiB above its tensor")
+    began = time.monotonic()
+    gpulb.ask("/one")
+    swap = time.monotonic() - began
+    gpulb.ask("/small")
+    require(running().keys() == {"one", "small"}, f"one and small should run, not {', '.join(running())}")
+    require("stops because it exited" not in gpulb.log(), "a start failed")
+    return (
+        f"measured within {extra // MIB} MiB of their tensors; a swap took {swap:.1f} s; the small one shares the GPU"
+    )
+
+
 STEPS: list[tuple[str, Callable[[Instance], str]]] = [
     ("`gpulb doctor` passes, and the workers start", doctor),
     ("Each worker is on its own UUID", pins),
@@ -191,4 +229,5 @@ STEPS: list[tuple[str, Callable[[Instance], str]]] = [
     ("A CUDA IPC region opens in the right worker", shared_memory),
     ("Memory is back after a kill", memory_after_kill),
     ("A drained card is released", release),
+    ("The pool measures and evicts workers", pool),
 ]

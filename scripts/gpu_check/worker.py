@@ -4,6 +4,7 @@ import base64
 import ctypes
 import json
 import os
+import sys
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
 
@@ -56,5 +57,6 @@ class Handler(BaseHTTPRequestHandler):
 
 
 # A real server has loaded its model before it listens.
+held += [device.allocate(int(size)) for size in sys.argv[1:]]
 device.compute(0.01)
 ThreadingHTTPServer(("127.0.0.1", int(os.environ["PORT"])), Handler).serve_forever()

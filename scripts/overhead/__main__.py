@@ -11,6 +11,7 @@ from functools import partial
 import features
 import footprint
 import peers
+import pool
 from lab import Figure, Lab, missing_programs
 
 CASES: dict[str, Callable[[Lab], Iterator[Figure]]] = {
@@ -23,6 +24,9 @@ CASES: dict[str, Callable[[Lab], Iterator[Figure]]] = {
     "threads": features.two_threads,
     "socket": features.unix_socket,
     "request-log": features.request_log,
+    "warm": pool.warm,
+    "cold": pool.cold,
+    "idle-pool": pool.idle,
     "idle": footprint.idle,
     "users": footprint.many_users,
     "streams": footprint.open_streams,

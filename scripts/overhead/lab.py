@@ -68,6 +68,10 @@ class Running:
         rollup = Path(f"/proc/{self.pid}/smaps_rollup").read_text()
         return sum(map(int, re.findall(r"^Private_\w+: +(\d+)", rollup, re.MULTILINE)))
 
+    def is_ready(self) -> bool:
+        status = self.status()
+        return bool(status["ready"]) and all(worker["state"] == "ready" for worker in status["workers"])
+
     def status(self) -> Any:
         with urllib.request.urlopen(f"http://127.0.0.1:{self.admin}/api/status", timeout=PATIENCE) as reply:
             return json.load(reply)
@@ -127,6 +131,7 @@ class Lab(contextlib.ExitStack[None]):
     ) -> "subprocess.Popen[bytes]":
         words = ["taskset", "-c", ",".join(map(str, cores)), *map(str, command)]
         env = {"PATH": PATH, "LD_LIBRARY_PATH": str(self.folder), "FAKE_GPUS": str(self.folder)}
+        env["XDG_STATE_HOME"] = str(self.folder)
         process = self.enter_context(subprocess.Popen(words, cwd=self.folder, env=env, stdout=output, stderr=output))
         self.callback(process.kill)
         return process
@@ -144,7 +149,7 @@ class Lab(contextlib.ExitStack[None]):
         upstreams = {"m": {"ready": "tcp"} | upstream}
         config = {"listen": port, "admin": {"listen": admin}, "threads": 1, "upstreams": upstreams} | top
         gpulb = Running(self.spawn([GPULB, "run", "-c", self.write(json.dumps(config))], cores).pid, port, admin)
-        until("gpulb is ready", lambda: all(worker["state"] == "ready" for worker in gpulb.status()["workers"]))
+        until("gpulb is ready", gpulb.is_ready)
         return gpulb
 
     def h2load(self, load: Load, port: int) -> list[object]:

@@ -14,6 +14,10 @@ tests:
       - {series: 'gpulb_workers{instance="a", upstream="down", gpu="0", state="backoff"}', values: 1x20}
       - {series: 'gpulb_workers{instance="a", upstream="half", gpu="0", state="ready"}', values: 0x20}
       - {series: 'gpulb_workers{instance="a", upstream="half", gpu="1", state="ready"}', values: 1x20}
+      - {series: 'gpulb_workers{instance="a", upstream="sleeps", gpu="0", state="ready"}', values: 0x20}
+      - {series: 'gpulb_workers{instance="a", upstream="sleeps", gpu="0", state="asleep"}', values: 1x20}
+      - {series: 'gpulb_copies_missing{instance="a", upstream="short"}', values: 1x20}
+      - {series: 'gpulb_copies_missing{instance="a", upstream="sleeps"}', values: 0x20}
 
       - {series: 'gpulb_requests_total{instance="a", upstream="bad", gpu="0", code="200"}', values: 0+90x20}
       - {series: 'gpulb_requests_total{instance="a", upstream="bad", gpu="", code="503"}', values: 0+10x20}
@@ -53,6 +57,11 @@ tests:
         exp_alerts:
           - exp_labels: {severity: critical, instance: a, upstream: down}
             exp_annotations: {summary: down on a has no ready worker. See gpulb status.}
+      - alertname: GpulbBelowMinimum
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a, upstream: short}
+            exp_annotations: {summary: short on a has fewer copies than its min. See gpulb status.}
       - alertname: GpulbWorkerDown
         eval_time: 16m
         exp_alerts:

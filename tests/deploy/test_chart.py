@@ -163,7 +163,7 @@ def test_the_cache_is_mounted_where_its_variable_points():
     source, own = {"persistentVolumeClaim": {"claimName": "models"}}, {"name": "A", "value": "b"}
     spec = pod(render({"config": {"upstreams": {"echo": ECHO}}, "cache": source, "env": [own]}))
     (container,) = spec["containers"]
-    assert container["env"] == [{"name": "XDG_CACHE_HOME", "value": "/cache"}, own]
+    assert container["env"] == [*({"name": f"XDG_{kind}_HOME", "value": "/cache"} for kind in ("STATE", "CACHE")), own]
     (name,) = (mount["name"] for mount in container["volumeMounts"] if mount["mountPath"] == "/cache")
     assert source | {"name": name} in spec["volumes"]
 
