@@ -14,6 +14,8 @@ services:
       GPULB_ADMIN_TOKEN: ${GPULB_ADMIN_TOKEN:?choose a token for the admin port}
       HF_TOKEN:
       HF_HOME: /cache
+      # For the sizes that the pool has measured.
+      XDG_STATE_HOME: /cache
     ports:
       # Set api_keys in the config before you open these to other machines.
       - 127.0.0.1:8000:8000

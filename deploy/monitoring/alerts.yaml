@@ -9,12 +9,19 @@ groups:
           summary: "{{ $labels.instance }} cannot be scraped."
 
       - alert: GpulbNoReadyWorker
-        expr: sum without (gpu, state) (gpulb_workers{state=~"ready|busy"}) == 0
+        expr: sum without (gpu, state) (gpulb_workers{state=~"ready|busy|asleep"}) == 0
         # Longer than loading a model. If clients notice sooner, so does the next alert.
         for: 15m
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.upstream }} on {{ $labels.instance }} has no ready worker. See gpulb status."
+
+      - alert: GpulbBelowMinimum
+        expr: gpulb_copies_missing > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.upstream }} on {{ $labels.instance }} has fewer copies than its min. See gpulb status."
 
       - alert: GpulbWorkerDown
         expr: gpulb_workers{state="unhealthy"} > 0

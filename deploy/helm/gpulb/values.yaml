@@ -29,7 +29,7 @@ volumes: []
 volumeMounts: []
 
 # A volume for downloaded models, such as {hostPath: …} or {persistentVolumeClaim: …}. It is mounted at /cache, and
-# XDG_CACHE_HOME names it. Without one, each new container downloads them again.
+# XDG_CACHE_HOME and XDG_STATE_HOME name it. Without one, each new container downloads and measures its models again.
 cache: {}
 
 # How long a pod may take to load its models before it is restarted. Above 600, it is also the default start_timeout.

@@ -49,6 +49,7 @@ spec:
           args: [run, --config, /etc/gpulb/config.yaml]
           {{- $env := .Values.env | default list }}
           {{- if .Values.cache }}{{ $env = prepend $env (dict "name" "XDG_CACHE_HOME" "value" "/cache") }}{{ end }}
+          {{- if .Values.cache }}{{ $env = prepend $env (dict "name" "XDG_STATE_HOME" "value" "/cache") }}{{ end }}
           {{- with $env }}
           env: {{ toJson . }}
           {{- end }}
