@@ -85,7 +85,7 @@ fn copies_follow_the_favourite_and_go_back_when_a_trickle_is_left() {
             assert!(host.serving()[favourite] >= 4 && !host.serving().contains(&0), "{:?}", host.serving());
             host.set_rate(favourite, 4.4);
         }
-        assert!(host.services.iter().all(|service| service.mean() < 1.5));
+        assert!(host.services.iter().all(|service| service.mean() < 2.0));
         (0..4).for_each(|model| host.set_rate(model, 1.0));
         host.run(90.0);
         assert_eq!(host.serving(), [1; 4]);

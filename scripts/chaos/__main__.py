@@ -14,7 +14,7 @@ from pathlib import Path
 from account import BROKEN, heading, most_failures_of_one_sickness
 from clients import Request, keep_sending
 from events import Events
-from instance import ROOT, Instance
+from instance import POOLED, ROOT, Instance
 from worker import OUT_OF_MEMORY
 
 CLIENTS = 18
@@ -39,6 +39,9 @@ def idle_descriptors(gpulb: Instance) -> int:
 
 def storm(gpulb: Instance, seconds: float, seed: int) -> list[str]:
     """Prints the account, and gives what went wrong."""
+    # An edit that fails can go back only to a command that has been ready.
+    for name in POOLED:
+        gpulb.command("load", name)
     descriptors_before, events, stop = idle_descriptors(gpulb), Events(gpulb, seed), threading.Event()
     requests: list[Request] = []
     samples: list[tuple[float, int]] = []

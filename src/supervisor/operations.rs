@@ -5,7 +5,7 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use tracing::{error, info};
 
-use super::pool::Loading;
+use super::pool::{Loading, Run};
 use super::probe::ProbeError;
 use super::spec::WorkerSpec;
 use super::{Phase, Reconciler};
@@ -15,9 +15,9 @@ use crate::device::{Device, DeviceSet, describe_devices};
 use crate::fleet::LoadedConfig;
 use crate::fleet::Settings;
 use crate::fleet::operation::{Fault, Operation, Reporter, Request, Verdict};
+use crate::lifecycle::State;
 use crate::lifecycle::pool::{ModelCopy, StartCause};
 use crate::lifecycle::rollout::{Id, Place};
-use crate::lifecycle::{Epoch, State};
 use crate::schedule::Demand;
 use crate::telemetry;
 
@@ -36,7 +36,7 @@ enum Goal {
     /// Each fixed worker, with its restart count from before the operation, and the number of pooled copies.
     Restarted(Vec<(Id, u64)>, usize),
     Loaded(Loading),
-    Unloaded(Vec<(Id, Option<Epoch>)>),
+    Unloaded(Vec<Run>),
     Drained(DeviceSet),
     Undrained(DeviceSet),
 }

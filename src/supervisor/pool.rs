@@ -9,7 +9,7 @@ use std::time::Instant;
 
 use tracing::warn;
 
-pub(super) use self::operations::Loading;
+pub(super) use self::operations::{Loading, Run};
 
 use super::{Phase, Reconciler};
 use crate::fleet::WorkerStatus;

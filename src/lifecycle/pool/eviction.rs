@@ -205,6 +205,15 @@ impl Host {
         }
     }
 
+    /// Without a list of processes, what a sleeper keeps can be told only if nothing else ends at the same time.
+    pub fn must_sleep_first(&self, victims: &[Victim]) -> Option<Id> {
+        let is_unlisted = |id: &Id| {
+            let mut gpus = self.copies[id].gpus.iter().map(|slot| &self.gpus[*slot]);
+            self.copies[id].is_serving() && gpus.any(|gpu| gpu.has_readings() && !gpu.ledger.lists(*id))
+        };
+        victims.iter().filter(|victim| victim.sleeps && victims.len() > 1).map(|victim| victim.id).find(is_unlisted)
+    }
+
     fn is_part_of_the_minimum(&self, id: Id, victims: &[Victim]) -> bool {
         let is_a_peer = |victim: &&Victim| victim.id.upstream == id.upstream && self.copies[&victim.id].is_awake();
         let left =

@@ -32,6 +32,8 @@ pub(super) struct Account {
     pub expected: u64,
     /// Whether it has had a request since the last reading, which may explain a rise.
     pub was_used: bool,
+    /// Another worker has changed the total at the same time, so these figures must not be remembered.
+    pub is_disturbed: bool,
     pids: Vec<u32>,
 }
 
@@ -45,6 +47,11 @@ pub(super) struct Ledger {
 }
 
 impl Ledger {
+    /// Whether it knows the worker's memory from its processes, and not only from changes of the total.
+    pub fn lists(&self, id: Id) -> bool {
+        self.accounts.get(&id).is_some_and(|account| !account.pids.is_empty())
+    }
+
     pub fn record(&mut self, memory: &Memory) {
         let listed: Vec<u32> = memory.processes.iter().map(|(pid, _)| *pid).collect();
         let Some(before) = self.pids.replace(listed.clone()) else {
@@ -56,6 +63,12 @@ impl Ledger {
             account.pids.extend(listed.iter().filter(|pid| !before.contains(pid)));
         }
         self.accounts.values_mut().for_each(|account| account.follow_its_processes(memory));
+
+        let is_changing = |account: &Account| account.pids.is_empty() && account.trend != Trend::Steady;
+        let changing: Vec<_> = self.accounts.values_mut().filter(|account| is_changing(account)).collect();
+        if changing.len() > 1 && changing.iter().any(|account| account.trend == Trend::Growing) {
+            changing.into_iter().for_each(|account| account.is_disturbed = true);
+        }
 
         let explained = self.foreign + self.accounts.values().map(|account| account.held).sum::<u64>();
         match memory.used.checked_sub(explained) {
@@ -122,6 +135,7 @@ impl Account {
             (self.pids, self.trend) = (Vec::new(), Trend::Ending);
         } else {
             self.held = own.iter().map(|(_, bytes)| bytes).sum();
+            self.is_disturbed = false;
             self.pids = own.iter().map(|(pid, _)| *pid).collect();
         }
     }

@@ -163,8 +163,10 @@ impl Planner {
         match places.into_iter().find(respects) {
             Some(place) if place.wait.is_zero() => {
                 place.gpus.iter().for_each(|slot| _ = reservations.entry(*slot).and_modify(|left| *left = 0));
-                want.copy = Some(self.plan(now, host, want, place));
-                want.replaces = None;
+                match host.must_sleep_first(&place.victims) {
+                    Some(id) => host.dismiss(now, id, StopCause::Evicted(want.upstream), true),
+                    None => (want.copy, want.replaces) = (Some(self.plan(now, host, want, place)), None),
+                }
             }
             Some(place) => place.gpus.iter().for_each(|slot| {
                 reservations.entry(*slot).and_modify(|left| *left = place.spare.min(*left)).or_insert(place.spare);

@@ -125,7 +125,7 @@ impl Host {
             return;
         }
         for gpu in gpus.iter().map(|slot| &self.gpus[*slot]).filter(|gpu| gpu.has_readings()) {
-            let peak = gpu.ledger.accounts.get(&id).map_or(0, |account| account.peak);
+            let Some(&Account { peak, is_disturbed: false, .. }) = gpu.ledger.accounts.get(&id) else { continue };
             self.sizes.update(fingerprint, &gpu.device, |it| {
                 (it.bytes, it.start_seconds) = (it.bytes.max(peak), start_seconds)
             });
@@ -139,7 +139,7 @@ impl Host {
     fn remember_the_peak(&mut self, id: Id, gpus: &[usize]) {
         let fingerprint = self.copies[&id].command.fingerprint;
         for gpu in gpus.iter().map(|slot| &self.gpus[*slot]) {
-            let peak = gpu.ledger.accounts.get(&id).map_or(0, |account| account.peak);
+            let Some(&Account { peak, is_disturbed: false, .. }) = gpu.ledger.accounts.get(&id) else { continue };
             if self.sizes.get(fingerprint, &gpu.device).is_some_and(|it| peak > it.bytes + it.bytes / 200) {
                 self.sizes.update(fingerprint, &gpu.device, |measured| measured.bytes = peak);
             }
@@ -197,28 +197,29 @@ impl Host {
         }
     }
 
-    /// Corrects the remembered size by what the end of the run has shown.
+    /// Corrects the remembered size by what the end of the run has freed.
     pub fn close_the_run(&mut self, now: Instant, id: Id) {
         let Some(copy) = self.copies.get_mut(&id) else { return };
+        let is_certain = copy.stage == Stage::Releasing && copy.ready_at.is_some();
+        let has_waited_in_vain = now >= copy.since + LONGEST_RELEASE;
         copy.enter(now, Stage::Stopped);
-        let (mut most, mut leftover) = (0, 0);
         for slot in &copy.gpus {
             let gpu = &mut self.gpus[*slot];
             if !gpu.has_readings() {
                 gpu.ledger.accounts.remove(&id);
-            } else if let Some(Account { peak, held, freed, .. }) = gpu.ledger.close(id) {
-                (most, leftover) = (most.max(peak.saturating_sub(held)).max(freed), leftover.max(held));
             }
-        }
-        let was_used = copy.ready_at.is_some() && copy.activity.last_used >= copy.ready_at;
-        for gpu in copy.gpus.iter().map(|slot| &self.gpus[*slot]).filter(|gpu| gpu.has_readings()) {
+            let Some(Account { peak, held, freed, .. }) =
+                gpu.ledger.close(id).filter(|it| is_certain && !it.is_disturbed)
+            else {
+                continue;
+            };
             let Some(known) = self.sizes.get(copy.command.fingerprint, &gpu.device).map(|it| it.bytes) else {
                 continue;
             };
-            // Other requests may need more than this run's did, so a smaller run lowers the size only slowly.
-            let lowered = if was_used { known - known.saturating_sub(most) / 8 } else { known };
-            let bytes = most.max(lowered.min(known.saturating_sub(leftover)));
-            if copy.ready_at.is_some() && bytes.abs_diff(known) > known / 200 {
+            // Another job has started at the same time as this run, and was measured with it.
+            let was_too_high = has_waited_in_vain && peak >= known && copy.gpus.len() == 1;
+            let bytes = freed.max(if was_too_high { peak.saturating_sub(held) } else { known });
+            if bytes.abs_diff(known) > known / 200 {
                 self.sizes.update(copy.command.fingerprint, &gpu.device, |measured| measured.bytes = bytes);
             }
         }
