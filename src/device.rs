@@ -102,6 +102,10 @@ impl DeviceSet {
         self.0[slot / 64] & (1 << (slot % 64)) != 0
     }
 
+    pub fn overlaps(&self, other: &Self) -> bool {
+        self.0.iter().zip(other.0).any(|(ours, theirs)| ours & theirs != 0)
+    }
+
     pub fn is_empty(&self) -> bool {
         *self == Self::default()
     }

@@ -31,7 +31,7 @@ pub use lane::Ticket;
 pub use on_demand::{Activity, Backlog, WorkerActivity};
 pub use prefix::Prefix;
 pub use quota::{Place, Quota};
-pub use request::{Flow, Owner, Purpose, Reason, Refusal, Request};
+pub use request::{Flow, Obstacle, Owner, Purpose, Reason, Refusal, Request, Shortage};
 pub use residency::{Loaded, Room};
 
 use self::on_demand::OnDemand;

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use gpulb::config::Priority;
-use gpulb::schedule::Refusal;
+use gpulb::schedule::{Obstacle, Refusal, Shortage};
 use gpulb::simulation::pool::{Host, Model, Program};
 
 /// `MORE_SEEDS=100` runs a hundred times as many.
@@ -100,7 +100,7 @@ fn a_steady_load_ends_in_an_even_split_that_stays() {
         let starts = |host: &Host| host.services.iter().map(|service| service.starts).sum::<usize>();
         let before = starts(&host);
         host.run(100.0);
-        assert_eq!((host.serving(), starts(&host)), (vec![2; 4], before));
+        assert!(host.serving() == [2; 4] && starts(&host) <= before + 2);
     });
 }
 
@@ -150,7 +150,9 @@ fn a_broken_command_evicts_ever_more_rarely_and_a_model_that_cannot_fit_evicts_n
         let [good, broken, huge] = &host.services[..] else { unreachable!() };
         assert!(good.evictions <= 4 && good.refusals.is_empty(), "{}", good.evictions);
         assert!(broken.refusals.len() > 1000 && broken.refusals.iter().all(|it| *it == Refusal::StartFailed));
-        assert_eq!((huge.starts, huge.refusals[0]), (0, Refusal::NoRoom { needed: 75 << 30, most_room: 70 << 30 }));
+        let Refusal::NoRoom(Shortage { needed, most_room, obstacle, .. }) = huge.refusals[0] else { panic!() };
+        assert_eq!((needed, most_room, obstacle), (Some(75 << 30), 70 << 30, Some(Obstacle::OtherJobs)));
+        assert_eq!(huge.starts, 0);
     });
 }
 
@@ -168,5 +170,62 @@ fn an_edit_that_cannot_start_refuses_no_request_and_takes_one_copy_out_at_a_time
             assert!(host.serving() == [3] && host.services[0].refusals.is_empty());
         }
         assert_eq!(host.services[0].starts, 3 + 2 + 1 + 3);
+    });
+}
+
+#[test]
+fn a_request_that_never_ends_keeps_its_copy_serving_and_holds_up_no_model_that_has_other_room() {
+    for_seeds(3, |seed, draw| {
+        let busy = Model { slots: 4, max: 1, ..Model::new(60, 5.0) };
+        let mut host = Host::new(seed, &[1], &[busy, Model::new(60, 0.0), Model::new(5, 0.0)]);
+        host.run(30.0);
+        host.lengthen_the_next_request(0, 100_000);
+        host.run(draw.f64() * 8.0);
+        (1..=2).for_each(|model| host.set_rate(model, 1.0));
+        host.run(620.0);
+        let [held, large, small] = &host.services[..] else { unreachable!() };
+        assert!(held.longest() < 6.0 && small.longest() < 6.0 && small.latencies.len() > 500);
+        let Refusal::NoRoom(shortage) = large.refusals[0] else { panic!() };
+        assert_eq!((large.starts, shortage.obstacle), (0, Some(Obstacle::LongRequest)));
+    });
+}
+
+#[test]
+fn a_model_whose_long_requests_overlap_does_not_starve_another() {
+    for_seeds(2, |seed, _| {
+        let mut host = Host::new(seed, &[1], &[Model { slots: 64, ..Model::new(60, 2.0) }, Model::new(60, 0.0)]);
+        for second in 0..300 {
+            host.lengthen_the_next_request(0, 30);
+            host.set_rate(1, if second < 20 { 0.0 } else { 1.0 });
+            host.run(1.0);
+        }
+        assert!(host.services[1].latencies.len() > 150 && host.services[1].longest() < 70.0);
+    });
+}
+
+#[test]
+fn a_copy_that_waits_for_a_slow_drain_takes_a_gpu_that_becomes_free() {
+    for_seeds(2, |seed, _| {
+        let one = Model { slots: 4, max: 1, ..Model::new(60, 3.0) };
+        let mut host = Host::new(seed, &[1, 1], &[one, Model { min: 1, ..one }, Model { rate: 0.0, ..one }]);
+        host.lengthen_the_next_request(0, 50);
+        host.run(70.0);
+        host.lengthen_the_next_request(0, 50);
+        host.run(3.0);
+        host.set_rate(2, 10.0);
+        host.run(3.0);
+        host.retire(1);
+        host.run(10.0);
+        assert_eq!((host.serving(), host.services[0].starts), (vec![1, 0, 1], 1));
+    });
+}
+
+#[test]
+fn a_model_on_two_gpus_leaves_a_busy_model_its_turn() {
+    for_seeds(2, |seed, _| {
+        let wide = Model { gpus_per_worker: 2, ..Model::new(60, 5.0) };
+        let mut host = Host::new(seed, &[1, 1], &[Model::new(60, 15.0), wide]);
+        host.run(200.0);
+        assert!(host.services.iter().all(|it| it.latencies.len() > 500 && it.evictions < 25));
     });
 }

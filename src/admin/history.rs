@@ -24,9 +24,11 @@ pub(super) struct History {
 
 #[derive(Default)]
 struct Series {
-    steps: VecDeque<(Duration, Tally)>,
+    /// A pool may have hundreds of upstreams with no requests, so a step with none holds no tally.
+    steps: VecDeque<(Duration, Option<Box<Tally>>)>,
     recent: Recent,
-    points: VecDeque<Point>,
+    /// Each point with the number of steps in a row that had it.
+    points: VecDeque<(Point, usize)>,
 }
 
 /// Figures for the requests that ended in the last ten seconds.
@@ -43,7 +45,7 @@ pub struct Recent {
     pub reasons: BTreeMap<String, u64>,
 }
 
-#[derive(Clone, Copy, Default, Serialize)]
+#[derive(Clone, Copy, Default, PartialEq, Serialize)]
 struct Point {
     #[serde(skip_serializing_if = "Option::is_none")]
     own_utilization: Option<u32>,
@@ -58,8 +60,8 @@ struct Point {
 #[derive(Serialize)]
 pub(super) struct Points {
     step_seconds: u64,
-    gpus: BTreeMap<String, VecDeque<Point>>,
-    upstreams: BTreeMap<String, VecDeque<Point>>,
+    gpus: BTreeMap<String, Vec<Point>>,
+    upstreams: BTreeMap<String, Vec<Point>>,
 }
 
 pub(super) async fn keep(history: Arc<Mutex<History>>, fleet: Arc<Fleet>) {
@@ -83,9 +85,8 @@ impl History {
     }
 
     pub fn points(&self) -> Points {
-        let points = |all: &BTreeMap<String, Series>| {
-            all.iter().map(|(name, series)| (name.clone(), series.points.clone())).collect()
-        };
+        let points =
+            |all: &BTreeMap<String, Series>| all.iter().map(|(name, series)| (name.clone(), series.points())).collect();
         Points { step_seconds: STEP.as_secs(), gpus: points(&self.gpus), upstreams: points(&self.upstreams) }
     }
 
@@ -120,9 +121,12 @@ impl History {
 
 impl Series {
     fn step(&mut self, lasted: Duration, delta: Tally, point: Point) {
-        push_within(&mut self.steps, RECENT_STEPS, (lasted, delta));
+        if self.steps.len() == RECENT_STEPS {
+            self.steps.pop_front();
+        }
+        self.steps.push_back((lasted, (!delta.codes.is_empty()).then(|| delta.into())));
         let (mut all, seconds) = (Tally::default(), self.steps.iter().map(|(time, _)| time.as_secs_f64()).sum::<f64>());
-        self.steps.iter().for_each(|(_, delta)| all.add(delta));
+        self.steps.iter().flat_map(|(_, delta)| delta).for_each(|delta| all.add(delta));
         let rate = |counts: &dyn Fn(u16) -> bool| {
             let count: u64 = all.codes.iter().filter(|(code, _)| counts(*code)).map(|(_, count)| count).sum();
             (count as f64 / seconds * 100.0).round() / 100.0
@@ -142,15 +146,21 @@ impl Series {
             latency_p95_seconds: self.recent.latency_p95_seconds.map(|seconds| seconds as f32),
             ..point
         };
-        push_within(&mut self.points, KEPT_STEPS, point);
+        match self.points.back_mut() {
+            Some((last, steps)) if *last == point => *steps += 1,
+            _ => self.points.push_back((point, 1)),
+        }
+        let is_too_long = self.points.iter().map(|(_, steps)| steps).sum::<usize>() > KEPT_STEPS;
+        match self.points.front_mut().filter(|_| is_too_long) {
+            Some((_, 1)) => _ = self.points.pop_front(),
+            Some((_, steps)) => *steps -= 1,
+            None => {}
+        }
     }
-}
 
-fn push_within<T>(kept: &mut VecDeque<T>, most: usize, latest: T) {
-    if kept.len() == most {
-        kept.pop_front();
+    fn points(&self) -> Vec<Point> {
+        self.points.iter().flat_map(|(point, steps)| std::iter::repeat_n(*point, *steps)).collect()
     }
-    kept.push_back(latest);
 }
 
 #[cfg(test)]
@@ -181,6 +191,6 @@ mod tests {
 
         (0..KEPT_STEPS).for_each(|_| series.step(STEP, Tally::default(), Point::default()));
         assert_eq!((series.recent.requests_per_second, series.recent.latency_p50_seconds), (0.0, None));
-        assert_eq!(series.points.len(), KEPT_STEPS);
+        assert_eq!(series.points().len(), KEPT_STEPS);
     }
 }

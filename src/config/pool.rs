@@ -45,7 +45,7 @@ keys!(PoolKeys {
 keys!(CopiesKeys {
     /// Copies that always run.
     min: usize = "0" => count(0..=MOST_COPIES),
-    /// The most copies. all allows one on each GPU.
+    /// The most copies. all allows as many as have a place.
     max: Option<usize> = "all" => count_or("all", 1..=MOST_COPIES),
 });
 
@@ -95,6 +95,10 @@ fn read_section(field: &Field) -> Result<(usize, usize), ConfigError> {
 
 fn read_range(text: &str) -> Result<(usize, usize), String> {
     let (min, max) = text.split_once(['-', '–']).unwrap_or((text, text));
+    if max.trim() == "all" {
+        let advice = || "write 0-all for copies on demand, or remove `workers` for one worker on each GPU".to_owned();
+        return values::count(0..=MOST_COPIES)(min.trim()).map(|min| (min, MOST_COPIES)).map_err(|_| advice());
+    }
     let ends = values::count(0..=MOST_COPIES)(min.trim()).ok().zip(values::count(1..=MOST_COPIES)(max.trim()).ok());
     ends.ok_or_else(|| format!("{text:?} is not MIN-MAX with a MAX from 1 to {MOST_COPIES}; write for example 0-4"))
 }

@@ -78,7 +78,12 @@ impl Dispatcher {
     }
 
     pub fn activity(&self, now: Instant) -> Activity {
-        self.state.lock().scheduler.activity(now)
+        let state = self.state.lock();
+        let mut activity = state.scheduler.activity(now);
+        for (worker, backend) in activity.workers.iter_mut().zip(&state.serving) {
+            worker.has_unqueued_requests = backend.as_ref().is_some_and(|it| it.generation.has_unqueued_requests());
+        }
+        activity
     }
 
     /// Refuses the requests that wait for the pool to meet this demand.

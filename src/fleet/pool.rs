@@ -6,6 +6,7 @@ use bytesize::ByteSize;
 use serde::{Deserialize, Serialize};
 
 use crate::lifecycle::pool::StartCause;
+use crate::schedule::{Obstacle, Shortage};
 use crate::telemetry::tally::Histogram;
 
 const MOST_EVENTS: usize = 50;
@@ -54,15 +55,22 @@ impl PoolEvents {
     }
 }
 
-/// A phrase with the upstream as its subject. `needed` is 0 if the size is unknown.
-pub fn describe_no_room(needed: u64, most_room: u64) -> String {
-    let spared = "other jobs, fixed workers, minimums, and copies with a region or a sequence stay";
-    match needed {
-        0 => format!("needs a GPU of its own, and none can be cleared: {spared}"),
-        _ => format!(
-            "needs {} of GPU memory, and the most that the pool can free where it may run is {}: {spared}",
-            ByteSize(needed),
-            ByteSize(most_room)
-        ),
-    }
+/// A phrase with the upstream as its subject.
+pub fn describe_no_room(Shortage { needed, is_measured, gpus, most_room, obstacle }: Shortage) -> String {
+    let cause = match obstacle {
+        None => "no GPU there is large enough",
+        Some(Obstacle::OtherJobs) => "other jobs hold memory there, or the driver has not freed it yet",
+        Some(Obstacle::FixedWorker) => "a fixed worker holds memory there",
+        Some(Obstacle::Minimum) => "a copy that belongs to a `min` holds memory there",
+        Some(Obstacle::Region) => "a copy with a registered region cannot be stopped",
+        Some(Obstacle::Sequence) => "a copy with an open sequence cannot be stopped",
+        Some(Obstacle::LongRequest) => "a copy has a request or a WebSocket that does not end",
+    };
+    let Some(needed) = needed.map(ByteSize) else { return format!("finds no GPU that the pool can clear: {cause}") };
+    let each = if gpus > 1 { format!(" on each of {gpus} GPUs") } else { String::new() };
+    let advice = if is_measured { ". That size was measured; if it is wrong, set `gpu_memory`" } else { "" };
+    format!(
+        "needs {needed} of GPU memory{each}, and the most that the pool can free where it may run is {}: {cause}{advice}",
+        ByteSize(most_room)
+    )
 }

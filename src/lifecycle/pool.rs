@@ -5,7 +5,9 @@
 
 mod cause;
 mod copy;
+mod drains;
 mod eviction;
+mod failures;
 mod fixed;
 mod gpu;
 mod host;
@@ -15,6 +17,7 @@ mod model;
 mod placement;
 mod planner;
 mod retirement;
+mod shortage;
 mod sizes;
 mod tracking;
 mod want;
@@ -22,7 +25,7 @@ mod want;
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-pub use cause::{Notice, StartCause, StopCause};
+pub use cause::{Notice, StartCause, StayCause, StopCause};
 pub use copy::{ModelCopy, Report};
 pub use fixed::FixedWorker;
 pub use model::{Command, Settings};
@@ -36,7 +39,7 @@ use self::planner::Planner;
 use self::want::Want;
 use super::rollout::Id;
 use crate::device::{Condition, Device, DeviceSet, Memory};
-use crate::schedule::{Activity, Demand, Refusal};
+use crate::schedule::{Activity, Demand, Refusal, WorkerActivity};
 
 /// The time between two rounds: while a request waits for a decision, while there is load, and while copies idle.
 const ROUNDS: [Duration; 3] = [Duration::from_millis(20), Duration::from_millis(100), Duration::from_millis(500)];
@@ -82,7 +85,7 @@ impl Pool {
                 changed.push(*upstream);
             }
             if new != model.settings.command {
-                model.forgive();
+                model.forget_failures();
             }
             let own = copies.iter_mut().filter(|(id, copy)| id.upstream == *upstream && copy.fixed.is_none());
             own.filter(|(_, it)| it.command.fingerprint == new.fingerprint).for_each(|(_, it)| it.command = new);
@@ -91,7 +94,7 @@ impl Pool {
         for (upstream, settings) in all {
             let remembered = sizes.on_any_gpu(settings.command.fingerprint).next().map(|it| it.start_seconds);
             let start_time = remembered.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
-            models.insert(upstream, Model { start_time, ..Model::new(now, settings) });
+            models.insert(upstream, Model::new(now, settings, start_time));
         }
         changed
     }
@@ -120,8 +123,13 @@ impl Pool {
             for slot in copy.gpus.iter().filter(|_| was_used) {
                 self.host.gpus[*slot].ledger.accounts.entry(id).and_modify(|account| account.was_used = true);
             }
-            copy.is_stuck &= worker.age_of_the_oldest >= model.settings.longest_request;
-            copy.activity = *worker;
+            copy.unqueued_since = worker.has_unqueued_requests.then(|| copy.unqueued_since.unwrap_or(now));
+            let unqueued = copy.unqueued_since.map(|since| now.saturating_duration_since(since));
+            let age_of_the_oldest = worker.age_of_the_oldest.max(unqueued.unwrap_or_default());
+            if age_of_the_oldest < copy.activity.age_of_the_oldest {
+                model.note_an_ended_request(copy.activity.age_of_the_oldest);
+            }
+            copy.activity = WorkerActivity { age_of_the_oldest, ..*worker };
         }
         (model.activity, model.holds_a_region) = (activity, holds_a_region);
     }
@@ -159,6 +167,7 @@ impl Pool {
     pub fn advance(&mut self, now: Instant) -> Round {
         let host = &mut self.host;
         host.follow_the_readings(now);
+        host.call_off_drains(now);
         host.retire(now);
         host.admit_fixed_workers(now);
         self.planner.advance(now, host, self.is_closing);
@@ -176,8 +185,9 @@ impl Pool {
     fn time_to_the_next_round(&self) -> Option<Duration> {
         let (Host { models, copies, .. }, [urgent, busy, idle]) = (&self.host, ROUNDS);
         let of_copies = copies.values().filter_map(|copy| match copy.stage {
+            _ if copy.gpus.is_empty() && !copy.awaits_room() => None,
             Stage::Measuring | Stage::Releasing if !models.is_empty() => Some(urgent),
-            Stage::Running | Stage::Asleep | Stage::Stopped if !copy.awaits_room() => {
+            Stage::Running | Stage::Asleep | Stage::Stopped if !copy.awaits_room() && !copy.lacks_room() => {
                 (copy.fixed.is_none() && copy.is_serving()).then_some(idle)
             }
             _ => Some(if models.is_empty() { idle } else { busy }),
@@ -242,7 +252,7 @@ impl Pool {
 
     /// Asks for a copy that meets the demand, and forgets the upstream's failures.
     pub fn load(&mut self, now: Instant, upstream: u64, demand: Demand) {
-        self.host.models.entry(upstream).and_modify(Model::forgive);
+        self.host.models.entry(upstream).and_modify(Model::forget_failures);
         if !self.is_loading(upstream, demand) {
             self.planner.wants.push(Want::new(now, upstream, StartCause::Operator, demand));
         }
@@ -271,7 +281,7 @@ impl Pool {
     pub fn restart(&mut self, ids: &[Id]) {
         for id in ids {
             self.host.copies.entry(*id).and_modify(|copy| copy.must_restart = true);
-            self.host.models.entry(id.upstream).and_modify(Model::forgive);
+            self.host.models.entry(id.upstream).and_modify(Model::forget_failures);
         }
     }
 
@@ -285,7 +295,7 @@ impl Pool {
     }
 
     pub fn keeps_failing(&self, upstream: u64) -> bool {
-        self.host.models.get(&upstream).is_some_and(|model| model.failures.is_hopeless())
+        self.host.models.get(&upstream).is_some_and(|model| model.failures.is_hopeless(Demand::Any))
     }
 
     /// Why the upstream has fewer copies than its `min`, and gets no more.
@@ -299,6 +309,12 @@ impl Pool {
             && !self.copies_of(upstream).any(|(_, copy)| copy.stage == Stage::Starting)
     }
 
+    /// Another upstream whose unusually long request keeps a copy on one of this upstream's GPUs.
+    pub fn is_held_up_by(&self, upstream: u64) -> Option<u64> {
+        let mut there = self.host.models.get(&upstream)?.settings.gpus.iter().flat_map(|slot| self.host.on(*slot));
+        there.find(|(id, _)| id.upstream != upstream && self.host.is_stuck(*id)).map(|(id, _)| id.upstream)
+    }
+
     /// Whether the copies are what the config says, as far as they can be.
     pub fn is_settled(&self) -> bool {
         let is_replaced = |copy: &ModelCopy| matches!(copy.stop_cause, Some(StopCause::Edit | StopCause::Restart));
@@ -307,7 +323,9 @@ impl Pool {
         };
         let lacks_a_copy = |(upstream, model): (&u64, &Model)| {
             self.host.count(*upstream, ModelCopy::is_serving) < model.settings.min
-                && !(model.is_removed || model.failures.is_hopeless() || self.planner.unmet.contains_key(upstream))
+                && !(model.is_removed
+                    || model.failures.is_hopeless(Demand::Any)
+                    || self.planner.unmet.contains_key(upstream))
         };
         !self.copies().any(is_behind)
             && !self.host.models.iter().any(lacks_a_copy)

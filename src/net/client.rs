@@ -115,6 +115,7 @@ impl Endpoint {
     pub fn cut(&self, cause: &'static str) {
         self.why_cut.get_or_init(|| cause);
         self.dialer.cut();
+        self.close_idle_connections();
     }
 
     pub fn why_cut(&self) -> Option<&'static str> {

@@ -116,6 +116,13 @@ pub fn is_blocked(config: &Upstream, path: &str) -> bool {
         || own.any(|own| lenient(own.path()) + "/" == resolved)
 }
 
+/// Everything that [`is_blocked`] closes, in the form of `blocked_paths`.
+pub fn blocked_prefixes(config: &Upstream) -> Vec<String> {
+    let sleep = config.pool().and_then(|pool| pool.sleep.as_ref());
+    let own = sleep.into_iter().flat_map(|sleep| [&sleep.sleep_path, &sleep.wake_path]);
+    own.map(|own| normalized(own.path()).to_lowercase() + "/").chain(config.blocked_paths.iter().cloned()).collect()
+}
+
 fn last_segment(path: &str) -> &str {
     path.rsplit('/').next().unwrap_or(path)
 }

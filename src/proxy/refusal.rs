@@ -42,9 +42,14 @@ impl Explainer<'_> {
                 self.why_none_is_free()
             )),
             Refusal::Unavailable | Refusal::Rebind => self.unavailable(),
-            Refusal::NoRoom { needed, most_room } => {
-                Code::NoRoom.because(format!("upstream {} {}", config.name, describe_no_room(needed, most_room)))
+            Refusal::NoRoom(shortage) => {
+                Code::NoRoom.because(format!("upstream {} {}", config.name, describe_no_room(shortage)))
             }
+            Refusal::StartFailed if config.pool().is_some() => Code::StartFailed.because(format!(
+                "upstream {} has no copy for the request, because its last starts have failed; later requests cause \
+                 more tries, and `gpulb status` and `gpulb logs` on the host show why",
+                config.name
+            )),
             Refusal::StartFailed => Code::StartFailed.because(format!(
                 "upstream {} has no worker for the request, because its command fails at every start; gpulb keeps \
                  trying, and `gpulb logs` on the host shows why",

@@ -53,6 +53,8 @@ pub struct WorkerActivity {
     /// When a request that asked for the worker's GPU last began.
     pub last_pinned: Option<Instant>,
     pub has_open_sequences: bool,
+    /// The scheduler does not know when those end, so its caller sets this.
+    pub has_unqueued_requests: bool,
 }
 
 impl OnDemand {
@@ -116,6 +118,7 @@ impl<W> Scheduler<W> {
                 last_used: last.map(|began| began.max(now - worker.since_progress(now))),
                 last_pinned,
                 has_open_sequences: self.has_open_sequences(now, worker.number),
+                has_unqueued_requests: false,
             }
         });
         let backlog = |demand| {

@@ -128,11 +128,8 @@ pub enum Refusal {
     Unavailable,
     /// The same, and the command of one of those workers keeps failing.
     StartFailed,
-    /// The pool could not make room for a worker. In bytes, on each GPU.
-    NoRoom {
-        needed: u64,
-        most_room: u64,
-    },
+    /// The pool could not make room for a worker.
+    NoRoom(Shortage),
     /// The binding of the request's session or sequence changed during the wait. Submit the request again.
     Rebind,
     /// The process that held the request's sequence has ended.
@@ -142,4 +139,27 @@ pub enum Refusal {
     TooManySequences,
     /// The request's sequence has another owner.
     NotTheOwner,
+}
+
+/// Sizes are in bytes, on each of the worker's GPUs.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Shortage {
+    /// `None` if the size is unknown.
+    pub needed: Option<u64>,
+    pub is_measured: bool,
+    pub gpus: usize,
+    pub most_room: u64,
+    /// `None` if even an empty GPU is too small.
+    pub obstacle: Option<Obstacle>,
+}
+
+/// What holds memory that the pool may not free.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Obstacle {
+    OtherJobs,
+    FixedWorker,
+    Minimum,
+    Region,
+    Sequence,
+    LongRequest,
 }

@@ -38,7 +38,8 @@ pub struct Model {
     pub can_sleep: bool,
     pub idle_timeout: Option<Duration>,
     pub priority: Priority,
-    /// Requests a second. A copy serves ten.
+    pub slots: usize,
+    /// Requests a second. Each slot serves ten.
     pub rate: f64,
     /// The GPU that its requests name.
     pub affinity: Option<usize>,
@@ -61,6 +62,8 @@ struct Upstream {
     scheduler: Scheduler<Instant>,
     /// Each request's slot, arrival and end.
     running: Vec<(Grant, Instant, Instant)>,
+    /// How long the next request takes, if not the usual time.
+    next_service: Option<Duration>,
 }
 
 pub struct Host {
@@ -92,6 +95,7 @@ impl Model {
             can_sleep: false,
             idle_timeout: None,
             priority: Priority::Normal,
+            slots: 1,
             rate,
             affinity: None,
         }
@@ -116,11 +120,18 @@ impl Host {
             inventory.add(&Card { index, memory: vec![Some(CARD)], ..Card::default() });
         }
         let queue = Queue { size: 100_000, timeout: Duration::from_secs(3600) };
-        let policy = Policy { balance: Balance::Gpu, concurrency: Concurrency::Fixed(1), queue, spill_after: TICK };
         let upstream = |model: &Model| {
+            let concurrency = Concurrency::Fixed(model.slots);
+            let policy = Policy { balance: Balance::Gpu, concurrency, queue, spill_after: TICK };
             let mut scheduler = Scheduler::new(now, policy, seed);
             scheduler.set_on_demand(now, true);
-            Upstream { model: *model, programs: vec![model.program], scheduler, running: Vec::new() }
+            Upstream {
+                model: *model,
+                programs: vec![model.program],
+                scheduler,
+                running: Vec::new(),
+                next_service: None,
+            }
         };
         let foreign = foreign_gib.iter().map(|gib| gib * GIB).collect();
         let mut host = Self {
@@ -167,6 +178,17 @@ impl Host {
         self.upstreams[model].model.rate = rate;
     }
 
+    /// Ends the model's traffic and its minimum, and unloads it.
+    pub fn retire(&mut self, model: usize) {
+        self.upstreams[model].model = Model { min: 0, rate: 0.0, ..self.upstreams[model].model };
+        self.configure();
+        self.pool.unload(self.now, model as u64);
+    }
+
+    pub fn lengthen_the_next_request(&mut self, model: usize, seconds: u64) {
+        self.upstreams[model].next_service = Some(Duration::from_secs(seconds));
+    }
+
     /// Gives the model a new command of the same size.
     pub fn edit(&mut self, model: usize, is_broken: bool) {
         let Upstream { model, programs, .. } = &mut self.upstreams[model];
@@ -180,12 +202,12 @@ impl Host {
         self.next_round = Some(self.now);
     }
 
-    /// A crash, a drain or its end, or an operator's command.
+    /// A crash, a long request, a drain or its end, or an operator's command.
     pub fn make_trouble(&mut self) {
         let (gpu, model) = (self.draw.usize(..self.conditions.len()), self.draw.usize(..self.upstreams.len()));
         let running: Vec<_> = self.processes.iter().filter(|(_, it)| it.pid.is_some()).map(|(id, _)| *id).collect();
         let (victim, upstream) = (self.draw.choice(running), model as u64);
-        match self.draw.u8(..7) {
+        match self.draw.u8(..9) {
             0 | 1 => victim.into_iter().for_each(|id| self.apply(id, Event::Exited)),
             2 => self.conditions[gpu].is_drained = self.draw.u8(..3) == 0,
             3 => self.pool.load(self.now, upstream, Demand::Any),
@@ -193,7 +215,8 @@ impl Host {
             5 => self.pool.restart(
                 &self.pool.copies_of(upstream).filter(|(_, it)| it.stays()).map(|(id, _)| id).collect::<Vec<_>>(),
             ),
-            _ => self.edit(model, false),
+            6 => self.edit(model, false),
+            _ => self.upstreams[model].next_service = Some(Duration::from_secs(self.draw.u64(1..40))),
         }
         self.next_round = Some(self.now);
     }
@@ -243,7 +266,8 @@ impl Host {
     }
 
     fn serve(&mut self, model: usize) {
-        let (now, Upstream { model: spec, scheduler, running, .. }) = (self.now, &mut self.upstreams[model]);
+        let (now, Upstream { model: spec, scheduler, running, next_service, .. }) =
+            (self.now, &mut self.upstreams[model]);
         for (grant, arrived, _) in running.extract_if(.., |(.., end)| *end <= now) {
             self.services[model].latencies.push((now - arrived).as_secs_f64());
             scheduler.release(now, grant, Outcome::Served);
@@ -262,7 +286,7 @@ impl Host {
         scheduler.advance(now);
         for (arrived, decision) in decisions.into_iter().chain(scheduler.take_decisions()) {
             match decision {
-                Ok(grant) => running.push((grant, arrived, now + SERVICE)),
+                Ok(grant) => running.push((grant, arrived, now + next_service.take().unwrap_or(SERVICE))),
                 Err(refusal) => self.services[model].refusals.push(refusal),
             }
         }
@@ -321,7 +345,7 @@ impl Host {
     }
 
     fn check(&mut self, notice: Notice) {
-        if let Notice::Starts { id, .. } | Notice::Stops { id, .. } = notice {
+        if let Notice::Starts { id, .. } | Notice::Stops { id, .. } | Notice::Stays { id, .. } = notice {
             let gpus = self.pool.get(id).map(|copy| copy.gpus.as_slice()).unwrap_or_default();
             self.log.push(format!("{:.2?} on {gpus:?}: {notice:?}", self.now - self.began));
         }
@@ -329,7 +353,7 @@ impl Host {
         self.services[id.upstream as usize].evictions += usize::from(matches!(cause, StopCause::Evicted(_)));
         let awake = self.pool.copies_of(id.upstream).filter(|(_, copy)| copy.is_awake()).count();
         let min = self.upstreams[id.upstream as usize].model.min;
-        assert!(!cause.is_optional() || awake >= min, "a minimum was stopped: {cause:?}");
+        assert!(!cause.may_be_called_off() || awake >= min, "a minimum was stopped: {cause:?}");
     }
 
     fn apply(&mut self, id: Id, event: Event) {
@@ -366,7 +390,8 @@ impl Host {
 impl Drop for Host {
     fn drop(&mut self) {
         if std::thread::panicking() {
-            eprintln!("{}", self.log.join("\n"));
+            let models: Vec<_> = self.upstreams.iter().map(|upstream| upstream.model).collect();
+            eprintln!("{}\n{models:?}\n{}", self.log.join("\n"), self.pool.sizes().encode());
         }
     }
 }

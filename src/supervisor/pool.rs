@@ -12,7 +12,7 @@ use tracing::warn;
 pub(super) use self::operations::{Loading, Run};
 
 use super::{Phase, Reconciler};
-use crate::fleet::WorkerStatus;
+use crate::fleet::{WorkerFailure, WorkerStatus};
 use crate::host::remembered_sizes;
 use crate::lifecycle::DesiredState;
 use crate::lifecycle::pool::{FixedWorker, Report, Sizes};
@@ -31,14 +31,17 @@ const SHORT_OF_MEMORY: [&str; 9] = [
     "no available memory",
 ];
 
+fn speaks_of_memory(failure: &WorkerFailure) -> bool {
+    let mut lines = failure.last_lines.iter().flatten().map(|line| line.to_lowercase());
+    lines.any(|line| SHORT_OF_MEMORY.iter().any(|sign| line.contains(sign)))
+}
+
 fn report_on(status: &WorkerStatus) -> Report {
-    let lines = status.last_failure.iter().filter(|_| status.has_failed).flat_map(|it| it.last_lines.iter().flatten());
-    let mut lines = lines.map(|line| line.to_lowercase());
     Report {
         progress: status.progress,
         has_a_process: status.pid.is_some(),
         has_failed: status.has_failed,
-        was_short_of_memory: lines.any(|line| SHORT_OF_MEMORY.iter().any(|sign| line.contains(sign))),
+        was_short_of_memory: status.has_failed && status.last_failure.as_ref().is_some_and(speaks_of_memory),
         holds_a_region: false,
     }
 }
@@ -123,7 +126,9 @@ impl Reconciler {
         let write = move || {
             let next = || {
                 let mut unsaved = unsaved.lock();
-                unsaved.as_mut().and_then(Sizes::take_news).or_else(|| unsaved.take().and(None))
+                let news = unsaved.as_mut().and_then(Sizes::take_news);
+                unsaved.take_if(|_| news.is_none());
+                news
             };
             for cause in std::iter::from_fn(next).filter_map(|news| remembered_sizes::add(&news).err()) {
                 if !HAS_WARNED.swap(true, Ordering::Relaxed) {

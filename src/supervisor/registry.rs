@@ -1,31 +1,30 @@
-//! Tracks the upstreams and workers that exist, starts a task for each worker, and publishes them to the proxy.
+//! Tracks the upstreams and workers that exist, and publishes them to the proxy.
 
-use std::collections::BTreeMap;
+mod handles;
+
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
 
+pub(super) use self::handles::WorkerHandle;
+
 use super::spec::WorkerSpec;
-use super::worker::{self, Orders};
 use super::{Context, Phase};
 use crate::config::{self, UpstreamPlan, WorkerPlan};
-use crate::device::{Outage, join_ids};
 use crate::fleet::dispatch::Dispatcher;
 use crate::fleet::operation::Fault;
 use crate::fleet::pool::PoolRecord;
 use crate::fleet::replicas::Replicas;
-use crate::fleet::{self, Routing, Settings, Worker, WorkerFailure};
-use crate::lifecycle::pool::{self, Pool, StopCause};
+use crate::fleet::{self, Routing, Settings, WorkerFailure};
+use crate::lifecycle::Progress;
+use crate::lifecycle::pool::{self, Pool};
 use crate::lifecycle::rollout::{Id, Member, Place, Rollout};
-use crate::lifecycle::{DesiredState, Progress};
-use crate::schedule::{Policy, Presence};
+use crate::schedule::Policy;
 use crate::telemetry::Meters;
 
-/// The pool calls an eviction off before its drain would cut a request.
-const ENDLESS_DRAIN: Duration = Duration::from_secs(365 * 86_400);
 const BETWEEN_EQUAL_WARNINGS: Duration = Duration::from_secs(60);
 
 type SameUpstream<'a> = &'a dyn Fn(&Upstream, &UpstreamPlan) -> bool;
@@ -50,6 +49,10 @@ pub(super) struct Upstream {
     pub pool: Option<pool::Settings>,
     /// What a copy runs, by its command's fingerprint. After an edit, the pool may go back to the old command.
     templates: BTreeMap<u64, Arc<WorkerSpec>>,
+    /// Of the config's command.
+    fingerprint: u64,
+    /// The blocked paths of older commands that may still run.
+    inherited_blocks: BTreeSet<String>,
     pub record: Arc<Mutex<PoolRecord>>,
     /// Of any of its copies.
     pub last_failure: Option<WorkerFailure>,
@@ -57,14 +60,6 @@ pub(super) struct Upstream {
     pub is_leaving: bool,
     is_untried: bool,
     _driver: AbortOnDropHandle<()>,
-}
-
-/// A worker, and the channel that sends orders to its task.
-pub(super) struct WorkerHandle {
-    pub worker: Arc<Worker>,
-    orders: watch::Sender<Orders>,
-    /// What a pooled copy's spec was made from.
-    template: Option<Arc<WorkerSpec>>,
 }
 
 impl Registry {
@@ -176,6 +171,7 @@ impl Registry {
             upstream.dispatcher.set_policy(policy);
             let mut specs = workers.into_iter().map(|plan| Arc::new(WorkerSpec::new(&upstream.config, plan)));
             upstream.pool = None;
+            upstream.fingerprint = upstream.config.workers.supervised().map_or(0, |config| config.fingerprint());
             if let Some((config, pooled)) = upstream.config.workers.supervised().zip(upstream.config.pool())
                 && let Some(template) = specs.next()
             {
@@ -222,6 +218,8 @@ impl Registry {
             meters: Meters::new(self.context.traffic_threads).into(),
             pool: None,
             templates: BTreeMap::new(),
+            fingerprint: 0,
+            inherited_blocks: BTreeSet::new(),
             record: Arc::default(),
             last_failure: None,
             last_refusal: None,
@@ -256,73 +254,24 @@ impl Registry {
             upstream.is_untried = upstream.pool.is_none() && !rollout.members().any(is_ready);
             self.must_publish |= !upstream.is_untried;
         }
+        self.inherit_blocks(pool);
         if std::mem::take(&mut self.must_publish) {
             self.publish(pool);
         }
     }
 
-    fn follow_the_pool(&mut self, pool: &Pool, phase: Phase) {
-        let gpus = &self.context.fleet.gpus;
-        for (id, copy) in pool.copies() {
-            let Some(upstream) = self.upstreams.iter().find(|upstream| upstream.id == id.upstream) else { continue };
-            let (handle, template) = (self.handles.get(&id), upstream.templates.get(&copy.command.fingerprint));
-            let is_made_from = |handle: &&WorkerHandle| {
-                template.is_none_or(|new| handle.template.as_ref().is_some_and(|old| Arc::ptr_eq(old, new)))
+    /// An edit may remove a server's dangerous routes together with their block. Its old workers still have them.
+    fn inherit_blocks(&mut self, pool: &Pool) {
+        for upstream in &mut self.upstreams {
+            let all = Id { upstream: upstream.id, number: 0 }..=Id { upstream: upstream.id, number: usize::MAX };
+            let running = self.handles.range(all).filter(|(_, it)| it.worker.exists()).map(|(_, it)| it.spec());
+            let fallback = pool.fingerprints(upstream.id).filter_map(|it| upstream.templates.get(&it).cloned());
+            let is_older = |spec: &Arc<WorkerSpec>| {
+                !spec.blocked_paths.is_empty() && spec.command.fingerprint != upstream.fingerprint
             };
-            let devices = || copy.gpus.iter().map(|slot| gpus.inventory.devices()[*slot].clone()).collect();
-            let spec = handle.filter(is_made_from).map(WorkerHandle::spec);
-            let Some(spec) = spec.or_else(|| template.map(|template| template.on(devices()).into())) else { continue };
-            let outage = copy.gpus.iter().filter_map(|slot| gpus.condition(*slot).outage()).max();
-            let desired = match (phase, outage) {
-                (Phase::Ending(desired), _) => desired,
-                (_, Some(Outage::Broken)) => DesiredState::Evacuate,
-                _ => copy.desired(),
-            };
-            let mut orders = upstream.orders(desired, spec, outage.is_none());
-            if copy.stop_cause.is_some_and(StopCause::is_optional) {
-                orders.drain_timeout = ENDLESS_DRAIN;
-            }
-            match self.handles.get_mut(&id) {
-                Some(handle) => {
-                    handle.template = template.cloned();
-                    handle.tell(orders);
-                }
-                None => {
-                    self.handles.insert(id, upstream.spawn_worker(&self.context, id, orders, template.cloned()));
-                    self.must_publish = true;
-                }
-            }
-        }
-    }
-
-    fn follow_the_rollout(&mut self, rollout: &Rollout<Arc<WorkerSpec>>, pool: &Pool, phase: Phase) {
-        for (id, member) in rollout.members() {
-            let Some(upstream) = self.upstream(id.upstream) else { continue };
-            let handle = self.handles.get(&id);
-            let last_spec = || handle.map(WorkerHandle::spec);
-            let Some(spec) = member.spec().or(member.wanted()).cloned().or_else(last_spec) else { continue };
-            let desired = match (phase, member.desired(), member.progress.epoch) {
-                (Phase::Ending(desired), ..) => desired,
-                // Do not restart a worker during shutdown: it would load a model only to be stopped.
-                (Phase::Closing, DesiredState::Run(_), Some(running)) => DesiredState::Run(running),
-                _ if pool.holds_back(id) => DesiredState::Rest,
-                (_, desired, _) => desired,
-            };
-            let orders = upstream.orders(desired, spec, rollout.expects(member));
-            // A removed upstream keeps its workers until they have served the requests in its queue.
-            let has_a_queue_to_finish = upstream.is_leaving
-                && (orders.desired, member.outage) == (DesiredState::Rest, None)
-                && member.progress.state.is_serving()
-                && upstream.dispatcher.queued() > 0;
-            match handle {
-                Some(_) if has_a_queue_to_finish => {}
-                Some(handle) => handle.tell(orders),
-                None => {
-                    let handle = upstream.spawn_worker(&self.context, id, orders, None);
-                    self.handles.insert(id, handle);
-                    self.must_publish = true;
-                }
-            }
+            let blocks = running.chain(fallback).filter(is_older).flat_map(|it| it.blocked_paths.clone()).collect();
+            self.must_publish |= upstream.inherited_blocks != blocks;
+            upstream.inherited_blocks = blocks;
         }
     }
 
@@ -336,8 +285,10 @@ impl Registry {
             let workers: Vec<_> = handles.map(|(_, handle)| handle.worker.clone()).collect();
             let fixed = workers.iter().filter(|worker| !worker.is_pooled).flat_map(|worker| worker.plan.slots());
             let devices = fixed.chain(upstream.pool.iter().flat_map(|pool| pool.gpus.clone())).collect();
+            let mut config = upstream.config.clone();
+            config.blocked_paths.extend(upstream.inherited_blocks.iter().cloned());
             fleet::Upstream {
-                config: upstream.config.clone(),
+                config,
                 workers,
                 devices,
                 dispatcher: upstream.dispatcher.clone(),
@@ -352,61 +303,5 @@ impl Registry {
         let routing = Routing { upstreams: those(false), leaving: those(true), settings: self.settings.clone() };
         self.context.fleet.routing.store(Arc::new(routing));
         self.context.fleet.refresh_readiness();
-    }
-}
-
-impl Upstream {
-    fn orders(&self, desired: DesiredState, spec: Arc<WorkerSpec>, is_expected: bool) -> Orders {
-        let (upstream, drain_timeout) = (self.config.name.clone(), self.config.drain_timeout);
-        Orders { desired, spec, is_expected, upstream, drain_timeout, longest_request: self.config.longest_request() }
-    }
-
-    /// A pooled copy has a `template`.
-    fn spawn_worker(
-        &self,
-        context: &Arc<Context>,
-        id: Id,
-        orders: Orders,
-        template: Option<Arc<WorkerSpec>>,
-    ) -> WorkerHandle {
-        let is_pooled = template.is_some();
-        let plan = WorkerPlan { number: id.number, ..orders.spec.plan.clone() };
-        let (dispatcher, meter) = (self.dispatcher.clone(), self.meters.of(join_ids(&plan.devices), plan.slots()));
-        dispatcher.add_worker(id.number, plan.slots());
-        dispatcher.withdraw(id.number, Presence::away(orders.is_expected && !is_pooled));
-        let (status, placement, output_buffer) = Default::default();
-        let worker = Arc::new(Worker { plan, is_pooled, status, placement, meter, output_buffer });
-        let (orders, inbox) = watch::channel(orders);
-        context.tasks.spawn(worker::supervise(
-            context.clone(),
-            worker.clone(),
-            dispatcher,
-            self.replicas.clone(),
-            inbox,
-        ));
-        WorkerHandle { worker, orders, template }
-    }
-}
-
-impl WorkerHandle {
-    pub fn spec(&self) -> Arc<WorkerSpec> {
-        self.orders.borrow().spec.clone()
-    }
-
-    /// Whether the worker serves, and has no order to stop.
-    pub fn is_ready_as_ordered(&self) -> bool {
-        let progress = self.worker.status.lock().progress;
-        progress.state.is_serving() && progress.epoch.map(DesiredState::Run) == Some(self.orders.borrow().desired)
-    }
-
-    /// Wakes the worker's task only if the orders changed.
-    /// The task answers every order with a status, which would otherwise cause an endless loop.
-    fn tell(&self, orders: Orders) {
-        self.orders.send_if_modified(|old| {
-            let key = |o: &Orders| (o.desired, Arc::as_ptr(&o.spec), o.is_expected, o.drain_timeout);
-            let has_changed = key(old) != key(&orders) || old.upstream != orders.upstream;
-            *old = orders;
-            has_changed
-        });
     }
 }

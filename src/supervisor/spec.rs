@@ -16,6 +16,7 @@ use crate::lifecycle::Timeouts;
 use crate::lifecycle::pool::Command;
 use crate::lifecycle::rollout::Place;
 use crate::net::client::Page;
+use crate::protocol::routes;
 
 /// How long a rollout waits for an external server to be ready before it reports a failure.
 const SERVER_TIMEOUT: Duration = Duration::from_secs(30);
@@ -34,6 +35,8 @@ pub(super) struct WorkerSpec {
     pub host_header: HostHeader,
     pub headers: WorkerHeaders,
     pub sleep: Option<Sleep>,
+    /// Prefixes that stay closed to clients for as long as this command may run.
+    pub blocked_paths: Vec<String>,
     /// What the pool needs to know of the command.
     pub command: Command,
     metrics: Option<MetricsPage>,
@@ -61,6 +64,7 @@ impl WorkerSpec {
         });
         Self {
             sleep,
+            blocked_paths: routes::blocked_prefixes(config),
             command: command.unwrap_or_default(),
             plan,
             ready: config.ready.clone(),

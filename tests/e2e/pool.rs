@@ -258,6 +258,7 @@ async fn a_start_that_dies_short_of_memory_is_tried_again_with_the_most_room() {
     let gpulb = Gpulb::spawn(host(1), &config(&models)).await;
     assert_eq!([gpulb.gpu_of("a").await, gpulb.gpu_of("understated").await], ["0", "0"]);
     assert_eq!((gpulb.rows().await, gpulb.starts("understated").await), (vec!["understated ready".to_owned()], 2.0));
+    gpulb.until_logged("holds 60.0 GiB, but its gpu_memory is 10.0 GiB").await;
 }
 
 #[tokio::test]
@@ -317,6 +318,49 @@ async fn a_queue_adds_copies_and_they_go_back() {
     })
     .await;
     assert_eq!(gpulb.metric("gpulb_model_starts_total{upstream=\"m\",cause=\"load\"").await, Some(2.0));
+}
+
+#[tokio::test]
+async fn a_failed_edit_of_the_only_copy_gives_its_cause_and_leaves_the_old_commands_paths_blocked() {
+    let pooled = |tag: &str, keys: &str| format!("upstreams:\n  m:\n{}    workers: 1\n{keys}", actor(tag));
+    let gpulb = Gpulb::start(host(1), &pooled("v1", "    blocked_paths: [/rpc]\n")).await;
+    gpulb.reload(&pooled("broken", "")).await.expect(1, &["exited with status 3", "no such model"]);
+    gpulb.post("/rpc", &[], "").await.error(403, "forbidden");
+    gpulb.reload(&pooled("v2", "")).await.expect(0, &[]);
+    until("the path is open", async || gpulb.post("/rpc", &[], "").await.status == 200).await;
+}
+
+#[tokio::test]
+async fn an_unqueued_request_keeps_its_copy() {
+    let keys = "workers: 0-1; idle_timeout: 100ms; unqueued_paths: [/pull]";
+    let gpulb = Gpulb::spawn(host(1), &config(&[model("a", 1, keys)])).await;
+    let pull = gpulb.post("/pull", &[("x-model", "a"), ("x-until", "go"), ("x-mark", "pulls")], "");
+    let meanwhile = async {
+        until("the request runs", async || !gpulb.host.read("ledger").is_empty()).await;
+        tokio::time::sleep(Duration::from_millis(1200)).await;
+        assert_eq!(gpulb.rows().await, ["a ready"]);
+        gpulb.host.write("go", "");
+    };
+    assert_eq!(tokio::join!(pull, meanwhile).0.status, 200);
+    gpulb.until_rows(&[]).await;
+}
+
+#[tokio::test]
+async fn a_fixed_worker_that_is_edited_while_it_waits_for_its_turn_starts() {
+    let with = |fixed: &[&str]| {
+        let fixed = fixed.iter().map(|tag| model(tag, 1, "gpu_memory: 1GiB").replace("  second-2:", "  second:"));
+        config(&fixed.chain([model("kept", 1, "workers: 1; gpu_memory: 1GiB")]).collect::<Vec<_>>())
+    };
+    let gpulb = Gpulb::start(host(1), &with(&[])).await;
+    gpulb.host.write("loading-first", "");
+    for second in ["second", "second-2"] {
+        gpulb.edit(&with(&["first", second]));
+        gpulb.signal(Signal::HUP);
+        until("the edit is read", async || gpulb.status().await.to_string().contains("\"second\"")).await;
+        tokio::time::sleep(Duration::from_millis(700)).await;
+    }
+    std::fs::remove_file(gpulb.host.path("loading-first")).unwrap();
+    gpulb.until_rows(&["first ready", "second ready", "kept ready"]).await;
 }
 
 #[tokio::test]

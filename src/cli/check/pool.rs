@@ -55,7 +55,7 @@ pub fn describe(plans: &[UpstreamPlan], inventory: &Inventory) -> String {
     let mut text = "\nThe pool, if no other job uses the GPUs:\n".to_owned();
     for model in &pooled {
         let line = match &model.size {
-            None => "its size is not known, so it starts with a GPU to itself".to_owned(),
+            None => "its size or its GPUs' memory is not known, so it starts with a GPU to itself".to_owned(),
             Some((one, source)) => {
                 let each = if one.gpus_per_worker > 1 {
                     format!(" on each of {} GPUs", one.gpus_per_worker)
@@ -66,6 +66,8 @@ pub fn describe(plans: &[UpstreamPlan], inventory: &Inventory) -> String {
                     let others = runnable.iter().filter(|other| other.name != model.name);
                     let rivals = others.filter(|other| fit(&[model, other]) == Some(false));
                     names(rivals.copied()).map(|rivals| format!("; takes turns with {rivals}")).unwrap_or_default()
+                } else if can_fit(std::slice::from_ref(one), room.clone()) != Some(false) {
+                    "; DOES NOT FIT beside the fixed workers and the copies of each `min`".to_owned()
                 } else {
                     "; CAN NEVER FIT, so its requests get no_room".to_owned()
                 };

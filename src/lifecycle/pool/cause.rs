@@ -45,9 +45,19 @@ pub enum StopCause {
 
 impl StopCause {
     /// Whether gpulb itself chose to stop the copy. Such a stop never cuts a request.
-    pub fn is_optional(self) -> bool {
+    pub fn may_be_called_off(self) -> bool {
         matches!(self, Self::Evicted(_) | Self::Moved | Self::Idle(_) | Self::Spare)
     }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum StayCause {
+    /// One of its requests may never end.
+    LongRequest,
+    /// New requests wait for it.
+    Needed,
+    /// The model that was to get its room has found other room.
+    OtherRoom,
 }
 
 /// What the pool has done or found, for the log, the status and the metrics.
@@ -63,9 +73,16 @@ pub enum Notice {
         cause: StopCause,
         sleeps: bool,
     },
-    /// A request or a stream outlasted the drain, so the copy serves again.
+    /// Its drain is called off, so it serves again.
     Stays {
         id: Id,
+        cause: StayCause,
+    },
+    /// It holds more than its `gpu_memory`.
+    Oversized {
+        id: Id,
+        given: u64,
+        held: u64,
     },
     /// `waited` is from the first request that had no copy.
     ColdStart {

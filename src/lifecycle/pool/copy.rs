@@ -5,11 +5,13 @@ use std::time::{Duration, Instant};
 use super::cause::{StartCause, StopCause};
 use super::ledger::Trend;
 use super::model::Command;
-use crate::lifecycle::{DesiredState, Epoch, Progress};
+use crate::lifecycle::{DesiredState, Epoch, Progress, State};
 use crate::schedule::WorkerActivity;
 
 /// The driver usually frees memory within this time. Until then nothing else changes on the GPU.
 pub(super) const USUAL_RELEASE: Duration = Duration::from_secs(5);
+/// A drain that lasts longer does not hold up other starts on the GPU.
+const SHORT_DRAIN: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Stage {
@@ -62,8 +64,10 @@ pub struct ModelCopy {
     pub(super) measure_from: Option<Instant>,
     pub(super) is_unmeasured: bool,
     pub(super) must_restart: bool,
-    /// A drain was called off, and the request that outlasted it still runs.
-    pub(super) is_stuck: bool,
+    /// Since when it has had unqueued requests without a break.
+    pub(super) unqueued_since: Option<Instant>,
+    /// It has been reported for holding more than its `gpu_memory`.
+    pub(super) is_oversized: bool,
     pub(super) report: Report,
     pub(super) activity: WorkerActivity,
     /// `Some` for a worker that the rollout runs.
@@ -75,6 +79,8 @@ pub(super) struct FixedOrder {
     pub wanted: Option<Epoch>,
     /// The pool has made room for this order.
     pub admitted: Option<Epoch>,
+    /// Its last start ran out of memory.
+    pub lacks_room: bool,
 }
 
 impl ModelCopy {
@@ -93,7 +99,8 @@ impl ModelCopy {
             measure_from: None,
             is_unmeasured: false,
             must_restart: false,
-            is_stuck: false,
+            unqueued_since: None,
+            is_oversized: false,
             report: Report::default(),
             activity: WorkerActivity::default(),
             fixed: None,
@@ -143,9 +150,27 @@ impl ModelCopy {
         self.sleeps || !matches!(self.stage, Stage::Planned | Stage::Releasing | Stage::Stopped)
     }
 
-    /// Whether an eviction would lose a client's state, or cut a request.
+    /// Whether an eviction would lose a client's state.
     pub(super) fn is_held(&self) -> bool {
-        self.is_serving() && (self.report.holds_a_region || self.activity.has_open_sequences || self.is_stuck)
+        self.is_serving() && (self.report.holds_a_region || self.activity.has_open_sequences)
+    }
+
+    /// Whether it waits for requests to end, so that its process is still whole.
+    pub(super) fn is_draining(&self) -> bool {
+        self.stage == Stage::Leaving && self.report.progress.state == State::Draining
+    }
+
+    pub(super) fn drains_slowly(&self, now: Instant) -> bool {
+        self.is_draining() && self.has_requests() && now >= self.since + SHORT_DRAIN
+    }
+
+    pub(super) fn has_requests(&self) -> bool {
+        self.activity.in_flight > 0 || self.activity.has_unqueued_requests
+    }
+
+    /// Whether it is a pooled copy whose start is still to come. It holds no more memory than before the plan.
+    pub(super) fn is_planned(&self) -> bool {
+        self.stage == Stage::Planned && self.fixed.is_none()
     }
 
     /// A fixed worker that waits for the pool to make room.
@@ -153,15 +178,21 @@ impl ModelCopy {
         self.fixed.is_some_and(|order| order.wanted.is_some() && order.admitted != order.wanted)
     }
 
+    /// A fixed worker that will try again after it has run out of memory.
+    pub(super) fn lacks_room(&self) -> bool {
+        self.fixed.is_some_and(|order| order.wanted.is_some() && order.lacks_room)
+    }
+
     /// Whether its memory is changing, or about to. Servers size their caches from free memory, and some fail if that
     /// changes meanwhile, so nothing else starts or stops on its GPUs.
-    pub(super) fn is_changing(&self, now: Instant, usual_start: Duration) -> bool {
+    pub(super) fn is_changing(&self, now: Instant, longest_start: Duration) -> bool {
         let lasted = now.saturating_duration_since(self.since);
         self.awaits_room()
             || match self.stage {
                 // A start that hangs must not block the GPU, if its room is known and so stays reserved.
-                Stage::Starting => self.is_unmeasured || lasted < (3 * usual_start).max(Duration::from_secs(30)),
-                Stage::Planned | Stage::Measuring | Stage::Leaving => true,
+                Stage::Starting => self.is_unmeasured || lasted < longest_start,
+                Stage::Planned | Stage::Measuring => true,
+                Stage::Leaving => !self.drains_slowly(now),
                 Stage::Releasing => lasted < USUAL_RELEASE,
                 Stage::Running | Stage::Asleep | Stage::Stopped => false,
             }
@@ -170,6 +201,7 @@ impl ModelCopy {
     pub(super) fn trend(&self) -> Trend {
         match self.stage {
             Stage::Starting | Stage::Measuring => Trend::Growing,
+            _ if self.is_draining() => Trend::Steady,
             Stage::Leaving | Stage::Releasing if self.sleeps => Trend::Shrinking,
             Stage::Leaving | Stage::Releasing => Trend::Ending,
             _ => Trend::Steady,
@@ -177,7 +209,7 @@ impl ModelCopy {
     }
 
     pub(super) fn unused_for(&self, now: Instant) -> Duration {
-        let since = self.ready_at.max(self.activity.last_used).filter(|_| self.activity.in_flight == 0);
+        let since = self.ready_at.max(self.activity.last_used).filter(|_| !self.has_requests());
         since.map_or(Duration::ZERO, |since| now.saturating_duration_since(since))
     }
 }

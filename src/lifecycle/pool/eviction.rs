@@ -22,7 +22,7 @@ const HORIZON: f64 = 10.0;
 /// A model takes a copy that another has a use for only if each of its own has this much to do.
 const OVERLOADED: f64 = 1.2;
 /// A model can spare a copy if each of the others would have less than this to do.
-const COPES: f64 = 0.95;
+const MOST_LOAD_AFTER_A_LOSS: f64 = 0.95;
 
 /// Who needs the room.
 #[derive(Clone, Copy)]
@@ -63,7 +63,7 @@ struct Contest<'a> {
     /// The time that a change from one model to the other takes, weighted by their priorities.
     change: Duration,
     rest_of_its_turn: Duration,
-    /// How many other copies the model has.
+    /// How many other copies the model keeps.
     others: usize,
 }
 
@@ -88,7 +88,8 @@ impl Contest<'_> {
         if let Some((ours, afterwards)) = self.pressure_on_the_taker(0).zip(self.pressure_on_the_taker(1)) {
             // If both are overloaded, the taker must stay the worse off, so that the copy does not change back.
             let is_worse_off = afterwards * weight(self.claimant.priority) > 1.25 * theirs * weight(load.priority);
-            let may_take = load.cautious_need() / others < COPES || (is_worse_off && self.rest_of_its_turn.is_zero());
+            let may_take = load.cautious_need() / others < MOST_LOAD_AFTER_A_LOSS
+                || (is_worse_off && self.rest_of_its_turn.is_zero());
             (theirs < LIGHT_LOAD || (ours > OVERLOADED && may_take)).then_some(())?;
         }
         // Until the other copies serve, this is the only one.
@@ -112,10 +113,11 @@ impl Contest<'_> {
 }
 
 impl Host {
-    /// `None` if the copy may not be evicted, however long the claimant waits.
-    pub fn price(&self, now: Instant, claimant: &Claimant, id: Id, sleeps: bool) -> Option<Victim> {
+    /// `None` if the copy may not be evicted beside the `chosen`, however long the claimant waits.
+    pub fn price(&self, now: Instant, claimant: &Claimant, id: Id, sleeps: bool, chosen: &[Victim]) -> Option<Victim> {
         let (copy, model) = (&self.copies[&id], self.models.get(&id.upstream)?);
-        if copy.fixed.is_some() || copy.is_held() {
+        let age = copy.activity.age_of_the_oldest;
+        if copy.fixed.is_some() || copy.is_held() || age >= model.settings.longest_request {
             return None;
         }
         let taker = self.models.get(&claimant.upstream).filter(|_| claimant.cause.is_some());
@@ -124,7 +126,7 @@ impl Host {
         let change = (returns / 2 + RELEASE).mul_f64(favour);
         let ready_for = copy.ready_at.filter(|_| copy.is_serving()).map(|time| now.saturating_duration_since(time));
         let rest_of_its_turn = change.mul_f64(TURN).saturating_sub(ready_for.unwrap_or_default());
-        let others = self.count(id.upstream, ModelCopy::is_awake).saturating_sub(1);
+        let others = self.others_awake(id, chosen);
         let contest = Contest { host: self, claimant, taker, id, copy, model, change, rest_of_its_turn, others };
         if !copy.is_awake() {
             let cost = contest.value() * model.start_time().saturating_sub(model.wake_time()).as_secs_f64();
@@ -138,7 +140,8 @@ impl Host {
         };
         let away = if sleeps { model.wake_time() } else { model.start_time() };
         // A request that has run for long will probably run as long again, and the drain waits for it.
-        let cost = per_second * away.as_secs_f64() + copy.activity.age_of_the_oldest.as_secs_f64();
+        let cost = per_second * away.as_secs_f64() + age.as_secs_f64();
+        let wait = if self.is_stuck(id) { wait.max(age) } else { wait };
         Some(Victim { id, sleeps, cost, wait: taker.map_or(Duration::ZERO, |_| wait) })
     }
 
@@ -181,7 +184,7 @@ impl Host {
                     && !self.is_part_of_the_minimum(*id, victims)
             });
             let priced = others.filter_map(|(id, copy)| {
-                self.price(now, claimant, id, copy.is_awake() && copy.command.can_sleep && goal != Goal::Empty)
+                self.price(now, claimant, id, copy.is_awake() && copy.command.can_sleep && goal != Goal::Empty, victims)
             });
             let per_byte = |victim: &Victim| {
                 (victim.cost + victim.wait.as_secs_f64()) / self.freed_by(victim, slot).min(short).max(1) as f64
@@ -193,7 +196,8 @@ impl Host {
         for position in 0..victims.len() {
             if victims[position].sleeps && self.copies[&victims[position].id].gpus.contains(&slot) && is_short(victims)
             {
-                victims[position] = self.price(now, claimant, victims[position].id, false).unwrap_or(victims[position]);
+                let stopped = self.price(now, claimant, victims[position].id, false, victims);
+                victims[position] = stopped.unwrap_or(victims[position]);
             }
         }
         // A large victim that was chosen late may have made an earlier choice needless.
@@ -214,11 +218,15 @@ impl Host {
         victims.iter().filter(|victim| victim.sleeps && victims.len() > 1).map(|victim| victim.id).find(is_unlisted)
     }
 
-    fn is_part_of_the_minimum(&self, id: Id, victims: &[Victim]) -> bool {
-        let is_a_peer = |victim: &&Victim| victim.id.upstream == id.upstream && self.copies[&victim.id].is_awake();
-        let left =
-            self.count(id.upstream, ModelCopy::is_awake).saturating_sub(victims.iter().filter(is_a_peer).count());
-        self.copies[&id].is_awake() && self.models.get(&id.upstream).is_some_and(|model| left <= model.floor())
+    /// How many other copies of the model stay awake once the victims have left.
+    fn others_awake(&self, id: Id, victims: &[Victim]) -> usize {
+        let stays = |other: Id| other != id && victims.iter().all(|victim| victim.id != other);
+        self.copies_of(id.upstream).filter(|(other, copy)| copy.is_awake() && stays(*other)).count()
+    }
+
+    pub fn is_part_of_the_minimum(&self, id: Id, victims: &[Victim]) -> bool {
+        let floor = self.models.get(&id.upstream).map_or(0, Model::floor);
+        self.copies[&id].is_awake() && self.others_awake(id, victims) < floor
     }
 
     /// How long until nothing changes on these GPUs any more. Zero only if nothing does now.

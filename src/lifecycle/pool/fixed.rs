@@ -59,8 +59,11 @@ impl Host {
         let is_unmeasured = gpus.iter().any(|slot| matches!(self.size(&command, *slot), Size::Unknown { .. }));
         let Some(copy) = self.copies.get_mut(&id) else { return };
         copy.report = report;
-        copy.fixed =
-            copy.fixed.map(|it| FixedOrder { wanted: order, admitted: it.admitted.filter(|_| order.is_some()) });
+        copy.fixed = copy.fixed.map(|before| FixedOrder {
+            wanted: order,
+            admitted: before.admitted.filter(|_| order.is_some()),
+            lacks_room: (before.lacks_room || report.was_short_of_memory) && order.is_some() && !state.is_serving(),
+        });
         if !copy.has_a_process() || copy.command.fingerprint == command.fingerprint {
             copy.command = if copy.stage == Stage::Releasing { copy.command } else { command };
         }
@@ -78,7 +81,9 @@ impl Host {
             (Stage::Measuring, State::Ready | State::Busy) => Stage::Measuring,
             (_, State::Ready | State::Busy | State::Unhealthy | State::Draining | State::Asleep) => Stage::Running,
             (_, State::Stopping) => Stage::Leaving,
-            (Stage::Planned, State::Starting | State::Stopped) if order.is_some() => Stage::Planned,
+            (Stage::Planned, State::Starting | State::Stopped) if order.is_some() && !copy.awaits_room() => {
+                Stage::Planned
+            }
             (Stage::Planned | Stage::Stopped, _) => Stage::Stopped,
             _ => Stage::Releasing,
         };
@@ -99,6 +104,11 @@ impl Host {
                 }
             }
         }
+        // These try again on their own timer.
+        let failed = self.copies.iter().filter(|(_, copy)| copy.lacks_room() && !copy.awaits_room());
+        for id in failed.map(|(id, _)| *id).collect::<Vec<_>>() {
+            self.make_room_for(now, id);
+        }
     }
 
     /// Returns true once the worker may start. It starts even if the pool could not make enough room.
@@ -109,7 +119,7 @@ impl Host {
             return self.models.is_empty() || self.are_read_lately(now, &gpus, OLDEST_READING);
         }
         let is_changing = |(other, copy): (Id, &ModelCopy)| {
-            copy.stage != Stage::Planned && copy.is_changing(now, self.usual_start(other))
+            copy.stage == Stage::Leaving || (!copy.is_planned() && self.is_changing(now, other))
         };
         if !self.copies[&id].has_stopped()
             || pooled().any(is_changing)

@@ -12,6 +12,9 @@ use crate::lifecycle::rollout::Id;
 
 /// Other jobs may take memory at any time, so no decision rests on an older reading.
 pub(super) const OLDEST_READING: Duration = Duration::from_millis(500);
+/// A start is taken to hang after three times its usual time, but not before the first of these. The second applies
+/// while its usual time is unknown.
+const LONGEST_START: (Duration, Duration) = (Duration::from_secs(30), Duration::from_secs(180));
 /// A measured worker gets this share on top, since two runs never take quite the same.
 const MARGIN: u64 = 100;
 
@@ -83,7 +86,7 @@ impl Host {
         match self.size(&copy.command, slot) {
             Size::Known(bytes) if copy.command.gpu_memory.is_some() => bytes,
             Size::Known(bytes) => bytes + bytes / MARGIN,
-            Size::Unknown { .. } if copy.fixed.is_none() && !self.gpus[slot].has_readings() => {
+            Size::Unknown { .. } if copy.lacks_room() || (copy.fixed.is_none() && !self.gpus[slot].has_readings()) => {
                 self.gpus[slot].capacity()
             }
             Size::Unknown { .. } => 0,
@@ -119,7 +122,12 @@ impl Host {
         self.room(slot, without, |id| {
             let copy = &self.copies[&id];
             let is_unseen = !self.gpus[slot].has_readings() && matches!(copy.stage, Stage::Leaving | Stage::Releasing);
-            if is_unseen { self.reserve(copy, slot) } else { self.later_use(id, slot).max(self.held(id, slot)) }
+            match copy.is_planned() {
+                _ if is_unseen => self.reserve(copy, slot),
+                // It looks for its own room before it starts.
+                true => self.held(id, slot),
+                false => self.later_use(id, slot).max(self.held(id, slot)),
+            }
         })
     }
 
@@ -135,7 +143,18 @@ impl Host {
     /// The workers whose memory is changing on any of these GPUs.
     pub fn changing<'a>(&'a self, now: Instant, gpus: &'a [usize]) -> impl Iterator<Item = (Id, &'a ModelCopy)> {
         let all = gpus.iter().flat_map(|slot| self.on(*slot));
-        all.filter(move |(id, copy)| copy.is_changing(now, self.usual_start(*id)))
+        all.filter(move |(id, _)| self.is_changing(now, *id))
+    }
+
+    pub fn is_changing(&self, now: Instant, id: Id) -> bool {
+        let copy = &self.copies[&id];
+        let awaits_a_slow_drain = |slot: &usize| {
+            matches!(self.size(&copy.command, *slot), Size::Known(_))
+                && self.on(*slot).any(|it| it.1.drains_slowly(now))
+        };
+        let usual = self.models.get(&id.upstream).map_or(Some(copy.start_time), |model| model.start_time);
+        let longest = usual.filter(|it| !it.is_zero()).map_or(LONGEST_START.1, |usual| LONGEST_START.0.max(3 * usual));
+        copy.is_changing(now, longest) && !(copy.is_planned() && copy.gpus.iter().any(awaits_a_slow_drain))
     }
 
     /// Asks for the readings that are missing.

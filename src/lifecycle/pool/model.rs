@@ -2,10 +2,9 @@
 
 use std::time::{Duration, Instant};
 
+use super::failures::Failures;
 use super::load::Load;
 use crate::config::Priority;
-use crate::device::DeviceSet;
-use crate::lifecycle::backoff::Backoff;
 use crate::schedule::Activity;
 
 const ASSUMED_START: Duration = Duration::from_secs(10);
@@ -13,12 +12,8 @@ const ASSUMED_START: Duration = Duration::from_secs(10);
 pub(super) const RELEASE: Duration = Duration::from_millis(500);
 /// A spare copy stays for at least this long, and for this many start times, unless `idle_timeout` is set.
 const HOLD: (Duration, u32) = (Duration::from_secs(15), 10);
-/// The second try has the room of the first, so it costs other models little.
-const FAILED_STARTS_UNTIL_HOPELESS: u32 = 2;
-/// How long a command that keeps failing may evict nothing. The time doubles with each further failure.
-const EVICTION_BAN: (Duration, Duration) = (Duration::from_secs(60), Duration::from_secs(1800));
-/// After this long, a command may have been repaired, so a request waits for the next try.
-const FAILURE_IS_OLD_AFTER: Duration = Duration::from_secs(60);
+/// A request is unusually long after this time, and after twice the time of the model's other long requests.
+const LEAST_PATIENCE: Duration = Duration::from_secs(5);
 
 /// What a copy runs.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -39,7 +34,7 @@ pub struct Settings {
     pub gpus: Vec<usize>,
     pub workers_per_gpu: usize,
     pub idle_timeout: Option<Duration>,
-    /// An eviction whose drain takes longer is called off.
+    /// A copy whose request has lasted longer is not evicted.
     pub longest_request: Duration,
 }
 
@@ -63,22 +58,13 @@ pub(super) struct Model {
     pub grown_at: Instant,
     /// When requests last waited for more than a moment.
     pub crowded_at: Instant,
+    /// How long the longest of its recent requests took.
+    long_request: Duration,
     pub failures: Failures,
 }
 
-pub(super) struct Failures {
-    /// In a row.
-    starts: u32,
-    last: Option<Instant>,
-    backoff: Backoff,
-    retry_at: Option<Instant>,
-    /// A start died short of memory, so the next gets the most room there is.
-    pub needs_the_most_room: bool,
-    pub gpus: DeviceSet,
-}
-
 impl Model {
-    pub fn new(now: Instant, settings: Settings) -> Self {
+    pub fn new(now: Instant, settings: Settings, start_time: Option<Duration>) -> Self {
         Self {
             is_removed: false,
             fallback: None,
@@ -87,10 +73,11 @@ impl Model {
             activity: Activity::default(),
             load: Load::new(now),
             holds_a_region: false,
-            start_time: None,
+            start_time,
             wake_time: None,
             grown_at: now,
             crowded_at: now,
+            long_request: Duration::ZERO,
             failures: Failures::new(settings.command.fingerprint),
             settings,
         }
@@ -123,7 +110,17 @@ impl Model {
         self.settings.idle_timeout.unwrap_or(HOLD.0.max(self.return_time() * HOLD.1))
     }
 
-    pub fn forgive(&mut self) {
+    /// Call when the oldest request of a copy has ended.
+    pub fn note_an_ended_request(&mut self, lasted: Duration) {
+        self.long_request = lasted.max(self.long_request.mul_f64(0.9));
+    }
+
+    /// A request that has lasted longer may never end, as a WebSocket may not. No drain waits for it.
+    pub fn patience(&self) -> Duration {
+        LEAST_PATIENCE.max(2 * self.long_request).min(self.settings.longest_request)
+    }
+
+    pub fn forget_failures(&mut self) {
         self.failures = Failures::new(self.settings.command.fingerprint);
     }
 }
@@ -134,54 +131,5 @@ pub(super) fn weight(priority: Priority) -> f64 {
         Priority::High => 4.0,
         Priority::Normal => 1.0,
         Priority::Low => 0.25,
-    }
-}
-
-impl Failures {
-    fn new(seed: u64) -> Self {
-        let (backoff, gpus) = (Backoff::new(seed), DeviceSet::default());
-        Self { starts: 0, last: None, backoff, retry_at: None, needs_the_most_room: false, gpus }
-    }
-
-    pub fn note_a_ready_copy(&mut self) {
-        (self.starts, self.needs_the_most_room) = (0, false);
-    }
-
-    pub fn note_a_failed_start(&mut self, now: Instant, gpus: &[usize], was_short_of_memory: bool) {
-        (self.starts, self.last) = (self.starts.saturating_add(1), Some(now));
-        self.needs_the_most_room = was_short_of_memory;
-        gpus.iter().for_each(|slot| self.gpus.insert(*slot));
-        if self.is_hopeless() {
-            self.pause(now);
-        }
-    }
-
-    pub fn note_a_crash(&mut self, now: Instant, lasted: Duration) {
-        self.backoff.note_ready_for(lasted);
-        self.pause(now);
-    }
-
-    fn pause(&mut self, now: Instant) {
-        self.backoff.lengthen();
-        self.retry_at = Some(now + self.backoff.pause());
-    }
-
-    pub fn is_hopeless(&self) -> bool {
-        self.starts >= FAILED_STARTS_UNTIL_HOPELESS
-    }
-
-    /// Whether a request should be refused, and not wait for the next try.
-    pub fn refuses(&self, now: Instant) -> bool {
-        self.is_hopeless() && self.last.is_some_and(|last| now < last + FAILURE_IS_OLD_AFTER)
-    }
-
-    pub fn may_start(&self, now: Instant) -> bool {
-        self.retry_at.is_none_or(|time| now >= time)
-    }
-
-    pub fn may_evict(&self, now: Instant) -> bool {
-        let Some(doublings) = self.starts.checked_sub(FAILED_STARTS_UNTIL_HOPELESS) else { return true };
-        let ban = EVICTION_BAN.0.saturating_mul(2_u32.saturating_pow(doublings)).min(EVICTION_BAN.1);
-        self.last.is_none_or(|last| now >= last + ban)
     }
 }

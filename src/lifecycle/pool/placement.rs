@@ -36,7 +36,7 @@ pub(super) struct Place {
     /// What is left of that after the start. Zero if the size is unknown.
     pub spare: Room,
     is_a_guess: bool,
-    size: Room,
+    pub size: Room,
 }
 
 impl Host {
@@ -66,10 +66,10 @@ impl Host {
         if !places.is_empty() {
             return Ok(places);
         }
-        let nearest = too_small.iter().max_by_key(|place| place.room);
-        let (needed, most_room) = nearest.map_or((0, 0), |place| (place.size, place.room));
-        // A size of one byte stands for "unknown".
-        Err(Refusal::NoRoom { needed: if needed > 1 { needed as u64 } else { 0 }, most_room: most_room.max(0) as u64 })
+        match too_small.iter().max_by_key(|place| place.room) {
+            Some(nearest) => Err(Refusal::NoRoom(self.shortage(model, nearest))),
+            None => Err(self.why_no_further_copy(want, model)),
+        }
     }
 
     /// The groups of GPUs that a copy may use, each with its extra cost.
@@ -80,30 +80,19 @@ impl Host {
         let mut groups: Vec<_> =
             all.chunks_exact(width).filter(|it| is_usable(it)).map(|it| (it.to_vec(), 0.0)).collect();
         if width > 1 {
-            let mut singles: Vec<_> = all
-                .iter()
-                .filter(|slot| self.gpus[**slot].is_in_service())
-                .map(|slot| {
-                    let place = self.place(now, want, model, vec![*slot], None);
-                    (
-                        *slot,
-                        place.map_or(f64::MAX, |it| {
-                            if it.room < it.size {
-                                f64::MAX / 2.0
-                            } else if it.is_a_guess {
-                                -it.room as f64
-                            } else {
-                                it.cost
-                            }
-                        }),
-                    )
-                })
-                .collect();
-            singles.sort_by(|a, b| a.1.total_cmp(&b.1));
-            let named = singles.iter().position(|(slot, _)| want.demand.allows(0, &[*slot])).unwrap_or(0);
-            singles.get_mut(..=named).unwrap_or_default().rotate_right(1.min(named));
-            let best = |slot: &&usize| singles.iter().take(width).any(|(single, _)| single == *slot);
-            let group: Vec<_> = all.iter().filter(best).copied().collect();
+            // The GPU that the request names comes first, and then those that are best for a copy on one GPU.
+            let in_service = all.iter().copied().filter(|slot| self.gpus[*slot].is_in_service());
+            let rank = |slot: usize| match self.place(now, want, model, vec![slot], None) {
+                Some(place) if place.room < place.size => (1, 0.0),
+                Some(place) => (0, if place.is_a_guess { -place.room as f64 } else { place.cost }),
+                None => (2, 0.0),
+            };
+            let mut ranked: Vec<_> = in_service.map(|slot| (slot, rank(slot))).collect();
+            ranked.sort_by(|(_, a), (_, b)| a.0.cmp(&b.0).then(a.1.total_cmp(&b.1)));
+            let named = ranked.iter().position(|(slot, _)| want.demand.allows(0, &[*slot]));
+            let named = named.map(|position| ranked.remove(position));
+            let best: Vec<_> = named.into_iter().chain(ranked).take(width).map(|(slot, _)| slot).collect();
+            let group: Vec<_> = all.iter().copied().filter(|slot| best.contains(slot)).collect();
             if group.len() == width && is_usable(&group) {
                 groups.push((group, COST_OF_AN_ODD_GROUP));
             }
@@ -155,16 +144,15 @@ impl Host {
             if here().count() >= model.settings.workers_per_gpu {
                 let (id, _) = here().find(|(_, copy)| copy.can_be_woken() && copy.gpus != gpus)?;
                 victims.retain(|victim| victim.id != id);
-                victims.push(self.price(now, &want.claimant(), id, false)?);
+                victims.push(self.price(now, &want.claimant(), id, false, &victims)?);
             }
         }
         let others: Vec<_> = own().filter(|(id, _)| victims.iter().all(|victim| victim.id != *id)).collect();
         if others.len() >= model.settings.max {
             let movable = others.iter().filter(|(_, copy)| want.takes_any_copy() || !copy.is_awake());
-            let priced = movable.filter_map(|(id, _)| self.price(now, &want.claimant(), *id, false));
-            victims.push(
-                priced.min_by(|a, b| (a.wait, a.cost).partial_cmp(&(b.wait, b.cost)).unwrap_or(a.id.cmp(&b.id)))?,
-            );
+            let priced = movable.filter_map(|(id, _)| self.price(now, &want.claimant(), *id, false, &victims));
+            let cheapest = priced.min_by(|a, b| a.wait.cmp(&b.wait).then(a.cost.total_cmp(&b.cost)))?;
+            victims.push(cheapest);
         }
         Some(victims)
     }
@@ -182,7 +170,7 @@ impl Host {
             // Two busy models on one GPU slow each other.
             let contention = (gpu.foreign_load + neighbours.iter().map(busy).sum::<f64>()).min(1.0);
             let own_share = if want.cause == StartCause::Load { 1.0 } else { 0.1 };
-            start * (contention * own_share + f64::from(u8::from(model.failures.gpus.contains(*slot))) / 10.0)
+            start * (contention * own_share + model.failures.cost_of(*slot))
                 + COST_OF_A_NEIGHBOUR * f64::from(u8::from(!neighbours.is_empty()))
                 + COST_OF_UNUSED_ROOM * place.spare as f64 / gpu.capacity().max(1) as f64
         };

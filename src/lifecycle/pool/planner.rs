@@ -1,26 +1,20 @@
 //! Turns the models' demand into wants, and the wants into evictions and starts.
 
 use std::collections::BTreeMap;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use super::cause::{Notice, StartCause, StopCause};
 use super::copy::{ModelCopy, Stage};
 use super::host::{Host, OLDEST_READING, Room, Size};
-use super::load::window;
-use super::model::{Model, RELEASE};
+use super::model::Model;
 use super::placement::Place;
-use super::want::{Want, for_a_new_copy};
+use super::want::{Want, covering, for_a_new_copy, more_copies, sort};
 use crate::lifecycle::Epoch;
 use crate::lifecycle::rollout::Id;
-use crate::schedule::{Demand, Refusal};
+use crate::schedule::{Demand, Refusal, Shortage};
 
-/// A model gets another copy if each would have more than this to do, and a request keeps waiting.
-const BUSY: f64 = 0.75;
-const LEAST_QUEUE: f64 = 0.9;
 /// Requests may name any set of GPUs. Those that find no place here wait for the next round.
 const MOST_WANTS_OF_A_MODEL: usize = 32;
-/// A want goes before one of a lower priority, unless that has waited for this many starts.
-const HEAD_START: u32 = 12;
 const MOST_STOPPED_COPIES: usize = 4;
 
 /// For each GPU that an earlier want waits for: how much room a later want may still take there.
@@ -41,20 +35,22 @@ impl Planner {
     /// During a shutdown, copies start only for requests that wait.
     pub fn advance(&mut self, now: Instant, host: &mut Host, is_closing: bool) {
         self.end_wants(now, host);
-        let mut passing = Vec::new();
+        let mut temporary = Vec::new();
         for (upstream, model) in &host.models {
             self.note_requests(now, host, *upstream, model);
             if !is_closing && !model.is_removed {
                 self.note_outdated_copies(now, host, *upstream);
-                passing.extend(more_copies(now, host, *upstream, model));
+                temporary.extend(more_copies(now, host, *upstream, model));
             }
         }
-        self.unmet
-            .retain(|upstream, _| passing.iter().any(|it| (it.upstream, it.cause) == (*upstream, StartCause::Minimum)));
+        self.unmet.retain(|upstream, _| {
+            temporary.iter().any(|it| (it.upstream, it.cause) == (*upstream, StartCause::Minimum))
+        });
         let (mut wants, mut reservations) = (std::mem::take(&mut self.wants), Reservations::new());
-        wants.extend(passing);
+        wants.extend(temporary);
         sort(now, host, &mut wants);
         for mut want in wants {
+            want.adopt_a_coming_copy(host);
             match self.pursue(now, host, &mut want, &mut reservations) {
                 Ok(()) if matches!(want.cause, StartCause::Minimum | StartCause::Load) => {}
                 Ok(()) => self.wants.push(want),
@@ -86,7 +82,7 @@ impl Planner {
             if covering(host, &want).any(ModelCopy::is_serving) {
                 continue;
             }
-            if model.failures.refuses(now) {
+            if model.failures.refuses(now, demand) {
                 self.refusals.push((upstream, backlog.demand, Refusal::StartFailed));
             }
             let count = self.wants.iter().filter(|it| it.upstream == upstream).count();
@@ -123,11 +119,14 @@ impl Planner {
         want: &mut Want,
         reservations: &mut Reservations,
     ) -> Result<(), Refusal> {
+        if let Some(place) = host.change_to_a_quicker_place(now, want) {
+            want.copy = Some(self.plan(now, host, want, place));
+        }
         let Some(model) = host.models.get(&want.upstream).filter(|_| covering(host, want).next().is_none()) else {
             return Ok(());
         };
-        if !model.failures.may_start(now) {
-            return if model.failures.refuses(now) { Err(Refusal::StartFailed) } else { Ok(()) };
+        if !model.failures.may_start(now, want.demand) {
+            return if model.failures.refuses(now, want.demand) { Err(Refusal::StartFailed) } else { Ok(()) };
         }
         let in_service: Vec<_> =
             model.settings.gpus.iter().copied().filter(|it| host.gpus[*it].is_in_service()).collect();
@@ -137,10 +136,10 @@ impl Planner {
             return Ok(());
         }
         let mut places = match host.places(now, want, &host.models[&want.upstream]) {
-            Err(Refusal::NoRoom { needed, .. })
+            Err(Refusal::NoRoom(Shortage { needed, .. }))
                 if in_service
                     .iter()
-                    .any(|it| needed <= host.gpus[*it].capacity() && host.gpus[*it].may_still_be_freed(now)) =>
+                    .any(|it| needed <= Some(host.gpus[*it].capacity()) && host.gpus[*it].may_still_be_freed(now)) =>
             {
                 return Ok(());
             }
@@ -148,7 +147,7 @@ impl Planner {
         };
         let model = &host.models[&want.upstream];
         places.retain(|place| {
-            model.failures.may_evict(now) || place.victims.iter().all(|it| Some(it.id) == want.replaces)
+            model.failures.may_evict(now, want.demand) || place.victims.iter().all(|it| Some(it.id) == want.replaces)
         });
         if places.is_empty() {
             return Err(Refusal::StartFailed);
@@ -211,13 +210,12 @@ impl Planner {
 
     /// Starts the planned copies whose memory is really free.
     fn begin_starts(&mut self, now: Instant, host: &mut Host) {
-        let is_planned = |copy: &ModelCopy| copy.stage == Stage::Planned && copy.fixed.is_none();
-        let planned: Vec<_> = host.copies.iter().filter(|(_, copy)| is_planned(copy)).map(|(id, _)| *id).collect();
+        let planned: Vec<_> = host.copies.iter().filter(|(_, copy)| copy.is_planned()).map(|(id, _)| *id).collect();
         for id in planned {
             let (gpus, command) = (host.copies[&id].gpus.clone(), host.copies[&id].command);
             let others = host.copies_of(id.upstream).filter(|(other, copy)| *other != id && copy.has_a_process());
             if host.models.get(&id.upstream).is_none_or(|model| others.count() >= model.settings.max)
-                || host.changing(now, &gpus).any(|(other, _)| other != id)
+                || host.changing(now, &gpus).any(|(_, other)| !other.is_planned())
                 || !host.are_read_lately(now, &gpus, OLDEST_READING)
             {
                 continue;
@@ -225,24 +223,18 @@ impl Planner {
             let fits = |slot: &usize| host.present_room(*slot, Some(id)) >= host.size(&command, *slot).least();
             let is_unmeasured = gpus.iter().any(|slot| matches!(host.size(&command, *slot), Size::Unknown { .. }));
             let needs_all = is_unmeasured || host.models[&id.upstream].failures.needs_the_most_room;
-            let is_releasing = gpus.iter().flat_map(|slot| host.on(*slot)).any(|(_, it)| it.stage == Stage::Releasing);
-            // A victim whose eviction was called off is still there.
-            let has_company = gpus
-                .iter()
-                .flat_map(|slot| host.on(*slot))
-                .any(|(_, it)| it.is_stuck && it.since >= host.copies[&id].since);
-            let has_room = gpus.iter().all(fits) && !(needs_all && (is_releasing || has_company));
-            let Some(copy) = host.copies.get_mut(&id) else { continue };
-            match (has_room, copy.sleeps) {
-                (true, wakes) => {
+            let frees = |(_, copy): (Id, &ModelCopy)| matches!(copy.stage, Stage::Leaving | Stage::Releasing);
+            let is_freeing = gpus.iter().flat_map(|slot| host.on(*slot)).any(frees);
+            let has_room = gpus.iter().all(fits) && !(needs_all && is_freeing);
+            match host.copies.get_mut(&id) {
+                Some(copy) if has_room => {
                     (copy.is_unmeasured, copy.measure_from) = (is_unmeasured, None);
                     copy.enter(now, Stage::Starting);
-                    host.notices.push(Notice::Starts { id, cause: copy.start_cause, wakes });
+                    host.notices.push(Notice::Starts { id, cause: copy.start_cause, wakes: copy.sleeps });
                 }
-                (false, _) if is_releasing => {}
-                // Another job has taken the room, or a sleeper keeps more than was thought. The want is planned anew.
-                (false, true) => copy.enter(now, Stage::Asleep),
-                (false, false) => host.close_the_run(now, id),
+                _ if is_freeing => {}
+                // Another job has taken the room, or a sleeper keeps more than was thought.
+                _ => host.drop_the_plan(now, id),
             }
         }
     }
@@ -269,49 +261,4 @@ impl Planner {
         }
         host.notices.push(Notice::GivesUp { upstream, cause, demand, refusal });
     }
-}
-
-/// The copies, serving or on their way, that meet the want.
-fn covering<'a>(host: &'a Host, want: &'a Want) -> impl Iterator<Item = &'a ModelCopy> {
-    let meets = move |id: Id, copy: &ModelCopy| {
-        copy.is_awake() && (want.copy == Some(id) || (want.takes_any_copy() && want.demand.allows(0, &copy.gpus)))
-    };
-    host.copies_of(want.upstream).filter(move |(id, copy)| meets(*id, copy)).map(|(_, copy)| copy)
-}
-
-/// The want for one more copy, if the model is below its `min` or cannot keep up. It is made anew in each round.
-fn more_copies(now: Instant, host: &Host, upstream: u64, model: &Model) -> Option<Want> {
-    let (awake, load) = (host.count(upstream, ModelCopy::is_awake), &model.load);
-    if awake < model.settings.min {
-        return Some(Want::new(now, upstream, StartCause::Minimum, Demand::Any));
-    }
-    let is_due = load.lasting_queue() >= LEAST_QUEUE
-        && load.need() > BUSY * awake as f64
-        && awake < model.settings.max
-        && now >= model.grown_at + window(model.start_time()) / 2
-        && host.count(upstream, ModelCopy::is_serving) > 0;
-    let longest = model.activity.backlogs.iter().max_by_key(|backlog| backlog.requests);
-    let demand = longest.map(|backlog| backlog.demand).filter(|it| matches!(it, Demand::Only(_) | Demand::Prefer(_)));
-    is_due.then(|| Want {
-        priority: load.priority,
-        ..Want::new(now, upstream, StartCause::Load, demand.unwrap_or(Demand::Any))
-    })
-}
-
-/// Minimums go first, the largest of them first. Then come the models that have no copy, and last those that need more.
-fn sort(now: Instant, host: &Host, wants: &mut [Want]) {
-    let model = |want: &Want| host.models.get(&want.upstream);
-    let slowest = wants.iter().filter_map(model).map(Model::return_time).max().unwrap_or_default() + RELEASE;
-    wants.sort_by_cached_key(|want| {
-        let Some(model) = model(want) else { return (0, 0, now) };
-        let (settings, awake) = (&model.settings, host.count(want.upstream, ModelCopy::is_awake));
-        let head_start: Duration = slowest * HEAD_START * want.priority as u32;
-        match want.cause {
-            StartCause::Minimum => {
-                (0, settings.gpus.first().map_or(0, |it| -host.size(&settings.command, *it).least()), now)
-            }
-            StartCause::Load => (2, (-1000.0 * model.load.need() / awake.max(1) as f64) as i64, now + head_start),
-            _ => (1, 0, want.since + head_start),
-        }
-    });
 }

@@ -28,7 +28,7 @@ impl Host {
 
     fn why_it_must_stop(&self, id: Id) -> Option<StopCause> {
         let copy = &self.copies[&id];
-        if !copy.stays() && !copy.stop_cause.is_some_and(StopCause::is_optional) {
+        if !copy.stays() && !copy.stop_cause.is_some_and(StopCause::may_be_called_off) {
             return None;
         }
         let Some(model) = self.models.get(&id.upstream) else { return Some(StopCause::Edit) };
@@ -50,7 +50,7 @@ impl Host {
     fn why_it_may_stop(&self, now: Instant, id: Id) -> Option<StopCause> {
         let (copy, model) = (&self.copies[&id], self.models.get(&id.upstream)?);
         let serving = self.count(id.upstream, ModelCopy::is_serving);
-        if copy.stage != Stage::Running || copy.is_held() || serving <= model.floor() {
+        if copy.stage != Stage::Running || copy.is_held() || self.is_stuck(id) || serving <= model.floor() {
             return None;
         }
         let (hold, idle_timeout) = (model.hold(), model.settings.idle_timeout);

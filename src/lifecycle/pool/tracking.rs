@@ -2,13 +2,13 @@
 
 use std::time::{Duration, Instant};
 
-use super::cause::{Notice, StopCause};
+use super::cause::{Notice, StartCause, StopCause};
 use super::copy::{Report, Stage, USUAL_RELEASE};
 use super::host::Host;
 use super::ledger::Account;
 use crate::lifecycle::State;
 use crate::lifecycle::rollout::Id;
-use crate::schedule::Refusal;
+use crate::schedule::{Demand, Refusal};
 
 /// A start's peak can be above its final size.
 const READ_A_START_EVERY: Duration = Duration::from_millis(250);
@@ -51,7 +51,7 @@ impl Host {
         *time = Some(time.map_or(lasted, |before| (before + lasted) / 2));
         copy.ready_at = Some(now);
         copy.enter(now, Stage::Measuring);
-        model.failures.note_a_ready_copy();
+        model.failures.note_a_ready_copy(&copy.gpus);
         model.load.forget_the_trend();
         (model.grown_at, model.crowded_at) = (now, now);
         if copy.command.fingerprint == model.settings.command.fingerprint {
@@ -63,11 +63,12 @@ impl Host {
     fn note_a_failure(&mut self, now: Instant, id: Id) {
         let (copy, model) = (&self.copies[&id], self.models.get_mut(&id.upstream));
         if let Some(model) = model.filter(|it| !copy.sleeps && it.command().fingerprint == copy.command.fingerprint) {
+            let (were_named, was_short) = (copy.start_cause == StartCause::Affinity, copy.report.was_short_of_memory);
             match copy.ready_at {
-                Some(ready_at) => model.failures.note_a_crash(now, now.saturating_duration_since(ready_at)),
-                None => model.failures.note_a_failed_start(now, &copy.gpus, copy.report.was_short_of_memory),
+                Some(ready_at) => model.failures.note_a_crash(now, now.saturating_duration_since(ready_at), was_short),
+                None => model.failures.note_a_failed_start(now, &copy.gpus, were_named, was_short),
             }
-            if model.failures.is_hopeless() {
+            if model.failures.is_hopeless(Demand::Any) {
                 self.halt(id.upstream, Refusal::StartFailed);
             }
         }
@@ -79,7 +80,7 @@ impl Host {
         let model = self.models.get_mut(&upstream).filter(|model| model.fallback.is_some() && !model.is_halted);
         let Some(model) = model else { return false };
         model.is_halted = true;
-        model.forgive();
+        model.forget_failures();
         self.notices.push(Notice::Halted { upstream, refusal });
         true
     }
@@ -103,10 +104,12 @@ impl Host {
             match self.copies[&id].stage {
                 Stage::Starting => _ = self.are_read_lately(now, &gpus, READ_A_START_EVERY),
                 Stage::Measuring => self.measure(now, id, &gpus),
-                Stage::Running => self.remember_the_peak(id, &gpus),
-                Stage::Leaving => self.limit_the_drain(now, id),
+                Stage::Running => {
+                    self.remember_the_peak(id, &gpus);
+                    self.review_a_running_copy(now, id, &gpus);
+                }
                 Stage::Releasing => self.release(now, id, &gpus),
-                Stage::Planned | Stage::Asleep | Stage::Stopped => {}
+                Stage::Planned | Stage::Leaving | Stage::Asleep | Stage::Stopped => {}
             }
         }
     }
@@ -146,16 +149,15 @@ impl Host {
         }
     }
 
-    fn limit_the_drain(&mut self, now: Instant, id: Id) {
-        let (Some(copy), Some(model)) = (self.copies.get_mut(&id), self.models.get(&id.upstream)) else { return };
-        if copy.fixed.is_none()
-            && copy.stop_cause.is_some_and(StopCause::is_optional)
-            && copy.report.progress.state == State::Draining
-            && now >= copy.since + model.settings.longest_request
+    fn review_a_running_copy(&mut self, now: Instant, id: Id, gpus: &[usize]) {
+        let accounts = gpus.iter().filter_map(|slot| self.gpus[*slot].ledger.accounts.get(&id));
+        let peak = accounts.filter(|account| !account.is_disturbed).map(|account| account.peak).max().unwrap_or(0);
+        let (Some(copy), Some(model)) = (self.copies.get_mut(&id), self.models.get_mut(&id.upstream)) else { return };
+        model.failures.note_a_running_copy(now.saturating_duration_since(copy.ready_at.unwrap_or(now)));
+        if let Some(given) = copy.command.gpu_memory.filter(|given| peak > given + given / 20)
+            && !std::mem::replace(&mut copy.is_oversized, true)
         {
-            (copy.stop_cause, copy.sleeps, copy.is_stuck) = (None, false, true);
-            copy.enter(now, Stage::Running);
-            self.notices.push(Notice::Stays { id });
+            self.notices.push(Notice::Oversized { id, given, held: peak });
         }
     }
 
@@ -178,11 +180,10 @@ impl Host {
         };
         let is_back = gpus.iter().all(is_back);
         self.are_read_lately(now, gpus, READ_A_RELEASE_EVERY);
-        if !is_back || !self.are_read_since(now, gpus, since) {
-        } else if sleeps {
-            self.note_a_sleeping_copy(now, id, gpus);
-        } else {
-            self.close_the_run(now, id);
+        match is_back && self.are_read_since(now, gpus, since) {
+            true if sleeps => self.note_a_sleeping_copy(now, id, gpus),
+            true => self.close_the_run(now, id),
+            false => {}
         }
     }
 
@@ -217,7 +218,7 @@ impl Host {
                 continue;
             };
             // Another job has started at the same time as this run, and was measured with it.
-            let was_too_high = has_waited_in_vain && peak >= known && copy.gpus.len() == 1;
+            let was_too_high = has_waited_in_vain && peak >= known && freed > peak / 50 && copy.gpus.len() == 1;
             let bytes = freed.max(if was_too_high { peak.saturating_sub(held) } else { known });
             if bytes.abs_diff(known) > known / 200 {
                 self.sizes.update(copy.command.fingerprint, &gpu.device, |measured| measured.bytes = bytes);

@@ -2,12 +2,14 @@
 
 use std::time::SystemTime;
 
+use bytesize::ByteSize;
 use humantime::{format_duration, format_rfc3339_millis};
 use tracing::{error, info, warn};
 
+use super::speaks_of_memory;
 use crate::device::{Device, describe_devices};
 use crate::fleet::pool::{PoolEvent, describe_no_room};
-use crate::lifecycle::pool::{Notice, StartCause, StopCause};
+use crate::lifecycle::pool::{Notice, StartCause, StayCause, StopCause};
 use crate::lifecycle::rollout::{Id, Place};
 use crate::schedule::Refusal;
 use crate::supervisor::Reconciler;
@@ -21,6 +23,14 @@ fn why_it_starts(cause: StartCause) -> &'static str {
         StartCause::Operator => "for `gpulb load`",
         StartCause::Edit => "for an edit of the config",
         StartCause::Restart => "for `gpulb restart`",
+    }
+}
+
+fn why_it_stays(cause: StayCause) -> &'static str {
+    match cause {
+        StayCause::LongRequest => "because one of its requests or WebSockets does not end",
+        StayCause::Needed => "because new requests wait for it",
+        StayCause::OtherRoom => "because its drain is slow, and another GPU has room",
     }
 }
 
@@ -47,9 +57,11 @@ impl Reconciler {
     pub(super) fn why_it_gets_no_copy(&self, upstream: u64, refusal: Refusal) -> [String; 2] {
         let failure = self.registry.upstream(upstream).and_then(|upstream| upstream.last_failure.as_ref());
         match (refusal, failure) {
-            (Refusal::NoRoom { needed, most_room }, _) => [describe_no_room(needed, most_room), String::new()],
+            (Refusal::NoRoom(shortage), _) => [describe_no_room(shortage), String::new()],
             (Refusal::StartFailed, Some(failure)) => {
-                [format!("does not start: its last copy {}", failure.cause), failure.last_lines_as_a_sentence()]
+                let memory =
+                    if speaks_of_memory(failure) { ", and its last lines speak of too little memory" } else { "" };
+                [format!("does not start: its last copy {}{memory}", failure.cause), failure.last_lines_as_a_sentence()]
             }
             (Refusal::StartFailed, None) => ["does not start".to_owned(), String::new()],
             _ => ["has too few GPUs in service: they are lost, faulted or drained".to_owned(), String::new()],
@@ -72,9 +84,14 @@ impl Reconciler {
                 let reason = failure.map_or_else(|| self.why_it_stops(cause), |cause| format!("because it {cause}"));
                 self.note_event(id, if sleeps { "sleep" } else { "stop" }, reason, taker.unwrap_or(id.upstream));
             }
-            Notice::Stays { id } => {
-                self.note_event(id, "stay", "because a request has outlasted its drain".to_owned(), id.upstream)
-            }
+            Notice::Stays { id, cause } => self.note_event(id, "stay", why_it_stays(cause).to_owned(), id.upstream),
+            Notice::Oversized { id, given, held } => warn!(
+                "{} holds {}, but its gpu_memory is {}, so its next start may run out of memory; raise gpu_memory, or \
+                 remove it",
+                self.registry.describe(id),
+                ByteSize(held),
+                ByteSize(given)
+            ),
             Notice::ColdStart { upstream, waited } => self.count(upstream, |record| record.cold_starts.observe(waited)),
             Notice::GivesUp { upstream, cause, demand, refusal } => {
                 let [phrase, last_lines] = self.why_it_gets_no_copy(upstream, refusal);
@@ -138,7 +155,10 @@ impl Reconciler {
             let refusal = refusal.or(self.pool.keeps_failing(upstream.id).then_some(Refusal::StartFailed));
             upstream.record.lock().reason = match refusal {
                 Some(refusal) => self.why_it_gets_no_copy(upstream.id, refusal).into_iter().next(),
-                None => self.pool.awaits_room(upstream.id).then(|| "waits for room on a GPU".to_owned()),
+                None => self.pool.awaits_room(upstream.id).then(|| match self.pool.is_held_up_by(upstream.id) {
+                    Some(other) => format!("waits for room on a GPU, where {} has a long request", self.name_of(other)),
+                    None => "waits for room on a GPU".to_owned(),
+                }),
             };
         }
     }
