@@ -50,7 +50,7 @@ pub use error::{ConfigError, Place};
 pub use flags::Flags;
 pub use instance::MAX_SIMULATED_GPUS;
 pub use metrics::MetricsPage;
-pub use minimums::{check_minimums, memory_by_slot};
+pub use minimums::{check_minimums, memory_by_slot, warnings_about_room};
 pub use packing::{Copies, can_fit};
 pub use plan::{Launch, Listeners, Origin, UpstreamPlan, WorkerPlan};
 pub use pool::{Pooled, Sleep};

@@ -10,9 +10,9 @@ use gpulb::simulation::pool::{Host, Model, Program};
 /// `MORE_SEEDS=100` runs a hundred times as many.
 fn for_seeds(count: u64, test: impl Fn(u64, &mut Rng) + std::panic::RefUnwindSafe) {
     let factor: u64 = std::env::var("MORE_SEEDS").map_or(1, |factor| factor.parse().unwrap());
-    for seed in 0..count * factor {
-        assert!(std::panic::catch_unwind(|| test(seed, &mut Rng::with_seed(seed))).is_ok(), "seed {seed}");
-    }
+    let fails = |seed: &u64| std::panic::catch_unwind(|| test(*seed, &mut Rng::with_seed(*seed))).is_err();
+    let failed: Vec<_> = (0..count * factor).filter(fails).take(4).collect();
+    assert!(failed.is_empty(), "seeds {failed:?}");
 }
 
 /// Every model fits beside the minimum of the first, and beside a fixed worker.

@@ -9,7 +9,7 @@ use tokio_rustls::TlsAcceptor;
 
 pub use files::Files;
 
-use crate::config::{Config, ConfigError, Document, Flags, Placed, check_minimums};
+use crate::config::{Config, ConfigError, Document, Flags, Placed, check_minimums, warnings_about_room};
 use crate::device::Inventory;
 use crate::fleet::LoadedConfig;
 use crate::net::server::tls::{self, Pem};
@@ -79,7 +79,9 @@ impl Source {
         let plans = self.config.plan(inventory).map_err(|error| PlanError::Gpus(self.explain(&error)))?;
         check_minimums(&plans, inventory).map_err(|error| PlanError::Gpus(self.explain(&error)))?;
         self.config.check_worker_ports(&plans).map_err(|error| PlanError::Config(self.explain(&error)))?;
-        Ok(LoadedConfig { warnings: self.warnings(), config: self.config, plans, tls: self.tls })
+        let mut warnings = self.warnings();
+        warnings.extend(warnings_about_room(&plans).take(MOST_WARNINGS).map(|warning| self.explain(&warning)));
+        Ok(LoadedConfig { warnings, config: self.config, plans, tls: self.tls })
     }
 
     /// What is valid, but probably not what the operator means.

@@ -29,6 +29,16 @@ pub fn memory_by_slot(inventory: &Inventory) -> Vec<u64> {
     inventory.devices().iter().map(|device| device.identity().memory.unwrap_or(u64::MAX)).collect()
 }
 
+/// A pooled upstream that no GPU can hold is no error, so that one config can serve hosts with different GPUs.
+pub fn warnings_about_room(plans: &[UpstreamPlan]) -> impl Iterator<Item = ConfigError> {
+    plans.iter().filter(|plan| plan.config.pool().is_some()).filter_map(|plan| {
+        let size = &plan.config.workers.supervised()?.gpu_memory;
+        let largest = plan.gpus.iter().map(|gpu| gpu.identity().memory.unwrap_or(u64::MAX)).max()?;
+        let advice = format!("its largest GPU has {}, so no copy can start; lower this", ByteSize(largest));
+        (size.value? > largest).then(|| size.place.error(advice))
+    })
+}
+
 /// Only `gpu_memory` counts, so that a config is as valid tomorrow as it is today.
 pub fn check_minimums(plans: &[UpstreamPlan], inventory: &Inventory) -> Result<(), ConfigError> {
     let mut supervised: Vec<_> = plans.iter().filter_map(|it| Some((it, it.config.workers.supervised()?))).collect();

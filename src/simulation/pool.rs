@@ -77,6 +77,7 @@ pub struct Host {
     next_round: Option<Instant>,
     readings: Vec<usize>,
     pids: u32,
+    fixed_crash: Option<Instant>,
     pub services: Vec<Service>,
     pub out_of_memory: usize,
     /// What the pool has done, to explain a failed test.
@@ -145,6 +146,7 @@ impl Host {
             next_round: Some(now),
             readings: Vec::new(),
             pids: 0,
+            fixed_crash: None,
             services: vec![Service::default(); models.len()],
             out_of_memory: 0,
             log: Vec::new(),
@@ -250,8 +252,9 @@ impl Host {
                 {
                     let process = &self.processes[&id];
                     // A fixed worker restarts on its own timer, so the memory of its last run may not be back.
-                    let is_a_restart = id.upstream == FIXED && process.lifecycle.restarts() > 0;
-                    if process.was_short_of_memory && event == Event::Exited && !is_a_restart {
+                    let is_excused = (id.upstream == FIXED && process.lifecycle.restarts() > 0)
+                        || self.fixed_crash.is_some_and(|time| self.now < time + self.cards.free_lag + 4 * TICK);
+                    if process.was_short_of_memory && event == Event::Exited && !is_excused {
                         self.out_of_memory += 1;
                         self.log.push(format!("{:.2?}: {id:?} is out of memory", self.now - self.began));
                     }
@@ -359,12 +362,20 @@ impl Host {
     fn apply(&mut self, id: Id, event: Event) {
         let Some(process) = self.processes.get_mut(&id) else { return };
         self.pids += 1;
+        if id.upstream == FIXED && event == Event::Exited {
+            self.fixed_crash = Some(self.now);
+        }
         let (before, action) = (process.lifecycle.state(), process.apply(self.now, event, self.pids));
         let (state, gpus) = (process.lifecycle.state(), process.gpus.clone());
         if state != before {
             self.next_round = Some(self.now);
         }
-        let Some(Upstream { scheduler, model, .. }) = self.upstreams.get_mut(id.upstream as usize) else { return };
+        let Some(Upstream { scheduler, model, running, .. }) = self.upstreams.get_mut(id.upstream as usize) else {
+            return;
+        };
+        for (.., end) in running.iter_mut().filter(|(grant, ..)| event == Event::Exited && grant.worker == id.number) {
+            *end = self.now;
+        }
         if state != before {
             let presence = match state {
                 State::Ready => Presence::Ready,

@@ -331,6 +331,14 @@ async fn a_failed_edit_of_the_only_copy_gives_its_cause_and_leaves_the_old_comma
 }
 
 #[tokio::test]
+async fn an_edit_to_a_size_that_no_gpu_has_gets_a_warning() {
+    let sized = |size: &str| config(&[model("a", 0, &format!("workers: 0-1; gpu_memory: {size}"))]);
+    let gpulb = Gpulb::spawn(host(1), &sized("80GiB")).await;
+    gpulb.reload(&sized("81GiB")).await.expect(0, &["its largest GPU has 80.0 GiB"]);
+    assert!(gpulb.use_model("a", &[]).await.error(503, "no_room").contains("no GPU there is large enough"));
+}
+
+#[tokio::test]
 async fn an_unqueued_request_keeps_its_copy() {
     let keys = "workers: 0-1; idle_timeout: 100ms; unqueued_paths: [/pull]";
     let gpulb = Gpulb::spawn(host(1), &config(&[model("a", 1, keys)])).await;

@@ -160,6 +160,11 @@ impl ModelCopy {
         self.stage == Stage::Leaving && self.report.progress.state == State::Draining
     }
 
+    /// Whether it is on its way to a stop or to sleep, and the memory that this frees is not back yet.
+    pub(super) fn is_freeing(&self) -> bool {
+        matches!(self.stage, Stage::Leaving | Stage::Releasing)
+    }
+
     pub(super) fn drains_slowly(&self, now: Instant) -> bool {
         self.is_draining() && self.has_requests() && now >= self.since + SHORT_DRAIN
     }

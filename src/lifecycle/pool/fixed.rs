@@ -118,9 +118,8 @@ impl Host {
         if pooled().next().is_none() {
             return self.models.is_empty() || self.are_read_lately(now, &gpus, OLDEST_READING);
         }
-        let is_changing = |(other, copy): (Id, &ModelCopy)| {
-            copy.stage == Stage::Leaving || (!copy.is_planned() && self.is_changing(now, other))
-        };
+        let is_changing =
+            |(other, copy): (Id, &ModelCopy)| copy.is_freeing() || (!copy.is_planned() && self.is_changing(now, other));
         if !self.copies[&id].has_stopped()
             || pooled().any(is_changing)
             || !self.are_read_lately(now, &gpus, OLDEST_READING)

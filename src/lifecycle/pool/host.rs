@@ -121,7 +121,7 @@ impl Host {
     pub fn present_room(&self, slot: usize, without: Option<Id>) -> Room {
         self.room(slot, without, |id| {
             let copy = &self.copies[&id];
-            let is_unseen = !self.gpus[slot].has_readings() && matches!(copy.stage, Stage::Leaving | Stage::Releasing);
+            let is_unseen = !self.gpus[slot].has_readings() && copy.is_freeing();
             match copy.is_planned() {
                 _ if is_unseen => self.reserve(copy, slot),
                 // It looks for its own room before it starts.

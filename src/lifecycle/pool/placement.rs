@@ -100,7 +100,7 @@ impl Host {
         groups
     }
 
-    /// `None` if `max` or `workers_per_gpu` forbids a copy there. The place may have too little room.
+    /// `None` if a copy may not go there, for example because of `max`. The place may have too little room.
     fn place(&self, now: Instant, want: &Want, model: &Model, gpus: Vec<usize>, sleeper: Option<Id>) -> Option<Place> {
         let (claimant, command) = (want.claimant(), model.command());
         let mut victims = if sleeper.is_some() { Vec::new() } else { self.own_victims(now, want, model, &gpus)? };
@@ -114,6 +114,11 @@ impl Host {
             };
             (is_a_guess, size) = (is_a_guess || !matches!(goal, Goal::Room(_)), size.max(known.least()));
             self.clear(now, &claimant, *slot, goal, sleeper, &mut victims);
+        }
+        // A model that already serves does not risk a failed start beside copies that it may not evict.
+        let stays = |(id, copy): (Id, &ModelCopy)| copy.is_awake() && victims.iter().all(|victim| victim.id != id);
+        if is_a_guess && want.cause == StartCause::Load && gpus.iter().flat_map(|slot| self.on(*slot)).any(stays) {
+            return None;
         }
         let room = gpus.iter().map(|slot| self.room_after(*slot, &victims, sleeper)).min()?;
         // A victim on several GPUs also changes those that this copy does not use.

@@ -223,8 +223,7 @@ impl Planner {
             let fits = |slot: &usize| host.present_room(*slot, Some(id)) >= host.size(&command, *slot).least();
             let is_unmeasured = gpus.iter().any(|slot| matches!(host.size(&command, *slot), Size::Unknown { .. }));
             let needs_all = is_unmeasured || host.models[&id.upstream].failures.needs_the_most_room;
-            let frees = |(_, copy): (Id, &ModelCopy)| matches!(copy.stage, Stage::Leaving | Stage::Releasing);
-            let is_freeing = gpus.iter().flat_map(|slot| host.on(*slot)).any(frees);
+            let is_freeing = gpus.iter().flat_map(|slot| host.on(*slot)).any(|(_, copy)| copy.is_freeing());
             let has_room = gpus.iter().all(fits) && !(needs_all && is_freeing);
             match host.copies.get_mut(&id) {
                 Some(copy) if has_room => {

@@ -182,7 +182,13 @@ impl Host {
         self.are_read_lately(now, gpus, READ_A_RELEASE_EVERY);
         match is_back && self.are_read_since(now, gpus, since) {
             true if sleeps => self.note_a_sleeping_copy(now, id, gpus),
-            true => self.close_the_run(now, id),
+            true => {
+                self.close_the_run(now, id);
+                // A fixed worker keeps its room while it restarts.
+                if self.copies[&id].fixed.is_some_and(|order| order.wanted.is_some()) {
+                    self.open_accounts(id);
+                }
+            }
             false => {}
         }
     }
