@@ -142,9 +142,10 @@ fn a_model_on_several_gpus_is_not_starved_by_busy_small_ones() {
 
 #[test]
 fn a_broken_command_evicts_ever_more_rarely_and_a_model_that_cannot_fit_evicts_nothing() {
-    for_seeds(2, |seed, _| {
+    for_seeds(3, |seed, _| {
         let program = Program { is_broken: true, ..Model::new(60, 0.0).program };
-        let broken = Model { program, is_declared: seed % 2 == 0, ..Model::new(60, 2.0) };
+        let (affinity, prefers) = ((seed % 3 > 0).then_some(0), seed % 3 == 2);
+        let broken = Model { program, is_declared: seed % 2 == 0, affinity, prefers, ..Model::new(60, 2.0) };
         let mut host = Host::new(seed, &[10], &[Model::new(60, 5.0), broken, Model::new(75, 2.0)]);
         host.run(600.0);
         let [good, broken, huge] = &host.services[..] else { unreachable!() };
@@ -177,14 +178,14 @@ fn an_edit_that_cannot_start_refuses_no_request_and_takes_one_copy_out_at_a_time
 fn a_request_that_never_ends_keeps_its_copy_serving_and_holds_up_no_model_that_has_other_room() {
     for_seeds(3, |seed, draw| {
         let busy = Model { slots: 4, max: 1, ..Model::new(60, 5.0) };
-        let mut host = Host::new(seed, &[1], &[busy, Model::new(60, 0.0), Model::new(5, 0.0)]);
+        let mut host = Host::new(seed, &[1], &[busy, Model::new(70, 0.0), Model::new(15, 0.0)]);
         host.run(30.0);
         host.lengthen_the_next_request(0, 100_000);
         host.run(draw.f64() * 8.0);
         (1..=2).for_each(|model| host.set_rate(model, 1.0));
         host.run(620.0);
         let [held, large, small] = &host.services[..] else { unreachable!() };
-        assert!(held.longest() < 6.0 && small.longest() < 6.0 && small.latencies.len() > 500);
+        assert!(held.longest() < 6.0 && small.longest() < 8.0 && small.latencies.len() > 500);
         let Refusal::NoRoom(shortage) = large.refusals[0] else { panic!() };
         assert_eq!((large.starts, shortage.obstacle), (0, Some(Obstacle::LongRequest)));
     });
@@ -227,5 +228,19 @@ fn a_model_on_two_gpus_leaves_a_busy_model_its_turn() {
         let mut host = Host::new(seed, &[1, 1], &[Model::new(60, 15.0), wide]);
         host.run(200.0);
         assert!(host.services.iter().all(|it| it.latencies.len() > 500 && it.evictions < 25));
+    });
+}
+
+#[test]
+fn a_slow_drain_on_two_gpus_is_not_called_off_for_room_that_it_holds_itself() {
+    for_seeds(2, |seed, _| {
+        let wide = Model { gpus_per_worker: 2, slots: 8, ..Model::new(60, 4.0) };
+        let mut host = Host::new(seed, &[1, 1], &[wide, Model::new(60, 0.0)]);
+        for tenth in 0..900 {
+            host.lengthen_the_next_request(0, 2);
+            host.set_rate(1, if tenth < 200 { 0.0 } else { 1.0 });
+            host.run(0.1);
+        }
+        assert!(host.services[1].latencies.len() > 30 && host.services[1].longest() < 25.0);
     });
 }

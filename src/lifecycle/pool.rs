@@ -123,7 +123,9 @@ impl Pool {
             for slot in copy.gpus.iter().filter(|_| was_used) {
                 self.host.gpus[*slot].ledger.accounts.entry(id).and_modify(|account| account.was_used = true);
             }
-            copy.unqueued_since = worker.has_unqueued_requests.then(|| copy.unqueued_since.unwrap_or(now));
+            // Outside a drain, short requests that overlap would look like one long request.
+            copy.unqueued_since =
+                copy.unqueued_since.or(copy.is_draining().then_some(now)).filter(|_| worker.has_unqueued_requests);
             let unqueued = copy.unqueued_since.map(|since| now.saturating_duration_since(since));
             let age_of_the_oldest = worker.age_of_the_oldest.max(unqueued.unwrap_or_default());
             if age_of_the_oldest < copy.activity.age_of_the_oldest {

@@ -43,6 +43,8 @@ pub struct Model {
     pub rate: f64,
     /// The GPU that its requests name.
     pub affinity: Option<usize>,
+    /// Whether they only prefer that GPU.
+    pub prefers: bool,
 }
 
 /// What one model has got.
@@ -99,6 +101,7 @@ impl Model {
             slots: 1,
             rate,
             affinity: None,
+            prefers: false,
         }
     }
 }
@@ -277,7 +280,8 @@ impl Host {
         }
         let mut decisions = Vec::new();
         if self.draw.f64() < spec.rate * TICK.as_secs_f64() {
-            let demand = spec.affinity.map_or(Demand::Any, |gpu| Demand::Only([gpu].into_iter().collect()));
+            let named = spec.affinity.map(|gpu| [gpu].into_iter().collect());
+            let demand = named.map_or(Demand::Any, if spec.prefers { Demand::Prefer } else { Demand::Only });
             let flow = Flow { priority: spec.priority, ..Flow::default() };
             match scheduler.submit(now, Request { flow, ..Request::new(demand, now) }, || now) {
                 Admission::Granted(grant) => decisions.push((now, Ok(grant))),

@@ -354,6 +354,37 @@ async fn an_unqueued_request_keeps_its_copy() {
 }
 
 #[tokio::test]
+async fn short_unqueued_requests_that_overlap_do_not_prevent_an_eviction() {
+    let models = [model("a", 60, "workers: 0-1; unqueued_paths: [/count]"), model("b", 60, "workers: 0-1")];
+    let gpulb = Gpulb::spawn(host(1), &config(&models)).await;
+    let count = async |number: usize| {
+        let until = format!("end-{number}");
+        let headers = [("x-model", "a"), ("x-until", &until)];
+        let request = gpulb.post("/count", &headers, "");
+        let end = async {
+            tokio::time::sleep(Duration::from_millis(400)).await;
+            gpulb.host.write(&until, "");
+        };
+        assert_eq!(tokio::join!(request, end).0.status, 200);
+    };
+    let client = async |first: usize| {
+        tokio::time::sleep(Duration::from_millis(200 * first as u64)).await;
+        for number in (first..).step_by(2) {
+            count(number).await;
+        }
+    };
+    let other = async {
+        // Longer than a request may last before its copy is spared.
+        tokio::time::sleep(Duration::from_secs(6)).await;
+        gpulb.gpu_of("b").await
+    };
+    tokio::select! {
+        _ = async { tokio::join!(client(0), client(1)) } => unreachable!(),
+        gpu = other => assert_eq!(gpu, "0"),
+    }
+}
+
+#[tokio::test]
 async fn a_fixed_worker_that_is_edited_while_it_waits_for_its_turn_starts() {
     let with = |fixed: &[&str]| {
         let fixed = fixed.iter().map(|tag| model(tag, 1, "gpu_memory: 1GiB").replace("  second-2:", "  second:"));

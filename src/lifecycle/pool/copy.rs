@@ -64,7 +64,9 @@ pub struct ModelCopy {
     pub(super) measure_from: Option<Instant>,
     pub(super) is_unmeasured: bool,
     pub(super) must_restart: bool,
-    /// Since when it has had unqueued requests without a break.
+    /// It was started for a request that allows only its GPU.
+    pub(super) is_pinned: bool,
+    /// When a drain began to wait for unqueued requests, if it has had some ever since.
     pub(super) unqueued_since: Option<Instant>,
     /// It has been reported for holding more than its `gpu_memory`.
     pub(super) is_oversized: bool,
@@ -99,6 +101,7 @@ impl ModelCopy {
             measure_from: None,
             is_unmeasured: false,
             must_restart: false,
+            is_pinned: false,
             unqueued_since: None,
             is_oversized: false,
             report: Report::default(),

@@ -24,7 +24,7 @@ impl Host {
     }
 
     fn why_it_stays(&self, id: Id, copy: &ModelCopy) -> Option<StayCause> {
-        let model = self.models.get(&id.upstream).filter(|model| !model.is_removed)?;
+        let model = self.models.get(&id.upstream).filter(|it| !it.is_removed || !it.activity.backlogs.is_empty())?;
         let is_needed = !model.activity.backlogs.is_empty() && self.count(id.upstream, ModelCopy::is_awake) == 0;
         match copy.stop_cause.filter(|cause| cause.may_be_called_off())? {
             // A fixed worker has no other GPU to go to, so it waits for as long as a request may last.
@@ -76,7 +76,7 @@ impl Host {
         self.copies.insert(id, planned);
         let place = places.ok()?.into_iter().find(|place| {
             place.wait.is_zero()
-                && place.gpus.iter().all(|slot| !gpus.contains(slot))
+                && place.gpus.iter().all(|slot| !gpus.contains(slot) && !self.on(*slot).any(|(_, it)| it.is_freeing()))
                 && (may_evict || place.victims.is_empty())
                 && place.victims.iter().map(|victim| victim.cost).sum::<f64>() < wait
         })?;

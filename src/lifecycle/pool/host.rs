@@ -124,6 +124,8 @@ impl Host {
             let is_unseen = !self.gpus[slot].has_readings() && copy.is_freeing();
             match copy.is_planned() {
                 _ if is_unseen => self.reserve(copy, slot),
+                // Its drain may be called off.
+                _ if copy.is_draining() => self.reserve(copy, slot).max(self.held(id, slot)),
                 // It looks for its own room before it starts.
                 true => self.held(id, slot),
                 false => self.later_use(id, slot).max(self.held(id, slot)),
@@ -149,8 +151,9 @@ impl Host {
     pub fn is_changing(&self, now: Instant, id: Id) -> bool {
         let copy = &self.copies[&id];
         let awaits_a_slow_drain = |slot: &usize| {
-            matches!(self.size(&copy.command, *slot), Size::Known(_))
-                && self.on(*slot).any(|it| it.1.drains_slowly(now))
+            // Its own model's copy may hold it back through `max`.
+            let mut others = self.on(*slot).chain(self.copies_of(id.upstream));
+            matches!(self.size(&copy.command, *slot), Size::Known(_)) && others.any(|(_, it)| it.drains_slowly(now))
         };
         let usual = self.models.get(&id.upstream).map_or(Some(copy.start_time), |model| model.start_time);
         let longest = usual.filter(|it| !it.is_zero()).map_or(LONGEST_START.1, |usual| LONGEST_START.0.max(3 * usual));

@@ -167,6 +167,8 @@ impl Planner {
                     None => (want.copy, want.replaces) = (Some(self.plan(now, host, want, place)), None),
                 }
             }
+            // That wait may never end, so other models may use the room meanwhile.
+            Some(place) if place.victims.iter().any(|victim| host.is_stuck(victim.id)) => {}
             Some(place) => place.gpus.iter().for_each(|slot| {
                 reservations.entry(*slot).and_modify(|left| *left = place.spare.min(*left)).or_insert(place.spare);
             }),
@@ -188,6 +190,7 @@ impl Planner {
         let id = place.sleeper.unwrap_or_else(|| self.new_copy(now, host, want, place.gpus));
         if let Some(copy) = host.copies.get_mut(&id) {
             (copy.start_cause, copy.stop_cause) = (want.cause, None);
+            copy.is_pinned = want.cause == StartCause::Affinity && matches!(want.demand, Demand::Only(_));
             copy.enter(now, Stage::Planned);
         }
         host.open_accounts(id);
@@ -213,8 +216,12 @@ impl Planner {
         let planned: Vec<_> = host.copies.iter().filter(|(_, copy)| copy.is_planned()).map(|(id, _)| *id).collect();
         for id in planned {
             let (gpus, command) = (host.copies[&id].gpus.clone(), host.copies[&id].command);
-            let others = host.copies_of(id.upstream).filter(|(other, copy)| *other != id && copy.has_a_process());
-            if host.models.get(&id.upstream).is_none_or(|model| others.count() >= model.settings.max)
+            let others = || host.copies_of(id.upstream).filter(|(other, copy)| *other != id && copy.has_a_process());
+            let on = |slot: &usize| others().filter(|(_, copy)| copy.gpus.contains(slot)).count();
+            let is_full = |Model { settings, .. }: &Model| {
+                others().count() >= settings.max || gpus.iter().any(|slot| on(slot) >= settings.workers_per_gpu)
+            };
+            if host.models.get(&id.upstream).is_none_or(is_full)
                 || host.changing(now, &gpus).any(|(_, other)| !other.is_planned())
                 || !host.are_read_lately(now, &gpus, OLDEST_READING)
             {

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use super::cause::{Notice, StartCause, StopCause};
+use super::cause::{Notice, StopCause};
 use super::copy::{Report, Stage, USUAL_RELEASE};
 use super::host::Host;
 use super::ledger::Account;
@@ -63,7 +63,7 @@ impl Host {
     fn note_a_failure(&mut self, now: Instant, id: Id) {
         let (copy, model) = (&self.copies[&id], self.models.get_mut(&id.upstream));
         if let Some(model) = model.filter(|it| !copy.sleeps && it.command().fingerprint == copy.command.fingerprint) {
-            let (were_named, was_short) = (copy.start_cause == StartCause::Affinity, copy.report.was_short_of_memory);
+            let (were_named, was_short) = (copy.is_pinned, copy.report.was_short_of_memory);
             match copy.ready_at {
                 Some(ready_at) => model.failures.note_a_crash(now, now.saturating_duration_since(ready_at), was_short),
                 None => model.failures.note_a_failed_start(now, &copy.gpus, were_named, was_short),
