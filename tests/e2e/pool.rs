@@ -333,8 +333,9 @@ async fn a_failed_edit_of_the_only_copy_gives_its_cause_and_leaves_the_old_comma
 #[tokio::test]
 async fn an_edit_to_a_size_that_no_gpu_has_gets_a_warning() {
     let sized = |size: &str| config(&[model("a", 0, &format!("workers: 0-1; gpu_memory: {size}"))]);
-    let gpulb = Gpulb::spawn(host(1), &sized("80GiB")).await;
-    gpulb.reload(&sized("81GiB")).await.expect(0, &["its largest GPU has 80.0 GiB"]);
+    let gpulb = Gpulb::spawn(host(1), &sized("70GiB")).await;
+    gpulb.reload(&sized("81GiB")).await.expect(0, &[]);
+    gpulb.until_logged("its largest GPU has 80.0 GiB").await;
     assert!(gpulb.use_model("a", &[]).await.error(503, "no_room").contains("no GPU there is large enough"));
 }
 
@@ -399,7 +400,9 @@ async fn a_fixed_worker_that_is_edited_while_it_waits_for_its_turn_starts() {
         tokio::time::sleep(Duration::from_millis(700)).await;
     }
     std::fs::remove_file(gpulb.host.path("loading-first")).unwrap();
-    gpulb.until_rows(&["first ready", "second ready", "kept ready"]).await;
+    until("all three are ready", async || gpulb.column("state").await == ["ready"; 3]).await;
+    let reply = gpulb.use_model("second-2", &[]).await;
+    assert_eq!((reply.status, reply.header("x-tag")), (200, "second-2"));
 }
 
 #[tokio::test]
