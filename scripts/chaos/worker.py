@@ -3,6 +3,7 @@
 A request is `ID MILLISECONDS PADDING`, and its answer is the request's SHA-256.
 """
 
+import contextlib
 import hashlib
 import os
 import sys
@@ -41,8 +42,15 @@ def run(request: bytes, parts: int) -> Iterator[bytes]:
 def hold(size: int) -> None:
     """Takes this much of the GPU's memory in the stand-in NVML, or exits if that is not free."""
     gpu, pid = os.environ["CUDA_VISIBLE_DEVICES"], os.getpid()
-    files = (file for file in Path().glob(f"{gpu}.pid.*") if file.suffix != f".{pid}")
-    if size + sum(int(file.read_text()) for file in files if Path(f"/proc/{file.suffix[1:]}").exists()) > GPU_MEMORY:
+    used = 0
+    for file in Path().glob("*.pid.*"):
+        # In a long run, a later process gets the same pid, and would seem to hold this memory.
+        if not Path(f"/proc/{file.suffix[1:]}").exists():
+            file.unlink(missing_ok=True)
+        elif file.name.startswith(f"{gpu}.") and file.suffix != f".{pid}":
+            with contextlib.suppress(FileNotFoundError):
+                used += int(file.read_text())
+    if size + used > GPU_MEMORY:
         print(OUT_OF_MEMORY, flush=True)
         os._exit(1)
     Path(f"draft-{pid}").write_text(str(size))

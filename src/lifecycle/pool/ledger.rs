@@ -35,6 +35,8 @@ pub(super) struct Account {
     /// Another worker has changed the total at the same time, so these figures must not be remembered.
     pub is_disturbed: bool,
     pids: Vec<u32>,
+    /// It has slept, so a process that appears while it wakes is another job's.
+    has_all_its_pids: bool,
 }
 
 #[derive(Debug, Default)]
@@ -58,7 +60,7 @@ impl Ledger {
             self.foreign = memory.used;
             return;
         };
-        let growing = self.accounts.values_mut().filter(|account| account.trend == Trend::Growing);
+        let growing = self.accounts.values_mut().filter(|it| it.trend == Trend::Growing && !it.has_all_its_pids);
         if let Some(account) = growing.min_by_key(|account| account.held) {
             account.pids.extend(listed.iter().filter(|pid| !before.contains(pid)));
         }
@@ -136,6 +138,7 @@ impl Account {
         } else {
             self.held = own.iter().map(|(_, bytes)| bytes).sum();
             self.is_disturbed = false;
+            self.has_all_its_pids |= self.trend == Trend::Shrinking;
             self.pids = own.iter().map(|(pid, _)| *pid).collect();
         }
     }
@@ -163,6 +166,15 @@ mod tests {
         assert_eq!(read(ledger, Trend::Shrinking, 32, &[(8, 30), (900, 2)]), (2, 30, 30));
         assert_eq!(read(ledger, Trend::Ending, 32, &[(8, 30)]), (2, 30, 30));
         assert_eq!(read(ledger, Trend::Ending, 30, &[(8, 30)]), (0, 30, 30));
+    }
+
+    #[test]
+    fn a_process_that_appears_while_a_worker_wakes_is_another_jobs() {
+        let ledger = &mut Ledger::default();
+        read(ledger, Trend::Steady, 0, &[]);
+        read(ledger, Trend::Growing, 20, &[(900, 20)]);
+        read(ledger, Trend::Shrinking, 2, &[(900, 2)]);
+        assert_eq!(read(ledger, Trend::Growing, 50, &[(7, 30), (900, 20)]), (20, 20, 30));
     }
 
     #[test]
