@@ -160,6 +160,13 @@ impl Host {
         copy.is_changing(now, longest) && !(copy.is_planned() && copy.gpus.iter().any(awaits_a_slow_drain))
     }
 
+    /// Whether what looks like another job's memory may soon be free. A start that is stopped may have taken memory
+    /// that no reading has shown as its own.
+    pub fn may_get_room(&mut self, now: Instant, slot: usize) -> bool {
+        let is_an_aborted_start = |(_, copy): (Id, &ModelCopy)| copy.is_freeing() && copy.ready_at.is_none();
+        self.on(slot).any(is_an_aborted_start) || self.gpus[slot].may_still_be_freed(now)
+    }
+
     /// Asks for the readings that are missing.
     pub fn are_read_since(&mut self, now: Instant, gpus: &[usize], time: Instant) -> bool {
         gpus.iter().filter(|slot| !self.gpus[**slot].is_read_since(now, time)).count() == 0

@@ -139,7 +139,7 @@ impl Planner {
             Err(Refusal::NoRoom(Shortage { needed, .. }))
                 if in_service
                     .iter()
-                    .any(|it| needed <= Some(host.gpus[*it].capacity()) && host.gpus[*it].may_still_be_freed(now)) =>
+                    .any(|it| needed <= Some(host.gpus[*it].capacity()) && host.may_get_room(now, *it)) =>
             {
                 return Ok(());
             }

@@ -63,7 +63,9 @@ impl Host {
     fn note_a_failure(&mut self, now: Instant, id: Id) {
         let (copy, model) = (&self.copies[&id], self.models.get_mut(&id.upstream));
         if let Some(model) = model.filter(|it| !copy.sleeps && it.command().fingerprint == copy.command.fingerprint) {
-            let (were_named, was_short) = (copy.is_pinned, copy.report.was_short_of_memory);
+            // After an edit, the new command is the likelier cause, whatever GPU it ran on.
+            let is_on_trial = model.fallback.is_some() && !model.is_halted;
+            let (were_named, was_short) = (copy.is_pinned && !is_on_trial, copy.report.was_short_of_memory);
             match copy.ready_at {
                 Some(ready_at) => model.failures.note_a_crash(now, now.saturating_duration_since(ready_at), was_short),
                 None => model.failures.note_a_failed_start(now, &copy.gpus, were_named, was_short),
