@@ -112,6 +112,8 @@ pub struct WorkerStatus {
     pub progress: Progress,
     /// The run is ending for a fault.
     pub has_failed: bool,
+    /// Its backoff is over, and it waits until its GPUs have room for it.
+    pub is_restart_due: bool,
     /// The evidence for the worker's state, as a phrase with the worker as its subject.
     pub reason: Option<String>,
     /// What is wrong with a worker that serves all the same, as a phrase with the worker as its subject.

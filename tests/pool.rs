@@ -76,6 +76,24 @@ fn crashes_drains_edits_and_a_new_fixed_worker_leave_no_request_waiting_and_no_s
 }
 
 #[test]
+fn a_fixed_worker_that_keeps_crashing_beside_copies_that_take_turns_keeps_its_room_and_takes_no_more() {
+    for_seeds(8, |seed, draw| {
+        let quick = |gib| Program { start: Duration::from_millis(100), ..Model::new(gib, 0.0).program };
+        let model = Model { program: quick(45), is_declared: false, ..Model::new(45, 2.0) };
+        let mut host = Host::new(seed, &[1], &[model, Model { can_sleep: true, ..model }]);
+        host.set_free_lag(Duration::from_millis([0, 300, 1500][draw.usize(..3)]));
+        host.add_a_fixed_worker(0, quick(25));
+        for _ in 0..12 {
+            host.run(2.0 + draw.f64() * 10.0);
+            host.crash_the_fixed_workers();
+        }
+        settle(&mut host, 2);
+        assert_eq!(host.out_of_memory, 0);
+        assert_eq!(host.services.iter().flat_map(|service| &service.refusals).next(), None);
+    });
+}
+
+#[test]
 fn copies_follow_the_favourite_and_go_back_when_a_trickle_is_left() {
     for_seeds(2, |seed, _| {
         let mut host = Host::new(seed, &[1; 8], &vec![Model::new(60, 4.4); 4]);

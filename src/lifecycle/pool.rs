@@ -188,8 +188,9 @@ impl Pool {
         let (Host { models, copies, .. }, [urgent, busy, idle]) = (&self.host, ROUNDS);
         let of_copies = copies.values().filter_map(|copy| match copy.stage {
             _ if copy.gpus.is_empty() && !copy.awaits_room() => None,
-            Stage::Measuring | Stage::Releasing if !models.is_empty() => Some(urgent),
-            Stage::Running | Stage::Asleep | Stage::Stopped if !copy.awaits_room() && !copy.lacks_room() => {
+            Stage::Measuring => Some(urgent),
+            Stage::Releasing if !models.is_empty() => Some(urgent),
+            Stage::Running | Stage::Asleep | Stage::Stopped if !copy.awaits_room() => {
                 (copy.fixed.is_none() && copy.is_serving()).then_some(idle)
             }
             _ => Some(if models.is_empty() { idle } else { busy }),
@@ -228,7 +229,18 @@ impl Pool {
 
     /// Whether a fixed worker must stay stopped until the pool has made room for it.
     pub fn holds_back(&self, id: Id) -> bool {
-        self.host.copies.get(&id).is_some_and(ModelCopy::awaits_room)
+        self.host.copies.get(&id).is_some_and(ModelCopy::has_a_new_order)
+    }
+
+    /// Whether a fixed worker whose backoff is over may start again.
+    pub fn admits_a_restart(&self, id: Id) -> bool {
+        self.host.copies.get(&id).and_then(|copy| copy.fixed).is_some_and(|order| order.admits_a_restart)
+    }
+
+    /// Whether a reading has shown the size of the worker's current run. Until then, the next process on its GPUs
+    /// could be taken for one of its own.
+    pub fn has_measured(&self, id: Id) -> bool {
+        self.host.copies.get(&id).is_some_and(|copy| copy.stage == Stage::Running)
     }
 
     /// The most that the worker holds on any of its GPUs. With no readings, what is planned for it.

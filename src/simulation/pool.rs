@@ -79,7 +79,6 @@ pub struct Host {
     next_round: Option<Instant>,
     readings: Vec<usize>,
     pids: u32,
-    fixed_crash: Option<Instant>,
     pub services: Vec<Service>,
     pub out_of_memory: usize,
     /// What the pool has done, to explain a failed test.
@@ -149,7 +148,6 @@ impl Host {
             next_round: Some(now),
             readings: Vec::new(),
             pids: 0,
-            fixed_crash: None,
             services: vec![Service::default(); models.len()],
             out_of_memory: 0,
             log: Vec::new(),
@@ -226,6 +224,11 @@ impl Host {
         self.next_round = Some(self.now);
     }
 
+    pub fn crash_the_fixed_workers(&mut self) {
+        let running = self.processes.iter().filter(|(id, it)| id.upstream == FIXED && it.pid.is_some());
+        running.map(|(id, _)| *id).collect::<Vec<_>>().into_iter().for_each(|id| self.apply(id, Event::Exited));
+    }
+
     pub fn repair_gpus(&mut self) {
         self.conditions.fill(Condition::default());
         self.next_round = Some(self.now);
@@ -253,11 +256,10 @@ impl Host {
                 if let Some(event) =
                     self.processes.get_mut(&id).and_then(|it| it.next_event(self.now, &mut self.cards, is_idle))
                 {
-                    let process = &self.processes[&id];
-                    // A fixed worker restarts on its own timer, so the memory of its last run may not be back.
-                    let is_excused = (id.upstream == FIXED && process.lifecycle.restarts() > 0)
-                        || self.fixed_crash.is_some_and(|time| self.now < time + self.cards.free_lag + 4 * TICK);
-                    if process.was_short_of_memory && event == Event::Exited && !is_excused {
+                    if event == Event::Deadline && self.withholds_a_restart(id) {
+                        continue;
+                    }
+                    if self.processes[&id].was_short_of_memory && event == Event::Exited {
                         self.out_of_memory += 1;
                         self.log.push(format!("{:.2?}: {id:?} is out of memory", self.now - self.began));
                     }
@@ -269,6 +271,23 @@ impl Host {
                 self.plan();
             }
         }
+    }
+
+    /// Does what the worker's task does after a backoff: it waits for the pool, and then for its turn.
+    fn withholds_a_restart(&mut self, id: Id) -> bool {
+        let Some(process) = self.processes.get_mut(&id).filter(|it| it.lifecycle.state() == State::Backoff) else {
+            return false;
+        };
+        if !std::mem::replace(&mut process.is_restart_due, true) {
+            self.next_round = Some(self.now);
+        }
+        let gpus = process.gpus.clone();
+        let has_the_turn = |(other, it): (&Id, &Process)| {
+            let state = it.lifecycle.state();
+            let is_starting = state == State::Starting || (state.is_serving() && !self.pool.has_measured(*other));
+            is_starting && it.gpus.iter().any(|gpu| gpus.contains(gpu))
+        };
+        !self.pool.admits_a_restart(id) || self.processes.iter().any(has_the_turn)
     }
 
     fn serve(&mut self, model: usize) {
@@ -366,9 +385,6 @@ impl Host {
     fn apply(&mut self, id: Id, event: Event) {
         let Some(process) = self.processes.get_mut(&id) else { return };
         self.pids += 1;
-        if id.upstream == FIXED && event == Event::Exited {
-            self.fixed_crash = Some(self.now);
-        }
         let (before, action) = (process.lifecycle.state(), process.apply(self.now, event, self.pids));
         let (state, gpus) = (process.lifecycle.state(), process.gpus.clone());
         if state != before {

@@ -41,6 +41,7 @@ fn report_on(status: &WorkerStatus) -> Report {
         progress: status.progress,
         has_a_process: status.pid.is_some(),
         has_failed: status.has_failed,
+        is_restart_due: status.is_restart_due,
         was_short_of_memory: status.has_failed && status.last_failure.as_ref().is_some_and(speaks_of_memory),
         holds_a_region: false,
     }

@@ -45,6 +45,10 @@ pub(super) struct Orders {
     pub spec: Arc<WorkerSpec>,
     /// Whether requests should wait for the worker while it is not ready.
     pub is_expected: bool,
+    /// Whether the pool has room for the restart that is due.
+    pub may_restart: bool,
+    /// Whether the pool has measured the current run, which then needs its turn no longer.
+    pub is_measured: bool,
     pub upstream: String,
     /// Always from the newest config, even if the worker runs an older spec, so that an edit can shorten a drain.
     pub drain_timeout: Duration,
@@ -60,8 +64,10 @@ struct Task {
     /// The spec of the current run, or of the last run.
     spec: Arc<WorkerSpec>,
     lifecycle: Lifecycle,
-    /// `Some` from the order to start until the worker is ready, or its processes are gone.
+    /// `Some` from the order to start until the worker is ready and measured, or its processes are gone.
     turn: Option<Turn>,
+    /// The backoff is over, and the worker waits for [`Orders::may_restart`].
+    is_restart_due: bool,
     /// Resolves if the start stalls and loses its turn.
     turn_lost: Option<BoxFuture<'static, ()>>,
     /// The pin check in progress. `Some` from the start's turn until the process is spawned.
@@ -127,6 +133,7 @@ pub(super) async fn supervise(
         spec,
         lifecycle,
         turn: None,
+        is_restart_due: false,
         turn_lost: None,
         pin_check: None,
         late_refusal: None,
@@ -191,7 +198,7 @@ impl Task {
     async fn next(&mut self, inbox: &mut watch::Receiver<Orders>) -> Input {
         let recount = (self.lifecycle.state() == State::Draining).then(|| self.now() + COUNT_REQUESTS_EVERY);
         let times = [
-            self.lifecycle.deadline().filter(|_| !self.waits_for_its_turn()),
+            self.lifecycle.deadline().filter(|_| !self.waits_for_its_turn() && !self.is_restart_due),
             self.paused_until,
             self.activity_monitor.as_ref().map(|activity_monitor| activity_monitor.next_check),
             recount,
@@ -269,6 +276,9 @@ impl Task {
         self.lifecycle.timeouts = self.spec.timeouts(orders.drain_timeout);
         self.orders = orders;
         self.apply(Event::DesiredState(self.orders.desired));
+        if self.is_restart_due && self.orders.may_restart {
+            self.apply(Event::Deadline);
+        }
         self.publish();
     }
 
@@ -307,6 +317,10 @@ impl Task {
         }
         match self.lifecycle.deadline().filter(|deadline| *deadline <= now) {
             Some(_) if self.call.is_some() => self.on_answer(Err("it did not answer in time".to_owned())),
+            Some(_) if self.lifecycle.state() == State::Backoff => {
+                self.is_restart_due = true;
+                self.publish();
+            }
             Some(_) => self.apply(Event::Deadline),
             None => {}
         }
@@ -326,6 +340,7 @@ impl Task {
         let (before, entered, now) = (self.lifecycle.progress(), self.lifecycle.entered(), self.now());
         let judged_before = *self.lifecycle.availability();
         let action = self.lifecycle.handle(now, event);
+        self.is_restart_due &= self.lifecycle.state() == State::Backoff;
         let (has_moved, availability) =
             (self.lifecycle.progress() != before || action.is_some(), *self.lifecycle.availability());
         if has_moved
@@ -344,10 +359,7 @@ impl Task {
             }
             self.publish();
         }
-        // A start that has failed keeps its turn until it has given its memory back.
-        if action == Some(Action::Spawn) || !matches!(self.lifecycle.state(), State::Starting | State::Stopping) {
-            (self.turn, self.turn_lost) = (None, None);
-        }
+        self.review_the_turn(action);
         match action {
             Some(Action::Spawn) => self.start(),
             Some(action @ (Action::Sleep | Action::Wake)) => self.call(action),

@@ -38,6 +38,8 @@ pub struct Report {
     pub has_a_process: bool,
     /// The worker is being stopped for a fault.
     pub has_failed: bool,
+    /// A fixed worker's backoff is over, and it waits for [`super::Pool::admits_a_restart`].
+    pub is_restart_due: bool,
     /// Its last lines say that it ran out of memory.
     pub was_short_of_memory: bool,
     /// A region on one of its GPUs is registered with it.
@@ -81,6 +83,8 @@ pub(super) struct FixedOrder {
     pub wanted: Option<Epoch>,
     /// The pool has made room for this order.
     pub admitted: Option<Epoch>,
+    /// The pool has made room for the restart that is due.
+    pub admits_a_restart: bool,
     /// Its last start ran out of memory.
     pub lacks_room: bool,
 }
@@ -183,6 +187,12 @@ impl ModelCopy {
 
     /// A fixed worker that waits for the pool to make room.
     pub(super) fn awaits_room(&self) -> bool {
+        let awaits_a_restart = |order: FixedOrder| self.report.is_restart_due && !order.admits_a_restart;
+        self.has_a_new_order() || self.fixed.is_some_and(|order| order.wanted.is_some() && awaits_a_restart(order))
+    }
+
+    /// A fixed worker whose order to run the pool has not admitted yet.
+    pub(super) fn has_a_new_order(&self) -> bool {
         self.fixed.is_some_and(|order| order.wanted.is_some() && order.admitted != order.wanted)
     }
 

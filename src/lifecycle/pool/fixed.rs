@@ -5,7 +5,7 @@ use std::time::Instant;
 use super::cause::{StartCause, StopCause};
 use super::copy::{FixedOrder, ModelCopy, Report, Stage};
 use super::eviction::{Claimant, Goal};
-use super::host::{Host, OLDEST_READING, Size};
+use super::host::{Host, OLDEST_READING, Room, Size};
 use super::model::Command;
 use crate::config::Priority;
 use crate::lifecycle::rollout::Id;
@@ -62,6 +62,7 @@ impl Host {
         copy.fixed = copy.fixed.map(|before| FixedOrder {
             wanted: order,
             admitted: before.admitted.filter(|_| order.is_some()),
+            admits_a_restart: before.admits_a_restart && report.is_restart_due,
             lacks_room: (before.lacks_room || report.was_short_of_memory) && order.is_some() && !state.is_serving(),
         });
         if !copy.has_a_process() || copy.command.fingerprint == command.fingerprint {
@@ -84,6 +85,7 @@ impl Host {
             (Stage::Planned, State::Starting | State::Stopped) if order.is_some() && !copy.awaits_room() => {
                 Stage::Planned
             }
+            (Stage::Planned, State::Backoff) if report.is_restart_due => Stage::Planned,
             (Stage::Planned | Stage::Stopped, _) => Stage::Stopped,
             _ => Stage::Releasing,
         };
@@ -98,16 +100,13 @@ impl Host {
             if self.make_room_for(now, id)
                 && let Some(copy) = self.copies.get_mut(&id)
             {
-                copy.fixed.iter_mut().for_each(|order| order.admitted = order.wanted);
+                for order in copy.fixed.iter_mut() {
+                    (order.admitted, order.admits_a_restart) = (order.wanted, copy.report.is_restart_due);
+                }
                 if copy.has_stopped() {
                     copy.enter(now, Stage::Planned);
                 }
             }
-        }
-        // These try again on their own timer.
-        let failed = self.copies.iter().filter(|(_, copy)| copy.lacks_room() && !copy.awaits_room());
-        for id in failed.map(|(id, _)| *id).collect::<Vec<_>>() {
-            self.make_room_for(now, id);
         }
     }
 
@@ -115,16 +114,28 @@ impl Host {
     fn make_room_for(&mut self, now: Instant, id: Id) -> bool {
         let gpus = self.copies[&id].gpus.clone();
         let pooled = || gpus.iter().flat_map(|slot| self.on(*slot)).filter(|(_, copy)| copy.fixed.is_none());
+        let worker = &self.copies[&id];
         if pooled().next().is_none() {
-            return self.models.is_empty() || self.are_read_lately(now, &gpus, OLDEST_READING);
+            let is_back = worker.stage != Stage::Releasing;
+            return self.models.is_empty() || (is_back && self.are_read_lately(now, &gpus, OLDEST_READING));
         }
-        let is_changing =
-            |(other, copy): (Id, &ModelCopy)| copy.is_freeing() || (!copy.is_planned() && self.is_changing(now, other));
-        if !self.copies[&id].has_stopped()
-            || pooled().any(is_changing)
-            || !self.are_read_lately(now, &gpus, OLDEST_READING)
-        {
+        // A worker keeps its room while it restarts. So a command that keeps failing evicts nothing.
+        let has_room = |slot: &usize| match self.size(&worker.command, *slot) {
+            Size::Known(bytes) => self.present_room(*slot, Some(id)) >= bytes as Room,
+            Size::Unknown { .. } => !worker.lacks_room(),
+        };
+        let keeps_its_room = !worker.has_a_new_order() && gpus.iter().all(has_room);
+        let is_in_the_way = |(other, copy): (Id, &ModelCopy)| match copy.stage {
+            Stage::Planned => false,
+            // The worker waits for its turn behind that start, and gets it sooner if the start hangs.
+            Stage::Starting if keeps_its_room && !copy.sleeps => false,
+            _ => self.is_changing(now, other) || (copy.is_freeing() && !keeps_its_room),
+        };
+        if !worker.has_stopped() || pooled().any(is_in_the_way) || !self.are_read_lately(now, &gpus, OLDEST_READING) {
             return false;
+        }
+        if keeps_its_room {
+            return true;
         }
         let (claimant, mut victims) =
             (Claimant { upstream: id.upstream, cause: None, priority: Priority::High }, Vec::new());

@@ -85,9 +85,15 @@ impl Ledger {
         }
     }
 
-    /// What the worker still seems to hold was another job's.
+    /// What the worker still seems to hold was another job's, or that of a worker that grew while this one ended.
     pub fn close(&mut self, id: Id) -> Option<Account> {
-        self.accounts.remove(&id).inspect(|account| self.foreign += account.held)
+        let account = self.accounts.remove(&id)?;
+        if account.is_disturbed {
+            self.explain_a_rise(account.held);
+        } else {
+            self.foreign += account.held;
+        }
+        Some(account)
     }
 
     fn explain_a_rise(&mut self, mut rise: u64) {

@@ -27,12 +27,13 @@ pub(super) struct Process {
     /// What the process is doing, and when it is done.
     pending: Option<(Action, Instant)>,
     pub was_short_of_memory: bool,
+    pub is_restart_due: bool,
 }
 
 impl Process {
     pub fn new(now: Instant, role: Role, gpus: Vec<usize>, program: Program) -> Self {
         let lifecycle = Lifecycle::new(now, Timeouts { start: HOUR, drain: HOUR, stop: HOUR }, role, 0);
-        Self { lifecycle, gpus, program, pid: None, pending: None, was_short_of_memory: false }
+        Self { lifecycle, gpus, program, pid: None, pending: None, was_short_of_memory: false, is_restart_due: false }
     }
 
     pub fn report(&self) -> Report {
@@ -40,6 +41,7 @@ impl Process {
             progress: self.lifecycle.progress(),
             has_a_process: self.pid.is_some(),
             has_failed: self.lifecycle.must_stop(),
+            is_restart_due: self.is_restart_due,
             was_short_of_memory: self.was_short_of_memory,
             holds_a_region: false,
         }
@@ -47,7 +49,9 @@ impl Process {
 
     /// A process that starts gets `new_pid`.
     pub fn apply(&mut self, now: Instant, event: Event, new_pid: u32) -> Option<Action> {
-        let action = self.lifecycle.handle(now, event)?;
+        let action = self.lifecycle.handle(now, event);
+        self.is_restart_due &= self.lifecycle.state() == State::Backoff;
+        let action = action?;
         let time = match action {
             Action::Spawn => {
                 (self.pid, self.was_short_of_memory) = (Some(new_pid), false);

@@ -46,7 +46,7 @@ impl Registry {
                 (_, Some(Outage::Broken)) => DesiredState::Evacuate,
                 _ => copy.desired(),
             };
-            let mut orders = upstream.orders(desired, spec, outage.is_none());
+            let mut orders = upstream.orders(id, pool, desired, spec, outage.is_none());
             if copy.stop_cause.is_some_and(StopCause::may_be_called_off) {
                 orders.drain_timeout = ENDLESS_DRAIN;
             }
@@ -76,7 +76,7 @@ impl Registry {
                 _ if pool.holds_back(id) => DesiredState::Rest,
                 (_, desired, _) => desired,
             };
-            let orders = upstream.orders(desired, spec, rollout.expects(member));
+            let orders = upstream.orders(id, pool, desired, spec, rollout.expects(member));
             // A removed upstream keeps its workers until they have served the requests in its queue.
             let has_a_queue_to_finish = upstream.is_leaving
                 && (orders.desired, member.outage) == (DesiredState::Rest, None)
@@ -96,9 +96,17 @@ impl Registry {
 }
 
 impl Upstream {
-    fn orders(&self, desired: DesiredState, spec: Arc<WorkerSpec>, is_expected: bool) -> Orders {
-        let (upstream, drain_timeout) = (self.config.name.clone(), self.config.drain_timeout);
-        Orders { desired, spec, is_expected, upstream, drain_timeout, longest_request: self.config.longest_request() }
+    fn orders(&self, id: Id, pool: &Pool, desired: DesiredState, spec: Arc<WorkerSpec>, is_expected: bool) -> Orders {
+        Orders {
+            desired,
+            spec,
+            is_expected,
+            may_restart: pool.admits_a_restart(id),
+            is_measured: pool.has_measured(id),
+            upstream: self.config.name.clone(),
+            drain_timeout: self.config.drain_timeout,
+            longest_request: self.config.longest_request(),
+        }
     }
 
     /// A pooled copy has a `template`.
@@ -143,7 +151,9 @@ impl WorkerHandle {
     /// The task answers every order with a status, which would otherwise cause an endless loop.
     fn tell(&self, orders: Orders) {
         self.orders.send_if_modified(|old| {
-            let key = |o: &Orders| (o.desired, Arc::as_ptr(&o.spec), o.is_expected, o.drain_timeout);
+            let key = |o: &Orders| {
+                (o.desired, Arc::as_ptr(&o.spec), o.is_expected, o.may_restart, o.is_measured, o.drain_timeout)
+            };
             let has_changed = key(old) != key(&orders) || old.upstream != orders.upstream;
             *old = orders;
             has_changed

@@ -11,6 +11,7 @@ impl Task {
         WorkerStatus {
             progress: self.lifecycle.progress(),
             has_failed: self.lifecycle.must_stop(),
+            is_restart_due: self.is_restart_due,
             reason: self.reason(),
             warning: self.warning.clone().filter(|_| self.run.is_some()),
             metrics: self.run.as_ref().and_then(|run| self.spec.metrics_page(&run.listeners)),

@@ -5,7 +5,7 @@ use tracing::{Instrument, info, warn};
 
 use super::Task;
 use crate::host::gpu::pin::Question;
-use crate::lifecycle::Event;
+use crate::lifecycle::{Action, Event, State};
 use crate::supervisor::pin_check::PinApproval;
 use crate::supervisor::run::Run;
 use crate::supervisor::start_turns::Turn;
@@ -34,6 +34,16 @@ impl Task {
         self.lifecycle.begin_start_timeout(self.now());
         self.check_pin();
         self.publish();
+    }
+
+    /// A start that has failed keeps its turn until it has given its memory back.
+    pub(super) fn review_the_turn(&mut self, action: Option<Action>) {
+        let keeps_it = match self.lifecycle.state() {
+            _ if action == Some(Action::Spawn) => false,
+            State::Starting | State::Stopping => return,
+            state => state.is_serving() && !self.orders.is_measured,
+        };
+        (self.turn, self.turn_lost) = (self.turn.take().filter(|_| keeps_it), None);
     }
 
     pub(super) fn on_lost_turn(&mut self) {
