@@ -301,8 +301,7 @@ impl<S: Clone + PartialEq> Rollout<S> {
     }
 
     fn of_upstream(&self, upstream: u64) -> impl Iterator<Item = (Id, &Member<S>)> {
-        let range = Id { upstream, number: 0 }..=Id { upstream, number: usize::MAX };
-        self.members.range(range).map(|(id, member)| (*id, member))
+        self.members.range(Id::all_of(upstream)).map(|(id, member)| (*id, member))
     }
 
     fn free_id(&self, upstream: u64) -> Id {

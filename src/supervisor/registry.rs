@@ -139,7 +139,7 @@ impl Registry {
     /// A renamed upstream is recognized by its workers or its `match`.
     pub fn continued_by(&self, plans: &[UpstreamPlan]) -> Vec<Option<u64>> {
         let has_the_workers = |old: &Upstream, new: &UpstreamPlan| {
-            let handles = self.handles.iter().filter(|(id, _)| id.upstream == old.id);
+            let handles = self.handles.range(Id::all_of(old.id));
             let mut specs = handles.map(|(_, handle)| handle.spec());
             specs.any(|spec| new.workers.iter().any(|worker| worker.starts_like(&spec.plan)))
         };
@@ -263,8 +263,8 @@ impl Registry {
     /// An edit may remove a server's dangerous routes together with their block. Its old workers still have them.
     fn inherit_blocks(&mut self, pool: &Pool) {
         for upstream in &mut self.upstreams {
-            let all = Id { upstream: upstream.id, number: 0 }..=Id { upstream: upstream.id, number: usize::MAX };
-            let running = self.handles.range(all).filter(|(_, it)| it.worker.exists()).map(|(_, it)| it.spec());
+            let own = self.handles.range(Id::all_of(upstream.id));
+            let running = own.filter(|(_, it)| it.worker.exists()).map(|(_, it)| it.spec());
             let fallback = pool.fingerprints(upstream.id).filter_map(|it| upstream.templates.get(&it).cloned());
             let is_older = |spec: &Arc<WorkerSpec>| {
                 !spec.blocked_paths.is_empty() && spec.command.fingerprint != upstream.fingerprint
@@ -281,7 +281,7 @@ impl Registry {
             upstream.dispatcher.set_pool(upstream.pool.as_ref().map(|_| self.context.changed.clone()));
         }
         let snapshot = |upstream: &Upstream| {
-            let handles = self.handles.iter().filter(|(id, _)| id.upstream == upstream.id);
+            let handles = self.handles.range(Id::all_of(upstream.id));
             let workers: Vec<_> = handles.map(|(_, handle)| handle.worker.clone()).collect();
             let fixed = workers.iter().filter(|worker| !worker.is_pooled).flat_map(|worker| worker.plan.slots());
             let devices = fixed.chain(upstream.pool.iter().flat_map(|pool| pool.gpus.clone())).collect();

@@ -51,7 +51,7 @@ pub(super) struct Host {
 impl Host {
     /// The upstream's pooled copies.
     pub fn copies_of(&self, upstream: u64) -> impl Iterator<Item = (Id, &ModelCopy)> {
-        let all = self.copies.range(Id { upstream, number: 0 }..=Id { upstream, number: usize::MAX });
+        let all = self.copies.range(Id::all_of(upstream));
         all.filter(|(_, copy)| copy.fixed.is_none()).map(|(id, copy)| (*id, copy))
     }
 

@@ -13,7 +13,7 @@ pub(super) const RELEASE: Duration = Duration::from_millis(500);
 /// A spare copy stays for at least this long, and for this many start times, unless `idle_timeout` is set.
 const HOLD: (Duration, u32) = (Duration::from_secs(15), 10);
 /// A request is unusually long after this time, and after twice the time of the model's other long requests.
-const LEAST_PATIENCE: Duration = Duration::from_secs(5);
+const LONG_REQUEST: Duration = Duration::from_secs(5);
 
 /// What a copy runs.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -117,7 +117,7 @@ impl Model {
 
     /// A request that has lasted longer may never end, as a WebSocket may not. No drain waits for it.
     pub fn patience(&self) -> Duration {
-        LEAST_PATIENCE.max(2 * self.long_request).min(self.settings.longest_request)
+        LONG_REQUEST.max(2 * self.long_request).min(self.settings.longest_request)
     }
 
     pub fn forget_failures(&mut self) {

@@ -1,5 +1,7 @@
 //! The state that a rollout keeps for one worker.
 
+use std::ops::RangeInclusive;
+
 use crate::device::Outage;
 use crate::lifecycle::{DesiredState, Epoch, Progress, State};
 
@@ -12,6 +14,10 @@ pub struct Id {
 }
 
 impl Id {
+    pub fn all_of(upstream: u64) -> RangeInclusive<Self> {
+        Self { upstream, number: 0 }..=Self { upstream, number: usize::MAX }
+    }
+
     pub fn first_free(upstream: u64, is_taken: impl Fn(&Self) -> bool) -> Self {
         let mut id = Self { upstream, number: 0 };
         while is_taken(&id) {
