@@ -12,15 +12,18 @@ pub mod usage;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::time::Duration;
 
 use axum::extract::{RawQuery, State};
 use axum::routing::{get, post};
 use axum::{Extension, Json, Router, middleware};
+use futures_util::FutureExt;
+use futures_util::future::join_all;
 use http::StatusCode;
 use parking_lot::Mutex;
 use tokio::net::TcpListener;
 use tokio::sync::mpsc;
-use tokio::task::AbortHandle;
+use tokio::task::JoinHandle;
 
 use tower::Layer;
 
@@ -28,17 +31,21 @@ pub use operations::{LINES, Line};
 
 use self::history::History;
 use self::status::Status;
-use crate::fleet::operation::{Operation, Request};
+use crate::fleet::operation::{Operation, Reporter, Request};
 use crate::fleet::{Caller, Fleet, Reloader};
-use crate::net::server::{self, ListenerSettings, Threads};
+use crate::net::server::{self, Closing, ListenerSettings, Threads};
 
 const MAX_CONNECTIONS: usize = 256;
+/// After a hand-over, an idle connection closes this soon, since this process's status is out of date.
+const IDLE_AFTER_A_HAND_OVER: Duration = Duration::from_millis(100);
+pub const CLOSES_WITHIN: Duration = Duration::from_millis(250);
 
 #[derive(Clone)]
 pub struct Instance {
     fleet: Arc<Fleet>,
     reloader: Reloader,
     supervisor: mpsc::Sender<Request>,
+    upgrader: mpsc::Sender<Reporter>,
     threads: Arc<Threads>,
     history: Arc<Mutex<History>>,
     last_scrape: Arc<metrics::workers::LastScrape>,
@@ -49,17 +56,20 @@ impl Instance {
         fleet: Arc<Fleet>,
         reloader: Reloader,
         supervisor: mpsc::Sender<Request>,
+        upgrader: mpsc::Sender<Reporter>,
         threads: Arc<Threads>,
     ) -> Self {
         let history = Arc::default();
-        tokio::spawn(history::keep(Arc::clone(&history), fleet.clone()));
-        Self { fleet, reloader, supervisor, threads, history, last_scrape: Arc::default() }
+        let keeping = history::keep(Arc::clone(&history), fleet.clone());
+        tokio::spawn(fleet.handed_over.clone().run_until_cancelled_owned(keeping));
+        Self { fleet, reloader, supervisor, upgrader, threads, history, last_scrape: Arc::default() }
     }
 }
 
-/// Serves until the process ends, so that an operator can watch a shutdown.
+/// Serves also during a shutdown, so that an operator can watch it. Resolves once a hand-over has closed every connection.
 pub async fn serve(listener: TcpListener, instance: Instance) {
     type Shared = State<Instance>;
+    let handed_over = instance.fleet.handed_over.clone();
     let on_gpus = |operation| post(move |state, query, headers| operations::on_gpus(operation, state, query, headers));
     let api = Router::new()
         .route("/status", get(async |State(it): Shared| Json(Status::of(&it.fleet, &it.history.lock()))))
@@ -68,6 +78,7 @@ pub async fn serve(listener: TcpListener, instance: Instance) {
         .route("/logs", get(logs::answer))
         .route("/reload", post(operations::reload))
         .route("/restart", post(operations::restart))
+        .route("/upgrade", post(operations::upgrade))
         .route("/load", post(operations::load))
         .route("/unload", post(operations::unload))
         .route("/drain", on_gpus(Operation::Drain as fn(_) -> _))
@@ -87,9 +98,8 @@ pub async fn serve(listener: TcpListener, instance: Instance) {
         .fallback(not_found)
         .with_state(instance);
 
-    let mut connections: VecDeque<AbortHandle> = VecDeque::new();
-    loop {
-        let (stream, peer) = server::next_connection(&listener).await;
+    let mut connections: VecDeque<JoinHandle<()>> = VecDeque::new();
+    while let Some((stream, peer)) = handed_over.run_until_cancelled(server::next_connection(&listener)).await {
         connections.retain(|connection| !connection.is_finished());
         // At the limit, close the oldest connection, so that idle connections cannot block a health check.
         if connections.len() >= MAX_CONNECTIONS
@@ -98,17 +108,17 @@ pub async fn serve(listener: TcpListener, instance: Instance) {
             oldest.abort();
         }
         let service = Extension(peer).layer(router.clone());
-        connections.push_back(
-            tokio::spawn(server::serve(stream, ListenerSettings::default(), service, std::future::pending()))
-                .abort_handle(),
-        );
+        let closing = handed_over.clone().cancelled_owned().map(|()| Closing::WhenIdleFor(IDLE_AFTER_A_HAND_OVER));
+        connections.push_back(tokio::spawn(server::serve(stream, ListenerSettings::default(), service, closing)));
     }
+    drop(listener);
+    join_all(connections).await;
 }
 
 async fn not_found() -> (StatusCode, &'static str) {
     (
         StatusCode::NOT_FOUND,
         "this is gpulb's admin port; it has /, /livez, /readyz, /metrics, /metrics/workers, /api/status, history, usage and logs, \
-         and POST /api/reload, restart, drain, undrain, load and unload\n",
+         and POST /api/reload, restart, drain, undrain, load, unload and upgrade\n",
     )
 }

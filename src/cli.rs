@@ -5,17 +5,22 @@ mod check;
 mod client;
 mod doctor;
 mod echo_worker;
+mod ending;
 mod gpus;
 mod host;
 mod inspect;
+mod listeners;
 mod operate;
 mod overview;
 mod reload;
 mod run;
+mod signals;
 mod source;
+mod startup;
 mod systemd;
 mod table;
 mod top;
+mod upgrade;
 mod usage;
 
 use std::io::{self, Write};
@@ -55,6 +60,8 @@ enum Command {
     Reload(client::Admin),
     /// Restart a running instance's workers, one at a time
     Restart(operate::Restart),
+    /// Hand a running instance over to the binary that is now at its path, with no worker restarted
+    Upgrade(client::Admin),
     /// Start a copy of a pooled upstream, and wait until it is ready
     Load(operate::Load),
     /// Drain and stop the pool's copies above their minimum
@@ -73,6 +80,8 @@ enum Command {
     Keep,
     #[command(name = gpu::SUBCOMMAND, hide = true)]
     AskDriver,
+    #[command(name = upgrade::SUBCOMMAND, hide = true)]
+    TakeOver(run::Arguments),
 }
 
 #[derive(clap::Args)]
@@ -113,7 +122,8 @@ pub fn main() -> ExitCode {
         error.exit()
     });
     let outcome = match command {
-        Command::Run(arguments) => run::run(arguments),
+        Command::Run(arguments) => return exit(run::run(arguments, None)),
+        Command::TakeOver(arguments) => return exit(run::take_over(arguments)),
         Command::Check(arguments) => check::check(arguments),
         Command::Doctor(arguments) => block_on(doctor::doctor(arguments)),
         Command::Gpus(simulate) => gpus::list(&simulate),
@@ -126,6 +136,7 @@ pub fn main() -> ExitCode {
         Command::Completions { shell } => print(&completions(shell)),
         Command::Reload(admin) => block_on(operate::reload(&admin)),
         Command::Restart(arguments) => block_on(operate::restart(&arguments)),
+        Command::Upgrade(admin) => block_on(operate::upgrade(&admin)),
         Command::Load(arguments) => block_on(operate::load(&arguments)),
         Command::Unload(arguments) => block_on(operate::unload(&arguments)),
         Command::Drain(arguments) => block_on(operate::on_gpus("drain", &arguments)),
@@ -134,7 +145,14 @@ pub fn main() -> ExitCode {
         Command::Keep => block_on(keeper::keep()),
         Command::AskDriver => gpu::driver::serve().map_err(Error::from),
     };
-    let Err(error) = outcome else { return ExitCode::SUCCESS };
+    exit(outcome.map(|()| 0))
+}
+
+fn exit(outcome: Result<u8, Error>) -> ExitCode {
+    let error = match outcome {
+        Ok(code) => return ExitCode::from(code),
+        Err(error) => error,
+    };
     let (code, message) = (if matches!(error, Error::Usage(_)) { 2 } else { 1 }, error.into_message());
     if telemetry::is_json() {
         tracing::error!("{message}");

@@ -37,6 +37,7 @@ use std::collections::BTreeSet;
 use std::net::SocketAddr;
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use http::HeaderName;
@@ -62,7 +63,7 @@ pub use secrets::{SecretHistory, Secrets};
 pub use template::{GRPC_PORT, HTTP_PORT, SCRATCH, SOCKET, Template};
 pub use values::listen_address;
 pub use worker_headers::{API_KEY, WorkerHeaders};
-pub use yaml::{Document, MAX_FILE_BYTES};
+pub use yaml::{ConfigText, Document, MAX_FILE_BYTES};
 
 use crate::device::GpuName;
 
@@ -106,7 +107,7 @@ impl Config {
     }
 
     /// The keys that differ from `running` and are read only at start.
-    pub fn keys_that_need_a_restart(&self, running: &Self) -> Vec<&'static str> {
+    pub fn keys_that_need_an_upgrade(&self, running: &Self) -> Vec<&'static str> {
         let addresses = |config: &Self| config.listen.iter().copied().collect::<BTreeSet<_>>();
         let differences = [
             ("listen", addresses(self) != addresses(running)),
@@ -209,11 +210,15 @@ pub enum LogFormat {
 pub struct Shutdown {
     pub delay: Duration,
     pub grace: Duration,
+    /// How long the workers wait for the next gpulb if this one dies.
+    pub keep_workers: Duration,
 }
 
 #[derive(Clone)]
 pub struct Upstream {
     pub name: String,
+    /// The file that defines it. `None` if flags do.
+    pub source: Option<Arc<ConfigText>>,
     pub matches: Match,
     pub workers: Workers,
     pub protocol: Protocol,

@@ -3,12 +3,16 @@
 mod api_keys;
 mod credentials;
 pub mod dispatch;
+pub mod handover;
+pub mod holdings;
 mod loaded_config;
 pub mod operation;
 pub mod pool;
 pub mod quotas;
 mod reloader;
 pub mod replicas;
+pub mod saved;
+mod saves;
 
 use std::fmt;
 use std::ops::RangeInclusive;
@@ -19,6 +23,7 @@ use ipnet::IpNet;
 use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio_rustls::TlsAcceptor;
+use tokio_util::sync::CancellationToken;
 
 pub use api_keys::Caller;
 pub use loaded_config::LoadedConfig;
@@ -28,10 +33,12 @@ use crate::config::{self, Affinity, Config, Cors, Listeners, Shutdown, WorkerPla
 use crate::device::DeviceSet;
 use crate::fleet::api_keys::ApiKeys;
 use crate::fleet::credentials::AdminToken;
-use crate::fleet::dispatch::Dispatcher;
+use crate::fleet::dispatch::{Dispatcher, Generation};
+use crate::fleet::handover::Handover;
 use crate::fleet::pool::{Placement, PoolEvents, PoolRecord};
 use crate::fleet::quotas::Quotas;
 use crate::fleet::replicas::Replicas;
+use crate::fleet::saves::Saves;
 use crate::health::Readiness;
 use crate::host::gpu::Gpus;
 use crate::lifecycle::{Progress, State};
@@ -53,6 +60,12 @@ pub struct Fleet {
     pub usage: Ledger,
     pub quotas: Arc<Quotas>,
     pub pool_events: Mutex<PoolEvents>,
+    pub handover: Handover,
+    /// Cancelled when another gpulb process has taken over.
+    pub handed_over: CancellationToken,
+    pub saves: Saves,
+    /// How many threads carry traffic.
+    pub threads: usize,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -122,6 +135,8 @@ pub struct WorkerStatus {
     pub metrics: Option<Page>,
     /// The pid of the worker's command, not of its keeper.
     pub pid: Option<u32>,
+    /// `Some` while the worker has a run.
+    pub generation: Option<Arc<Generation>>,
     pub restarts: u64,
     pub failures: u64,
     pub listeners: Listeners,
@@ -209,6 +224,7 @@ impl Fleet {
         let routing = Routing { upstreams: Vec::new(), leaving: Vec::new(), settings };
         Self {
             routing: ArcSwap::from_pointee(routing),
+            handed_over: gpus.handed_over.clone(),
             gpus,
             readiness: Default::default(),
             config_error: Mutex::default(),
@@ -217,6 +233,9 @@ impl Fleet {
             usage: Ledger::new(threads),
             quotas: Arc::default(),
             pool_events: Mutex::default(),
+            handover: Handover::default(),
+            saves: Saves::default(),
+            threads,
         }
     }
 

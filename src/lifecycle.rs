@@ -185,6 +185,25 @@ impl Lifecycle {
         }
     }
 
+    /// Takes a process that another gpulb has started. `state` is `Starting`, `Ready` or `Asleep`.
+    pub fn adopt(&mut self, epoch: Epoch, state: State, start_time: Option<Duration>) {
+        (self.progress.state, self.progress.epoch) = (state, Some(epoch));
+        self.desired = if state == State::Asleep { DesiredState::Sleep } else { DesiredState::Run(epoch) };
+        if state != State::Starting {
+            self.availability.observe(Observation::ProbePassed);
+            self.start_time = Some(start_time.unwrap_or(self.timeouts.start));
+        }
+    }
+
+    /// Goes on from the count of another gpulb process.
+    pub fn count_restarts_from(&mut self, restarts: u64, is_running: bool) {
+        self.starts = restarts + u64::from(is_running || restarts > 0);
+    }
+
+    pub fn start_time(&self) -> Option<Duration> {
+        self.start_time
+    }
+
     pub fn state(&self) -> State {
         self.progress.state
     }

@@ -20,6 +20,7 @@ mod plan;
 mod preflight;
 mod record;
 mod refusal;
+mod relay;
 mod reply;
 mod report;
 mod request_id;
@@ -66,6 +67,8 @@ struct Client {
     proxy: Arc<Proxy>,
     peer: Peer,
     address: Option<HeaderValue>,
+    /// `Some` on the port that takes the requests of an earlier gpulb process.
+    relay_secret: Option<Arc<str>>,
 }
 
 impl Proxy {
@@ -79,9 +82,9 @@ impl Proxy {
         })
     }
 
-    pub fn service(self: &Arc<Self>, peer: Peer) -> impl Service + use<> {
+    pub fn service(self: &Arc<Self>, peer: Peer, relay_secret: Option<Arc<str>>) -> impl Service + use<> {
         let address = peer.address.ip().to_canonical().to_string().try_into().ok();
-        let client = Arc::new(Client { proxy: self.clone(), peer, address });
+        let client = Arc::new(Client { proxy: self.clone(), peer, address, relay_secret });
         tower::ServiceBuilder::new().layer_fn(request_id::RequestId).service_fn(move |request: Request<Incoming>| {
             let routing = client.proxy.fleet.routing.load_full();
             let exchange = Exchange::begin(request, &client, &routing);
@@ -97,6 +100,9 @@ impl Client {
         mut exchange: Box<Exchange>,
         routing: Arc<Routing>,
     ) -> Result<Response<Recorded>, Infallible> {
+        if let Some(Err(failure)) = self.relay_secret.as_ref().map(|it| relay::receive(it, &routing, &mut exchange)) {
+            return Ok(exchange.end(Err(failure), &self.proxy, &routing));
+        }
         if health_check::may_be_a_check(&exchange.head)
             && let Some(answer) = Box::pin(health_check::answer(&self.proxy, &routing, &mut exchange)).await
         {
@@ -113,6 +119,11 @@ impl Client {
             return Box::pin(preflight::answer(self, routing, exchange)).await;
         }
         let candidates = admission::admit(self, routing, exchange)?;
+        if self.proxy.fleet.handover.has_begun()
+            && let Some(answer) = Box::pin(relay::if_handed_over(self, exchange)).await
+        {
+            return answer;
+        }
         // The block drops the inspection early, so that the future does not store it while the request runs.
         let mut forwarder = {
             let (upstream, inspection) = match candidates.without_reading_the_body() {
@@ -129,7 +140,11 @@ impl Client {
         let sequence_start = forwarder.begin(exchange);
         loop {
             let mut lease = match forwarder.acquire(exchange).await {
-                Ok(lease) => lease,
+                Ok(Some(lease)) => lease,
+                Ok(None) => match Box::pin(relay::if_handed_over(self, exchange)).await {
+                    Some(answer) => return answer,
+                    None => continue,
+                },
                 Err(failure) => return forwarder.answer_without_a_worker(failure, exchange),
             };
             match forwarder.send(&mut lease, exchange).await? {

@@ -3,6 +3,7 @@
 mod bindings;
 mod demand;
 mod foreign;
+mod handover;
 mod lane;
 mod latency;
 mod limit;
@@ -27,6 +28,7 @@ use std::time::{Duration, Instant};
 
 pub use demand::{Demand, StickyKey};
 pub use foreign::ForeignLoad;
+pub use handover::SavedScheduler;
 pub use lane::Ticket;
 pub use on_demand::{Activity, Backlog, WorkerActivity};
 pub use prefix::Prefix;

@@ -2,8 +2,10 @@
 
 mod activity_monitor;
 mod clock;
+mod contact;
 mod deep_probe;
 mod folder;
+mod handover;
 pub mod keeper;
 mod loaded_models;
 mod operations;
@@ -21,6 +23,7 @@ mod start_turns;
 mod worker;
 
 use std::collections::BTreeMap;
+use std::io::{PipeReader, PipeWriter};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -29,19 +32,26 @@ use tokio::sync::{Notify, mpsc, watch};
 use tokio_util::task::TaskTracker;
 use tracing::error;
 
+pub use self::handover::{Inheritance, Paused};
+
 use self::clock::Clock;
+use self::handover::Store;
 use self::operations::Pending;
+use self::output::OutputSink;
 use self::pin_check::PinChecks;
 use self::ports::Ports;
 use self::registry::Registry;
 use self::spec::WorkerSpec;
 use self::start_turns::StartTurns;
-use crate::config::UpstreamPlan;
-use crate::fleet::Fleet;
+use crate::config::{Environment, UpstreamPlan};
 use crate::fleet::operation::Request;
+use crate::fleet::{Fleet, Settings};
+use crate::host::processes::exits;
+use crate::host::state_folder::StateFolder;
 use crate::lifecycle::pool::{Pool, Sizes};
 use crate::lifecycle::rollout::{Id, Place, Rollout, RolloutFailure};
 use crate::lifecycle::{DesiredState, State};
+use crate::telemetry::OutputBuffer;
 
 /// How long to wait after SIGKILL. A process stuck in the driver survives it; then gpulb exits, and the keeper stays.
 const KILL_TIMEOUT: Duration = Duration::from_secs(5);
@@ -58,7 +68,8 @@ struct Context {
     start_turns: StartTurns,
     /// The value of `{self}`.
     own_path: String,
-    traffic_threads: usize,
+    /// It ends when [`Reconciler::keeps_reading`] is dropped.
+    until_handed_over: Arc<PipeReader>,
     tasks: TaskTracker,
     /// Notified when a worker publishes its status, or a request waits for the pool.
     changed: Arc<Notify>,
@@ -77,6 +88,18 @@ enum Phase {
 pub struct Supervisor {
     phase: watch::Sender<Phase>,
     context: Arc<Context>,
+    reconciler: Arc<tokio::sync::Mutex<Reconciler>>,
+}
+
+/// What a supervisor begins with.
+pub struct Start<'a> {
+    pub plans: Vec<UpstreamPlan>,
+    pub own_path: String,
+    pub environment: Environment<'a>,
+    /// Tells this instance's state folder from another's.
+    pub identity: u64,
+    pub folder: Option<StateFolder>,
+    pub inheritance: Option<Inheritance>,
 }
 
 /// The only task that changes the workers' desired state.
@@ -102,18 +125,38 @@ struct Reconciler {
     rollout_failures: BTreeMap<u64, (Id, String)>,
     /// The same for the upstreams in the pool.
     pool_failures: BTreeMap<u64, String>,
+    identity: u64,
+    /// `Some` while `shutdown.keep_workers` is set.
+    store: Option<Store>,
+    /// The threads that read the workers' output end when this is dropped.
+    keeps_reading: Option<PipeWriter>,
+}
+
+impl Context {
+    /// Runs a task that a shutdown waits for. It is not polled again after a hand-over.
+    fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
+        let handed_over = self.fleet.handed_over.clone();
+        self.tasks.spawn(async move {
+            tokio::select! {
+                biased;
+                () = handed_over.cancelled() => {}
+                () = task => {}
+            }
+        });
+    }
+
+    fn output_sink(&self, buffer: Arc<OutputBuffer>) -> OutputSink {
+        OutputSink { buffer, until: self.until_handed_over.clone() }
+    }
 }
 
 impl Supervisor {
-    pub fn start(
-        fleet: Arc<Fleet>,
-        plans: Vec<UpstreamPlan>,
-        requests: mpsc::Receiver<Request>,
-        own_path: String,
-        traffic_threads: usize,
-    ) -> std::io::Result<Self> {
+    /// No worker gets an order before the caller awaits.
+    pub fn start(fleet: Arc<Fleet>, start: Start, requests: mpsc::Receiver<Request>) -> anyhow::Result<Self> {
+        let Start { plans, own_path, environment, identity, folder, inheritance } = start;
         let settings = fleet.routing.load().settings.clone();
-        orphans::adopt()?;
+        let (until_handed_over, keeps_reading) = std::io::pipe()?;
+        exits::reap_from_now_on()?;
         let context = Arc::new(Context {
             pin_checks: PinChecks::new(fleet.gpus.clone()),
             start_turns: StartTurns::default(),
@@ -121,18 +164,16 @@ impl Supervisor {
             clock: Clock::start(),
             ports: Mutex::new(Ports::new(settings.worker_ports.clone())),
             own_path,
-            traffic_threads,
+            until_handed_over: until_handed_over.into(),
             tasks: TaskTracker::new(),
             changed: Arc::default(),
             longest_stop: Mutex::new(Duration::ZERO),
         });
-        let mut registry = Registry::new(context.clone());
-        let rollout = Rollout::new(registry.configure(settings, plans));
         let phase = Phase::Serving;
         let mut reconciler = Reconciler {
             context: context.clone(),
-            registry,
-            rollout,
+            registry: Registry::new(context.clone()),
+            rollout: Rollout::new(Vec::new()),
             pool: Pool::new(context.fleet.gpus.inventory.devices(), Sizes::default()),
             next_round: None,
             causes: BTreeMap::new(),
@@ -144,12 +185,18 @@ impl Supervisor {
             pending: Vec::new(),
             refusal: None,
             rollout_failures: BTreeMap::new(),
+            identity,
+            store: folder.map(|folder| Store::new(folder, context.fleet.clone())),
+            keeps_reading: Some(keeps_reading),
         };
-        reconciler.configure_the_pool();
+        match inheritance {
+            Some(inheritance) => reconciler.take_over(inheritance, settings, plans, environment)?,
+            None => reconciler.start_afresh(settings, plans),
+        }
         reconciler.reconcile();
-        let phase = watch::Sender::new(phase);
-        tokio::spawn(reconciler.work(requests, phase.subscribe()));
-        Ok(Self { phase, context })
+        let (phase, reconciler) = (watch::Sender::new(phase), Arc::new(tokio::sync::Mutex::new(reconciler)));
+        tokio::spawn(work(reconciler.clone(), requests, phase.subscribe()));
+        Ok(Self { phase, context, reconciler })
     }
 
     pub fn begin_shutdown(&self) {
@@ -179,25 +226,46 @@ impl Supervisor {
     }
 }
 
-impl Reconciler {
-    async fn work(mut self, mut requests: mpsc::Receiver<Request>, mut phase: watch::Receiver<Phase>) {
-        let context = self.context.clone();
-        let mut conditions = context.fleet.gpus.conditions.subscribe();
-        conditions.mark_changed();
-        loop {
-            let has_removed_upstreams = self.registry.upstreams().iter().any(|upstream| upstream.is_leaving);
-            let check = has_removed_upstreams.then(|| Instant::now() + CHECK_REMOVED_EVERY);
-            let wake = check.into_iter().chain(self.next_round).min();
-            tokio::select! {
-                Ok(()) = phase.changed() => self.phase = *phase.borrow_and_update(),
-                Some(request) = requests.recv() => self.begin(request).await,
-                _ = conditions.changed() => {}
-                () = context.changed.notified() => {}
-                () = context.fleet.gpus.usage_changed.notified() => {}
-                () = tokio::time::sleep_until(wake.unwrap_or_else(Instant::now).into()), if wake.is_some() => {}
-            }
-            self.reconcile();
+/// The reconciler's task.
+async fn work(
+    shared: Arc<tokio::sync::Mutex<Reconciler>>,
+    mut requests: mpsc::Receiver<Request>,
+    mut phase: watch::Receiver<Phase>,
+) {
+    let (context, mut wake) = (shared.lock().await.context.clone(), None::<Instant>);
+    let (fleet, gpus) = (&context.fleet, &context.fleet.gpus);
+    let mut conditions = gpus.conditions.subscribe();
+    conditions.mark_changed();
+    loop {
+        let request = tokio::select! {
+            Some(request) = requests.recv() => Some(request),
+            Ok(()) = phase.changed() => None,
+            _ = conditions.changed() => None,
+            () = context.changed.notified() => None,
+            () = gpus.usage_changed.notified() => None,
+            () = fleet.saves.is_wanted.notified() => None,
+            () = tokio::time::sleep_until(wake.unwrap_or_else(Instant::now).into()), if wake.is_some() => None,
+        };
+        let mut reconciler = shared.lock().await;
+        if fleet.handed_over.is_cancelled() {
+            return operations::refuse_after_a_hand_over(request, requests).await;
         }
+        reconciler.phase = *phase.borrow_and_update();
+        if let Some(request) = request {
+            reconciler.begin(request).await;
+        }
+        reconciler.reconcile();
+        reconciler.store_the_state();
+        let has_removed_upstreams = reconciler.registry.upstreams().iter().any(|upstream| upstream.is_leaving);
+        let check = has_removed_upstreams.then(|| Instant::now() + CHECK_REMOVED_EVERY);
+        wake = check.into_iter().chain(reconciler.next_round).min();
+    }
+}
+
+impl Reconciler {
+    fn start_afresh(&mut self, settings: Arc<Settings>, plans: Vec<UpstreamPlan>) {
+        self.rollout = Rollout::new(self.registry.configure(settings, plans));
+        self.configure_the_pool();
     }
 
     fn reconcile(&mut self) {
@@ -208,6 +276,7 @@ impl Reconciler {
             self.pool.begin_shutdown();
         }
         self.next_round = self.advance_the_pool();
+        self.registry.keep = self.keep();
         self.registry.follow(&self.rollout, &mut self.pool, self.phase);
         self.publish_the_pool();
 

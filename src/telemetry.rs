@@ -54,7 +54,12 @@ pub fn configure(config: &Config) {
         LogFormat::Text if takes_colour(&io::stderr()) => Style::Coloured,
         LogFormat::Text => Style::Plain,
     };
-    *SECRETS.write() = SECRET_HISTORY.lock().add(&config.secrets);
+    hide(&config.secrets);
+}
+
+/// Adds to what [`without_secrets`] hides.
+pub fn hide(secrets: &Secrets) {
+    *SECRETS.write() = SECRET_HISTORY.lock().add(secrets);
 }
 
 /// Waits a short time for the last spans and log lines to be written before the process ends.

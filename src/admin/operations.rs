@@ -1,4 +1,5 @@
-//! Handles `POST /api/reload`, `restart`, `drain`, `undrain`, `load` and `unload`. Each answers when its operation is done.
+//! Handles `POST /api/reload`, `restart`, `drain`, `undrain`, `load`, `unload` and `upgrade`.
+//! Each answers when its operation is done.
 
 use std::convert::Infallible;
 
@@ -49,6 +50,14 @@ impl IntoResponse for Line {
 pub(super) async fn reload(State(instance): State<Instance>, headers: HeaderMap) -> Response {
     let (reporter, listener) = operation::reporter();
     instance.reloader.ask(reporter);
+    answer(listener, &headers).await
+}
+
+pub(super) async fn upgrade(State(instance): State<Instance>, headers: HeaderMap) -> Response {
+    let (reporter, listener) = operation::reporter();
+    if let Err(refused) = instance.upgrader.send(reporter).await {
+        refused.0.finish(Err((Fault::Failed, "gpulb is shutting down, or has just been upgraded".to_owned())));
+    }
     answer(listener, &headers).await
 }
 

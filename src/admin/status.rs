@@ -19,6 +19,9 @@ use crate::lifecycle::State;
 #[derive(Serialize, Deserialize)]
 pub struct Status {
     pub version: String,
+    /// Of the process that serves.
+    #[serde(default)]
+    pub pid: u32,
     pub ready: bool,
     pub config_error: Option<String>,
     pub gpus: Vec<Gpu>,
@@ -133,6 +136,7 @@ impl Status {
         let ready = fleet.readiness.borrow().is_ready();
         Self {
             version: env!("CARGO_PKG_VERSION").to_owned(),
+            pid: std::process::id(),
             ready,
             config_error: fleet.config_error.lock().clone(),
             gpus: fleet.gpus.inventory.usable().map(gpu).collect(),

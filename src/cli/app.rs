@@ -1,57 +1,59 @@
-//! Starts the parts of an instance, connects them, and shuts them down in the right order.
+//! Starts the parts of an instance, connects them, and serves until the instance ends or is upgraded.
 
-use std::future::pending;
-use std::net::{SocketAddr, TcpListener};
 use std::path::PathBuf;
 use std::pin::pin;
 use std::sync::Arc;
-use std::time::Duration;
 
-use anyhow::{Context, anyhow};
-use futures_util::future::select;
-use humantime::format_duration;
-use tokio::signal::unix::{Signal, SignalKind, signal};
-use tokio::time::{sleep, timeout};
+use futures_util::future::join;
+use serde_json::json;
+use tokio::sync::mpsc;
 use tracing::{info, warn};
+use xxhash_rust::xxh3::xxh3_64;
 
-use crate::admin;
+use crate::cli::listeners::{Listener, Listeners};
 use crate::cli::reload::{self, ConfigFile};
-use crate::cli::{check, systemd};
-use crate::config::{Config, Shutdown, UpstreamPlan};
-use crate::fleet::{Fleet, LoadedConfig, Reloader, Settings, operation};
-use crate::health::Readiness;
+use crate::cli::signals::{Signal, Signals};
+use crate::cli::upgrade::{self, Predecessors, Retirement, Takeover, Upgrader, first_process};
+use crate::cli::{check, ending, source, startup, systemd};
+use crate::config::Config;
+use crate::fleet::operation::{self, Reporter};
+use crate::fleet::{Fleet, LoadedConfig, Settings};
+use crate::host::gpu::pin::VISIBLE_DEVICES;
 use crate::host::gpu::{self, Host, device_files};
-use crate::net::server::{self, Drain, Threads, reachable};
+use crate::host::state_folder::StateFolder;
+use crate::net::server::{Drain, Threads};
 use crate::proxy::Proxy;
-use crate::supervisor::Supervisor;
+use crate::supervisor::{Inheritance, Start, Supervisor};
+use crate::{admin, telemetry};
 
 const WAITING_OPERATIONS: usize = 16;
 /// Few, since the proxy shares its cores with tokenizers and decoders.
 const MOST_AUTO_THREADS: usize = 4;
-/// Time to send error responses to the clients whose requests were cut when the workers stopped.
-const LAST_REPLIES_TIMEOUT: Duration = Duration::from_millis(250);
-const CHECK_IDLE_EVERY: Duration = Duration::from_millis(20);
-const CHECK_ACCESS_EVERY: Duration = Duration::from_secs(2);
 
-/// Serves until SIGTERM or SIGINT, or until gpulb loses access to the GPUs.
+enum End {
+    Shutdown(anyhow::Result<()>),
+    HandedOver(Box<(Retirement, Reporter)>),
+}
+
+/// Serves until SIGTERM or SIGINT, until gpulb loses access to the GPUs, or until an upgrade. Returns the exit code.
 /// The caller's runtime runs the supervisor and the admin port.
-pub async fn run(edit: LoadedConfig, file: Option<ConfigFile>, host: Host, own_path: String) -> anyhow::Result<()> {
-    let LoadedConfig { config, plans, tls, warnings } = edit;
-    let (mut signals, hangups) = (Signals::new()?, signal(SignalKind::hangup())?);
+pub async fn run(
+    LoadedConfig { config, plans, tls, warnings }: LoadedConfig,
+    file: Option<ConfigFile>,
+    host: Host,
+    own_path: String,
+    mut takeover: Option<Takeover>,
+) -> anyhow::Result<u8> {
+    let mut signals = Signals::new()?;
     // Bind every port before any worker starts, so that no model is loaded in vain if a port is in use.
-    let bind = |address: SocketAddr, key: &str| {
-        server::bind(address, &config.listen)
-            .with_context(|| format!("cannot listen on {address} (set another with {key})"))
-    };
-    let listeners =
-        config.listen.iter().map(|address| bind(*address, "`listen` or --listen")).collect::<Result<Vec<_>, _>>()?;
-    let admin_listener = bind(config.admin.listen, "`admin.listen` or --admin")?;
-    let addresses = listeners.iter().map(TcpListener::local_addr).collect::<Result<Vec<_>, _>>()?;
+    let inherited = takeover.as_mut().map(|it| std::mem::take(&mut it.listeners));
+    let listeners = Listeners::bind(&config, inherited.unwrap_or_default())?;
+    let addresses = listeners.traffic.iter().map(Listener::address).collect::<Result<Vec<_>, _>>()?;
+    let admin_address = listeners.admin.address()?;
+    let path = takeover.as_ref().map_or_else(upgrade::installed_path, |it| Ok(it.path.clone()))?;
 
-    host.all_warnings()
-        .chain(warnings)
-        .chain(check::pool::warning_about_readings(&plans))
-        .for_each(|warning| warn!("{warning}"));
+    let all_warnings = host.all_warnings().chain(warnings).chain(check::pool::warning_about_readings(&plans));
+    let warnings: Vec<_> = all_warnings.collect();
     let has_real_gpus = config.names_a_gpu() && host.versions.is_some();
     let open_at_first =
         device_files::list().into_iter().filter(|file| has_real_gpus && device_files::may_open(file).is_ok()).collect();
@@ -59,136 +61,106 @@ pub async fn run(edit: LoadedConfig, file: Option<ConfigFile>, host: Host, own_p
     let thread_count = config.threads.unwrap_or(cores.min(MOST_AUTO_THREADS));
     let fleet =
         Arc::new(Fleet::new(Settings::new(&config, tls), gpu::monitor(host, config.nvml.clone())?, thread_count));
-    log_startup(&plans, &addresses, admin_listener.local_addr()?, &config, &own_path);
-
-    let (operations, requests) = tokio::sync::mpsc::channel(WAITING_OPERATIONS);
-    let supervisor = Supervisor::start(fleet.clone(), plans, requests, own_path, thread_count)?;
-    let reloader = reload::start(file, &config, fleet.gpus.clone(), operations.clone())?;
-    tokio::spawn(reload_on(hangups, reloader.clone()));
-    tokio::spawn(announce_readiness(fleet.clone()));
-    tokio::spawn(systemd::follow(fleet.clone()));
     let (threads, drain) = (Threads::start(thread_count)?, Drain::default());
-    let instance = admin::Instance::start(fleet.clone(), reloader, operations, threads.clone());
-    tokio::spawn(admin::serve(tokio::net::TcpListener::from_std(admin_listener)?, instance));
-
     let proxy = Proxy::new(fleet.clone(), drain.clone());
-    for listener in listeners {
+    let predecessors = Predecessors::new(fleet.clone(), proxy.clone(), threads.clone(), drain.clone());
+    let greeting = startup::describe(&plans, &addresses, admin_address, &config, &own_path);
+    let greet = || {
+        warnings.iter().for_each(|warning| warn!("{warning}"));
+        greeting.iter().for_each(|line| info!("{line}"));
+    };
+    if takeover.is_none() {
+        listeners.listen()?;
+        greet();
+    }
+
+    let identity = identity_of(&config, file.as_ref());
+    let (folder, outdated_folder) = state_folder(&config, identity, takeover.as_mut())?;
+    let inheritance = match &mut takeover {
+        Some(takeover) => Some(takeover.inherit()?),
+        None => folder.as_ref().and_then(Inheritance::of_a_dead_instance),
+    };
+    let ((operations, requests), (upgrades, upgrade_requests)) = (mpsc::channel(WAITING_OPERATIONS), mpsc::channel(1));
+    let start = Start { plans, own_path, environment: &source::environment, identity, folder, inheritance };
+    let supervisor = Supervisor::start(fleet.clone(), start, requests)?;
+    let can_read_the_config_again = file.as_ref().is_none_or(|file| file.path.is_file());
+    let reloader = reload::start(file, &config, fleet.gpus.clone(), operations.clone())?;
+    let first_process = takeover.map(|it| listeners.listen().and_then(|()| it.finish(admin_address, &predecessors)));
+    let first_process = first_process.transpose()?;
+    if let Some(link) = &first_process {
+        link.set_nonblocking(true)?;
+        signals.forwarded = Some(tokio::net::UnixStream::from_std(link.try_clone()?)?);
+        outdated_folder.inspect(StateFolder::remove);
+        // Standard error is the real one only now, and may be a terminal.
+        telemetry::configure(&config);
+        greet();
+    }
+    // Let the adopted workers take their orders first. Some of them are draining.
+    tokio::task::yield_now().await;
+
+    let instance = admin::Instance::start(fleet.clone(), reloader.clone(), operations, upgrades, threads.clone());
+    let admin = tokio::spawn(admin::serve(tokio::net::TcpListener::from_std(listeners.admin.to_std()?)?, instance));
+    for listener in &listeners.traffic {
         let (fleet, proxy) = (fleet.clone(), proxy.clone());
         let listener_settings = move || fleet.routing.load().settings.listener_settings.clone();
-        threads.accept(listener, drain.clone(), listener_settings, move |peer| proxy.service(peer))?;
+        threads.accept(listener.to_std()?, drain.clone(), listener_settings, move |peer| proxy.service(peer, None))?;
     }
-
-    let outcome = tokio::select! {
-        () = signals.next() => Ok(()),
-        error = until_access_is_revoked(&fleet, open_at_first) => Err(error),
+    let link = first_process.as_ref().map(|link| link.try_clone()).transpose()?;
+    let tell_systemd = move |status| match &link {
+        Some(link) => first_process::pass_on(link, status),
+        None => status.send(),
     };
-    match &outcome {
-        Ok(()) => info!("shutting down: running requests may finish; press Ctrl-C again to hurry"),
-        Err(_) => warn!("shutting down, since no worker is ready and the GPUs' device files no longer open"),
-    }
-    fleet.readiness.send_modify(Readiness::begin_shutdown);
-    supervisor.begin_shutdown();
-    let limits = fleet.routing.load().settings.shutdown;
-    tokio::select! {
-        () = shut_down(limits, &fleet, &drain, &supervisor) => {}
-        _ = signals.interrupt.recv() => {
-            warn!("hurrying: killing the workers");
-            drain.give_up();
-            supervisor.kill().await;
-        }
-    }
-    let _ = timeout(LAST_REPLIES_TIMEOUT, drain.run()).await;
-    info!("stopped");
-    outcome
-}
+    let announcing = join(startup::announce_readiness(fleet.clone()), systemd::follow(fleet.clone(), tell_systemd));
+    tokio::spawn(fleet.handed_over.clone().run_until_cancelled_owned(announcing));
 
-/// A container can lose its GPUs while it runs, and only a restart of the container brings them back.
-async fn until_access_is_revoked(fleet: &Fleet, files: Vec<PathBuf>) -> anyhow::Error {
-    if files.is_empty() {
-        return pending().await;
-    }
-    loop {
-        sleep(CHECK_ACCESS_EVERY).await;
-        // Shut down only once all workers have failed: a worker that already has its GPU open keeps working.
-        if fleet.has_only_failed_workers()
-            && let Some((file, error)) = files.iter().find_map(|file| Some((file, device_files::may_open(file).err()?)))
-        {
-            return anyhow!("{} no longer opens: {error}; {}", file.display(), device_files::REVOKED_ADVICE);
+    let end = {
+        let (fleet, supervisor, predecessors, first_process) =
+            (&fleet, &supervisor, &predecessors, first_process.as_ref());
+        let upgrader =
+            Upgrader { path, can_read_the_config_again, fleet, supervisor, listeners, predecessors, first_process };
+        let mut upgrading = pin!(upgrader.until_handed_over(upgrade_requests));
+        let mut revoked = pin!(ending::until_access_is_revoked(fleet, open_at_first));
+        loop {
+            tokio::select! {
+                signal = signals.next() => match signal {
+                    Signal::Hangup => reloader.ask(operation::reporter().0),
+                    Signal::Interrupt | Signal::Terminate => break End::Shutdown(Ok(())),
+                    Signal::Kill => return Ok(ending::killed()),
+                },
+                error = &mut revoked => break End::Shutdown(Err(error)),
+                done = &mut upgrading => break End::HandedOver(done.into()),
+            }
         }
-    }
-}
-
-/// Workers stop last, since real servers cut their streams on SIGTERM.
-async fn shut_down(limits: Shutdown, fleet: &Fleet, drain: &Drain, supervisor: &Supervisor) {
-    sleep(limits.delay).await;
-    // Heartbeats end last: Gradio cancels a client's jobs when its heartbeat ends.
-    let ending_heartbeats = async {
-        while !fleet.routing.load().all_upstreams().iter().all(|upstream| upstream.dispatcher.is_idle()) {
-            sleep(CHECK_IDLE_EVERY).await;
-        }
-        drain.is_idle.cancel();
-        std::future::pending::<()>().await;
     };
-    if timeout(limits.grace, select(pin!(drain.run()), pin!(ending_heartbeats))).await.is_err() {
-        warn!(
-            "requests still run after {} (shutdown.grace); cutting them, and stopping the workers",
-            format_duration(limits.grace)
-        );
-        drain.give_up();
-    }
-    supervisor.stop().await;
-}
-
-struct Signals {
-    terminate: Signal,
-    interrupt: Signal,
-}
-
-impl Signals {
-    fn new() -> std::io::Result<Self> {
-        Ok(Self { terminate: signal(SignalKind::terminate())?, interrupt: signal(SignalKind::interrupt())? })
-    }
-
-    async fn next(&mut self) {
-        tokio::select! {
-            _ = self.terminate.recv() => {}
-            _ = self.interrupt.recv() => {}
+    match end {
+        End::HandedOver(done) => {
+            drop((first_process, signals.forwarded.take(), reloader));
+            ending::retire(*done, &drain, admin, &mut signals).await
+        }
+        End::Shutdown(outcome) => {
+            ending::stop(&outcome, &fleet, &drain, &supervisor, &mut signals).await;
+            first_process.into_iter().for_each(|link| first_process::announce_the_exit(link, outcome.is_err().into()));
+            outcome.map(|()| 0)
         }
     }
 }
 
-async fn reload_on(mut hangups: Signal, reloader: Reloader) {
-    while hangups.recv().await.is_some() {
-        reloader.ask(operation::reporter().0);
-    }
+/// Instances that share a config file differ in their ports or their GPUs, as the jobs of a Slurm node do.
+fn identity_of(config: &Config, file: Option<&ConfigFile>) -> u64 {
+    let path = file.and_then(|file| std::path::absolute(&file.path).ok()).map(PathBuf::into_os_string);
+    xxh3_64(json!([path, config.listen, config.admin.listen, std::env::var_os(VISIBLE_DEVICES)]).to_string().as_bytes())
 }
 
-fn log_startup(plans: &[UpstreamPlan], traffic: &[SocketAddr], admin: SocketAddr, config: &Config, own_path: &str) {
-    info!("gpulb {}", env!("CARGO_PKG_VERSION"));
-    for upstream in plans {
-        upstream.describe(own_path).iter().for_each(|line| info!("{} on {line}", upstream.config.name));
-    }
-    let scheme = if config.tls.is_some() { "https" } else { "http" };
-    traffic.iter().for_each(|address| info!("listening on {scheme}://{address} for HTTP/1.1, HTTP/2 and gRPC"));
-    let access = match config.admin.token {
-        Some(_) => "/api needs admin.token",
-        None => "there is no admin.token, so any local user can read the status, and drain or restart workers",
-    };
-    info!("admin on http://{admin}; {access}");
-
-    // The last upstream has the fewest conditions.
-    let (Some(address), Some(upstream)) = (traffic.first(), plans.last()) else { return };
-    let (path, mut headers) = upstream.config.matches.example();
-    headers.extend(config.api_keys.first().map(|_| "authorization: Bearer KEY".to_owned()));
-    let url = format!("{scheme}://{}{path}", reachable(*address));
-    let words = headers.iter().flat_map(|header| ["-H", header]).chain([url.as_str()]);
-    info!("try: curl -i {}", shlex::try_join(words).unwrap_or_default());
-}
-
-async fn announce_readiness(fleet: Arc<Fleet>) {
-    let mut readiness = fleet.readiness.subscribe();
-    if readiness.wait_for(|now| now.is_ready()).await.is_ok() {
-        let has_a_pool = fleet.routing.load().upstreams.iter().any(|upstream| upstream.config.may_have_no_worker());
-        info!("ready: every upstream has a worker{}", if has_a_pool { ", or starts one on demand" } else { "" });
+/// Returns the instance's folder if it needs one or has left one, and the old process's if that is another.
+fn state_folder(
+    config: &Config,
+    identity: u64,
+    takeover: Option<&mut Takeover>,
+) -> anyhow::Result<(Option<StateFolder>, Option<StateFolder>)> {
+    let may_have_left_one = takeover.is_none() && StateFolder::exists(identity);
+    match takeover.and_then(|takeover| takeover.folder.take()) {
+        Some(folder) if folder.is_for(identity) => Ok((Some(folder), None)),
+        other if !config.shutdown.keep_workers.is_zero() => Ok((Some(StateFolder::lock(identity)?), other)),
+        other => Ok((may_have_left_one.then(|| StateFolder::lock(identity).ok()).flatten(), other)),
     }
 }

@@ -57,6 +57,10 @@ pub(super) async fn reload(admin: &Admin) -> Result<(), Error> {
     perform(admin, "reload", &[]).await
 }
 
+pub(super) async fn upgrade(admin: &Admin) -> Result<(), Error> {
+    perform(admin, "upgrade", &[]).await
+}
+
 pub(super) async fn restart(Restart { upstream, gpu, admin }: &Restart) -> Result<(), Error> {
     perform(admin, "restart", &[("upstream", name_or_all(upstream, "restart")?), ("gpu", &gpu.join(","))]).await
 }

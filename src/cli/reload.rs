@@ -30,7 +30,7 @@ pub struct ConfigFile {
 
 struct Watcher {
     config_file: ConfigFile,
-    /// The config at startup, to detect changes to the keys that need a restart.
+    /// The config at startup, to detect changes to the keys that need an upgrade.
     first: Config,
     mode: Reload,
     gpus: Arc<Gpus>,
@@ -67,6 +67,9 @@ impl Watcher {
                     asked => asked.ok(),
                 };
             }
+            if self.gpus.handed_over.is_cancelled() {
+                return;
+            }
             let now = self.config_file.files.stamps_now();
             if now != seen {
                 (seen, seen_since) = (now, Instant::now());
@@ -99,15 +102,16 @@ impl Watcher {
         let name = self.config_file.path.display();
         let source = Source::from_file(&self.config_file.path, files)?;
         // Refuse the whole edit: an edit that removes `api_keys` may be safe only with its new `listen`.
-        let keys = source.config.keys_that_need_a_restart(&self.first);
+        let keys = source.config.keys_that_need_an_upgrade(&self.first);
         if !keys.is_empty() {
             return Err(format!(
-                "{name}: a change to `{}` needs a restart of gpulb; restart it, or undo that to apply the rest",
+                "{name}: a change to `{}` needs `gpulb upgrade`, which restarts no worker; run that, or undo the change to \
+                 apply the rest",
                 keys.join("`, `")
             ));
         }
         if source.config.names_a_gpu() && self.gpus.inventory.usable().next().is_none() {
-            return Err(format!("{name}: this needs a restart of gpulb, which found no usable GPU when it started"));
+            return Err(format!("{name}: this needs `gpulb upgrade`, since gpulb found no usable GPU when it started"));
         }
         source.plan(&self.gpus.inventory).map(Box::new).map_err(|error| error.to_string())
     }

@@ -7,6 +7,7 @@ use super::{Error, Simulate, block_on, own_path};
 use crate::cli::app;
 use crate::cli::reload::ConfigFile;
 use crate::cli::source::{Files, Source};
+use crate::cli::upgrade::Takeover;
 use crate::config::Flags;
 use crate::telemetry;
 
@@ -45,7 +46,12 @@ pub(super) struct Arguments {
     command: Vec<String>,
 }
 
-pub(super) fn run(arguments: Arguments) -> Result<(), Error> {
+pub(super) fn take_over(arguments: Arguments) -> Result<u8, Error> {
+    run(arguments, Some(Takeover::begin()?))
+}
+
+/// Returns the exit code.
+pub(super) fn run(arguments: Arguments, takeover: Option<Takeover>) -> Result<u8, Error> {
     let Arguments { config, simulate, gpus, listen, admin, ready, concurrency, workers, preset, command } = arguments;
     let flags = Flags { listen, admin, gpus, ready, concurrency, workers, preset, command };
     let (source, file) = if !flags.command.is_empty() {
@@ -61,7 +67,7 @@ pub(super) fn run(arguments: Arguments) -> Result<(), Error> {
     let edit = plan(source, &host)?;
 
     telemetry::start(&edit.config)?;
-    let outcome = block_on(app::run(edit, file, host, own_path()?));
+    let outcome = block_on(app::run(edit, file, host, own_path()?, takeover));
     telemetry::flush();
     outcome
 }

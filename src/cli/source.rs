@@ -33,7 +33,7 @@ pub enum PlanError {
     Config(String),
 }
 
-fn environment(name: &str) -> Option<String> {
+pub fn environment(name: &str) -> Option<String> {
     // A service often has no HOME, but its user has a home folder.
     let value = if name == "HOME" { std::env::home_dir().map(Into::into) } else { std::env::var_os(name) };
     value.map(|value| value.to_string_lossy().into_owned())

@@ -3,11 +3,29 @@
 use std::sync::Arc;
 
 use sd_notify::NotifyState;
+use serde::{Deserialize, Serialize};
 
 use crate::fleet::Fleet;
 
+#[derive(Serialize, Deserialize)]
+pub struct Status {
+    is_ready: bool,
+    is_stopping: bool,
+    text: String,
+}
+
+impl Status {
+    pub fn send(self) {
+        let changes = [self.is_ready.then_some(NotifyState::Ready), self.is_stopping.then_some(NotifyState::Stopping)];
+        let states: Vec<_> = changes.into_iter().flatten().chain([NotifyState::Status(&self.text)]).collect();
+        if let Err(error) = sd_notify::notify(&states) {
+            tracing::warn!("cannot reach systemd at $NOTIFY_SOCKET: {error}");
+        }
+    }
+}
+
 /// Keeps the line in `systemctl status` current, and reports the unit as started once every upstream is ready.
-pub async fn follow(fleet: Arc<Fleet>) {
+pub async fn follow(fleet: Arc<Fleet>, send: impl Fn(Status)) {
     if std::env::var_os("NOTIFY_SOCKET").is_none() {
         return;
     }
@@ -24,11 +42,7 @@ pub async fn follow(fleet: Arc<Fleet>) {
             (now.is_ready(), now.is_shutting_down(), status)
         };
         if status != told {
-            let changes = [is_ready.then_some(NotifyState::Ready), is_stopping.then_some(NotifyState::Stopping)];
-            let states: Vec<_> = changes.into_iter().flatten().chain([NotifyState::Status(&status)]).collect();
-            if let Err(error) = sd_notify::notify(&states) {
-                tracing::warn!("cannot reach systemd at $NOTIFY_SOCKET: {error}");
-            }
+            send(Status { is_ready, is_stopping, text: status.clone() });
             told = status;
         }
         if readiness.changed().await.is_err() {

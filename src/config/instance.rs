@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::net::SocketAddr;
 use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
-use std::sync::LazyLock;
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use http::HeaderName;
@@ -19,7 +19,7 @@ use super::kind::{
     text,
 };
 use super::values::{credential, header_name, listen_address};
-use super::yaml::{Node, Value};
+use super::yaml::{ConfigText, Node, Value};
 use super::{
     Admin, Affinity, AffinityMode, ApiKey, Config, ConfigError, Cors, Document, Environment, Limits, Log, LogFormat,
     Nvml, Placed, Reload, Secrets, Shutdown, Tls, Upstream, access, api_keys, ports, shape, upstream,
@@ -127,6 +127,8 @@ keys!(ShutdownKeys {
     delay: Duration = "0s" => duration(),
     /// How long running requests get to finish.
     grace: Duration = "30s" => duration(),
+    /// If gpulb dies, its workers wait this long for the next one.
+    keep_workers: Duration = "0s" => duration(),
 });
 
 keys!(LogKeys {
@@ -141,7 +143,10 @@ keys!(LogKeys {
 impl Config {
     /// Relative paths start at `folder`.
     pub fn from_document(document: &Document, folder: &Path, environment: Environment) -> Result<Self, ConfigError> {
-        Self::from_tree(&document.tree()?, &document.text, folder, environment)
+        let mut config = Self::from_tree(&document.tree()?, &document.text, folder, environment)?;
+        let source = Arc::new(ConfigText { text: document.text.clone(), folder: folder.into() });
+        config.upstreams.iter_mut().for_each(|upstream| upstream.source = Some(source.clone()));
+        Ok(config)
     }
 
     pub(super) fn from_tree(
@@ -242,7 +247,11 @@ fn read_affinity(affinity: &AffinityKeys) -> Result<Affinity, ConfigError> {
 }
 
 fn read_shutdown(shutdown: &ShutdownKeys) -> Result<Shutdown, ConfigError> {
-    Ok(Shutdown { delay: shutdown.delay().read()?, grace: shutdown.grace().read()? })
+    Ok(Shutdown {
+        delay: shutdown.delay().read()?,
+        grace: shutdown.grace().read()?,
+        keep_workers: shutdown.keep_workers().read()?,
+    })
 }
 
 fn read_log(log: &LogKeys) -> Result<Log, ConfigError> {

@@ -13,6 +13,7 @@ use super::{
 };
 use crate::device::{Device, Inventory, describe_devices, join_ids, join_uuids};
 
+#[derive(Clone)]
 pub struct UpstreamPlan {
     pub config: Upstream,
     /// For an upstream in the pool, these only show where copies can run. The pool decides which do.
@@ -37,7 +38,7 @@ pub enum Origin {
 }
 
 /// Where one run of a worker is to listen, and to keep its files.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, serde::Serialize, serde::Deserialize)]
 pub struct Listeners {
     /// The ports, by placeholder name.
     pub ports: BTreeMap<String, u16>,

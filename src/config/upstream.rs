@@ -167,6 +167,7 @@ pub(super) fn read(name: &str, field: &Field) -> Result<Upstream, ConfigError> {
     let names_its_hosts = has_own_host_header || matches.has_a_host();
     Ok(Upstream {
         name: name.to_owned(),
+        source: None,
         matches,
         workers,
         protocol: keys.protocol().read()?,

@@ -59,6 +59,14 @@ pub struct Document {
     pub(super) text: String,
 }
 
+/// All that a later gpulb needs to read a config again, after the file has changed.
+#[derive(Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+pub struct ConfigText {
+    pub text: String,
+    /// Where relative paths start.
+    pub folder: std::ffi::OsString,
+}
+
 impl Document {
     pub fn decode(name: &str, bytes: &[u8]) -> Result<Self, String> {
         if bytes.len() > MAX_FILE_BYTES {

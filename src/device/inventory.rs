@@ -144,6 +144,11 @@ impl Inventory {
     }
 
     /// The card itself, or its slices, allowed or not.
+    /// `id` is a [`DeviceId`](super::DeviceId) as text.
+    pub fn with_id(&self, id: &str) -> Option<&Device> {
+        self.usable().find(|device| device.id.to_string() == id)
+    }
+
     pub fn of_card(&self, card: u32) -> impl Iterator<Item = &Device> {
         self.devices.iter().filter(move |device| device.id.card == card)
     }

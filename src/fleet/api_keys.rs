@@ -46,6 +46,10 @@ impl ApiKeys {
         self.by_secret.values().map(Arc::as_ref)
     }
 
+    pub fn named(&self, name: &str) -> Option<Caller> {
+        self.by_secret.values().find(|key| *key.name == *name).cloned().map(Caller::Key)
+    }
+
     /// If both headers have a right key, the bearer token counts.
     pub fn caller(&self, headers: &HeaderMap) -> Caller {
         if self.by_secret.is_empty() {

@@ -2,6 +2,7 @@
 
 mod backend;
 mod generation;
+mod handover;
 mod lease;
 
 use std::ops::ControlFlow::{self, Break, Continue};
@@ -10,10 +11,11 @@ use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use tokio::sync::{Notify, oneshot};
+use tokio::sync::{Notify, mpsc, oneshot};
 
 pub use backend::Backend;
 pub use generation::{Alarm, Alarms, Generation};
+pub use handover::{Bound, HeldSlot, News};
 pub use lease::Lease;
 
 use crate::health::{Outcome, Route};
@@ -49,6 +51,8 @@ struct State {
     last_busy: Instant,
     /// Notified when a request waits for the pool to start a worker.
     pool: Option<Arc<Notify>>,
+    /// `Some` once another gpulb process places the requests.
+    successor: Option<mpsc::Sender<News>>,
 }
 
 impl Dispatcher {
@@ -61,6 +65,7 @@ impl Dispatcher {
             next_wake: now,
             last_busy: now,
             pool: None,
+            successor: None,
         };
         Arc::new(Self { state: Mutex::new(state), gpus, reschedule: Notify::new(), held_by_keys: Arc::default() })
     }
@@ -103,6 +108,9 @@ impl Dispatcher {
     pub fn submit(self: &Arc<Self>, request: &Request) -> ControlFlow<Result<Lease, Refusal>, PlaceInQueue<'_>> {
         let mut answer = None;
         let ticket = self.update(|state, now| {
+            if state.successor.is_some() {
+                return Break(Err(Refusal::HandedOver));
+            }
             self.leave_idle_mode(state, now);
             let waiter = || {
                 let (sender, receiver) = oneshot::channel();
@@ -190,8 +198,13 @@ impl Dispatcher {
         self.state.lock().scheduler.owner_of_response(key)
     }
 
-    pub fn adopt(&self, sticky: StickyKey, owner: Owner, worker: usize) -> Result<(), Refusal> {
-        self.state.lock().scheduler.adopt(Instant::now(), sticky, owner, worker)
+    pub fn adopt(&self, sticky: StickyKey, owner: Owner, worker: &Backend) -> Result<(), Refusal> {
+        let mut state = self.state.lock();
+        state.scheduler.adopt(Instant::now(), sticky, owner, worker.number)?;
+        Bound::new(worker.generation.id, sticky, owner)
+            .into_iter()
+            .for_each(|it| state.tell_the_successor(News::Bound(it)));
+        Ok(())
     }
 
     pub fn settle_start(&self, key: u64, has_succeeded: bool) {

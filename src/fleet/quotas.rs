@@ -1,6 +1,6 @@
 //! Wraps the keys' `max_in_flight` in a lock, and lets requests wait for a place. The counts survive config edits.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -9,7 +9,7 @@ use tokio::sync::oneshot;
 
 use super::api_keys::ApiKeys;
 use crate::config::Queue;
-use crate::schedule::{Place, Quota, Refusal, Request, Ticket};
+use crate::schedule::{Flow, Place, Quota, Refusal, Request, Ticket};
 
 type Waiter = oneshot::Sender<Permit>;
 
@@ -69,6 +69,17 @@ impl Quotas {
         };
         let answer = tokio::time::timeout_at(expires.into(), answer).await.map_err(|_| refusal)?;
         answer.map(Some).map_err(|_| Refusal::QueueFull)
+    }
+
+    /// Takes a place for a request that another process runs. `None` if the key has no limit.
+    pub fn hold(self: &Arc<Self>, key: u64) -> Option<Permit> {
+        let place = self.0.lock().get_mut(&key)?.enter(Instant::now(), Flow { key, ..Flow::default() });
+        Some(Permit { quotas: self.clone(), key, place: Some(place) })
+    }
+
+    /// The places that are taken, for each key that has some.
+    pub fn in_flight(&self) -> BTreeMap<u64, usize> {
+        self.0.lock().iter().map(|(key, quota)| (*key, quota.in_flight())).filter(|(_, count)| *count > 0).collect()
     }
 
     fn admit_waiting(self: &Arc<Self>, key: u64, mut freed: Option<Place>) {

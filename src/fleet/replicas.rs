@@ -4,6 +4,7 @@ mod call;
 mod journal;
 mod model_group;
 mod replay;
+mod saved;
 mod state;
 
 use std::collections::BTreeSet;
@@ -17,6 +18,7 @@ use tokio::sync::OwnedMutexGuard;
 pub use call::{Answer, Call, NoAnswer};
 pub use journal::{Entry, already_registered};
 pub use model_group::apply_to_all;
+pub use saved::SavedChange;
 
 use self::state::{CudaRegion, ReplicationState};
 use crate::fleet::dispatch::{Alarm, Backend, Generation};

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 pub struct Readiness {
     /// Whether each upstream has a worker that is ready or busy.
     upstreams: BTreeMap<String, bool>,
-    has_been_ready: bool,
+    pub has_been_ready: bool,
     shutting_down: bool,
 }
 

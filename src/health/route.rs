@@ -4,7 +4,7 @@
 const DIGITS_OF_AN_ID: usize = 4;
 
 /// Identifies a method and a path, without the ids in the path. A gRPC path names its method, so it is a route too.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Route(pub u64);
 
 impl Route {

@@ -29,7 +29,9 @@ pub fn monitor(host: Host, settings: config::Nvml) -> std::io::Result<Arc<Gpus>>
     let cards: BTreeSet<_> = real.map(|device| device.id.card).collect();
     if !cards.is_empty() {
         let thread = runtime::on_its_own_thread("monitors".to_owned())?;
-        cards.into_iter().for_each(|card| drop(thread.spawn(Monitor::new(gpus.clone(), card).run())));
+        for card in cards {
+            thread.spawn(gpus.handed_over.clone().run_until_cancelled_owned(Monitor::new(gpus.clone(), card).run()));
+        }
     }
     Ok(gpus)
 }

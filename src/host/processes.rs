@@ -1,7 +1,10 @@
 //! Reads information about other processes from `/proc`, and spawns children from gpulb's own binary.
 
 mod child;
+pub mod exits;
+pub mod frame;
 pub mod link;
+pub mod same_user;
 
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader};
@@ -87,6 +90,12 @@ pub fn open_files(pid: Pid) -> io::Result<Vec<(PathBuf, PathBuf)>> {
         target => Some(target.map(|target| (link, target))),
     });
     targets.collect()
+}
+
+/// `variable` is `NAME=value`. False for another user's process.
+pub fn has_in_its_environment(pid: Pid, variable: &str) -> bool {
+    let all = fs::read(format!("/proc/{pid}/environ")).unwrap_or_default();
+    all.split(|byte| *byte == 0).any(|found| found == variable.as_bytes())
 }
 
 /// Whether any process that gpulb can inspect has one of these files open for writing.

@@ -10,6 +10,7 @@ mod eviction;
 mod failures;
 mod fixed;
 mod gpu;
+mod handover;
 mod host;
 mod ledger;
 mod load;
@@ -28,6 +29,8 @@ use std::time::{Duration, Instant};
 pub use cause::{Notice, StartCause, StayCause, StopCause};
 pub use copy::{ModelCopy, Report};
 pub use fixed::FixedWorker;
+pub use handover::{Adopted, SavedCopy, Trial};
+pub use ledger::SavedLedger;
 pub use model::{Command, Settings};
 pub use sizes::Sizes;
 
@@ -252,6 +255,10 @@ impl Pool {
             _ => None,
         };
         copy.gpus.iter().filter_map(on).max()
+    }
+
+    pub fn known_sizes(&self) -> &Sizes {
+        &self.host.sizes
     }
 
     pub fn sizes(&mut self) -> &mut Sizes {

@@ -4,10 +4,12 @@
 //! a crash or a GPU fault in the middle of a rollout needs no special case.
 
 mod halts;
+mod handover;
 mod member;
 
 use std::collections::{BTreeMap, BTreeSet};
 
+pub use handover::Standing;
 pub use member::{Id, Member, Place};
 
 use self::halts::Halts;

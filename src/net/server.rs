@@ -17,6 +17,7 @@ mod watchdog;
 use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use anyhow::Context;
@@ -28,20 +29,25 @@ use tokio::runtime::Handle;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-pub use connection::serve;
+pub use connection::{Closing, serve};
 pub use incoming::Incoming;
 pub use service::Service;
 pub use settings::ListenerSettings;
 
 use crate::host::runtime;
 
-const BACKLOG: i32 = 4096;
+pub const BACKLOG: i32 = 4096;
+/// Time to send error responses to the clients whose requests were cut.
+pub const LAST_REPLIES_TIMEOUT: Duration = Duration::from_millis(250);
 /// How long a connection over `limits.connections` stays open to receive its error response.
 const OVER_LIMIT_TIMEOUT: Duration = Duration::from_secs(1);
 /// Pause after an accept error, because without free descriptors the next accept would fail at once too.
 const PAUSE_AFTER_ERROR: Duration = Duration::from_millis(100);
 /// Detects clients whose machine disappeared while their stream was idle.
 const TCP_KEEPALIVE: Duration = Duration::from_secs(60);
+
+/// A client that has left its connection alone for this long probably sees its end before it sends again.
+const GENTLE_IDLE: Duration = Duration::from_secs(2);
 
 /// Closes connections gracefully at shutdown, and waits for the last one.
 #[derive(Clone, Default)]
@@ -51,6 +57,8 @@ pub struct Drain {
     pub out_of_time: CancellationToken,
     /// Cancelled during a shutdown once no request has or awaits a slot, to end the heartbeat streams.
     pub is_idle: CancellationToken,
+    /// Set before `closing` if another process takes the clients' next connections.
+    is_gentle: Arc<AtomicBool>,
     open: TaskTracker,
 }
 
@@ -60,6 +68,22 @@ impl Drain {
         self.closing.cancel();
         self.open.close();
         self.open.wait().await;
+    }
+
+    /// Like [`Self::run`], but no connection closes under a client that is about to use it.
+    pub async fn run_gently(&self) {
+        self.is_gentle.store(true, Ordering::SeqCst);
+        self.run().await;
+    }
+
+    /// Runs a task that the drain waits for.
+    pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
+        self.open.spawn(task);
+    }
+
+    async fn until_closing(&self) -> Closing {
+        self.closing.cancelled().await;
+        if self.is_gentle.load(Ordering::SeqCst) { Closing::WhenIdleFor(GENTLE_IDLE) } else { Closing::Now }
     }
 
     pub fn give_up(&self) {
@@ -74,18 +98,28 @@ pub fn bind(address: SocketAddr, others: &[SocketAddr]) -> io::Result<std::net::
     Ok(socket.into())
 }
 
-/// Binds, but does not listen. `[::]` also accepts IPv4, unless `others` has an IPv4 address with the same port.
+/// Binds, but does not listen.
 pub fn reserve(address: SocketAddr, others: &[SocketAddr]) -> io::Result<Socket> {
+    let socket = unbound(address, others)?;
+    socket.bind(&address.into()).map(|()| socket)
+}
+
+/// `[::]` also accepts IPv4, unless `others` has an IPv4 address with the same port.
+pub fn takes_only_v6(address: SocketAddr, others: &[SocketAddr]) -> bool {
+    others.iter().any(|other| other.is_ipv4() && other.port() == address.port())
+}
+
+/// A socket with the options of a listener.
+pub fn unbound(address: SocketAddr, others: &[SocketAddr]) -> io::Result<Socket> {
     let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
     if address.is_ipv6() {
-        socket.set_only_v6(others.iter().any(|other| other.is_ipv4() && other.port() == address.port()))?;
+        socket.set_only_v6(takes_only_v6(address, others))?;
     }
     socket.set_reuse_address(true)?;
     // Accepted sockets inherit these.
     socket.set_tcp_nodelay(true)?;
     socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(TCP_KEEPALIVE))?;
     socket.set_nonblocking(true)?;
-    socket.bind(&address.into())?;
     Ok(socket)
 }
 
@@ -141,9 +175,19 @@ impl Threads {
         };
         let (threads, open) = (self.clone(), drain.open.clone());
         let accepting = async move {
+            let mut leftovers = 0..BACKLOG;
             for (thread, runtime) in threads.runtimes.iter().enumerate().cycle() {
-                let Some((stream, address)) = drain.closing.run_until_cancelled(next_connection(&listener)).await
-                else {
+                // Connections that the kernel has accepted would be reset if the listener closed now.
+                let waiting = || {
+                    socket2::SockRef::from(&listener).accept().ok().and_then(|(socket, address)| {
+                        socket.set_nonblocking(true).ok()?;
+                        Some((TcpStream::from_std(socket.into()).ok()?, address.as_socket()?))
+                    })
+                };
+                let next = drain.closing.run_until_cancelled(next_connection(&listener)).await;
+                let Some((stream, address)) = next.or_else(|| {
+                    (drain.is_gentle.load(Ordering::SeqCst) && leftovers.next().is_some()).then(waiting)?
+                }) else {
                     return;
                 };
                 let (listener_settings, counted) = (listener_settings(), threads.connections.clone());
@@ -156,14 +200,15 @@ impl Threads {
                 let is_surplus = count > listener_settings.limits.connections;
                 let service =
                     service_for(Peer { thread, address, is_encrypted: listener_settings.tls.is_some(), is_surplus });
-                let closing = drain.closing.clone();
+                let own_drain = drain.clone();
                 let serving = async move {
                     let _counted = counted;
                     let closing = async {
                         if is_surplus {
-                            tokio::time::sleep(OVER_LIMIT_TIMEOUT).await
+                            tokio::time::sleep(OVER_LIMIT_TIMEOUT).await;
+                            Closing::Now
                         } else {
-                            closing.cancelled().await
+                            own_drain.until_closing().await
                         }
                     };
                     if let Ok(stream) = TcpStream::from_std(stream) {

@@ -1,14 +1,17 @@
 //! Describes requests that change a server's state, and so must reach more than one worker.
 
+use serde::{Deserialize, Serialize};
+
 use crate::config::Api;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Memory {
     System,
     Cuda,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+/// The names of the variants are part of the stored format of the hand-over state.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Change {
     RegisterSystem(String),
     /// The region's name, and the client's `device_id` for its GPU.

@@ -63,7 +63,9 @@ pub(super) fn admit_preflight(client: &Client, routing: &Routing, exchange: &mut
 }
 
 fn read_head(routing: &Routing, exchange: &mut Exchange, summary: &HeaderSummary) -> Result<(), Failure> {
-    exchange.caller = routing.settings.api_keys.caller(&exchange.head.headers);
+    if !exchange.is_relayed {
+        exchange.caller = routing.settings.api_keys.caller(&exchange.head.headers);
+    }
     exchange.flow = rights::flow(&exchange.caller, &exchange.head.headers, summary.has_priority);
     exchange.record.called_by(&exchange.caller, exchange.flow.priority);
     if summary.has_origin {
@@ -72,8 +74,11 @@ fn read_head(routing: &Routing, exchange: &mut Exchange, summary: &HeaderSummary
     headers::validate(&exchange.head, summary).map(|host| exchange.host = host)
 }
 
-fn prepare(client: &Client, Exchange { head, sender, kind, .. }: &mut Exchange, summary: &HeaderSummary) {
-    headers::prepare_request(head, summary, client.address.as_ref(), sender.is_https, *kind);
+fn prepare(client: &Client, Exchange { head, sender, kind, is_relayed, .. }: &mut Exchange, summary: &HeaderSummary) {
+    headers::prepare_request(head, summary, *kind);
+    if !*is_relayed {
+        headers::add_forwarding(head, summary, client.address.as_ref(), sender.is_https);
+    }
 }
 
 fn check_limits(

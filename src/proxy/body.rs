@@ -14,8 +14,8 @@ use http_body::{Body, Frame, SizeHint};
 use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{BodyExt, BodyStream, Full, StreamBody};
 
-use super::session::key_of;
 use crate::fleet::dispatch::{Alarm, Lease};
+use crate::fleet::handover::key_of;
 use crate::health::{Outcome, Route, Symptom};
 use crate::net::client::{ClientWait, Kind, ResponseBody};
 use crate::protocol::events::{self, Ending, EventWatcher};
@@ -176,7 +176,7 @@ impl Relay {
         self.lease.generation().note_activity(self.route);
         if let Some(mut finder) = self.id_finder.take() {
             match finder.0.feed(data) {
-                Some(id) => self.lease.note_response(key_of(id), finder.1),
+                Some(id) => self.lease.note_response(key_of(&[id.as_ref()]), finder.1),
                 None => self.id_finder = Some(finder).filter(|finder| !finder.0.has_given_up()),
             }
         }

@@ -3,10 +3,12 @@
 mod models;
 
 use std::pin::pin;
+use std::sync::Arc;
 
 use futures_util::future::join_all;
 use http::{Response, request};
 use http_body_util::{BodyExt, Full};
+use tokio::sync::OwnedRwLockReadGuard;
 
 use super::body::ProxyBody;
 use super::deadline::Deadline;
@@ -15,7 +17,7 @@ use super::forwarder::Forwarder;
 use super::inspection::{Inspection, Intent, Listing};
 use super::plan::Plan;
 use super::route::Candidates;
-use super::{Client, admission, affinity, headers};
+use super::{Client, admission, affinity, headers, relay};
 use crate::device::{DeviceId, DeviceSet, GpuName, join_ids};
 use crate::fleet::replicas::{Answer, Call, Entry, QUICK_CALL, already_registered, apply_to_all};
 use crate::fleet::{Routing, Upstream};
@@ -31,6 +33,8 @@ struct Broadcast<'a> {
     /// All the upstreams that the request concerns.
     model_group: Vec<&'a Upstream>,
     deadline: Deadline,
+    /// Keeps a hand-over back until the request is done.
+    unfinished: Arc<OwnedRwLockReadGuard<()>>,
 }
 
 pub(super) async fn answer<'a>(
@@ -41,6 +45,10 @@ pub(super) async fn answer<'a>(
     routing: &Routing,
     exchange: &mut Exchange,
 ) -> Result<Response<ProxyBody>, Failure> {
+    let unfinished = Arc::new(client.proxy.fleet.handover.changes.clone().read_owned().await);
+    if let Some(answer) = relay::if_handed_over(client, exchange).await {
+        return answer;
+    }
     let model_group = if inspection.is_for_all_models() {
         candidates.model_group(upstream, exchange.head.uri.path())
     } else {
@@ -50,7 +58,7 @@ pub(super) async fn answer<'a>(
     let inventory = &client.proxy.fleet.gpus.inventory;
     let named = affinity::demand(&exchange.head.headers, &routing.settings.affinity, inventory, &model_group)?;
     exchange.gets_own_reply = matches!(inspection.intent, Intent::ListModels(_));
-    let broadcast = Broadcast { client, upstream, model_group, deadline: Deadline::of(upstream, exchange) };
+    let broadcast = Broadcast { client, upstream, model_group, deadline: Deadline::of(upstream, exchange), unfinished };
     broadcast.perform(inspection.intent, &exchange.head, named).await
 }
 
@@ -109,7 +117,13 @@ impl Broadcast<'_> {
             self.wait_for_a_worker(device).await?;
         }
         let all: Vec<_> = self.model_group.iter().map(|upstream| upstream.replicas.clone()).collect();
-        let applying = apply_to_all(all, entry, self.client.peer.thread);
+        let (fleet, unfinished) = (self.client.proxy.fleet.clone(), self.unfinished.clone());
+        let applying = apply_to_all(all, entry, self.client.peer.thread, async move {
+            if !fleet.routing.load().settings.shutdown.keep_workers.is_zero() {
+                fleet.saves.store_a_change().await;
+            }
+            drop(unfinished);
+        });
         let applied = self.deadline.limit(pin!(applying)).await;
         let applied = applied
             .ok_or_else(|| self.deadline.failure("before the workers were done; if they had begun, they go on"))?;

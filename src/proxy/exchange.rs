@@ -33,6 +33,8 @@ pub(super) struct Exchange {
     pub origin: Option<HeaderValue>,
     /// Whether gpulb makes a reply that is no error.
     pub gets_own_reply: bool,
+    /// An earlier gpulb process has admitted the request, and has rewritten its head.
+    pub is_relayed: bool,
     pub set_cookie: Option<HeaderValue>,
     /// The client's side of a WebSocket tunnel.
     pub upgrade: Option<OnUpgrade>,
@@ -55,6 +57,7 @@ impl Exchange {
             flow: Flow::default(),
             origin: None,
             gets_own_reply: false,
+            is_relayed: false,
             set_cookie: None,
             head,
             body: RequestBody::streaming(body, &routing.settings.listener_settings.limits, is_grpc),

@@ -25,7 +25,7 @@ use crate::net::client::{Kind, Outgoing, ResponseBody, SendError, UnsentReason};
 use crate::protocol::failure::{Code, Failure};
 use crate::protocol::monitoring::Check;
 use crate::protocol::{events, grpc};
-use crate::schedule::{self, Demand, Prefix, Reason, StickyKey};
+use crate::schedule::{self, Demand, Prefix, Reason, Refusal, StickyKey};
 
 /// Extra tries, beyond one per worker, for a request that no worker has received. They are limited, because a port that
 /// the probe does not check may refuse connections forever.
@@ -88,20 +88,26 @@ impl<'a> Forwarder<'a> {
         SequenceStart::of(self.wanted.sticky, &self.upstream.dispatcher)
     }
 
-    /// Gets a slot on a worker, and waits in the queue for it if need be.
-    pub async fn acquire(&self, exchange: &mut Exchange) -> Result<Lease, Failure> {
+    /// Gets a slot on a worker, and waits in the queue for it if need be. `None` if a hand-over has begun.
+    pub async fn acquire(&self, exchange: &mut Exchange) -> Result<Option<Lease>, Failure> {
         exchange.placement = None;
         let permit = match exchange.caller.key().and_then(|key| key.config.max_in_flight) {
-            Some(limit) if !self.wanted.is_unqueued => Box::pin(self.wait_for_the_key(limit, exchange)).await?,
+            Some(limit) if !self.wanted.is_unqueued => match Box::pin(self.wait_for_the_key(exchange)).await? {
+                Err(Refusal::HandedOver) => return Ok(None),
+                permit => permit.map_err(|refusal| self.explainer().refused_by_its_key(refusal, limit))?,
+            },
             _ => None,
         };
         let decision = match self.upstream.dispatcher.submit(&self.wanted) {
             Break(decision) => decision,
             Continue(mut place) => Box::pin(async { self.wait(place.wait(&self.wanted), exchange).await }).await?,
         };
-        let mut lease = decision.map_err(|refusal| self.explainer().refused(refusal))?;
+        let mut lease = match decision {
+            Err(Refusal::HandedOver) => return Ok(None),
+            decision => decision.map_err(|refusal| self.explainer().refused(refusal))?,
+        };
         lease.permit = permit;
-        Ok(lease)
+        Ok(Some(lease))
     }
 
     /// Returns the failure, unless gpulb can answer in place of a pooled upstream's copy.
@@ -138,7 +144,7 @@ impl<'a> Forwarder<'a> {
         self,
         sequence_start: SequenceStart,
         mut response: Response<ResponseBody>,
-        lease: Lease,
+        mut lease: Lease,
         exchange: &mut Exchange,
     ) -> Result<Response<ProxyBody>, Failure> {
         headers::prepare_response(&mut response, exchange.upgrade.is_some())
@@ -149,7 +155,8 @@ impl<'a> Forwarder<'a> {
         }
         let mut response = match exchange.upgrade.take() {
             Some(client) if response.status() == StatusCode::SWITCHING_PROTOCOLS => {
-                tunnel::open(client, response, lease)
+                lease.note_open_end();
+                tunnel::open(client, response, async move { lease.generation().endpoint.until_cut().await })
             }
             _ => ProxyBody::relay(response, lease, exchange.kind, &exchange.head.method, self.time_to_finish()),
         };
@@ -274,10 +281,16 @@ impl<'a> Forwarder<'a> {
         Ok(())
     }
 
-    async fn wait_for_the_key(&self, limit: usize, exchange: &mut Exchange) -> Result<Option<Permit>, Failure> {
-        let _queued = self.upstream.dispatcher.count_as_queued();
-        let entering = self.proxy.fleet.quotas.enter(&self.wanted, self.upstream.config.queue);
-        self.wait(entering, exchange).await?.map_err(|refusal| self.explainer().refused_by_its_key(refusal, limit))
+    async fn wait_for_the_key(&self, exchange: &mut Exchange) -> Result<Result<Option<Permit>, Refusal>, Failure> {
+        let (_queued, fleet) = (self.upstream.dispatcher.count_as_queued(), &self.proxy.fleet);
+        let entering = async {
+            tokio::select! {
+                biased;
+                entered = fleet.quotas.enter(&self.wanted, self.upstream.config.queue) => entered,
+                () = fleet.handover.until_it_begins() => Err(Refusal::HandedOver),
+            }
+        };
+        self.wait(entering, exchange).await
     }
 
     async fn wait<T>(&self, turn: impl Future<Output = T>, exchange: &mut Exchange) -> Result<T, Failure> {

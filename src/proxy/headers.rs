@@ -45,18 +45,7 @@ pub(super) fn validate(head: &request::Parts, summary: &HeaderSummary) -> Result
     Ok(host)
 }
 
-pub(super) fn prepare_request(
-    head: &mut request::Parts,
-    summary: &HeaderSummary,
-    peer: Option<&HeaderValue>,
-    is_https: bool,
-    kind: Kind,
-) {
-    let via = match head.version {
-        Version::HTTP_2 => const { HeaderValue::from_static("2 gpulb") },
-        Version::HTTP_10 => const { HeaderValue::from_static("1.0 gpulb") },
-        _ => const { HeaderValue::from_static("1.1 gpulb") },
-    };
+pub(super) fn prepare_request(head: &mut request::Parts, summary: &HeaderSummary, kind: Kind) {
     let headers = &mut head.headers;
     let wants_trailers =
         kind == Kind::Grpc || summary.has_te || (summary.has_hop_by_hop && has_token(headers, &TE, "trailers"));
@@ -77,6 +66,21 @@ pub(super) fn prepare_request(
     if summary.has_cookie {
         join(headers, COOKIE, "; ");
     }
+}
+
+/// Adds the headers that tell the worker where the request came from.
+pub(super) fn add_forwarding(
+    head: &mut request::Parts,
+    summary: &HeaderSummary,
+    peer: Option<&HeaderValue>,
+    is_https: bool,
+) {
+    let via = match head.version {
+        Version::HTTP_2 => const { HeaderValue::from_static("2 gpulb") },
+        Version::HTTP_10 => const { HeaderValue::from_static("1.0 gpulb") },
+        _ => const { HeaderValue::from_static("1.1 gpulb") },
+    };
+    let headers = &mut head.headers;
     if let Some(peer) = peer {
         headers.append(FORWARDED_FOR, peer.clone());
     }
@@ -116,6 +120,13 @@ pub(super) fn prepare_response<B>(response: &mut Response<B>, may_switch: bool) 
         headers.remove(ERROR_CODE);
     }
     Ok(())
+}
+
+/// Like [`prepare_response`], for a response that another gpulb process has prepared already.
+pub(super) fn prepare_relayed_response<B>(response: &mut Response<B>) {
+    if response.status() != StatusCode::SWITCHING_PROTOCOLS {
+        strip_hop_by_hop(response.headers_mut());
+    }
 }
 
 /// Adds the headers that tell the client which GPU got the request, and why.

@@ -55,8 +55,11 @@ pub(super) async fn answer(
     *body = buffer.into_body();
     let service = request.ok().flatten().map(|request| request.service);
     let subject = service.filter(|name| proxy.fleet.readiness.borrow().knows(name))?;
-    let (limit, status, message) =
-        if watches { (usize::MAX, GrpcStatus::Unavailable, "gpulb is shutting down") } else { (1, GrpcStatus::Ok, "") };
+    let (limit, status, message) = if watches {
+        (usize::MAX, GrpcStatus::Unavailable, "gpulb is shutting down, or has been upgraded")
+    } else {
+        (1, GrpcStatus::Ok, "")
+    };
     let messages =
         changes(proxy, subject).take(limit).map(|serving| Frame::data(grpc::encode(&HealthResponse::new(serving))));
     let frames = messages.chain(stream::iter([Frame::trailers(grpc::status_headers(status, message))]));

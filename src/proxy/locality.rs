@@ -3,15 +3,15 @@
 use http::Response;
 
 use super::inspection::{Intent, Prompt};
-use super::session::key_of;
 use crate::device::Inventory;
 use crate::fleet::Upstream;
 use crate::fleet::dispatch::Dispatcher;
+use crate::fleet::handover::key_of;
 use crate::fleet::replicas::Replicas;
 use crate::health::Route;
 use crate::protocol::failure::{Code, Failure};
 use crate::protocol::grpc;
-use crate::protocol::scan::Facts;
+use crate::protocol::scan::{Facts, SequenceId};
 use crate::schedule::{Demand, Reason, StickyKey};
 
 pub(super) struct Locality {
@@ -49,7 +49,7 @@ pub(super) fn of(
             if let Some(demand) = dispatcher.draining_with_unqueued_work().filter(|_| named == Demand::Any) {
                 return Ok(Locality { demand, sticky: None, reason: None });
             }
-            return Ok(Locality { demand: named, sticky: Some(StickyKey::Session(key_of(()))), reason: None });
+            return Ok(Locality { demand: named, sticky: Some(StickyKey::Session(key_of(&[]))), reason: None });
         }
         _ => return Ok(Locality { demand: named, sticky: session, reason: None }),
     };
@@ -99,7 +99,11 @@ pub(super) fn cuda_regions<'a>(facts: &'a Facts, replicas: &Replicas) -> Vec<(&'
 
 /// The key includes the model, because each model has its own sequence ids.
 pub(super) fn sequence(facts: &Facts) -> Option<StickyKey> {
-    let key = key_of((&facts.model, facts.sequence.as_ref()?));
+    let model = facts.model.as_deref().unwrap_or_default().as_bytes();
+    let key = match facts.sequence.as_ref()? {
+        SequenceId::Number(id) => key_of(&[model, b"number", &id.to_le_bytes()]),
+        SequenceId::Text(id) => key_of(&[model, b"text", id.as_bytes()]),
+    };
     Some(StickyKey::Sequence { key, starts: facts.starts, ends: facts.ends })
 }
 

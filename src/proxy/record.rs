@@ -74,6 +74,11 @@ impl Record {
         (self.shard, self.report) = (Some(meter.shard(self.thread).clone()), report);
     }
 
+    /// Call when another process counts the request.
+    pub fn forget(&mut self) {
+        (self.shard, self.usage, self.report) = (None, None, None);
+    }
+
     pub fn called_by(&mut self, caller: &Caller, priority: Priority) {
         self.key = caller.key().map(|key| key.name.clone());
         if let Some(report) = &mut self.report {

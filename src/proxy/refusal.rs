@@ -55,6 +55,7 @@ impl Explainer<'_> {
                  trying, and `gpulb logs` on the host shows why",
                 config.name
             )),
+            Refusal::HandedOver => Code::GpuUnavailable.because("gpulb is being upgraded; send the request again"),
             Refusal::StateLost => state_lost(),
             Refusal::TooManySequences => too_many_sequences(),
             Refusal::NotTheOwner => not_the_owner(),

@@ -3,8 +3,8 @@
 use http::{HeaderMap, HeaderName, request};
 
 use super::inspection::{Inspection, Intent};
-use super::session::key_of;
 use crate::config::Priority;
+use crate::fleet::handover::key_of;
 use crate::fleet::{Caller, Upstream};
 use crate::protocol::failure::{Code, Failure};
 use crate::protocol::routes;
@@ -73,7 +73,7 @@ pub(super) fn flow(caller: &Caller, headers: &HeaderMap, has_a_priority: bool) -
         Caller::Keyless => Flow { priority: at_most(Priority::Normal), ..Flow::default() },
         Caller::Key(key) => {
             let user = key.config.user_header.as_ref().and_then(|name| headers.get(name));
-            let user = user.map_or(0, |user| key_of(user.as_bytes()));
+            let user = user.map_or(0, |user| key_of(&[user.as_bytes()]));
             Flow { priority: at_most(key.config.priority), key: key.id, user, weight: key.config.weight }
         }
     }

@@ -1,7 +1,6 @@
 //! Finds a request's session: by `session_header`, or else as `sticky` says.
 
-use std::hash::{BuildHasher, Hash, RandomState};
-use std::sync::LazyLock;
+use std::net::IpAddr;
 
 use http::HeaderValue;
 use http::header::COOKIE;
@@ -9,15 +8,10 @@ use http::header::COOKIE;
 use super::request_id::random_id;
 use super::sender::Sender;
 use crate::config::{Sticky, Upstream};
+use crate::fleet::handover::key_of;
 use crate::schedule::Owner;
 
 const COOKIE_START: &str = "gpulb_session=";
-
-/// The hash has a random key, so that a client cannot make its sticky key collide with another client's.
-pub(super) fn key_of(value: impl Hash) -> u64 {
-    static KEYS: LazyLock<RandomState> = LazyLock::new(RandomState::new);
-    KEYS.hash_one(value)
-}
 
 /// Returns the session's key, and for a new visitor the `set-cookie` that the response must have.
 /// Each owner has sessions of its own, so one owner cannot move another's by using the same id.
@@ -38,17 +32,23 @@ fn find(
     is_grpc: bool,
 ) -> Option<(u64, Option<HeaderValue>)> {
     if let Some(id) = config.session_header.as_ref().and_then(|name| headers.get(name)).filter(|id| !id.is_empty()) {
-        return Some((key_of(id.as_bytes()), None));
+        return Some((key_of(&[id.as_bytes()]), None));
     }
     match config.sticky {
         Sticky::None => None,
-        Sticky::ClientAddress => Some((key_of(sender.address), None)),
+        Sticky::ClientAddress => {
+            let address = match sender.address {
+                IpAddr::V4(address) => address.to_ipv6_mapped(),
+                IpAddr::V6(address) => address,
+            };
+            Some((key_of(&[b"address", &address.octets()]), None))
+        }
         Sticky::Cookie if is_grpc => None,
         Sticky::Cookie => {
             let cookies = headers.get_all(COOKIE).iter().flat_map(|line| line.as_bytes().split(|byte| *byte == b';'));
             let mut ids = cookies.filter_map(|cookie| cookie.trim_ascii().strip_prefix(COOKIE_START.as_bytes()));
             match ids.find(|id| !id.is_empty()) {
-                Some(id) => Some((key_of(id), None)),
+                Some(id) => Some((key_of(&[id]), None)),
                 None => new_cookie(sender.is_https),
             }
         }
@@ -59,5 +59,5 @@ fn new_cookie(is_https: bool) -> Option<(u64, Option<HeaderValue>)> {
     // An app in another site's frame needs `SameSite=None`, which browsers accept only with `Secure`.
     let (id, scope) = (random_id()?, if is_https { "SameSite=None; Secure" } else { "SameSite=Lax" });
     let cookie = format!("{COOKIE_START}{}; Path=/; HttpOnly; {scope}", id.to_str().ok()?);
-    Some((key_of(id.as_bytes()), cookie.try_into().ok()))
+    Some((key_of(&[id.as_bytes()]), cookie.try_into().ok()))
 }

@@ -9,7 +9,6 @@ use tokio::io::{AsyncReadExt, copy, split};
 use super::body::ProxyBody;
 use super::header_summary::HeaderSummary;
 use super::headers::has_token;
-use crate::fleet::dispatch::Lease;
 use crate::net::client::ResponseBody;
 
 /// Returns the client's side of the tunnel, if the request asks for a WebSocket.
@@ -21,9 +20,12 @@ pub(super) fn requested(head: &mut request::Parts, summary: &HeaderSummary) -> O
     if asks { head.extensions.remove() } else { None }
 }
 
-/// Connects the client to the worker after the worker's 101 response. The tunnel holds the lease.
-pub(super) fn open(client: OnUpgrade, response: Response<ResponseBody>, mut lease: Lease) -> Response<ProxyBody> {
-    lease.note_open_end();
+/// Connects the client to the worker after the worker's 101 response. The tunnel holds `cut`, and ends with it.
+pub(super) fn open(
+    client: OnUpgrade,
+    response: Response<ResponseBody>,
+    cut: impl Future<Output = ()> + Send + 'static,
+) -> Response<ProxyBody> {
     let (head, body) = response.into_parts();
     tokio::spawn(async move {
         let (Ok(client), ResponseBody::Http1(download)) = (client.await, body) else { return };
@@ -35,7 +37,7 @@ pub(super) fn open(client: OnUpgrade, response: Response<ResponseBody>, mut leas
         tokio::select! {
             _ = copy(&mut from_client, &mut to_worker) => {}
             _ = copy(&mut from_worker, &mut to_client) => {}
-            () = lease.generation().endpoint.until_cut() => {}
+            () = cut => {}
         }
     });
     Response::from_parts(head, ProxyBody::Ended)

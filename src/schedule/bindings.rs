@@ -77,6 +77,11 @@ impl BindingTable {
         true
     }
 
+    /// Each key with its binding and its last use.
+    pub fn oldest_first(&self) -> impl Iterator<Item = (u64, Binding, Instant)> {
+        self.table.iter().rev().map(|(key, (binding, used))| (*key, *binding, *used))
+    }
+
     /// Makes an ended sequence the next to be evicted, so that a full table does not evict an open sequence instead.
     pub fn forget_first(&mut self, key: u64) {
         self.table.demote(&key);

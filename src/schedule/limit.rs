@@ -8,7 +8,10 @@ mod experiment;
 mod routes;
 mod search;
 
+use std::num::NonZeroU32;
 use std::time::{Duration, Instant};
+
+use serde::{Deserialize, Serialize};
 
 pub(super) use self::routes::Change;
 
@@ -54,10 +57,30 @@ pub(super) struct LearnedLimit {
     suspicion: f64,
 }
 
+/// Part of the stored format of the hand-over state.
+#[derive(Serialize, Deserialize)]
+pub(super) struct SavedLimit {
+    limit: NonZeroU32,
+    routes: Vec<routes::Entry>,
+    duration: Mean,
+    cost: Mean,
+}
+
 impl LearnedLimit {
     pub fn new() -> Self {
         let (duration, cost) = Default::default();
         Self { routes: Routes::default(), search: Search::new(), duration, cost, known_duration: 0.0, suspicion: 0.0 }
+    }
+
+    /// `None` until a limit is learned.
+    pub fn save(&self) -> Option<SavedLimit> {
+        let limit = NonZeroU32::new(self.learned()?.try_into().ok()?)?;
+        Some(SavedLimit { limit, routes: self.routes.entries().to_vec(), duration: self.duration, cost: self.cost })
+    }
+
+    pub fn restore(&mut self, now: Instant, SavedLimit { limit, routes, duration, cost }: SavedLimit, workers: usize) {
+        let (routes, search) = (Routes::restored(now, routes), Search::from(limit.get() as usize, workers));
+        *self = Self { routes, search, duration, cost, known_duration: duration.value, suspicion: 0.0 };
     }
 
     pub fn learned(&self) -> Option<usize> {

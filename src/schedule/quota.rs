@@ -32,10 +32,17 @@ impl<W> Quota<W> {
     }
 
     pub fn try_to_enter(&mut self, now: Instant, flow: Flow) -> Option<Place> {
-        (self.in_flight < self.limit).then(|| {
-            self.in_flight += 1;
-            Place { began: now, charge: Charge { flow, paid_until: None } }
-        })
+        (self.in_flight < self.limit).then(|| self.enter(now, flow))
+    }
+
+    /// Takes a place even beyond the limit.
+    pub fn enter(&mut self, now: Instant, flow: Flow) -> Place {
+        self.in_flight += 1;
+        Place { began: now, charge: Charge { flow, paid_until: None } }
+    }
+
+    pub fn in_flight(&self) -> usize {
+        self.in_flight
     }
 
     /// If more than `most` requests now wait, also returns the one to refuse. The caller keeps the time limit.

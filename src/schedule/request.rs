@@ -46,7 +46,7 @@ impl Request {
 }
 
 /// What gpulb knows of the work that a request causes. It decides whether a learned limit applies.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum Purpose {
     /// The `api` knows that the request runs the worker's model.
     Inference,
@@ -132,6 +132,8 @@ pub enum Refusal {
     NoRoom(Shortage),
     /// The binding of the request's session or sequence changed during the wait. Submit the request again.
     Rebind,
+    /// Another gpulb process is taking over, and may place the request.
+    HandedOver,
     /// The process that held the request's sequence has ended.
     StateLost,
     /// The request's sequence is on this worker, but the request is not allowed to go there.

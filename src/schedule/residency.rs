@@ -227,6 +227,11 @@ impl Residency {
         }
     }
 
+    /// The worker's models, each with its size.
+    pub fn loaded(&self, worker: usize) -> impl Iterator<Item = (u64, u64)> {
+        self.residents(worker).iter().map(|resident| (resident.model, self.size(resident.model)))
+    }
+
     pub fn remove(&mut self, worker: usize, model: u64) {
         self.memory(worker).residents.retain(|resident| resident.model != model);
     }

@@ -32,6 +32,14 @@ impl StickyRouter {
         }
     }
 
+    pub fn tables(&self) -> [&BindingTable; 4] {
+        [&self.sessions, &self.new_sessions, &self.sequences, &self.responses]
+    }
+
+    pub fn tables_mut(&mut self) -> [&mut BindingTable; 4] {
+        [&mut self.sessions, &mut self.new_sessions, &mut self.sequences, &mut self.responses]
+    }
+
     /// Returns the demand for the key's worker. Returns the request's own while no worker is ready for a new binding.
     pub fn resolve(
         &mut self,

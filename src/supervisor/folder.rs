@@ -9,7 +9,8 @@ use tempfile::TempDir;
 
 use crate::config::LONGEST_SOCKET_PATH;
 
-/// Each run gets a new folder, so there are no stale files. Other users have no access. Dropping this removes it.
+/// Each run gets a new folder, so there are no stale files. Other users have no access.
+/// Dropping this removes it, until the keeper takes that over.
 pub(super) struct RunFolder(TempDir);
 
 impl RunFolder {
@@ -29,8 +30,8 @@ impl RunFolder {
         if folder.socket().as_os_str().len() <= LONGEST_SOCKET_PATH { Ok(folder) } else { make(Path::new("/tmp")) }
     }
 
-    pub fn is_gone(&self) -> bool {
-        self.0.path().try_exists().is_ok_and(|exists| !exists)
+    pub fn leave_to_the_keeper(self) {
+        let _ = self.0.keep();
     }
 
     pub fn socket(&self) -> PathBuf {

@@ -2,11 +2,14 @@
 //!
 //! A signal to a process group misses children that start their own group, and the parent-death signal misses
 //! grandchildren. The keeper adopts every orphaned descendant and exits only when none is left, so its
-//! exit means that the GPU's memory is free. If gpulb dies, the keeper kills all descendants.
+//! exit means that the GPU's memory is free. If gpulb dies, the keeper kills all descendants, unless
+//! `shutdown.keep_workers` gives the next gpulb time to connect.
 
+mod links;
+mod messages;
 mod stop_command;
 
-use std::ffi::{CStr, OsString};
+use std::ffi::CStr;
 use std::io;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
@@ -16,12 +19,14 @@ use std::time::Duration;
 
 use rustix::process::{self, Pid, Signal, WaitOptions};
 use rustix::thread::{CpuSet, sched_setaffinity};
-use serde::{Deserialize, Serialize};
 use tokio::signal::unix::{SignalKind, signal};
+use tokio::time::{Instant, sleep_until};
 
+pub(super) use self::messages::{Greeting, Job, Keep, Order, Report, StopJob};
+
+use self::links::{Event, Links};
 use self::stop_command::StopCommand;
-use crate::host::processes;
-use crate::host::processes::link::{Receiver, send};
+use crate::host::processes::{self, exits, frame};
 
 pub const SUBCOMMAND: &str = "keep-worker";
 /// The keeper's process name, as `ps` shows it.
@@ -29,46 +34,11 @@ pub const NAME: &CStr = c"worker-keeper";
 /// A process may fork after it is listed and before it is killed, so the kill is repeated at this interval.
 pub(super) const KILL_AGAIN_AFTER: Duration = Duration::from_millis(50);
 
-/// The first line that a keeper reads. Orders follow.
-#[derive(Serialize, Deserialize)]
-pub(super) struct Job {
-    pub words: Vec<String>,
-    pub env: Vec<(String, String)>,
-    pub workdir: OsString,
-    /// The cores to bind the worker to. Empty for no binding.
-    pub cores: Vec<usize>,
-    pub stop: StopJob,
-}
+pub(super) const SOCKET_PREFIX: &str = "gpulb-keeper-";
 
-#[derive(Default, Serialize, Deserialize)]
-pub(super) struct StopJob {
-    /// Empty if there is no `stop_command`.
-    pub words: Vec<String>,
-    pub time_limit: Duration,
-}
-
-#[derive(Serialize, Deserialize)]
-pub(super) enum Order {
-    Terminate,
-    Kill,
-    /// An edit of `stop_command` needs no restart.
-    StopWith(StopJob),
-}
-
-#[derive(Serialize, Deserialize)]
-pub(super) enum Report {
-    Started {
-        pid: u32,
-    },
-    /// `how` has the worker as its subject, as in "exited with status 1".
-    Ended {
-        how: String,
-    },
-    StopCommandFailed {
-        how: String,
-    },
-    /// No descendant is left. If a keeper ends without this report, it was killed.
-    Clean,
+/// Where the keeper of this run waits for another gpulb process.
+pub(super) fn socket_name(run: u64) -> String {
+    format!("{SOCKET_PREFIX}{run:016x}")
 }
 
 /// The keeper's main function. Its standard input is the socket to gpulb.
@@ -80,50 +50,83 @@ pub async fn keep() -> io::Result<()> {
     // With a different process name, the keeper also survives `pkill -9 gpulb` and can kill the worker.
     rustix::thread::set_name(NAME)?;
     process::set_child_subreaper(Some(process::getpid()))?;
-    let mut child_changed = signal(SignalKind::child())?;
+    let child_changed = signal(SignalKind::child())?;
 
     let link = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
-    let mut orders = Receiver::new(&link)?;
-    let mut job: Job = orders.next().await.ok_or(io::ErrorKind::InvalidData)?;
-    let worker = match bind_to(&job.cores).and_then(|()| spawn(&job.words, &job, true)) {
-        Ok(worker) => worker,
-        Err(error) => {
-            send(&link, &Report::Ended { how: cannot_start(&job.words, &job, &error) })?;
-            return send(&link, &Report::Clean);
-        }
-    };
-    // From here on, ignore send errors: the keeper must still clean up if gpulb is gone.
-    let _ = send(&link, &Report::Started { pid: worker.as_raw_pid().unsigned_abs() });
+    let (mut job, mut files): (Job, _) = frame::receive(&link)?;
+    let _port_locks = files.split_off(files.len().min(2));
+    let [listener, output] = files.try_into().map_err(|_| io::ErrorKind::InvalidData)?;
+    let mut links = Links::new(link, listener, output)?;
+    match bind_to(&job.cores).and_then(|()| spawn(&job.words, &job)) {
+        Ok(worker) => watch(worker, &mut job, &mut links, child_changed).await,
+        Err(error) => links.tell(&Report::Ended { how: cannot_start(&job.words, &job, &error) }),
+    }
+    job.scratch.iter().for_each(|folder| _ = std::fs::remove_dir_all(folder));
+    links.tell(&Report::Clean);
+    Ok(())
+}
 
-    let (mut stop_command, mut owes_sigterm, mut killing, mut has_gpulb) = (StopCommand::NotDue, false, false, true);
+/// Resolves when no descendant is left.
+async fn watch(worker: Pid, job: &mut Job, links: &mut Links, mut child_changed: tokio::signal::unix::Signal) {
+    let pid = worker.as_raw_pid().unsigned_abs();
+    links.tell(&Report::Started { pid });
+    let (mut stop_command, mut owes_sigterm, mut is_ending) = (StopCommand::NotDue, false, false);
+    let (mut orphaned_at, mut kill_at) = (None::<Instant>, None::<Instant>);
     loop {
-        let mut is_ending = false;
-        tokio::select! {
-            order = orders.next(), if has_gpulb => match order {
-                Some(Order::Terminate) => (is_ending, owes_sigterm) = (true, true),
-                Some(Order::Kill) => (is_ending, killing) = (true, true),
-                Some(Order::StopWith(stop)) => job.stop = stop,
-                None => (is_ending, killing, has_gpulb) = (true, true, false),
+        let is_killing = kill_at.is_some_and(|time| time <= Instant::now());
+        let expiry = orphaned_at.filter(|_| links.is_empty() && !is_ending).map(|time| time + job.keep.time);
+        let wake = if is_killing { Some(Instant::now() + KILL_AGAIN_AFTER) } else { kill_at.or(expiry) };
+        let order = tokio::select! {
+            event = links.next() => match event {
+                Event::Order(order) => {
+                    orphaned_at = None;
+                    Some(order)
+                }
+                Event::Caller(caller) => {
+                    let (keeper, worker) = (process::getpid().as_raw_pid(), (!is_ending).then_some(pid));
+                    let (instance, is_orphaned) = (job.keep.instance.clone(), orphaned_at.is_some());
+                    links.greet(caller, &Greeting { version: messages::VERSION, keeper, worker, instance, is_orphaned });
+                    None
+                }
+                Event::Closed if links.is_empty() => {
+                    let was_orphaned = orphaned_at.is_some();
+                    orphaned_at.get_or_insert_with(Instant::now);
+                    (!was_orphaned && (is_ending || job.keep.time.is_zero())).then_some(Order::Kill)
+                }
+                Event::Closed => None,
             },
-            _ = child_changed.recv() => {}
-            () = stop_command.enforce_time_limit() => {}
-            () = tokio::time::sleep(KILL_AGAIN_AFTER), if killing => {}
+            _ = child_changed.recv() => None,
+            () = stop_command.enforce_time_limit() => None,
+            () = sleep_until(wake.unwrap_or_else(Instant::now)), if wake.is_some() => expiry.map(|_| Order::Stop),
+        };
+        match order {
+            Some(Order::Terminate) => (is_ending, owes_sigterm) = (true, true),
+            Some(Order::Kill) => (is_ending, kill_at) = (true, Some(Instant::now())),
+            Some(Order::Stop) => {
+                (owes_sigterm, is_ending) = (owes_sigterm || !is_ending, true);
+                kill_at
+                    .get_or_insert(Instant::now() + job.stop.time_limit * (1 + u32::from(!job.stop.words.is_empty())));
+            }
+            Some(Order::StopWith(stop)) => job.stop = stop,
+            Some(Order::Keep(keep)) => job.keep = keep,
+            None => {}
         }
         loop {
-            if std::mem::take(&mut is_ending) {
-                stop_command.begin(&job, has_gpulb, &link);
+            if is_ending {
+                stop_command.begin(job, links);
             }
             match process::wait(WaitOptions::NOHANG) {
                 Ok(Some((pid, status))) if pid == worker => {
-                    let _ = send(&link, &Report::Ended { how: describe_exit(ExitStatus::from_raw(status.as_raw())) });
-                    is_ending = true;
+                    links.tell(&Report::Ended { how: exits::describe(ExitStatus::from_raw(status.as_raw())) });
+                    // With no gpulb, nobody else will stop what the worker has left.
+                    (is_ending, kill_at) = (true, kill_at.or(orphaned_at));
                 }
-                Ok(Some((pid, status))) => stop_command.note_exit(pid, ExitStatus::from_raw(status.as_raw()), &link),
+                Ok(Some((pid, status))) => stop_command.note_exit(pid, ExitStatus::from_raw(status.as_raw()), links),
                 Ok(None) => break,
-                Err(_no_child_is_left) => return send(&link, &Report::Clean).or(Ok(())),
+                Err(_no_child_is_left) => return,
             }
         }
-        if killing {
+        if kill_at.is_some_and(|time| time <= Instant::now()) {
             signal_all(worker, &[Signal::KILL], stop_command.pid());
         } else if stop_command.pid().is_none() && std::mem::take(&mut owes_sigterm) {
             // A stopped process acts on SIGTERM only once it is continued.
@@ -143,7 +146,7 @@ fn bind_to(cores: &[usize]) -> io::Result<()> {
 }
 
 /// Starts a command in a process group of its own, with the job's variables and folder.
-fn spawn(words: &[String], job: &Job, has_a_reader: bool) -> io::Result<Pid> {
+fn spawn(words: &[String], job: &Job) -> io::Result<Pid> {
     let (program, arguments) = words.split_first().ok_or(io::ErrorKind::InvalidInput)?;
     let mut command = Command::new(program);
     command.args(arguments).current_dir(&job.workdir).stdin(Stdio::null()).process_group(0);
@@ -153,10 +156,6 @@ fn spawn(words: &[String], job: &Job, has_a_reader: bool) -> io::Result<Pid> {
     }
     // These variables are for gpulb only.
     command.env_remove("NOTIFY_SOCKET").env_remove("GPULB_ADMIN_TOKEN").envs(job.env.iter().cloned());
-    if !has_a_reader {
-        // A write to the closed pipe would end the command with SIGPIPE.
-        command.stdout(Stdio::null()).stderr(Stdio::null());
-    }
     // SAFETY: prctl must run in the child, between fork and exec. The closure makes that one
     // system call, and neither allocates nor takes a lock.
     unsafe {
@@ -173,13 +172,6 @@ fn cannot_start(words: &[String], job: &Job, error: &io::Error) -> String {
         _ => String::new(),
     };
     format!("could not run {program:?}: {error}{hint}")
-}
-
-fn describe_exit(status: ExitStatus) -> String {
-    match status.code() {
-        Some(code) => format!("exited with status {code}"),
-        None => format!("was ended by {}", status.to_string().replacen(':', "", 1)),
-    }
 }
 
 /// Signals the worker's process group, and each descendant outside it. Each process gets a signal only once,

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use futures_util::future::join_all;
+use tokio::sync::mpsc;
 use tracing::{error, info};
 
 use super::pool::{Loading, Run};
@@ -105,7 +106,9 @@ impl Reconciler {
     ) -> Result<Goal, (Fault, String)> {
         let checked = async {
             let edit = edit?;
-            self.try_new_probes(&edit.plans).await.map(|()| edit)
+            self.try_new_probes(&edit.plans).await?;
+            self.open_the_store(edit.config.shutdown.keep_workers).map_err(|cause| format!("{cause:#}"))?;
+            Ok::<_, String>(edit)
         };
         let LoadedConfig { config, plans, tls, warnings } = match checked.await {
             Ok(edit) => *edit,
@@ -254,6 +257,10 @@ impl Reconciler {
         }
     }
 
+    pub(super) fn leave_operations_to_the_successor(&mut self) {
+        self.pending.drain(..).for_each(|pending| pending.reporter.finish(Err(upgraded())));
+    }
+
     fn verdict(&self, pending: &Pending) -> Option<Verdict> {
         let gpus = &self.context.fleet.gpus;
         let on = |devices: DeviceSet| self.rollout.members().filter(move |(_, member)| is_on(&member.place, &devices));
@@ -322,6 +329,18 @@ impl Reconciler {
     fn name(&self, devices: &DeviceSet) -> String {
         describe_devices(&self.context.fleet.gpus.among(devices).cloned().collect::<Vec<_>>())
     }
+}
+
+pub(super) async fn refuse_after_a_hand_over(first: Option<Request>, mut others: mpsc::Receiver<Request>) {
+    first.into_iter().for_each(|request| request.reporter.finish(Err(upgraded())));
+    while let Some(request) = others.recv().await {
+        request.reporter.finish(Err(upgraded()));
+    }
+}
+
+fn upgraded() -> (Fault, String) {
+    let advice = "the new process goes on with rollouts and drains; see `gpulb status`, or give the command again";
+    (Fault::Failed, format!("gpulb was upgraded meanwhile; {advice}"))
 }
 
 fn shutting_down() -> (Fault, String) {

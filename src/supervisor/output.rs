@@ -4,6 +4,7 @@ use std::io::{self, ErrorKind, Read};
 use std::sync::Arc;
 use std::time::Duration;
 
+use rustix::event::{PollFd, PollFlags, poll};
 use tokio::sync::oneshot;
 
 use crate::telemetry::{OutputBuffer, WORKER_OUTPUT, printable, without_secrets};
@@ -22,9 +23,33 @@ pub(super) struct Output {
     closed: oneshot::Receiver<()>,
 }
 
+/// Where a worker's lines go.
+pub(super) struct OutputSink {
+    pub buffer: Arc<OutputBuffer>,
+    /// Its other end is closed when another gpulb process has taken the workers over.
+    pub until: Arc<io::PipeReader>,
+}
+
+/// A pipe that seems to end when `until` does.
+struct Interruptible {
+    pipe: io::PipeReader,
+    until: Arc<io::PipeReader>,
+}
+
+impl Read for Interruptible {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let mut both = [PollFd::new(&*self.until, PollFlags::IN), PollFd::new(&self.pipe, PollFlags::IN)];
+        poll(&mut both, None)?;
+        if both[0].revents().is_empty() { self.pipe.read(buffer) } else { Ok(0) }
+    }
+}
+
 impl Output {
     /// Reads `pipe` on a separate thread, so that heavy output does not delay probes or the admin port.
-    pub fn follow(pipe: io::PipeReader, output_buffer: Arc<OutputBuffer>) -> io::Result<Self> {
+    pub fn follow(pipe: io::PipeReader, OutputSink { buffer: output_buffer, until }: OutputSink) -> io::Result<Self> {
+        // During an upgrade two processes read the pipe, so it may be empty again after the poll.
+        rustix::io::ioctl_fionbio(&pipe, true)?;
+        let pipe = Interruptible { pipe, until };
         let ((open, closed), began_after) = (oneshot::channel(), OutputBuffer::latest_number());
         let (kept, worker) = (output_buffer.clone(), tracing::Span::current());
         std::thread::Builder::new().name("worker-output".to_owned()).spawn(move || {
@@ -60,7 +85,7 @@ fn for_each_line(mut source: impl Read, mut emit: impl FnMut(String)) {
     };
     loop {
         let read = match source.read(&mut chunk) {
-            Err(error) if error.kind() == ErrorKind::Interrupted => continue,
+            Err(error) if matches!(error.kind(), ErrorKind::Interrupted | ErrorKind::WouldBlock) => continue,
             Ok(0) | Err(_) => return finish(&mut line),
             Ok(read) => read,
         };

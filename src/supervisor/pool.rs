@@ -81,7 +81,7 @@ impl Reconciler {
             self.registry.upstream(upstream).inspect(|upstream| upstream.dispatcher.refuse(&demand, refusal));
         }
         if let Some(news) = self.remembers_sizes.then(|| self.pool.sizes().take_news()).flatten() {
-            self.save(news);
+            self.save_sizes(news);
         }
         round.next
     }
@@ -115,7 +115,7 @@ impl Reconciler {
     }
 
     /// Writes on another thread, since a file system can hang. While one write runs, later sizes gather.
-    fn save(&self, news: Sizes) {
+    fn save_sizes(&self, news: Sizes) {
         static HAS_WARNED: AtomicBool = AtomicBool::new(false);
         let unsaved = self.unsaved_sizes.clone();
         let is_idle = {

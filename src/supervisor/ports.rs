@@ -27,11 +27,11 @@ pub(super) struct Ports {
 }
 
 /// Reserves a port and the ports that the server derives from it.
-/// No gpulb on this host allocates them until the claim is dropped.
+/// No gpulb on this host allocates them while a process holds the locks.
 pub(super) struct Claim {
     pub port: u16,
-    /// Abstract sockets named after the ports. They are locks that need no file and are released when gpulb exits.
-    _locks: Vec<UnixDatagram>,
+    /// Abstract sockets named after the ports. They are locks that need no file and are released with their process.
+    pub locks: Vec<UnixDatagram>,
 }
 
 impl Ports {
@@ -58,7 +58,7 @@ impl Ports {
                         self.last = port;
                         return Ok(Claim {
                             port,
-                            _locks: locks.with_context(|| format!("cannot reserve port {port}"))?,
+                            locks: locks.with_context(|| format!("cannot reserve port {port}"))?,
                         });
                     }
                 }

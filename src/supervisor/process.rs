@@ -1,25 +1,26 @@
 //! gpulb's handle to a keeper process: starts the keeper, sends it orders, and reads its reports.
 
 use std::io;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
-use std::sync::Arc;
 
-use rustix::process::Pid;
+use rustix::process::{Pid, Signal, kill_process_group};
 
+use super::contact::Contact;
 use super::keeper::{self, Job, Order, Report};
 use super::orphans;
-use super::output::Output;
-use crate::host::processes::{self, OwnChild, link};
-use crate::telemetry::OutputBuffer;
+use super::output::{Output, OutputSink};
+use super::ports::Claim;
+use crate::host::processes::{self, OwnChild, frame, link, same_user};
 
 pub(super) struct Process {
     pub keeper: Pid,
-    /// `None` once the keeper has ended, so that the processes that it leaves behind count as orphans.
+    run: u64,
+    /// `None` for an adopted keeper, and once the keeper has ended, so that what it leaves behind counts as orphans.
     own_child: Option<OwnChild>,
     /// The keeper's start time, in clock ticks since boot.
     keeper_started: u64,
-    /// When this socket closes, as it does if gpulb dies, the keeper kills all of the worker's processes.
+    /// When this socket closes, as it does if gpulb dies, the keeper acts on its [`keeper::Keep`].
     orders: UnixStream,
     reports: link::Receiver,
     output: Output,
@@ -28,19 +29,31 @@ pub(super) struct Process {
 }
 
 impl Process {
-    pub fn spawn(job: &Job, output_buffer: Arc<OutputBuffer>) -> io::Result<Self> {
-        let (orders, theirs) = UnixStream::pair()?;
-        let (printed, stdout) = io::pipe()?;
-        let (output, stderr) = (Output::follow(printed, output_buffer)?, stdout.try_clone()?);
+    /// The keeper holds the `claims` from then on, so that they last through an upgrade.
+    pub fn spawn(run: u64, mut job: Job, claims: &[Claim], sink: OutputSink) -> io::Result<Self> {
+        let ((orders, theirs), (printed, stdout)) = (UnixStream::pair()?, io::pipe()?);
+        let (listener, stderr) = (same_user::listen(&keeper::socket_name(run))?, stdout.try_clone()?);
         let child = OwnChild::spawn(keeper::SUBCOMMAND, |command| {
             command.stdin(OwnedFd::from(theirs)).stdout(stdout).stderr(stderr)
         })?;
-        let keeper = child.0;
-        let keeper_started = processes::entry(keeper).map_or(u64::MAX, |entry| entry.started);
+        job.env.push(orphans::mark_of(run));
+        let locks = claims.iter().flat_map(|claim| &claim.locks).map(AsFd::as_fd);
+        let files: Vec<_> = [listener.as_fd(), printed.as_fd()].into_iter().chain(locks).collect();
         // Send the job over the socket and not as arguments, or `pkill -f server.py` would match the keeper too.
-        link::send(&orders, job)?;
+        frame::send(&orders, &job, &files)?;
+        let process = Self::new(run, child.0, orders, Output::follow(printed, sink)?)?;
+        Ok(Self { own_child: Some(child), ..process })
+    }
+
+    pub fn adopt(run: u64, Contact { link, greeting, output }: Contact, sink: OutputSink) -> io::Result<Self> {
+        let keeper = Pid::from_raw(greeting.keeper.max(0)).ok_or(io::ErrorKind::InvalidData)?;
+        Ok(Self { pid: greeting.worker, ..Self::new(run, keeper, link, Output::follow(output, sink)?)? })
+    }
+
+    fn new(run: u64, keeper: Pid, orders: UnixStream, output: Output) -> io::Result<Self> {
+        let keeper_started = processes::entry(keeper).map_or(u64::MAX, |entry| entry.started);
         let reports = link::Receiver::new(&orders)?;
-        Ok(Self { keeper, own_child: Some(child), keeper_started, orders, reports, output, pid: None, ended: false })
+        Ok(Self { keeper, run, own_child: None, keeper_started, orders, reports, output, pid: None, ended: false })
     }
 
     /// The pid of the worker's command, while that command runs.
@@ -59,10 +72,15 @@ impl Process {
             Some(report) => report,
             None if self.ended => {
                 self.own_child = None;
-                orphans::kill(self.keeper_started).await;
+                orphans::kill(self.run, self.keeper_started).await;
                 Report::Clean
             }
-            None => Report::Ended { how: "was killed, since its keeper process died".to_owned() },
+            None => {
+                // A process that has overwritten its environment has no mark, but is usually in the worker's group.
+                let group = self.pid.and_then(|pid| Pid::from_raw(pid.try_into().ok()?));
+                group.into_iter().for_each(|group| _ = kill_process_group(group, Signal::KILL));
+                Report::Ended { how: "was killed, since its keeper process died".to_owned() }
+            }
         };
         match report {
             Report::Started { pid } => self.pid = Some(pid),

@@ -11,6 +11,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 pub(super) use self::handles::WorkerHandle;
 
+use super::keeper::Keep;
 use super::spec::WorkerSpec;
 use super::{Context, Phase};
 use crate::config::{self, UpstreamPlan, WorkerPlan};
@@ -34,7 +35,9 @@ pub(super) struct Registry {
     /// The config's upstreams in its order, then removed upstreams that still have workers.
     upstreams: Vec<Upstream>,
     pub handles: BTreeMap<Id, WorkerHandle>,
-    settings: Arc<Settings>,
+    pub settings: Arc<Settings>,
+    /// What the keepers are to do if gpulb dies.
+    pub keep: Keep,
     upstreams_made: u64,
     must_publish: bool,
 }
@@ -48,7 +51,7 @@ pub(super) struct Upstream {
     /// `None` unless the upstream is in the pool.
     pub pool: Option<pool::Settings>,
     /// What a copy runs, by its command's fingerprint. After an edit, the pool may go back to the old command.
-    templates: BTreeMap<u64, Arc<WorkerSpec>>,
+    pub templates: BTreeMap<u64, Arc<WorkerSpec>>,
     /// Of the config's command.
     fingerprint: u64,
     /// The blocked paths of older commands that may still run.
@@ -70,6 +73,7 @@ impl Registry {
             upstreams: Vec::new(),
             handles: BTreeMap::new(),
             settings,
+            keep: Keep::default(),
             upstreams_made: 0,
             must_publish: true,
         }
@@ -77,6 +81,17 @@ impl Registry {
 
     pub fn upstreams(&self) -> &[Upstream] {
         &self.upstreams
+    }
+
+    /// Call after a hand-over.
+    pub fn clear(&mut self) {
+        (self.upstreams, self.handles) = Default::default();
+    }
+
+    pub fn add_template(&mut self, upstream: u64, template: Arc<WorkerSpec>) {
+        if let Some(upstream) = self.upstreams.iter_mut().find(|it| it.id == upstream) {
+            upstream.templates.entry(template.command.fingerprint).or_insert(template);
+        }
     }
 
     pub fn upstream(&self, id: u64) -> Option<&Upstream> {
@@ -215,7 +230,7 @@ impl Registry {
             config,
             dispatcher,
             replicas: Arc::default(),
-            meters: Meters::new(self.context.traffic_threads).into(),
+            meters: Meters::new(self.context.fleet.threads).into(),
             pool: None,
             templates: BTreeMap::new(),
             fingerprint: 0,

@@ -9,18 +9,18 @@ use tracing::{info, warn};
 
 use super::Context;
 use super::folder::RunFolder;
-use super::keeper::Job;
-use super::ports::{self, Claim};
+use super::keeper::{Job, Keep};
+use super::ports;
 use super::probe::{Probe, ProbeError};
 use super::process::Process;
 use super::spec::WorkerSpec;
-use crate::config::{CpuAffinity, Launch, Listeners, Origin, Ready, Supervised, WorkerPlan};
+use crate::config::{CpuAffinity, Launch, Listeners, Ready, Supervised, WorkerPlan};
 use crate::device::join_ids;
 use crate::fleet::Worker;
 use crate::fleet::dispatch::{Alarms, Backend, Generation};
 use crate::host::gpu::pin::VISIBLE_DEVICES;
 use crate::host::gpu::{InUse, cores};
-use crate::host::processes;
+use crate::host::{processes, random_number};
 use crate::net::client::Endpoint;
 
 /// The delay before a second check of a port's owner.
@@ -33,8 +33,6 @@ pub(super) struct Run {
     /// `None` for an external server.
     pub process: Option<Process>,
     pub listeners: Listeners,
-    _claims: Vec<Claim>,
-    pub folder: Option<RunFolder>,
     _in_use: Option<InUse>,
 }
 
@@ -45,37 +43,47 @@ impl Run {
         spec: &WorkerSpec,
         worker: &Worker,
         visible: Option<String>,
+        keep: Keep,
     ) -> anyhow::Result<Self> {
-        let (mut listeners, mut claims, mut folder) = (Listeners::default(), Vec::new(), None);
-        let (mut process, mut in_use) = (None, None);
-        if let Origin::Supervised(config) = &spec.plan.origin {
-            for (name, layout) in config.ports_to_claim() {
-                let claim = context.ports.lock().claim(layout)?;
-                listeners.ports.insert(name.to_owned(), claim.port);
-                claims.push(claim);
-            }
-            folder = config.needs_a_folder().then(RunFolder::new).transpose()?;
-            listeners.socket = folder.as_ref().filter(|_| config.names_a_socket()).map(RunFolder::socket);
-            listeners.scratch = folder.as_ref().map(RunFolder::scratch);
-
-            let (plan, gpus) = (spec.plan_for(worker), &context.fleet.gpus);
-            let Launch { words, mut env } = plan.launch(config, &listeners, &context.own_path);
-            env.extend(visible.map(|visible| (VISIBLE_DEVICES.to_owned(), visible)));
-            let (env, workdir) = (gpus.libraries.add_to(env), config.workdir.value.clone().into());
-            let stop = spec.stop_job(worker, &listeners, &context.own_path);
-            let job = Job { words, env, workdir, cores: cores_for(config, &plan), stop };
-            process = Some(Process::spawn(&job, worker.output_buffer.clone())?);
-            in_use = Some(gpus.begin_use(plan.slots().into_iter().collect()));
+        let (id, mut listeners, mut claims) = (random_number(), Listeners::default(), Vec::new());
+        let Some(config) = spec.supervised() else { return Self::new(id, context, spec, listeners, None) };
+        for (name, layout) in config.ports_to_claim() {
+            let claim = context.ports.lock().claim(layout)?;
+            listeners.ports.insert(name.to_owned(), claim.port);
+            claims.push(claim);
         }
+        let folder = config.needs_a_folder().then(RunFolder::new).transpose()?;
+        listeners.socket = folder.as_ref().filter(|_| config.names_a_socket()).map(RunFolder::socket);
+        listeners.scratch = folder.as_ref().map(RunFolder::scratch);
+
+        let plan = spec.plan_for(worker);
+        let Launch { words, mut env } = plan.launch(config, &listeners, &context.own_path);
+        env.extend(visible.map(|visible| (VISIBLE_DEVICES.to_owned(), visible)));
+        let (env, workdir) = (context.fleet.gpus.libraries.add_to(env), config.workdir.value.clone().into());
+        let (stop, scratch) = (spec.stop_job(worker, &listeners, &context.own_path), listeners.scratch.clone());
+        let job = Job { words, env, workdir, cores: cores_for(config, &plan), scratch, stop, keep };
+        let process = Process::spawn(id, job, &claims, context.output_sink(worker.output_buffer.clone()))?;
+        folder.into_iter().for_each(RunFolder::leave_to_the_keeper);
+        Self::new(id, context, spec, listeners, Some(process))
+    }
+
+    pub fn new(
+        id: u64,
+        context: &Context,
+        spec: &WorkerSpec,
+        listeners: Listeners,
+        process: Option<Process>,
+    ) -> anyhow::Result<Self> {
         let Probe { http, grpc, .. } = spec.probe(&listeners).context("it has no port")?;
-        let (generation, alarms) = Generation::new(Endpoint::new(http, grpc, context.traffic_threads).into());
-        Ok(Self { generation, alarms, process, listeners, _claims: claims, folder, _in_use: in_use })
+        let (generation, alarms) = Generation::new(id, Endpoint::new(http, grpc, context.fleet.threads).into());
+        let _in_use = process.as_ref().map(|_| context.fleet.gpus.begin_use(spec.plan.slots().into_iter().collect()));
+        Ok(Self { generation, alarms, process, listeners, _in_use })
     }
 
     /// Starts a new generation after an external server has restarted.
     /// The endpoint is kept, so that gpulb can still cut the requests that are in flight.
     pub fn renew(&mut self) {
-        (self.generation, self.alarms) = Generation::new(self.generation.endpoint.clone());
+        (self.generation, self.alarms) = Generation::new(random_number(), self.generation.endpoint.clone());
     }
 
     pub fn backend(&self, Worker { plan, meter, .. }: &Worker, spec: &WorkerSpec) -> Arc<Backend> {

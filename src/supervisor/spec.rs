@@ -1,5 +1,6 @@
 //! A worker's spec: what the worker runs, and how gpulb probes it and sends it requests.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use http::uri::PathAndQuery;
@@ -7,8 +8,8 @@ use http::uri::PathAndQuery;
 use super::keeper::StopJob;
 use super::probe::Probe;
 use crate::config::{
-    self, Address, Api, GRPC_PORT, HTTP_PORT, HostHeader, Listeners, MetricsPage, Origin, Protocol, Ready, Sleep,
-    Supervised, WorkerHeaders, WorkerPlan,
+    self, Address, Api, ConfigText, GRPC_PORT, HTTP_PORT, HostHeader, Listeners, MetricsPage, Origin, Protocol, Ready,
+    Sleep, Supervised, WorkerHeaders, WorkerPlan,
 };
 use crate::device::Device;
 use crate::fleet::Worker;
@@ -28,6 +29,9 @@ const SHORTEST_STOP_COMMAND: Duration = Duration::from_secs(1);
 #[derive(Clone)]
 pub(super) struct WorkerSpec {
     pub plan: WorkerPlan,
+    /// The config that this was made from, and the upstream's name there.
+    pub source: Option<Arc<ConfigText>>,
+    pub upstream: String,
     pub ready: Ready,
     pub deep_probe: Option<PathAndQuery>,
     pub api: Api,
@@ -63,6 +67,8 @@ impl WorkerSpec {
             can_sleep: sleep.is_some(),
         });
         Self {
+            source: config.source.clone(),
+            upstream: config.name.clone(),
             sleep,
             blocked_paths: routes::blocked_prefixes(config),
             command: command.unwrap_or_default(),

@@ -1,5 +1,6 @@
 //! The task that supervises one worker.
 
+mod adoption;
 mod event_log;
 mod pin_watch;
 mod probing;
@@ -12,13 +13,16 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use futures_util::future::BoxFuture;
+use parking_lot::Mutex;
 use tokio::sync::watch;
 use tracing::{Instrument, Span, info, warn};
+
+pub(super) use self::adoption::{Inherited, InheritedRun, RunFacts};
 
 use self::event_log::EventLog;
 use super::Context;
 use super::activity_monitor::ActivityMonitor;
-use super::keeper::{Order, Report};
+use super::keeper::{Keep, Order, Report};
 use super::pin_check::PinApproval;
 use super::probe::ProbeError;
 use super::process::Process;
@@ -49,13 +53,14 @@ pub(super) struct Orders {
     pub may_restart: bool,
     /// Whether the pool has measured the current run, which then needs its turn no longer.
     pub is_measured: bool,
+    pub keep: Keep,
     pub upstream: String,
     /// Always from the newest config, even if the worker runs an older spec, so that an edit can shorten a drain.
     pub drain_timeout: Duration,
     pub longest_request: Duration,
 }
 
-struct Task {
+pub(super) struct Task {
     context: Arc<Context>,
     worker: Arc<Worker>,
     dispatcher: Arc<Dispatcher>,
@@ -90,6 +95,8 @@ struct Task {
     is_probe_wanted: bool,
     warning: Option<String>,
     event_log: EventLog,
+    pub run_facts: Arc<Mutex<Option<RunFacts>>>,
+    inbox: watch::Receiver<Orders>,
 }
 
 enum Input {
@@ -106,59 +113,6 @@ enum Input {
     Time,
 }
 
-/// Supervises a worker until it is stopped permanently. Dropping the sender of `inbox` also asks for that stop.
-pub(super) async fn supervise(
-    context: Arc<Context>,
-    worker: Arc<Worker>,
-    dispatcher: Arc<Dispatcher>,
-    replicas: Arc<Replicas>,
-    mut inbox: watch::Receiver<Orders>,
-) {
-    inbox.mark_changed();
-    let orders = inbox.borrow().clone();
-    let spec = orders.spec.clone();
-    let timeouts = spec.timeouts(orders.drain_timeout);
-    let role = match (worker.is_pooled, spec.is_supervised()) {
-        (true, _) => Role::Pooled,
-        (false, true) => Role::Fixed,
-        (false, false) => Role::External,
-    };
-    let lifecycle = Lifecycle::new(context.clock.now(), timeouts, role, fastrand::u64(..));
-    let mut task = Task {
-        context,
-        worker,
-        dispatcher,
-        replicas,
-        orders,
-        spec,
-        lifecycle,
-        turn: None,
-        is_restart_due: false,
-        turn_lost: None,
-        pin_check: None,
-        late_refusal: None,
-        run: None,
-        probing: None,
-        deep_probing: None,
-        call: None,
-        must_pass_deep_probe: false,
-        activity_monitor: None,
-        paused_until: None,
-        is_behind: false,
-        is_probe_wanted: false,
-        warning: None,
-        event_log: EventLog::default(),
-    };
-    loop {
-        let input = task.next(&mut inbox).await;
-        let tags = task.tags();
-        task.react(input).instrument(tags).await;
-        if task.is_ending() && task.lifecycle.state() == State::Stopped {
-            return;
-        }
-    }
-}
-
 /// Awaits `future`, or never resolves if it is `None`.
 async fn if_any<F: Future>(future: Option<F>) -> F::Output {
     match future {
@@ -168,6 +122,67 @@ async fn if_any<F: Future>(future: Option<F>) -> F::Output {
 }
 
 impl Task {
+    /// Dropping the sender of `inbox` asks the worker to stop for good.
+    pub fn new(
+        context: Arc<Context>,
+        worker: Arc<Worker>,
+        dispatcher: Arc<Dispatcher>,
+        replicas: Arc<Replicas>,
+        mut inbox: watch::Receiver<Orders>,
+    ) -> Self {
+        inbox.mark_changed();
+        let orders = inbox.borrow().clone();
+        let spec = orders.spec.clone();
+        let timeouts = spec.timeouts(orders.drain_timeout);
+        let role = match (worker.is_pooled, spec.is_supervised()) {
+            (true, _) => Role::Pooled,
+            (false, true) => Role::Fixed,
+            (false, false) => Role::External,
+        };
+        let lifecycle = Lifecycle::new(context.clock.now(), timeouts, role, fastrand::u64(..));
+        Self {
+            context,
+            worker,
+            dispatcher,
+            replicas,
+            orders,
+            spec,
+            lifecycle,
+            turn: None,
+            is_restart_due: false,
+            turn_lost: None,
+            pin_check: None,
+            late_refusal: None,
+            run: None,
+            probing: None,
+            deep_probing: None,
+            call: None,
+            must_pass_deep_probe: false,
+            activity_monitor: None,
+            paused_until: None,
+            is_behind: false,
+            is_probe_wanted: false,
+            warning: None,
+            event_log: EventLog::default(),
+            run_facts: Arc::default(),
+            inbox,
+        }
+    }
+
+    /// Supervises the worker until it is stopped for good.
+    pub fn spawn(mut self) {
+        self.context.clone().spawn(async move {
+            loop {
+                let input = self.next().await;
+                let tags = self.tags();
+                self.react(input).instrument(tags).await;
+                if self.is_ending() && self.lifecycle.state() == State::Stopped {
+                    return;
+                }
+            }
+        });
+    }
+
     /// The worker's log span. It has the error level, so that no `log.level` keeps a line but drops its tags.
     fn tags(&self) -> Span {
         let plan = &self.worker.plan;
@@ -195,7 +210,7 @@ impl Task {
         self.dispatcher.in_flight(self.worker.plan.number)
     }
 
-    async fn next(&mut self, inbox: &mut watch::Receiver<Orders>) -> Input {
+    async fn next(&mut self) -> Input {
         let recount = (self.lifecycle.state() == State::Draining).then(|| self.now() + COUNT_REQUESTS_EVERY);
         let times = [
             self.lifecycle.deadline().filter(|_| !self.waits_for_its_turn() && !self.is_restart_due),
@@ -204,13 +219,13 @@ impl Task {
             recount,
         ];
         let timer = times.into_iter().flatten().min().map(|time| self.context.clock.sleep_until(time));
-        let has_last_orders = self.is_ending() && inbox.has_changed().is_err();
+        let has_last_orders = self.is_ending() && self.inbox.has_changed().is_err();
         let (process, alarms) = self.run.as_mut().map(|run| (run.process.as_mut(), &mut run.alarms)).unzip();
         tokio::select! {
             // Handle an exit before a refused connection or a failed probe, because the exit is their cause.
             biased;
-            open = inbox.changed(), if !has_last_orders => Input::Orders(match open {
-                Ok(()) => inbox.borrow_and_update().clone(),
+            open = self.inbox.changed(), if !has_last_orders => Input::Orders(match open {
+                Ok(()) => self.inbox.borrow_and_update().clone(),
                 Err(_) => Orders { desired: DesiredState::Stop, is_expected: false, ..self.orders.clone() },
             }),
             _ = if_any(self.turn.as_mut().and_then(|turn| turn.wait.as_mut())) => Input::TurnCame,
@@ -273,6 +288,7 @@ impl Task {
                 process.order(Order::StopWith(self.spec.stop_job(&self.worker, listeners, &self.context.own_path)));
             }
         }
+        self.process().into_iter().for_each(|process| process.order(Order::Keep(orders.keep.clone())));
         self.lifecycle.timeouts = self.spec.timeouts(orders.drain_timeout);
         self.orders = orders;
         self.apply(Event::DesiredState(self.orders.desired));
@@ -296,7 +312,9 @@ impl Task {
             }
             Report::StopCommandFailed { how } => warn!("its stop_command {}", without_secrets(&how)),
             Report::Clean => {
-                if let Some(mut process) = self.run.take().and_then(|run| run.process) {
+                if let Some(Run { process: Some(mut process), listeners, .. }) = self.run.take() {
+                    // A keeper that was killed has not removed the folder.
+                    listeners.scratch.iter().for_each(|folder| _ = std::fs::remove_dir_all(folder));
                     process.last_lines_after_exit().await;
                 }
                 self.apply(Event::Gone);

@@ -22,7 +22,7 @@ struct Kept {
     last_forgotten: u64,
 }
 
-#[derive(Clone)]
+#[derive(Clone, serde::Serialize, serde::Deserialize)]
 pub struct Printed {
     pub number: u64,
     pub time: SystemTime,
@@ -45,6 +45,17 @@ impl OutputBuffer {
             && let Some(oldest) = kept.lines.pop_front()
         {
             (kept.bytes, kept.last_forgotten) = (kept.bytes - oldest.text.len(), oldest.number);
+        }
+    }
+
+    /// Takes lines that another gpulb process has read. They keep their numbers, so that a reader's cursor holds.
+    pub fn restore(&self, lines: &[Printed]) {
+        let kept = &mut *self.0.lock();
+        // No clock reaches a later time, and one far in the future could not be printed.
+        for line in lines.iter().filter(|line| line.time <= SystemTime::now() && line.number < u64::MAX / 2) {
+            LINES_PRINTED.fetch_max(line.number, Ordering::SeqCst);
+            kept.bytes += line.text.len();
+            kept.lines.push_back(line.clone());
         }
     }
 

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
 
 use crate::protocol::tokens::Tokens;
 
@@ -13,7 +14,7 @@ const MOST_KEYS: usize = 10_000;
 /// Beyond this, the counts of upstreams that have left the config are dropped.
 const MOST_UPSTREAMS: usize = 10_000;
 
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Usage {
     pub requests: u64,
     /// The requests whose reply had a count of tokens.
@@ -21,6 +22,14 @@ pub struct Usage {
     pub on_workers: Duration,
     pub input_tokens: u64,
     pub output_tokens: u64,
+}
+
+/// Part of the stored format of the hand-over state.
+#[derive(Serialize, Deserialize)]
+pub struct UsageRow {
+    key: Option<Arc<str>>,
+    upstream: String,
+    usage: Usage,
 }
 
 /// By the key's name. `None` is for requests without a key.
@@ -44,10 +53,10 @@ impl Usage {
     }
 
     fn add(&mut self, other: &Self) {
-        self.requests += other.requests;
-        self.counted_requests += other.counted_requests;
-        self.on_workers += other.on_workers;
-        // These numbers come from a worker, and may be anything.
+        // These numbers come from a worker or a file, and may be anything.
+        self.requests = self.requests.saturating_add(other.requests);
+        self.counted_requests = self.counted_requests.saturating_add(other.counted_requests);
+        self.on_workers = self.on_workers.saturating_add(other.on_workers);
         self.input_tokens = self.input_tokens.saturating_add(other.input_tokens);
         self.output_tokens = self.output_tokens.saturating_add(other.output_tokens);
     }
@@ -75,16 +84,35 @@ impl Ledger {
         upstreams.entry(upstream.to_owned()).or_insert_with(new).clone()
     }
 
+    pub fn rows(&self) -> Vec<UsageRow> {
+        self.rows_by(|shard| shard.clone())
+    }
+
+    /// Like [`Self::rows`], and counts from zero again.
+    pub fn take_rows(&self) -> Vec<UsageRow> {
+        self.rows_by(std::mem::take)
+    }
+
+    fn rows_by(&self, read: fn(&mut ByKey) -> ByKey) -> Vec<UsageRow> {
+        let mut rows = Vec::new();
+        for (upstream, shards) in self.upstreams.lock().iter() {
+            let counts = shards.iter().flat_map(|shard| read(&mut shard.0.lock()));
+            rows.extend(counts.map(|(key, usage)| UsageRow { key, upstream: upstream.clone(), usage }));
+        }
+        rows
+    }
+
+    pub fn add(&self, rows: &[UsageRow]) {
+        for UsageRow { key, upstream, usage } in rows {
+            self.shards_of(upstream).iter().take(1).for_each(|shard| shard.count(key.clone(), usage));
+        }
+    }
+
     /// By key and upstream. The key is empty for requests without one.
     pub fn totals(&self) -> BTreeMap<(String, String), Usage> {
         let mut totals = BTreeMap::<_, Usage>::new();
-        for (upstream, shards) in self.upstreams.lock().iter() {
-            for (key, usage) in shards.iter().flat_map(|shard| shard.0.lock().clone()) {
-                totals
-                    .entry((key.as_deref().unwrap_or_default().to_owned(), upstream.clone()))
-                    .or_default()
-                    .add(&usage);
-            }
+        for UsageRow { key, upstream, usage } in self.rows() {
+            totals.entry((key.as_deref().unwrap_or_default().to_owned(), upstream)).or_default().add(&usage);
         }
         totals
     }

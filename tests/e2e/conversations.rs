@@ -49,7 +49,7 @@ async fn what_changes_at_each_turn_does_not_scatter_a_conversation() {
 }
 
 /// Its responses' ids begin with its name, and it knows no others.
-async fn storing_server(name: &'static str) -> SocketAddr {
+pub async fn storing_server(name: &'static str) -> SocketAddr {
     server::http(move |request| async move {
         let (head, body) = request.into_parts();
         let body: Value = serde_json::from_slice(&body.collect().await.unwrap().to_bytes()).unwrap_or_default();

@@ -85,7 +85,7 @@ async fn a_refused_edit_changes_nothing_and_says_why() {
     until("the fault shows", async || config_error(&gpulb).await.contains("did you mean `command`")).await;
     for (config, cause) in [
         (format!("{}    gpus: 0-7", actors("v2")), "there is no GPU 2"),
-        (format!("threads: 3\n{}", actors("v2")), "`threads` needs a restart of gpulb"),
+        (format!("threads: 3\n{}", actors("v2")), "`threads` needs `gpulb upgrade`"),
         (format!("{}    ready: /absent", actors("v1")), "would take every worker out"),
     ] {
         gpulb.reload(&config).await.expect(1, &[cause]);

@@ -26,7 +26,7 @@ fn agree(_: usize, _: &str) -> Result<Vec<u8>, &'static str> {
     Ok(Vec::new())
 }
 
-async fn register(gpulb: &Gpulb, name: &str, device_id: u8, header: &str) -> Reply {
+pub async fn register(gpulb: &Gpulb, name: &str, device_id: u8, header: &str) -> Reply {
     let (path, body) = (
         format!("/v2/cudasharedmemory/region/{name}/register"),
         format!(r#"{{"x": 1.10,  "device_id": {device_id}}}"#),
@@ -34,7 +34,7 @@ async fn register(gpulb: &Gpulb, name: &str, device_id: u8, header: &str) -> Rep
     gpulb.post(&path, &[("x-gpu-affinity", header)], body).await
 }
 
-fn using(regions: &[&str]) -> String {
+pub fn using(regions: &[&str]) -> String {
     let tensors: Vec<_> =
         regions.iter().map(|name| json!({ "parameters": { "shared_memory_region": name } })).collect();
     json!({ "outputs": tensors }).to_string()
@@ -44,7 +44,7 @@ fn input_in(region: &str) -> Vec<u8> {
     field(5, field(4, [field(1, "shared_memory_region"), field(2, field(3, region))].concat()))
 }
 
-async fn step(gpulb: &Gpulb, id: u32, flag: &str) -> Reply {
+pub async fn step(gpulb: &Gpulb, id: u32, flag: &str) -> Reply {
     gpulb.post("/v2/models/m/infer", &[], json!({ "parameters": { "sequence_id": id, flag: true } }).to_string()).await
 }
 

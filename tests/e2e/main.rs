@@ -1,6 +1,7 @@
 //! Runs the real binary against real peers, on a stand-in NVML library.
 
 mod access;
+mod adoption;
 mod browsers;
 mod commands;
 mod conversations;
@@ -33,6 +34,7 @@ mod sockets;
 mod starts;
 mod support;
 mod traces;
+mod upgrades;
 mod verdicts;
 mod views;
 mod wire;

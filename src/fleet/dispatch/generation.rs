@@ -48,6 +48,8 @@ impl Alarms {
 
 /// Each lease holds its generation, so a late event from an old run cannot affect the worker's next run.
 pub struct Generation {
+    /// Names the run across gpulb's processes.
+    pub id: u64,
     pub endpoint: Arc<Endpoint>,
     alarms: mpsc::Sender<Alarm>,
     /// Apart from `alarms`, because a finding must never be lost, and only the newest matters.
@@ -65,18 +67,19 @@ pub struct Generation {
     pub is_waited_for: Arc<AtomicBool>,
     pub client_waits: ClientWaits,
     /// Each unqueued request that will end by itself holds a clone.
-    pub(super) unqueued: Arc<()>,
+    pub(in crate::fleet) unqueued: Arc<()>,
     /// Cancelled when the process and its state are gone, or are about to be.
     pub ended: CancellationToken,
     last_pause: Mutex<Option<Instant>>,
 }
 
 impl Generation {
-    pub fn new(endpoint: Arc<Endpoint>) -> (Arc<Self>, Alarms) {
+    pub fn new(id: u64, endpoint: Arc<Endpoint>) -> (Arc<Self>, Alarms) {
         // A small buffer is enough: an alarm stops routing to the worker, so a second one rarely follows at once.
         let (alarms, raised) = mpsc::channel(4);
         let (finding, findings) = watch::channel(None);
         let generation = Self {
+            id,
             endpoint,
             alarms,
             finding,

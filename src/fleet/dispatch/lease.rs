@@ -3,10 +3,10 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::{Alarm, Backend, Dispatcher, Generation};
+use super::{Alarm, Backend, Bound, Dispatcher, Generation, News};
 use crate::fleet::quotas::Permit;
 use crate::health::{Outcome, Route};
-use crate::schedule::{Grant, Owner, Presence, Reason};
+use crate::schedule::{Grant, Owner, Presence, Reason, StickyKey};
 
 /// Dropping the lease is the only way to release the slot, so no exit path can leak a slot.
 pub struct Lease {
@@ -54,8 +54,9 @@ impl Lease {
 
     /// Records that the worker has stored a response.
     pub fn note_response(&self, key: u64, owner: Owner) {
-        if !self.generation().ended.is_cancelled() {
-            self.dispatcher.state.lock().scheduler.note_response(Instant::now(), key, owner, self.backend.number);
+        let bound = Bound::new(self.generation().id, StickyKey::Response(key), owner);
+        if let Some(bound) = bound.filter(|_| !self.generation().ended.is_cancelled()) {
+            self.dispatcher.note_bound(self.backend.number, bound);
         }
     }
 
@@ -91,6 +92,7 @@ impl Drop for Lease {
     fn drop(&mut self) {
         let (dispatcher, Some(grant)) = (&self.dispatcher, self.grant.take()) else { return };
         dispatcher.update(|state, now| {
+            state.tell_the_successor(News::Ended);
             if !grant.has_a_slot() {
                 // The ticks expire the connection that the request has just returned.
                 return dispatcher.leave_idle_mode(state, now);

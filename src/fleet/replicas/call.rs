@@ -21,14 +21,14 @@ const LONGEST_QUOTE: usize = 500;
 
 #[derive(Clone)]
 pub struct Call {
-    method: Method,
-    uri: Uri,
-    headers: HeaderMap,
+    pub(super) method: Method,
+    pub(super) uri: Uri,
+    pub(super) headers: HeaderMap,
     pub is_grpc: bool,
     /// The host that the client asked for.
-    host: Option<Authority>,
+    pub(super) host: Option<Authority>,
     /// The body as the client sent it.
-    body: Bytes,
+    pub(super) body: Bytes,
 }
 
 pub struct Answer {

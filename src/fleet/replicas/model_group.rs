@@ -8,9 +8,20 @@ use super::{Answer, Entry, Replicas};
 use crate::protocol::failure::{Code, Failure};
 
 /// Applies the change in a separate task, so that a client that disconnects cannot leave the workers inconsistent.
-pub async fn apply_to_all(all: Vec<Arc<Replicas>>, entry: Arc<Entry>, thread: usize) -> Result<Answer, Failure> {
+/// That task ends with `afterwards`.
+pub async fn apply_to_all(
+    all: Vec<Arc<Replicas>>,
+    entry: Arc<Entry>,
+    thread: usize,
+    afterwards: impl Future<Output = ()> + Send + 'static,
+) -> Result<Answer, Failure> {
     let turn = all.first().ok_or_else(unreached)?.turn(&entry.change).await;
-    tokio::spawn(apply_in_order(all, turn, entry, thread)).await.unwrap_or_else(|_| Err(unreached()))
+    let applying = async move {
+        let answer = apply_in_order(all, turn, entry, thread).await;
+        afterwards.await;
+        answer
+    };
+    tokio::spawn(applying).await.unwrap_or_else(|_| Err(unreached()))
 }
 
 /// Only the first upstream must have a worker now. The others' workers catch up as they start.

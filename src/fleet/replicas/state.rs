@@ -65,6 +65,26 @@ impl ReplicationState {
         self.add_to_backlog(entry);
     }
 
+    /// Appends a change of a stored journal, which has no change that replaces another.
+    pub fn restore(&mut self, entry: Arc<Entry>) {
+        if let (Change::RegisterCuda(name, device_id), Some(slot)) = (&entry.change, entry.device) {
+            self.cuda_regions.insert(name.clone(), CudaRegion { slot, device_id: *device_id });
+        }
+        self.journal.0.push(entry);
+    }
+
+    pub fn adopt(&mut self, worker: &Arc<Backend>, lacks: &[String]) {
+        let is_lacked =
+            |entry: &&Arc<Entry>| entry.change.region().is_some_and(|(_, name)| lacks.iter().any(|it| it == name));
+        let lacks = self.journal.0.iter().filter(is_lacked).map(Arc::downgrade).collect();
+        self.members.push(Member { worker: worker.clone(), backlog: None, lacks });
+    }
+
+    pub fn regions_lacked_by(&mut self, generation: &Arc<Generation>) -> Vec<String> {
+        let entries = self.member(generation).into_iter().flat_map(|member| &member.lacks).filter_map(Weak::upgrade);
+        entries.filter_map(|entry| Some(entry.change.region()?.1.to_owned())).collect()
+    }
+
     /// Adds to the backlog of every worker that has one.
     pub fn add_to_backlog(&mut self, entry: &Arc<Entry>) {
         let concerned = self.members.iter_mut().filter(|member| entry.is_for(&member.worker));

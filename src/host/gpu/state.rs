@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use arc_swap::{ArcSwap, ArcSwapOption};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
+use tokio_util::sync::CancellationToken;
 
 use super::discovery::Host;
 use super::helper::Libraries;
@@ -34,6 +35,8 @@ pub struct Gpus {
     pub(super) has_opened_all: AtomicBool,
     /// Notified when a monitor reports who has memory on its card.
     pub usage_changed: Notify,
+    /// Cancelled when another gpulb process has taken over, so that this one blocks no reset.
+    pub handed_over: CancellationToken,
     /// By card.
     memory_wanted: BTreeMap<u32, Notify>,
     live: Vec<Live>,
@@ -74,6 +77,7 @@ impl Gpus {
             live: devices.iter().map(live).collect(),
             conditions: watch::Sender::new(devices.iter().map(condition).collect()),
             usage_changed: Notify::new(),
+            handed_over: CancellationToken::new(),
             memory_wanted: devices.iter().map(|device| (device.id.card, Notify::new())).collect(),
             opens_cards_alone: AtomicBool::new(false),
             has_opened_all: AtomicBool::new(false),

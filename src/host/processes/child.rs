@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::io;
 use std::os::unix::process::CommandExt;
+use std::path::Path;
 use std::process::Command;
 
 use parking_lot::Mutex;
@@ -17,7 +18,15 @@ impl OwnChild {
     pub fn spawn(subcommand: &str, configure: impl FnOnce(&mut Command) -> &mut Command) -> io::Result<Self> {
         // If an upgrade has replaced the binary, only `/proc/self/exe` still refers to the running version.
         let binary = std::env::current_exe().ok().filter(|path| path.exists());
-        let mut command = Command::new(binary.unwrap_or_else(|| "/proc/self/exe".into()));
+        Self::spawn_from(&binary.unwrap_or_else(|| "/proc/self/exe".into()), subcommand, configure)
+    }
+
+    pub fn spawn_from(
+        binary: &Path,
+        subcommand: &str,
+        configure: impl FnOnce(&mut Command) -> &mut Command,
+    ) -> io::Result<Self> {
+        let mut command = Command::new(binary);
         // Use a new process group: Ctrl-C goes to the terminal's group, and must reach only gpulb.
         configure(command.arg(subcommand).process_group(0));
         // Lock before the spawn, so that no other thread mistakes the new process for an orphan.

@@ -5,6 +5,8 @@
 
 use std::collections::BTreeMap;
 
+use serde::{Deserialize, Serialize};
+
 use crate::device::Memory;
 use crate::lifecycle::rollout::Id;
 
@@ -48,7 +50,44 @@ pub(super) struct Ledger {
     pids: Option<Vec<u32>>,
 }
 
+/// This and [`SavedAccount`] are part of the stored format of the hand-over state.
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct SavedLedger {
+    foreign: u64,
+    pids: Option<Vec<u32>>,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+pub(super) struct SavedAccount {
+    held: u64,
+    peak: u64,
+    pids: Vec<u32>,
+    has_all_its_pids: bool,
+    is_disturbed: bool,
+}
+
+/// A larger figure in a stored state is damaged, and would overflow a sum.
+const MOST_BYTES: u64 = 1 << 50;
+
+impl SavedAccount {
+    pub fn restore(&self) -> Account {
+        let &Self { held, peak, ref pids, has_all_its_pids, is_disturbed } = self;
+        let (held, peak) = (held.min(MOST_BYTES), peak.min(MOST_BYTES));
+        Account { held, peak, pids: pids.clone(), has_all_its_pids, is_disturbed, ..Account::default() }
+    }
+}
+
 impl Ledger {
+    pub fn save(&self) -> SavedLedger {
+        SavedLedger { foreign: self.foreign, pids: self.pids.clone() }
+    }
+
+    pub fn restore(&mut self, saved: &SavedLedger) {
+        (self.foreign, self.pids) = (saved.foreign.min(MOST_BYTES), saved.pids.clone());
+    }
+
     /// Whether it knows the worker's memory from its processes, and not only from changes of the total.
     pub fn lists(&self, id: Id) -> bool {
         self.accounts.get(&id).is_some_and(|account| !account.pids.is_empty())
@@ -134,6 +173,11 @@ impl Ledger {
 }
 
 impl Account {
+    pub fn save(&self) -> SavedAccount {
+        let &Self { held, peak, ref pids, has_all_its_pids, is_disturbed, .. } = self;
+        SavedAccount { held, peak, pids: pids.clone(), has_all_its_pids, is_disturbed }
+    }
+
     fn follow_its_processes(&mut self, memory: &Memory) {
         if self.pids.is_empty() {
             return;

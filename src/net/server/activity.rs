@@ -17,6 +17,8 @@ pub(super) struct Activity {
     pub must_reset: AtomicBool,
     /// True if the last write blocked, which means that a buffer above the socket still holds part of a response.
     pub is_backed_up: AtomicBool,
+    /// Set when each HTTP/1 response is to be the last.
+    pub announces_its_end: AtomicBool,
     /// Needed because incoming HTTP/2 bytes, such as pings, do not mean that a request has begun.
     is_http2: AtomicBool,
     /// From the connection's start, or from a request's first byte, until the request's head is complete.
@@ -47,6 +49,7 @@ impl Activity {
         Arc::new(Self {
             must_reset: false.into(),
             is_backed_up: false.into(),
+            announces_its_end: false.into(),
             is_http2: false.into(),
             is_in_a_head: true.into(),
             state,
@@ -78,6 +81,12 @@ impl Activity {
     pub fn is_http2_and_idle_for(&self, span: Duration) -> bool {
         let state = self.state.lock();
         self.is_http2.load(Ordering::Relaxed) && state.open_requests == 0 && state.idle_since.elapsed() >= span
+    }
+
+    pub fn can_close_unnoticed(&self, idle: Duration) -> bool {
+        let state = self.state.lock();
+        self.is_http2.load(Ordering::Relaxed)
+            || (state.open_requests == 0 && !self.is_in_a_head() && state.idle_since.elapsed() >= idle)
     }
 
     /// When the connection is to be closed if nothing more happens. `None` while a request is open.

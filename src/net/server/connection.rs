@@ -1,6 +1,8 @@
 //! Serves one client connection, HTTP/1.1 or HTTP/2, and closes it gracefully.
 
 use std::pin::pin;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
 
 use tokio::net::TcpStream;
 use tokio_util::either::Either;
@@ -11,15 +13,35 @@ use super::socket::Socket;
 use super::transport::Transport;
 use super::{ListenerSettings, Service, http1, http2, tls, watchdog};
 
-/// Once `closing` resolves, the connection takes no new request and ends after its running ones.
+const CHECK_IDLE_EVERY: Duration = Duration::from_millis(50);
+
+pub enum Closing {
+    /// The connection takes no new request, and ends after its running ones.
+    Now,
+    /// The same for HTTP/2, which can tell its client. An HTTP/1 connection ends after a response that announces that,
+    /// or when it has been idle for this long.
+    WhenIdleFor(Duration),
+}
+
 /// This resolves when the socket is closed, which for a WebSocket is when its tunnel ends.
 pub async fn serve(
     stream: TcpStream,
     listener_settings: ListenerSettings,
     service: impl Service,
-    closing: impl Future<Output = ()>,
+    closing: impl Future<Output = Closing>,
 ) {
-    let (activity, closing) = (Activity::new(), pin!(closing));
+    let activity = Activity::new();
+    let closing = pin!(async {
+        let Closing::WhenIdleFor(span) = closing.await else { return };
+        activity.announces_its_end.store(true, Ordering::Relaxed);
+        // Wait before the first look too: a request may have arrived that the connection has yet to read.
+        loop {
+            Box::pin(tokio::time::sleep(CHECK_IDLE_EVERY)).await;
+            if activity.can_close_unnoticed(span) {
+                return;
+            }
+        }
+    });
     let (socket, close) = Socket::lend(stream, activity.clone(), listener_settings.limits.stall_timeout);
     let mut due = pin!(watchdog::until_due(&activity, &listener_settings.limits, closing));
     // Each stage is boxed, or every idle connection would hold enough memory for all stages.

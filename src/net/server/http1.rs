@@ -35,7 +35,8 @@ pub(super) async fn serve(
         let request = request.map(|body| Incoming::Http1 { body, has_ended: has_ended.clone() });
         service.clone().call(request).map_ok(move |mut response: Response<_>| {
             let is_early = has_ended.is_some_and(|has_ended| !has_ended.load(Ordering::Relaxed));
-            if is_early || (is_http10 && !has_a_length(&response)) {
+            let is_the_last = open.0.announces_its_end.load(Ordering::Relaxed);
+            if is_early || is_the_last || (is_http10 && !has_a_length(&response)) {
                 announce_close(&mut response, is_http10);
             }
             response.map(|body| HeldBody::new(body, open, is_http10))

@@ -37,6 +37,10 @@ impl ListenerSettings {
         Self { limits, tls, surplus: (descriptors / 20).clamp(1, MOST_SURPLUS) as usize }
     }
 
+    pub fn without_tls(self) -> Self {
+        Self { tls: None, ..self }
+    }
+
     /// Returns the descriptor limit that gpulb would set for `connections`, and how many connections that limit allows.
     pub fn capacity(connections: usize) -> (u64, usize) {
         let Rlimit { current, maximum } = getrlimit(Resource::Nofile);

@@ -4,12 +4,12 @@ use http::Method;
 use http::header::CONTENT_TYPE;
 
 use super::{Inspection, Inspector, Intent, Listing, Prompt};
+use crate::fleet::handover::key_of;
 use crate::protocol::failure::{Code, Failure};
 use crate::protocol::ollama::{self, Route};
 use crate::protocol::openai::{self, Findings};
 use crate::protocol::routes::normalized;
 use crate::proxy::body_buffer::too_much_to_inspect;
-use crate::proxy::session::key_of;
 use crate::schedule::Prefix;
 
 /// The start of a prompt is enough to find the worker that has it in cache.
@@ -34,7 +34,7 @@ impl Inspector<'_> {
             return Ok(Inspection { model: None, intent: Intent::ListModels(Listing::Openai) });
         }
         if let Some(id) = openai::response_in_path(path) {
-            return Ok(Inspection { model: None, intent: Intent::Stored(key_of(id)) });
+            return Ok(Inspection { model: None, intent: Intent::Stored(key_of(&[id.as_ref()])) });
         }
         let may_continue = openai::may_continue_a_response(path);
         let mut query = form_urlencoded::parse(self.head.uri.query().unwrap_or_default().as_bytes());
@@ -61,7 +61,7 @@ impl Inspector<'_> {
         if may_continue && has_owners && found.is_unreadable {
             return Err(Code::BadRequest.because("the body must be a JSON object in UTF-8, either plain or in gzip"));
         }
-        let previous_response = found.previous_response.map(key_of);
+        let previous_response = found.previous_response.map(|id| key_of(&[id.as_ref()]));
         let prompt = Prompt { prefix, model: None, previous_response, may_be_stored: found.may_be_stored };
         Ok(Inspection { model: found.model, intent: Intent::Prompt(prompt) })
     }

@@ -1,6 +1,6 @@
 //! A weighted mean that is updated one sample at a time.
 
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, serde::Serialize, serde::Deserialize)]
 pub struct Mean {
     pub value: f64,
     pub weight: f64,

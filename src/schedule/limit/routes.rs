@@ -20,7 +20,9 @@ const MEMORY: (f64, f64) = (60.0, 10.0);
 /// In requests.
 const DURATION_MEMORY: f64 = 32.0;
 
-struct Entry {
+/// Part of the stored format of the hand-over state.
+#[derive(Clone, serde::Serialize, serde::Deserialize)]
+pub(super) struct Entry {
     route: Route,
     purpose: Purpose,
     duration: Mean,
@@ -46,6 +48,15 @@ pub(super) struct Routes {
 }
 
 impl Routes {
+    pub fn entries(&self) -> &[Entry] {
+        &self.entries
+    }
+
+    pub fn restored(now: Instant, mut entries: Vec<Entry>) -> Self {
+        entries.truncate(MOST_ROUTES);
+        Self { entries, reviewed: Some(now), has_news: false }
+    }
+
     pub fn is_limited(&self, route: Route, purpose: Purpose) -> bool {
         purpose == Purpose::Inference
             || self.reviewed.is_none()

@@ -63,6 +63,13 @@ impl Search {
         }
     }
 
+    /// Goes on from a limit that another process has learned.
+    pub fn from(limit: usize, workers: usize) -> Self {
+        let mut search = Self { limit: Some(limit), ..Self::new() };
+        search.rest_then(true, workers);
+        search
+    }
+
     /// The limit to apply now. It differs from `limit` during an experiment.
     pub fn applied(&self) -> Option<usize> {
         if let Stage::Trying(experiment) = &self.stage { experiment.limit() } else { self.limit }

@@ -1,14 +1,15 @@
 //! Runs a worker's `stop_command`, once for each run. The keeper does this, so that it also happens if gpulb dies.
 
 use std::future::pending;
-use std::os::unix::net::UnixStream;
 use std::process::ExitStatus;
 
 use rustix::process::{Pid, Signal, kill_process_group};
 use tokio::time::{Instant, sleep_until};
 
-use super::{Job, Report, cannot_start, describe_exit, spawn};
-use crate::host::processes::link::send;
+use super::links::Links;
+use super::messages::{Job, Report};
+use super::{cannot_start, spawn};
+use crate::host::processes::exits;
 
 pub(super) enum StopCommand {
     NotDue,
@@ -21,15 +22,15 @@ pub(super) enum StopCommand {
 }
 
 impl StopCommand {
-    pub fn begin(&mut self, job: &Job, has_a_reader: bool, link: &UnixStream) {
+    pub fn begin(&mut self, job: &Job, links: &Links) {
         if !matches!(self, Self::NotDue) {
             return;
         }
         *self = Self::Done;
         if !job.stop.words.is_empty() {
-            match spawn(&job.stop.words, job, has_a_reader) {
+            match spawn(&job.stop.words, job) {
                 Ok(pid) => *self = Self::Running { pid, deadline: Some(Instant::now() + job.stop.time_limit) },
-                Err(error) => report(link, cannot_start(&job.stop.words, job, &error)),
+                Err(error) => report(links, cannot_start(&job.stop.words, job, &error)),
             }
         }
     }
@@ -49,14 +50,14 @@ impl StopCommand {
         let _ = kill_process_group(*pid, Signal::KILL);
     }
 
-    pub fn note_exit(&mut self, exited: Pid, status: ExitStatus, link: &UnixStream) {
+    pub fn note_exit(&mut self, exited: Pid, status: ExitStatus, links: &Links) {
         match *self {
             Self::Running { pid, deadline } if pid == exited => {
                 *self = Self::Done;
                 match deadline {
                     _ if status.success() => {}
-                    Some(_) => report(link, describe_exit(status)),
-                    None => report(link, "outlived stop_timeout, and was killed".to_owned()),
+                    Some(_) => report(links, exits::describe(status)),
+                    None => report(links, "outlived stop_timeout, and was killed".to_owned()),
                 }
             }
             _ => {}
@@ -64,7 +65,6 @@ impl StopCommand {
     }
 }
 
-fn report(link: &UnixStream, how: String) {
-    // Ignore an error: gpulb may be gone.
-    let _ = send(link, &Report::StopCommandFailed { how });
+fn report(links: &Links, how: String) {
+    links.tell(&Report::StopCommandFailed { how });
 }

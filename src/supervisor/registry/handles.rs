@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use tokio::sync::watch;
 
 use super::{Registry, Upstream};
@@ -14,7 +15,7 @@ use crate::lifecycle::pool::{Pool, StopCause};
 use crate::lifecycle::rollout::{Id, Rollout};
 use crate::schedule::Presence;
 use crate::supervisor::spec::WorkerSpec;
-use crate::supervisor::worker::{self, Orders};
+use crate::supervisor::worker::{Inherited, Orders, RunFacts, Task};
 use crate::supervisor::{Context, Phase};
 
 /// The pool calls an eviction off before its drain would cut a request.
@@ -23,6 +24,7 @@ const ENDLESS_DRAIN: Duration = Duration::from_secs(365 * 86_400);
 /// A worker, and the channel that sends orders to its task.
 pub(in crate::supervisor) struct WorkerHandle {
     pub worker: Arc<Worker>,
+    pub run: Arc<Mutex<Option<RunFacts>>>,
     orders: watch::Sender<Orders>,
     /// What a pooled copy's spec was made from.
     template: Option<Arc<WorkerSpec>>,
@@ -46,7 +48,7 @@ impl Registry {
                 (_, Some(Outage::Broken)) => DesiredState::Evacuate,
                 _ => copy.desired(),
             };
-            let mut orders = upstream.orders(id, pool, desired, spec, outage.is_none());
+            let mut orders = self.orders(upstream, id, pool, desired, spec, outage.is_none());
             if copy.stop_cause.is_some_and(StopCause::may_be_called_off) {
                 orders.drain_timeout = ENDLESS_DRAIN;
             }
@@ -56,7 +58,9 @@ impl Registry {
                     handle.tell(orders);
                 }
                 None => {
-                    self.handles.insert(id, upstream.spawn_worker(&self.context, id, orders, template.cloned()));
+                    let (handle, task) = upstream.add_worker(&self.context, id, orders, template.cloned());
+                    task.spawn();
+                    self.handles.insert(id, handle);
                     self.must_publish = true;
                 }
             }
@@ -76,7 +80,7 @@ impl Registry {
                 _ if pool.holds_back(id) => DesiredState::Rest,
                 (_, desired, _) => desired,
             };
-            let orders = upstream.orders(id, pool, desired, spec, rollout.expects(member));
+            let orders = self.orders(upstream, id, pool, desired, spec, rollout.expects(member));
             // A removed upstream keeps its workers until they have served the requests in its queue.
             let has_a_queue_to_finish = upstream.is_leaving
                 && (orders.desired, member.outage) == (DesiredState::Rest, None)
@@ -86,37 +90,65 @@ impl Registry {
                 Some(_) if has_a_queue_to_finish => {}
                 Some(handle) => handle.tell(orders),
                 None => {
-                    let handle = upstream.spawn_worker(&self.context, id, orders, None);
+                    let (handle, task) = upstream.add_worker(&self.context, id, orders, None);
+                    task.spawn();
                     self.handles.insert(id, handle);
                     self.must_publish = true;
                 }
             }
         }
     }
-}
 
-impl Upstream {
-    fn orders(&self, id: Id, pool: &Pool, desired: DesiredState, spec: Arc<WorkerSpec>, is_expected: bool) -> Orders {
+    /// Adds a worker of another gpulb process. Its first real orders come with the next round.
+    pub(in crate::supervisor) fn adopt(
+        &mut self,
+        id: Id,
+        pool: &Pool,
+        spec: Arc<WorkerSpec>,
+        inherited: Inherited,
+    ) -> anyhow::Result<()> {
+        let Some(upstream) = self.upstream(id.upstream) else { return Ok(()) };
+        let template = inherited.saved.rollout.is_none().then(|| spec.clone());
+        let orders = self.orders(upstream, id, pool, DesiredState::Rest, spec, true);
+        let (handle, mut task) = upstream.add_worker(&self.context, id, orders, template);
+        task.adopt(inherited)?;
+        task.spawn();
+        self.handles.insert(id, handle);
+        Ok(())
+    }
+
+    fn orders(
+        &self,
+        upstream: &Upstream,
+        id: Id,
+        pool: &Pool,
+        desired: DesiredState,
+        spec: Arc<WorkerSpec>,
+        is_expected: bool,
+    ) -> Orders {
         Orders {
             desired,
             spec,
             is_expected,
             may_restart: pool.admits_a_restart(id),
             is_measured: pool.has_measured(id),
-            upstream: self.config.name.clone(),
-            drain_timeout: self.config.drain_timeout,
-            longest_request: self.config.longest_request(),
+            keep: self.keep.clone(),
+            upstream: upstream.config.name.clone(),
+            drain_timeout: upstream.config.drain_timeout,
+            longest_request: upstream.config.longest_request(),
         }
     }
+}
 
+impl Upstream {
     /// A pooled copy has a `template`.
-    fn spawn_worker(
+    fn add_worker(
         &self,
         context: &Arc<Context>,
         id: Id,
         orders: Orders,
         template: Option<Arc<WorkerSpec>>,
-    ) -> WorkerHandle {
+    ) -> (WorkerHandle, Task) {
         let is_pooled = template.is_some();
         let plan = WorkerPlan { number: id.number, ..orders.spec.plan.clone() };
         let (dispatcher, meter) = (self.dispatcher.clone(), self.meters.of(join_ids(&plan.devices), plan.slots()));
@@ -125,14 +157,8 @@ impl Upstream {
         let (status, placement, output_buffer) = Default::default();
         let worker = Arc::new(Worker { plan, is_pooled, status, placement, meter, output_buffer });
         let (orders, inbox) = watch::channel(orders);
-        context.tasks.spawn(worker::supervise(
-            context.clone(),
-            worker.clone(),
-            dispatcher,
-            self.replicas.clone(),
-            inbox,
-        ));
-        WorkerHandle { worker, orders, template }
+        let task = Task::new(context.clone(), worker.clone(), dispatcher, self.replicas.clone(), inbox);
+        (WorkerHandle { worker, run: task.run_facts.clone(), orders, template }, task)
     }
 }
 
@@ -154,7 +180,7 @@ impl WorkerHandle {
             let key = |o: &Orders| {
                 (o.desired, Arc::as_ptr(&o.spec), o.is_expected, o.may_restart, o.is_measured, o.drain_timeout)
             };
-            let has_changed = key(old) != key(&orders) || old.upstream != orders.upstream;
+            let has_changed = key(old) != key(&orders) || old.upstream != orders.upstream || old.keep != orders.keep;
             *old = orders;
             has_changed
         });

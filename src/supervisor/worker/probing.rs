@@ -13,7 +13,6 @@ use crate::lifecycle::{Event, State};
 use crate::protocol::ollama;
 use crate::supervisor::activity_monitor::{ActivityMonitor, Subject};
 use crate::supervisor::deep_probe::DeepProbe;
-use crate::supervisor::folder::RunFolder;
 use crate::supervisor::loaded_models;
 use crate::supervisor::probe::{Probe, ProbeError};
 
@@ -121,7 +120,7 @@ impl Task {
 
     fn has_lost_its_socket(&self) -> bool {
         let run = self.run.as_ref().filter(|run| run.listeners.socket.is_some());
-        run.and_then(|run| run.folder.as_ref()).is_some_and(RunFolder::is_gone)
+        run.and_then(|run| run.listeners.scratch.as_ref()?.try_exists().ok()) == Some(false)
     }
 
     /// Handles a refused connection. For an external server, this is the only sign that the server has restarted.
@@ -133,6 +132,7 @@ impl Task {
                 run.renew();
             }
             (self.probing, self.deep_probing) = (None, None);
+            self.publish();
             // The new generation starts with no finding, and so would never report that the old finding is over.
             self.observe(Observation::Requests(None));
         }

@@ -16,6 +16,7 @@ impl Task {
             warning: self.warning.clone().filter(|_| self.run.is_some()),
             metrics: self.run.as_ref().and_then(|run| self.spec.metrics_page(&run.listeners)),
             pid: self.run.as_ref().and_then(|run| run.process.as_ref()?.pid()),
+            generation: self.run.as_ref().map(|run| run.generation.clone()),
             restarts: self.lifecycle.restarts(),
             failures: self.event_log.failures,
             listeners: self.run.as_ref().map(|run| run.listeners.clone()).unwrap_or_default(),
@@ -46,6 +47,7 @@ impl Task {
     /// Updates readiness before routing, so that a client that got a response also sees gpulb as ready.
     pub(super) fn publish(&self) {
         *self.worker.status.lock() = self.status();
+        *self.run_facts.lock() = self.describe_the_run();
         self.context.fleet.refresh_readiness();
         self.context.changed.notify_one();
         let (number, is_expected, state) = (self.worker.plan.number, self.orders.is_expected, self.lifecycle.state());

@@ -58,7 +58,7 @@ impl Task {
                 let check = context.pin_checks.clone().clear(question, self.worker.is_pooled);
                 self.pin_check = Some(check.in_current_span().boxed());
             }
-            None => self.spawn(None),
+            None => self.spawn_the_process(None),
         }
     }
 
@@ -67,8 +67,7 @@ impl Task {
         match result {
             Ok(PinApproval { visible, late_refusal }) => {
                 self.late_refusal = Some(late_refusal);
-                self.spawn(visible);
-                self.publish();
+                self.spawn_the_process(visible);
             }
             Err(cause) => self.fail_to_start(&format!("is held back, since {cause}")),
         }
@@ -82,12 +81,13 @@ impl Task {
         self.apply(Event::Unusable);
     }
 
-    fn spawn(&mut self, visible: Option<String>) {
-        match Run::start(&self.context, &self.spec, &self.worker, visible) {
+    fn spawn_the_process(&mut self, visible: Option<String>) {
+        match Run::start(&self.context, &self.spec, &self.worker, visible, self.orders.keep.clone()) {
             Ok(run) => {
                 let watched = self.turn.as_ref().zip(run.keeper());
                 self.turn_lost = watched.map(|(turn, keeper)| turn.until_it_is_lost(keeper).boxed());
                 self.run = Some(run);
+                self.publish();
             }
             Err(cause) => self.fail_to_start(&format!("could not be started: {cause:#}")),
         }

@@ -107,11 +107,22 @@ impl Host {
     }
 
     pub fn command(&self, arguments: &[&str]) -> Command {
-        let mut command = Command::new(BINARY);
+        self.command_of(Path::new(BINARY), arguments)
+    }
+
+    pub fn command_of(&self, binary: &Path, arguments: &[&str]) -> Command {
+        let mut command = Command::new(binary);
         command.args(arguments).current_dir(self.folder.path()).stdin(Stdio::null());
         command.env_clear().env("PATH", std::env::var_os("PATH").unwrap()).env("FAKE_GPUS", self.folder.path());
         command.envs(self.env.iter().cloned());
         command
+    }
+
+    /// The live processes that gpulb has started on this host, directly or not, and gpulb's own.
+    pub fn processes(&self) -> Vec<u64> {
+        let is_here =
+            |pid: &u64| std::fs::read_link(format!("/proc/{pid}/cwd")).is_ok_and(|it| it == self.folder.path());
+        all_pids().filter(is_here).collect()
     }
 
     pub fn finish(&self, arguments: &[&str]) -> Finished {
@@ -153,11 +164,14 @@ pub fn uuid(card: u32) -> String {
     format!("GPU-c0ffee{card}0-1111-2222-3333-444444444444")
 }
 
+fn all_pids() -> impl Iterator<Item = u64> {
+    std::fs::read_dir("/proc").unwrap().filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok())
+}
+
 /// Zombies too.
 pub fn children(parent: u64) -> Vec<u64> {
-    let pids = std::fs::read_dir("/proc").unwrap().filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
     let status = |pid: &u64| std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap_or_default();
-    pids.filter(|pid| status(pid).contains(&format!("PPid:\t{parent}\n"))).collect()
+    all_pids().filter(|pid| status(pid).contains(&format!("PPid:\t{parent}\n"))).collect()
 }
 
 pub fn is_alive(pid: u64) -> bool {

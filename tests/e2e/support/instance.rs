@@ -11,7 +11,7 @@ use tokio::process::ChildStderr;
 use tokio::task::JoinHandle;
 
 use super::client::{Reply, call, get};
-use super::host::{Finished, Host, signal};
+use super::host::{Finished, Host, is_alive, signal};
 use super::{soon, until};
 
 pub const ANY_PORTS: &str = "listen: 127.0.0.1:0\nadmin: {listen: '127.0.0.1:0'}\n";
@@ -200,6 +200,24 @@ impl Gpulb {
 
     pub async fn until_logged(&self, phrase: &str) {
         until(&format!("{phrase:?} is logged"), async || self.host.read("log").contains(phrase)).await;
+    }
+
+    /// The pid of the process that serves.
+    pub async fn server_pid(&self) -> u64 {
+        self.status().await["pid"].as_u64().unwrap()
+    }
+
+    pub async fn upgrade(&self) {
+        self.cli(&["upgrade"]).await.expect(0, &["upgraded: gpulb"]);
+    }
+
+    /// Kills gpulb's first process, and returns the host once no gpulb serves.
+    pub async fn kill(mut self) -> Host {
+        let server = self.server_pid().await;
+        self.signal(Signal::KILL);
+        self.exit_code().await;
+        until("the server is gone", async || !is_alive(server)).await;
+        std::mem::replace(&mut self.host, Host::with_gpus(0))
     }
 
     pub fn pid(&self) -> u64 {

@@ -1,0 +1,238 @@
+//! Takes over the workers of another gpulb process.
+//!
+//! The reconciler first rebuilds what that process had, from the configs in its state. Then it applies its own config
+//! as an ordinary edit, so a changed command gets a rollout and can be rolled back.
+
+use std::collections::BTreeSet;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use futures_util::future::join_all;
+use tracing::{info, warn};
+
+use super::Inheritance;
+use crate::config::{Config, ConfigText, Document, Environment, UpstreamPlan};
+use crate::device::{Device, Inventory};
+use crate::fleet::Settings;
+use crate::fleet::handover::inherit_the_hash_key;
+use crate::fleet::saved::{self, Definition, Stage, State};
+use crate::lifecycle::pool::{Adopted, Sizes, Trial};
+use crate::lifecycle::rollout::{Id, Standing};
+use crate::supervisor::contact::Contacts;
+use crate::supervisor::keeper::{Order, Report};
+use crate::supervisor::process::Process;
+use crate::supervisor::spec::WorkerSpec;
+use crate::supervisor::start_turns::Turn;
+use crate::supervisor::worker::{Inherited, InheritedRun};
+use crate::supervisor::{Context, Reconciler};
+use crate::telemetry;
+
+/// A worker that is stuck in the driver must not hold up every other start for ever.
+const LONGEST_WAIT_FOR_LEFTOVERS: Duration = Duration::from_secs(120);
+
+struct Definitions<'a> {
+    /// For each config of the state. Empty if it is the current one, or can no longer be read.
+    earlier: Vec<Vec<UpstreamPlan>>,
+    current: &'a [UpstreamPlan],
+}
+
+impl<'a> Definitions<'a> {
+    fn read(state: &State, current: &'a [UpstreamPlan], inventory: &Inventory, environment: Environment) -> Self {
+        let read = |source: &ConfigText| {
+            let document = Document::decode("an earlier config", source.text.as_bytes())?;
+            let config = Config::from_document(&document, Path::new(&source.folder), environment);
+            let config = config.inspect(|config| telemetry::hide(&config.secrets));
+            config.and_then(|config| config.plan(inventory)).map_err(|error| document.explain(&error))
+        };
+        let plans = |source: &Arc<ConfigText>| {
+            if current.iter().any(|plan| plan.config.source.as_ref() == Some(source)) {
+                return Vec::new();
+            }
+            read(source).unwrap_or_else(|cause| {
+                warn!("{cause}; its workers are compared with the config as it is now");
+                Vec::new()
+            })
+        };
+        Self { earlier: state.configs.iter().map(plans).collect(), current }
+    }
+
+    fn plan(&self, Definition { config, name }: &Definition) -> Option<&UpstreamPlan> {
+        let earlier = config.and_then(|position| self.earlier.get(position)).into_iter().flatten();
+        earlier.chain(self.current).find(|plan| plan.config.name == *name)
+    }
+
+    /// `server` is `None` for a worker that gpulb runs.
+    fn spec(&self, definition: &Definition, devices: &[Device], server: Option<&String>) -> Option<Arc<WorkerSpec>> {
+        let plan = self.plan(definition)?;
+        let mut specs = plan.workers.iter().map(|worker| WorkerSpec::new(&plan.config, worker.clone()));
+        Some(specs.find(|spec| spec.place(0).server.as_ref() == server)?.on(devices.to_vec()).into())
+    }
+}
+
+impl Reconciler {
+    pub(in crate::supervisor) fn take_over(
+        &mut self,
+        Inheritance { state, mut traffic, mut contacts }: Inheritance,
+        settings: Arc<Settings>,
+        plans: Vec<UpstreamPlan>,
+        environment: Environment,
+    ) -> anyhow::Result<()> {
+        let context = self.context.clone();
+        let inventory = &context.fleet.gpus.inventory;
+        traffic.hash_key.into_iter().for_each(inherit_the_hash_key);
+        context.fleet.usage.add(&traffic.usage);
+        self.restore_the_host(&state);
+        let definitions = Definitions::read(&state, &plans, inventory, environment);
+        let mut names = BTreeSet::new();
+        let distinct = state.upstreams.iter().filter(|saved| names.insert(&saved.definition.name));
+        let (known, earlier_plans): (Vec<_>, Vec<_>) =
+            distinct.filter_map(|saved| Some((saved, definitions.plan(&saved.definition)?.clone()))).unzip();
+        if known.is_empty() {
+            self.start_afresh(settings, plans);
+            return stop_the_leftovers(&context, &state, contacts);
+        }
+
+        let earlier_workers = self.registry.configure(settings.clone(), earlier_plans);
+        self.configure_the_pool();
+        let known: Vec<_> = self.registry.upstreams().iter().map(|upstream| upstream.id).zip(known).collect();
+        for (id, saved) in &known {
+            let bindings = traffic.upstreams.remove(&saved.definition.name).unwrap_or_default();
+            self.adopt_upstream(*id, saved, bindings, &definitions, &mut contacts)?;
+        }
+        self.rollout.reserved = self.pool.ids().collect();
+        self.rollout.edit(earlier_workers);
+
+        let mut changed = self.rollout.edit(self.registry.configure(settings, plans));
+        changed.extend(self.configure_the_pool());
+        let unchanged = known.into_iter().filter(|(id, saved)| saved.is_leaving || !changed.contains(id));
+        self.restore_failures(unchanged.collect());
+        stop_the_leftovers(&context, &state, contacts)
+    }
+
+    fn restore_the_host(&mut self, state: &State) {
+        let fleet = &self.context.fleet;
+        fleet.readiness.send_modify(|readiness| readiness.has_been_ready = state.has_been_ready);
+        state.pool_events.iter().for_each(|event| fleet.pool_events.lock().push(event.clone()));
+        *self.pool.sizes() = Sizes::decode(state.sizes.as_bytes()).unwrap_or_default();
+        for (saved, device) in state.gpus.iter().filter_map(|it| Some((it, fleet.gpus.inventory.with_id(&it.id)?))) {
+            self.pool.restore_ledger(device.slot, &saved.memory);
+            fleet.gpus.change(&[device.slot].into_iter().collect(), |condition| {
+                condition.is_drained = saved.is_drained;
+                condition.fatal_xid = condition.fatal_xid.or(saved.fatal_xid);
+            });
+        }
+    }
+
+    fn restore_failures(&mut self, upstreams: Vec<(u64, &saved::Upstream)>) {
+        let mut halted = BTreeSet::new();
+        for (upstream, saved) in upstreams {
+            let is_pooled = self.pool.is_halted(upstream);
+            halted.extend((saved.is_halted && !is_pooled).then_some(upstream));
+            match saved.failure.clone() {
+                Some((_, message)) if is_pooled => drop(self.pool_failures.insert(upstream, message)),
+                Some((number, message)) => {
+                    self.rollout_failures.insert(upstream, (Id { upstream, number: number.into() }, message));
+                }
+                None => {}
+            }
+        }
+        self.rollout.halt(halted);
+    }
+
+    fn adopt_upstream(
+        &mut self,
+        upstream: u64,
+        saved: &saved::Upstream,
+        bindings: saved::Bindings,
+        definitions: &Definitions,
+        contacts: &mut Contacts,
+    ) -> anyhow::Result<()> {
+        let Some((dispatcher, replicas)) =
+            self.registry.upstream(upstream).map(|it| (it.dispatcher.clone(), &it.replicas))
+        else {
+            return Ok(());
+        };
+        replicas.restore_journal(&saved.journal, &self.context.fleet.gpus.inventory);
+        let template = saved.fallback.as_ref().and_then(|fallback| definitions.spec(fallback, &[], None));
+        let fallback = template.as_ref().map(|template| template.command);
+        self.pool.restore_trial(upstream, Trial { fallback, is_proved: saved.is_proved, is_halted: saved.is_halted });
+        template.into_iter().for_each(|template| self.registry.add_template(upstream, template));
+        for worker in &saved.workers {
+            self.adopt_worker(Id { upstream, number: worker.number.into() }, worker, definitions, contacts)?;
+        }
+        let run_of =
+            |number| self.registry.handles.get(&Id { upstream, number })?.worker.status.lock().generation.clone();
+        let adopted: BTreeSet<_> = (bindings.runs.into_iter())
+            .filter_map(|(number, id)| run_of(number).is_some_and(|run| run.id == id).then_some(number))
+            .collect();
+        dispatcher.restore(bindings.scheduler, |number| adopted.contains(&number));
+        Ok(())
+    }
+
+    /// Takes the worker's keeper out of `contacts` if the worker goes on.
+    fn adopt_worker(
+        &mut self,
+        id: Id,
+        saved: &saved::Worker,
+        definitions: &Definitions,
+        contacts: &mut Contacts,
+    ) -> anyhow::Result<()> {
+        let inventory = &self.context.fleet.gpus.inventory;
+        let devices: Option<Vec<_>> = saved.gpus.iter().map(|gpu| inventory.with_id(gpu).cloned()).collect();
+        let Some(devices) = devices.filter(|_| !self.registry.handles.contains_key(&id)) else { return Ok(()) };
+        let spec_of = |definition| definitions.spec(definition, &devices, saved.server.as_ref());
+        let is_alive = |run: &&saved::Run| {
+            let has_a_process = contacts.get(&run.id).is_some_and(|contact| contact.greeting.worker.is_some());
+            run.stage != Stage::Ending && (has_a_process || saved.server.is_some())
+        };
+        let run = saved.run.as_ref().filter(is_alive).and_then(|run| Some((run, spec_of(&run.definition)?)));
+        let run = run.filter(|(run, spec)| spec.probe(&run.listeners).is_some());
+        let settled = saved.rollout.as_ref().and_then(|standing| spec_of(standing.settled.as_ref()?));
+        let Some(spec) = run.as_ref().map(|(_, spec)| spec.clone()).or(settled.clone()) else { return Ok(()) };
+        let run = run.map(|(run, _)| run);
+        let is_outdated = run.is_some_and(|run| run.fingerprint != spec.command.fingerprint);
+
+        let fixed = saved.rollout.as_ref().map(|&saved::Standing { is_assigned, must_restart, .. }| {
+            let standing = Standing { settled, is_assigned, must_restart: must_restart || is_outdated };
+            self.rollout.adopt(id, spec.place(id.upstream), standing, run.map(|_| spec.clone()))
+        });
+        let run =
+            run.map(|run| InheritedRun { saved: run, epoch: fixed.unwrap_or(0), contact: contacts.remove(&run.id) });
+        if let Some(run) = &run {
+            let gpus = if saved.server.is_some() { Vec::new() } else { spec.plan.slots() };
+            let (command, state, saved) = (spec.command, run.state(), &run.saved.in_the_pool);
+            self.pool.adopt(Instant::now(), Adopted { id, gpus, command, state, fixed, saved });
+        }
+        if is_outdated && fixed.is_none() {
+            self.pool.restart(&[id]);
+        }
+        self.registry.adopt(id, &self.pool, spec, Inherited { saved, run })
+    }
+}
+
+/// Stops the workers that are not adopted. No other worker starts on their GPUs meanwhile.
+fn stop_the_leftovers(context: &Arc<Context>, state: &State, contacts: Contacts) -> anyhow::Result<()> {
+    let (inventory, mut slots, mut processes) = (&context.fleet.gpus.inventory, BTreeSet::new(), Vec::new());
+    for (id, contact) in contacts {
+        let mut workers = state.upstreams.iter().flat_map(|upstream| &upstream.workers);
+        let worker = workers.find(|worker| worker.run.as_ref().is_some_and(|run| run.id == id));
+        let may_use = |device: &&Device| worker.is_none_or(|worker| worker.gpus.contains(&device.id.to_string()));
+        slots.extend(inventory.usable().filter(may_use).map(|device| device.slot));
+        processes.push(Process::adopt(id, contact, context.output_sink(Arc::default()))?);
+    }
+    if processes.is_empty() {
+        return Ok(());
+    }
+    let turn = Turn::take(context.clone(), "", slots.into_iter().collect());
+    let stop = async |mut process: Process| {
+        process.order(Order::Stop);
+        while !matches!(process.next_report().await, Report::Clean) {}
+    };
+    context.spawn(async move {
+        info!("stopping the workers of the last gpulb that cannot go on: {}", processes.len());
+        let _ = tokio::time::timeout(LONGEST_WAIT_FOR_LEFTOVERS, join_all(processes.into_iter().map(stop))).await;
+        drop(turn);
+    });
+    Ok(())
+}
