@@ -17,11 +17,12 @@ import host
 import load
 import pool
 import sharing
+import upgrade
 from proxies import PROXIES, WEIGHTED, Setup, find, free_port
 from scenarios import SCENARIOS, Scenario
 from sharing import CONTESTS
 
-NAMES = [*SCENARIOS, *CONTESTS, pool.NAME]
+NAMES = [*SCENARIOS, *CONTESTS, pool.NAME, upgrade.NAME]
 
 
 @contextlib.asynccontextmanager
@@ -105,6 +106,11 @@ def compare_splits(_keys: list[str], programs: dict[str, str], folder: Path, arg
     print(f"| `{pool.NAME}`: {pool.TITLE} | {' | '.join(map(asyncio.run, runs))} |", flush=True)
 
 
+def time_upgrades(_keys: list[str], programs: dict[str, str], folder: Path, _args: argparse.Namespace) -> None:
+    print_heading("The slowest request in ms", upgrade.COLUMNS)
+    print(f"| `{upgrade.NAME}`: {upgrade.TITLE} | {asyncio.run(upgrade.measure(programs['gpulb'], folder))} |")
+
+
 def main() -> None:
     args = read_arguments()
     programs = {name: program for name in PROXIES if (program := find(name))}
@@ -112,7 +118,7 @@ def main() -> None:
         print(f"{name} is not installed, so it is left out", file=sys.stderr)
     with tempfile.TemporaryDirectory() as folder:
         groups = [([*SCENARIOS], compare_latency), ([*CONTESTS], compare_sharing), ([pool.NAME], compare_splits)]
-        for known, compare in groups:
+        for known, compare in [*groups, ([upgrade.NAME], time_upgrades)]:
             if keys := [key for key in args.scenario or NAMES if key in known]:
                 compare(keys, programs, Path(folder), args)
 

@@ -1,4 +1,4 @@
-"""Edits, kills and GPU faults under mixed traffic on loopback. Exits 1 if gpulb breaks a promise or leaks."""
+"""Edits, upgrades, kills and GPU faults under mixed traffic on loopback. Exits 1 if gpulb breaks a promise or leaks."""
 
 import argparse
 import re
@@ -9,6 +9,7 @@ import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 from account import BROKEN, heading, most_failures_of_one_sickness
@@ -49,7 +50,9 @@ def storm(gpulb: Instance, seconds: float, seed: int) -> list[str]:
 
     def sample() -> None:
         while not stop.wait(seconds / 500):
-            samples.append((gpulb.resident_mib(), gpulb.descriptors()))
+            # The process may have just handed over, or been killed.
+            with suppress(OSError):
+                samples.append((gpulb.resident_mib(), gpulb.descriptors()))
 
     with ThreadPoolExecutor(CLIENTS + 1) as pool:
         tasks = [pool.submit(keep_sending, gpulb.address, n, seed, stop, requests) for n in range(CLIENTS)]

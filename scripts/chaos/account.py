@@ -38,6 +38,10 @@ def heading(request: Request, runs: int, troubles: list[Trouble]) -> str:
             return "timed out on a hung worker"
         case "gpu_unavailable" if runs == 0 and any(out.gpu == request.pin for out in met(request, troubles, "out")):
             return "pinned to a GPU that was out"
+        case "goaway" if met(request, troubles, "upgrade"):
+            return "its client, httpx over HTTP/2, failed on an upgrade's GOAWAY"
+        case outcome if (outcome in ("cut", "UNAVAILABLE") or "Error(" in outcome) and met(request, troubles, "down"):
+            return "gpulb was killed"
     return f"{BROKEN}: {request.outcome}"
 
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import grpc
 import httpx
+from h2.exceptions import H2Error
 
 from instance import GPUS, POOLED, POOLED_GPUS, UPSTREAMS
 from worker import ERROR_EVENT, SICK, STREAM_PARTS
@@ -16,6 +17,12 @@ PROTOCOLS = ("http1", "http2", "grpc")
 POOLED_CLIENTS = 6
 MOST_REQUESTS_PER_CLIENT = 100_000
 TIMEOUT_SECONDS = 150
+GRPC_OPTIONS = [
+    ("grpc.enable_retries", 0),
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.max_reconnect_backoff_ms", 200),
+    ("grpc.initial_reconnect_backoff_ms", 200),
+]
 
 
 @dataclass
@@ -36,8 +43,10 @@ def over_http(client: httpx.Client, request: Request, method: str, headers: dict
         with client.stream("POST", f"/{method}", headers=headers, content=body) as response:
             request.gpu = int(response.headers["x-gpu-device"]) if "x-gpu-device" in response.headers else None
             answer = response.read()
-    except httpx.HTTPError as error:
-        request.outcome = repr(error) if request.gpu is None else "cut"
+    except (httpx.HTTPError, H2Error) as error:
+        # The `h2` package takes no frame after a GOAWAY, although RFC 9113 lets running streams go on.
+        is_a_goaway = "ConnectionTerminated" in str(error) or "ConnectionState.CLOSED" in str(error)
+        request.outcome = "goaway" if is_a_goaway else repr(error) if request.gpu is None else "cut"
         return b""
     if answer == ERROR_EVENT:
         request.outcome = "sick"
@@ -71,7 +80,7 @@ def keep_sending(address: str, number: int, seed: int, stop: threading.Event, re
         httpx.Client(
             base_url=f"http://{address}", http1=not is_http2, http2=is_http2, timeout=TIMEOUT_SECONDS, trust_env=False
         ) as client,
-        grpc.insecure_channel(address, [("grpc.enable_retries", 0), ("grpc.enable_http_proxy", 0)]) as channel,
+        grpc.insecure_channel(address, GRPC_OPTIONS) as channel,
     ):
         for count in range(MOST_REQUESTS_PER_CLIENT):
             if stop.is_set():
@@ -89,3 +98,5 @@ def keep_sending(address: str, number: int, seed: int, stop: threading.Event, re
             is_right = answer == hashlib.sha256(body).digest() * parts and pin in (None, request.gpu)
             request.outcome, request.ended = request.outcome or ("ok" if is_right else "wrong"), time.monotonic()
             record.append(request)
+            # Otherwise a client would use up its requests while gpulb is down.
+            stop.wait(0 if request.gpu is not None else 0.02)

@@ -14,11 +14,13 @@ from instance import GPUS, POOLED, UPSTREAMS, Instance, until
 from worker import ERRORS
 
 GPU_IS_LOST = "-15"
+# A gRPC channel fails its calls until it has tried to connect again.
+RECONNECT_SECONDS = 1
 
 
 @dataclass
 class Trouble:
-    """`dead`, `sick` and `hung` are of one upstream's worker, and `out` is of the whole GPU."""
+    """`dead`, `sick` and `hung` are of one upstream's worker, `out` is of the whole GPU, and `down` and `upgrade` of gpulb."""
 
     kind: str
     upstream: str | None
@@ -37,12 +39,13 @@ class Events:
     def endless(self) -> Iterator[Callable[[], None]]:
         """Each round has every kind, in a new order."""
         planned = [self.roll_out, self.edit_twice, self.edit_live, self.edit_invalid, self.edit_broken, self.restart]
-        planned += [self.restart_copies, self.unload_and_load]
+        planned += [self.restart_copies, self.unload_and_load, self.upgrade, self.upgrade, self.upgrade_in_a_rollout]
         faults = [
             *[self.kill] * 4,
             self.kill_a_copy,
             self.kill_a_copy,
             self.kill_in_a_rollout,
+            self.kill_gpulb,
             self.freeze,
             self.lose_gpu,
             self.fatal_xid,
@@ -57,7 +60,9 @@ class Events:
     def trouble(self, kind: str) -> Iterator[None]:
         began = time.monotonic()
         yield
-        self.troubles.append(Trouble(kind, None if kind == "out" else self.upstream, self.gpu, began, time.monotonic()))
+        self.troubles.append(
+            Trouble(kind, None if kind in ("out", "down", "upgrade") else self.upstream, self.gpu, began, time.monotonic())
+        )
 
     def harm(self, kind: str, action: Callable[[int], None]) -> None:
         pid = self.gpulb.worker(self.upstream, self.gpu)["pid"]
@@ -79,6 +84,31 @@ class Events:
         with self.trouble("dead"), suppress(ProcessLookupError):
             os.kill(copy["pid"], signal.SIGKILL)
             until("the copy is gone", lambda: all(other["pid"] != copy["pid"] for other in copies()))
+
+    @contextmanager
+    def keeping_the_workers(self) -> Iterator[None]:
+        before = self.gpulb.fixed_pids()
+        yield
+        if (after := self.gpulb.fixed_pids()) != before:
+            raise RuntimeError(f"the workers were {before}, and are {after}")
+
+    def upgrade(self) -> None:
+        with self.keeping_the_workers(), self.trouble("upgrade"):
+            self.gpulb.upgrade()
+
+    def upgrade_in_a_rollout(self) -> None:
+        self.begin_rollout()
+        with self.trouble("upgrade"):
+            self.gpulb.upgrade()
+            self.gpulb.command("reload")
+
+    def kill_gpulb(self) -> None:
+        with self.keeping_the_workers(), self.trouble("down"):
+            os.kill(self.gpulb.server_pid, signal.SIGKILL)
+            self.gpulb.process.wait()
+            time.sleep(self.draw.random())
+            self.gpulb.start()
+            time.sleep(RECONNECT_SECONDS)
 
     def restart_copies(self) -> None:
         self.gpulb.command("restart", self.draw.choice(POOLED))

@@ -2,7 +2,7 @@
 
 import json
 import os
-import re
+import socket
 import subprocess
 import sys
 import time
@@ -29,21 +29,42 @@ def until(what: str, condition: Callable[[], object]) -> None:
         time.sleep(0.05)
 
 
+def free_address() -> str:
+    """Not on 127.0.0.1, where a client's own port could take it while gpulb is down."""
+    with socket.create_server(("127.0.0.2", 0)) as probe:
+        return f"127.0.0.2:{probe.getsockname()[1]}"
+
+
 class Instance:
     def __init__(self, binary: Path, folder: Path) -> None:
         self.binary, self.folder, self.version, self.concurrency = binary, folder, 0, 4
         self.timeout = "none"
+        self.address, self.admin_address = free_address(), free_address()
         subprocess.run([ROOT / "tests/stand_ins/build", folder], check=True)
         self.write("count", str(GPUS))
         self.configure()
         self.env = {"PATH": os.environ["PATH"], "LD_LIBRARY_PATH": str(folder), "FAKE_GPUS": str(folder)}
-        self.env["XDG_STATE_HOME"] = str(folder)
-        with (folder / "log").open("w") as log:
-            self.process = subprocess.Popen([binary, "run"], cwd=folder, env=self.env, stderr=log)
-        until("gpulb listens", lambda: "try: curl" in self.log())
-        self.address, admin = re.findall(r"(?:listening|admin) on http://([\d.:]+)", self.log())
-        self.env["GPULB_ADMIN"] = admin
-        self.admin = httpx.Client(base_url=f"http://{admin}", trust_env=False)
+        self.env["XDG_STATE_HOME"] = self.env["XDG_RUNTIME_DIR"] = str(folder)
+        self.env["GPULB_ADMIN"] = self.admin_address
+        # A new connection for each request, so that none is left open to a gpulb that was killed.
+        limits = httpx.Limits(max_keepalive_connections=0)
+        self.admin = httpx.Client(base_url=f"http://{self.admin_address}", limits=limits, trust_env=False)
+        self.write("log", "")
+        self.start()
+
+    def start(self) -> None:
+        before = self.log().count("try: curl")
+        with (self.folder / "log").open("a") as log:
+            self.process = subprocess.Popen([self.binary, "run"], cwd=self.folder, env=self.env, stderr=log)
+        until("gpulb listens", lambda: self.log().count("try: curl") > before)
+        self.server_pid: int = self.status()["pid"]
+
+    def upgrade(self) -> None:
+        self.command("upgrade")
+        self.server_pid = self.status()["pid"]
+
+    def fixed_pids(self) -> list[int | None]:
+        return [w["pid"] for w in self.status()["workers"] if w["upstream"] in UPSTREAMS]
 
     def log(self) -> str:
         return (self.folder / "log").read_text()
@@ -69,7 +90,8 @@ class Instance:
         for name in POOLED:
             upstreams[name] |= {"workers": "0-2", "gpus": [*range(POOLED_GPUS)], "timeout": "none"}
         upstreams["sleeper"] |= {"sleep_path": "/sleep", "wake_path": "/wake"}
-        self.write("config.yaml", json.dumps({"listen": 0, "admin": {"listen": 0}, "upstreams": upstreams}))
+        top = {"listen": self.address, "admin": {"listen": self.admin_address}, "shutdown": {"keep_workers": "30s"}}
+        self.write("config.yaml", json.dumps({**top, "upstreams": upstreams}))
 
     def command(self, *arguments: str, exits: int = 0) -> None:
         done = subprocess.run([self.binary, *arguments], env=self.env, capture_output=True, timeout=PATIENCE_SECONDS)
@@ -90,11 +112,11 @@ class Instance:
         until("every worker is ready", self.are_all_ready)
 
     def resident_mib(self) -> float:
-        pages = int(Path(f"/proc/{self.process.pid}/statm").read_text().split()[1])
+        pages = int(Path(f"/proc/{self.server_pid}/statm").read_text().split()[1])
         return pages * os.sysconf("SC_PAGE_SIZE") / (1 << 20)
 
     def descriptors(self) -> int:
-        return len(os.listdir(f"/proc/{self.process.pid}/fd"))
+        return len(os.listdir(f"/proc/{self.server_pid}/fd"))
 
     def processes_left(self) -> int:
         """Workers and their keepers are known by their working folder."""

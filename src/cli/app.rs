@@ -77,7 +77,11 @@ pub async fn run(
     let identity = identity_of(&config, file.as_ref());
     let (folder, outdated_folder) = state_folder(&config, identity, takeover.as_mut())?;
     let inheritance = match &mut takeover {
-        Some(takeover) => Some(takeover.inherit()?),
+        Some(takeover) => {
+            // The first request then has readings, and no monitor's start takes CPU time while requests wait.
+            fleet.gpus.until_opened().await;
+            Some(takeover.inherit()?)
+        }
         None => folder.as_ref().and_then(Inheritance::of_a_dead_instance),
     };
     let ((operations, requests), (upgrades, upgrade_requests)) = (mpsc::channel(WAITING_OPERATIONS), mpsc::channel(1));

@@ -1,5 +1,6 @@
 //! A bounded table that maps each session, sequence or stored response to its worker.
 
+use std::num::NonZeroUsize;
 use std::time::{Duration, Instant};
 
 use lru::LruCache;
@@ -48,6 +49,12 @@ pub(super) struct BindingTable {
 impl BindingTable {
     pub fn new() -> Self {
         Self { table: LruCache::unbounded(), open: Vec::new() }
+    }
+
+    /// Filling a table that never has to grow takes far less time.
+    pub fn for_at_least(count: usize) -> Self {
+        let most = NonZeroUsize::new(MOST_BINDINGS).filter(|_| count > MOST_BINDINGS / 10);
+        Self { table: most.map_or_else(LruCache::unbounded, LruCache::new), open: Vec::new() }
     }
 
     pub fn get(&self, key: u64) -> Option<Binding> {

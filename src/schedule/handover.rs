@@ -62,6 +62,7 @@ impl<W> Scheduler<W> {
         };
         let all = [saved.sessions, saved.new_sessions, saved.sequences, saved.responses];
         for (table, bindings) in self.sticky_router.tables_mut().into_iter().zip(all) {
+            *table = BindingTable::for_at_least(bindings.len());
             bindings.into_iter().for_each(|binding| restore(table, binding));
         }
         if let (Slots::Learned { limit, .. }, Some(saved)) = (&mut self.worker_set.slots, saved.limit) {

@@ -123,6 +123,48 @@ def test_a_rolling_restart_waits_for_a_sequence_and_fails_no_call(triton):
     assert set(answers) == {1}
 
 
+def test_upgrades_under_load_keep_a_region_a_sequence_and_a_stream(client, triton):
+    key, done, answers, replies = f"/gpulb-{uuid.uuid4().hex}", threading.Event(), [], queue.Queue()
+    region, pids = shared_memory.create_shared_memory_region("kept", key, 8), [w["pid"] for w in triton.workers()]
+    sequence, streamed, one, streamer = next(IDS), next(IDS), client.tensor([1]), Client(triton, "grpc")
+
+    def keep_calling():
+        caller = Client(triton, "http" if client.is_http else "grpc")
+        tensor = caller.module.InferInput("x", [1, 2], "INT32").set_shared_memory("kept", 8)
+        while not done.wait(0.002) and len(answers) < 50_000:
+            try:
+                answers.append(caller.infer("add", tensor)[0])
+            except Exception as error:
+                answers.append(error)
+
+    shared_memory.set_shared_memory_region(region, [numpy.array([[3, 4]], numpy.int32)])
+    client.api.register_system_shared_memory("kept", key, 8)
+    callers = [threading.Thread(target=keep_calling) for _ in range(3)]
+    try:
+        home = client.infer("total", one, sequence_id=sequence, sequence_start=True)[1]
+        streamer.api.start_stream(lambda result, error: replies.put(error or tuple(result.as_numpy("y")[0])))
+        streamer.api.async_stream_infer("add", [streamer.tensor([1])])
+        gpu = replies.get(timeout=60)[1]
+        for caller in callers:
+            caller.start()
+        for total in (2, 3, 4):
+            assert triton.command("upgrade").wait(180) == 0
+            assert client.infer("total", one, sequence_id=sequence, sequence_end=total == 4) == (total, home)
+        # The stream still runs in the first process. The newest one learns of the sequence that it starts.
+        streamer.api.async_stream_infer("total", [streamer.tensor([1])], sequence_id=streamed, sequence_start=True)
+        assert replies.get(timeout=60) == (1, gpu)
+        streamer.api.stop_stream()
+        for total in (2, 3, 4):
+            assert client.infer("total", one, sequence_id=streamed, sequence_end=total == 4) == (total, gpu)
+    finally:
+        done.set()
+        for caller in filter(threading.Thread.is_alive, callers):
+            caller.join()
+        client.api.unregister_system_shared_memory("kept")
+        shared_memory.destroy_shared_memory_region(region)
+    assert set(answers) == {7} and [w["pid"] for w in triton.workers()] == pids
+
+
 def test_each_copys_own_metrics_are_on_one_page(triton):
     page = urllib.request.urlopen(f"http://{triton.admin}/metrics/workers").read().decode()
     for gpu in "01":

@@ -208,6 +208,11 @@ impl Gpus {
         self.until(|all| slots.iter().all(|slot| is_healthy(all[*slot]))).await;
     }
 
+    /// Resolves once every monitor has reported, or has had its time to.
+    pub async fn until_opened(&self) {
+        self.until(|all| self.inventory.usable().all(|device| all[device.slot].monitor != Monitoring::Opening)).await;
+    }
+
     /// Resolves once one of these devices is lost, faulted or drained.
     pub async fn until_one_is_out(&self, slots: &[usize]) {
         self.until(|all| slots.iter().any(|slot| all[*slot].outage().is_some())).await;
