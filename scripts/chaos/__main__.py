@@ -8,6 +8,7 @@ import tempfile
 import threading
 import time
 from collections import Counter
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -43,6 +44,8 @@ def storm(gpulb: Instance, seconds: float, seed: int) -> list[str]:
     # An edit that fails can go back only to a command that has been ready.
     for name in POOLED:
         gpulb.command("load", name)
+    # A process that has taken over also has a link to the first one, so both counts are of such a process.
+    gpulb.upgrade()
     descriptors_before, events, stop = idle_descriptors(gpulb), Events(gpulb, seed), threading.Event()
     requests: list[Request] = []
     samples: list[tuple[float, int]] = []
@@ -54,17 +57,23 @@ def storm(gpulb: Instance, seconds: float, seed: int) -> list[str]:
             with suppress(OSError):
                 samples.append((gpulb.resident_mib(), gpulb.descriptors()))
 
+    def run(schedule: Iterator[Callable[[], None]], end: float) -> None:
+        while time.monotonic() < end:
+            event = next(schedule)
+            event()
+            done[event.__name__] += 1
+            gpulb.until_all_ready()
+            time.sleep(1)
+
     with ThreadPoolExecutor(CLIENTS + 1) as pool:
         tasks = [pool.submit(keep_sending, gpulb.address, n, seed, stop, requests) for n in range(CLIENTS)]
         tasks.append(pool.submit(sample))
         try:
-            end, schedule = time.monotonic() + seconds, events.endless()
-            while time.monotonic() < end:
-                event = next(schedule)
-                event()
-                done[event.__name__] += 1
-                gpulb.until_all_ready()
-                time.sleep(1)
+            # A new process would hide a leak, so one process serves the last three spans.
+            began, schedule = time.monotonic(), events.endless()
+            run(schedule, began + seconds * 2 / SPANS)
+            events.upgrade()
+            run((event for event in schedule if not events.replaces_gpulb(event)), began + seconds)
         finally:
             stop.set()
     for task in tasks:
@@ -89,7 +98,7 @@ def storm(gpulb: Instance, seconds: float, seed: int) -> list[str]:
 
     wrongs = [f"{name}: {request}" for name, request in headed if name.startswith(BROKEN)]
     checks = {
-        "memory grew": memory[-1] > memory[1] + MOST_GROWTH_MIB,
+        "memory grew": memory[-1] > memory[2] + MOST_GROWTH_MIB,
         "a healthy worker was ejected": len(EJECTION.findall(gpulb.log())) != sum(done[name] for name in SICKNESSES),
         "a worker ran out of GPU memory": OUT_OF_MEMORY in gpulb.log(),
         "descriptors leaked": descriptors_after > descriptors_before,

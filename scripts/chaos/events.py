@@ -20,7 +20,7 @@ RECONNECT_SECONDS = 1
 
 @dataclass
 class Trouble:
-    """`dead`, `sick` and `hung` are of one upstream's worker, `out` is of the whole GPU, and `down` and `upgrade` of gpulb."""
+    """`dead`, `sick` and `hung` are of one worker, `out` is of a whole GPU, and `down` and `upgrade` of gpulb."""
 
     kind: str
     upstream: str | None
@@ -56,12 +56,17 @@ class Events:
                 self.gpu, self.upstream = self.draw.randrange(GPUS), self.draw.choice(UPSTREAMS)
                 yield event
 
+    def replaces_gpulb(self, event: Callable[[], None]) -> bool:
+        return event in (self.upgrade, self.upgrade_in_a_rollout, self.kill_gpulb)
+
     @contextmanager
     def trouble(self, kind: str) -> Iterator[None]:
         began = time.monotonic()
         yield
         self.troubles.append(
-            Trouble(kind, None if kind in ("out", "down", "upgrade") else self.upstream, self.gpu, began, time.monotonic())
+            Trouble(
+                kind, None if kind in ("out", "down", "upgrade") else self.upstream, self.gpu, began, time.monotonic()
+            )
         )
 
     def harm(self, kind: str, action: Callable[[int], None]) -> None:
