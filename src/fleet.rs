@@ -13,6 +13,7 @@ mod reloader;
 pub mod replicas;
 pub mod saved;
 mod saves;
+pub mod sticky_key;
 
 use std::fmt;
 use std::ops::RangeInclusive;
@@ -178,6 +179,11 @@ impl fmt::Display for WorkerFailure {
 }
 
 impl Routing {
+    /// Also finds an upstream that an edit has removed, while that has workers.
+    pub fn upstream_named(&self, name: &str) -> Option<&Upstream> {
+        self.upstreams.iter().chain(&self.leaving).find(|upstream| upstream.config.name == name)
+    }
+
     /// Returns all upstreams, including those that are leaving, sorted by name.
     pub fn all_upstreams(&self) -> Vec<&Upstream> {
         let mut upstreams: Vec<_> = self.upstreams.iter().chain(&self.leaving).collect();

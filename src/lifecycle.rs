@@ -185,13 +185,20 @@ impl Lifecycle {
         }
     }
 
-    /// Takes a process that another gpulb has started. `state` is `Starting`, `Ready` or `Asleep`.
+    /// Takes a process that another gpulb has started.
     pub fn adopt(&mut self, epoch: Epoch, state: State, start_time: Option<Duration>) {
         (self.progress.state, self.progress.epoch) = (state, Some(epoch));
-        self.desired = if state == State::Asleep { DesiredState::Sleep } else { DesiredState::Run(epoch) };
+        self.desired = match state {
+            State::Asleep => DesiredState::Sleep,
+            State::Draining => DesiredState::Rest,
+            _ => DesiredState::Run(epoch),
+        };
         if state != State::Starting {
             self.availability.observe(Observation::ProbePassed);
             self.start_time = Some(start_time.unwrap_or(self.timeouts.start));
+        }
+        if state == State::Unhealthy {
+            self.availability.observe(Observation::Unreachable);
         }
     }
 

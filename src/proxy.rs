@@ -141,7 +141,7 @@ impl Client {
         loop {
             let mut lease = match forwarder.acquire(exchange).await {
                 Ok(Some(lease)) => lease,
-                Ok(None) => match Box::pin(relay::if_handed_over(self, exchange)).await {
+                Ok(None) => match Box::pin(relay::from_the_queue(self, forwarder.upstream, exchange)).await {
                     Some(answer) => return answer,
                     None => continue,
                 },

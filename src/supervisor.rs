@@ -15,6 +15,7 @@ mod pin_check;
 mod pool;
 mod ports;
 mod probe;
+mod probe_trial;
 mod process;
 mod registry;
 mod run;
@@ -32,7 +33,7 @@ use tokio::sync::{Notify, mpsc, watch};
 use tokio_util::task::TaskTracker;
 use tracing::error;
 
-pub use self::handover::{Inheritance, Paused};
+pub use self::handover::{Inheritance, Paused, try_new_probes};
 
 use self::clock::Clock;
 use self::handover::Store;
@@ -44,6 +45,7 @@ use self::registry::Registry;
 use self::spec::WorkerSpec;
 use self::start_turns::StartTurns;
 use crate::config::{Environment, UpstreamPlan};
+use crate::device::DeviceSet;
 use crate::fleet::operation::Request;
 use crate::fleet::{Fleet, Settings};
 use crate::host::processes::exits;
@@ -75,6 +77,8 @@ struct Context {
     changed: Arc<Notify>,
     /// The longest `stop_timeout` of any config so far, since a worker of an earlier config may still run.
     longest_stop: Mutex<Duration>,
+    /// The GPUs on which workers of the last gpulb process are being stopped.
+    leftovers: Mutex<DeviceSet>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -168,6 +172,7 @@ impl Supervisor {
             tasks: TaskTracker::new(),
             changed: Arc::default(),
             longest_stop: Mutex::new(Duration::ZERO),
+            leftovers: Mutex::default(),
         });
         let phase = Phase::Serving;
         let mut reconciler = Reconciler {

@@ -23,7 +23,7 @@ use crate::host::gpu::{self, Host, device_files};
 use crate::host::state_folder::StateFolder;
 use crate::net::server::{Drain, Threads};
 use crate::proxy::Proxy;
-use crate::supervisor::{Inheritance, Start, Supervisor};
+use crate::supervisor::{Inheritance, Start, Supervisor, try_new_probes};
 use crate::{admin, telemetry};
 
 const WAITING_OPERATIONS: usize = 16;
@@ -78,6 +78,8 @@ pub async fn run(
     let (folder, outdated_folder) = state_folder(&config, identity, takeover.as_mut())?;
     let inheritance = match &mut takeover {
         Some(takeover) => {
+            let trying = try_new_probes(&takeover.outline, &plans, &fleet.gpus.inventory, &source::environment);
+            trying.await.map_err(anyhow::Error::msg)?;
             // The first request then has readings, and no monitor's start takes CPU time while requests wait.
             fleet.gpus.until_opened().await;
             Some(takeover.inherit()?)
@@ -87,7 +89,7 @@ pub async fn run(
     let ((operations, requests), (upgrades, upgrade_requests)) = (mpsc::channel(WAITING_OPERATIONS), mpsc::channel(1));
     let start = Start { plans, own_path, environment: &source::environment, identity, folder, inheritance };
     let supervisor = Supervisor::start(fleet.clone(), start, requests)?;
-    let can_read_the_config_again = file.as_ref().is_none_or(|file| file.path.is_file());
+    let can_read_the_config_again = file.as_ref().is_none_or(|file| upgrade::can_read_again(&file.path));
     let reloader = reload::start(file, &config, fleet.gpus.clone(), operations.clone())?;
     let first_process = takeover.map(|it| listeners.listen().and_then(|()| it.finish(admin_address, &predecessors)));
     let first_process = first_process.transpose()?;
@@ -99,8 +101,6 @@ pub async fn run(
         telemetry::configure(&config);
         greet();
     }
-    // Let the adopted workers take their orders first. Some of them are draining.
-    tokio::task::yield_now().await;
 
     let instance = admin::Instance::start(fleet.clone(), reloader.clone(), operations, upgrades, threads.clone());
     let admin = tokio::spawn(admin::serve(tokio::net::TcpListener::from_std(listeners.admin.to_std()?)?, instance));

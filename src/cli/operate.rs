@@ -3,8 +3,8 @@
 use std::time::Instant;
 
 use anyhow::anyhow;
-use http::Request;
 use http::header::ACCEPT;
+use http::{Request, StatusCode};
 use http_body_util::BodyExt;
 
 use super::client::{Admin, not_gpulb, refusal, target};
@@ -89,6 +89,9 @@ async fn perform(admin: &Admin, operation: &str, query: &[(&str, &str)]) -> Resu
     let began = Instant::now();
     let response = admin.send(Request::post(target(&format!("/api/{operation}"), query)).header(ACCEPT, LINES)).await?;
     let (status, mut body, mut unread) = (response.status(), response.into_body(), Vec::new());
+    if status == StatusCode::NOT_FOUND && admin.get("/livez").await.is_ok_and(|(_, text)| text == "live\n") {
+        return Err(anyhow!("the running gpulb is from a release that has no `{operation}`; restart it once").into());
+    }
     while let Some(Ok(frame)) = body.frame().await {
         unread.extend_from_slice(frame.data_ref().map_or(&[], |chunk| chunk));
         let mut lines = serde_json::Deserializer::from_slice(&unread).into_iter();

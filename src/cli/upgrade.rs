@@ -30,7 +30,7 @@ use self::messages::{Cut, Go, Hello, Offer, Prepared, Ready};
 use super::listeners::Listeners;
 use crate::fleet::Fleet;
 use crate::fleet::operation::{Fault, Reporter};
-use crate::fleet::saved::{Traffic, Version};
+use crate::fleet::saved::Traffic;
 use crate::host::gpu::LONGEST_DISCOVERY;
 use crate::host::processes::frame;
 use crate::supervisor::{Paused, Supervisor};
@@ -69,6 +69,11 @@ pub fn installed_path() -> std::io::Result<PathBuf> {
     let running = std::env::current_exe()?;
     let named = std::env::args_os().next().and_then(|name| std::path::absolute(which::which(name).ok()?).ok());
     Ok(named.filter(|named| file(named) == file(&running)).unwrap_or(running))
+}
+
+/// The new process does not get this one's standard input, or its other descriptors.
+pub fn can_read_again(config: &Path) -> bool {
+    config.is_file() && !["/dev/stdin", "/dev/fd", "/proc/self/fd"].iter().any(|folder| config.starts_with(folder))
 }
 
 impl Upgrader<'_> {
@@ -114,7 +119,11 @@ impl Upgrader<'_> {
                 candidate.keep();
                 Ok(retirement)
             }
-            Err(cause) => Err(candidate.explain(cause).await),
+            Err(cause) => {
+                let cause = candidate.explain(cause).await;
+                // The new process may have let the listeners share their ports. This undoes that.
+                self.listeners.listen().and(Err(cause))
+            }
         }
     }
 
@@ -123,9 +132,13 @@ impl Upgrader<'_> {
         // In the first upgrade, this process becomes the one that forwards signals.
         let new_link = self.first_process.is_none().then(UnixStream::pair).transpose()?;
         let first_process = self.first_process.or(new_link.as_ref().map(|(_, far)| far)).context("no link")?;
-        let folder = self.supervisor.pause().await.folder();
+        let (folder, mut outline) = {
+            let paused = self.supervisor.pause().await;
+            (paused.folder(), paused.state())
+        };
+        outline.upstreams.iter_mut().for_each(|upstream| upstream.journal.clear());
         let offer = Offer {
-            version: Version,
+            outline,
             path: self.path.clone().into(),
             listeners: self.listeners.all().map(|listener| listener.configured).collect(),
             folder: folder.as_ref().map(|folder| folder.path.clone().into()),
@@ -134,6 +147,7 @@ impl Upgrader<'_> {
         let sockets = self.listeners.all().map(|listener| listener.socket.as_fd());
         let files =
             [stderr.as_fd(), first_process.as_fd()].into_iter().chain(sockets).chain(folder.iter().map(AsFd::as_fd));
+        candidate.link.set_write_timeout(Some(CUT_TIMEOUT / 2))?;
         frame::send(&candidate.link, &offer, &files.collect::<Vec<_>>())?;
         reporter.tell(&format!("gpulb {release} reads the config and looks for the GPUs"));
         let Prepared = candidate.receive(LONGEST_DISCOVERY + HELLO_TIMEOUT).await?;
@@ -146,7 +160,7 @@ impl Upgrader<'_> {
         let (runs, traffic) = (self.fleet.runs(), self.fleet.save_traffic());
         let traffic = Traffic { usage: self.fleet.usage.take_rows(), ..traffic };
         let cut = Cut { state: paused.state(), traffic, holdings: self.fleet.holdings(&runs) };
-        let Ready { successor, admin } = exchange(&candidate.link, &cut).inspect_err(|_| {
+        let Ready { successor, admin, is_an_edit } = exchange(&candidate.link, &cut).inspect_err(|_| {
             self.fleet.usage.add(&cut.traffic.usage);
             self.fleet.resume();
         })?;
@@ -159,16 +173,22 @@ impl Upgrader<'_> {
         if self.listeners.admin.address().is_ok_and(|before| before != admin) {
             verdict += &format!(", and its admin port is now {admin}");
         }
+        if is_an_edit {
+            verdict += "; the config is edited, and `gpulb reload` waits until the workers have followed";
+        }
         let server = new_link.map(|(near, _)| near);
         Ok(Retirement { fleet: self.fleet.clone(), runs, news: inbox, successor: link, verdict, server })
     }
 
     async fn until_at_rest(&self, reporter: &Reporter) -> anyhow::Result<(Paused<'_>, OwnedRwLockWriteGuard<()>)> {
-        let (began, mut has_told) = (Instant::now(), false);
+        let (began, mut first_chance, mut has_told) = (Instant::now(), None, false);
         loop {
             let waits_for = match timeout(ONE_TRY, self.fleet.handover.changes.clone().write_owned()).await {
                 Ok(no_change) => match self.supervisor.pause().await {
-                    paused if paused.is_at_rest() || began.elapsed() >= LONGEST_WAIT_FOR_REST => {
+                    paused
+                        if paused.is_at_rest()
+                            || first_chance.get_or_insert_with(Instant::now).elapsed() >= LONGEST_WAIT_FOR_REST =>
+                    {
                         return Ok((paused, no_change));
                     }
                     _ => "workers that stop, sleep or wake",
@@ -185,7 +205,7 @@ impl Upgrader<'_> {
 }
 
 fn exchange(link: &UnixStream, cut: &Cut) -> std::io::Result<Ready> {
-    link.set_read_timeout(Some(CUT_TIMEOUT)).and(link.set_write_timeout(Some(CUT_TIMEOUT)))?;
+    link.set_read_timeout(Some(CUT_TIMEOUT))?;
     frame::send(link, cut, &[])?;
     let (ready, _) = frame::receive(link)?;
     frame::send(link, &Go, &[]).map(|()| ready)

@@ -1,22 +1,18 @@
 //! Tells requests whether another gpulb process has taken over, and how to reach that process.
 
-use std::hash::Hasher;
 use std::net::SocketAddr;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, OnceLock};
 
 use serde::{Deserialize, Serialize};
-use siphasher::sip::SipHasher13;
 use tokio::sync::{RwLock, mpsc, watch};
 
 use super::dispatch::News;
 use super::saved::{Bindings, Traffic};
+use super::sticky_key::hash_key;
 use super::{Fleet, Routing};
 use crate::config::Address;
-use crate::host::random_number;
 use crate::net::client::Endpoint;
-
-static HASH_KEY: OnceLock<[u64; 2]> = OnceLock::new();
 
 #[derive(Default)]
 pub struct Handover {
@@ -106,25 +102,4 @@ impl Fleet {
         let upstreams = self.routing.load().all_upstreams().into_iter().map(save).collect();
         Traffic { hash_key: Some(hash_key()), upstreams, usage: self.usage.rows(), ..Traffic::default() }
     }
-}
-
-fn hash_key() -> [u64; 2] {
-    *HASH_KEY.get_or_init(|| [random_number(), random_number()])
-}
-
-/// Call before the first request.
-pub fn inherit_the_hash_key(key: [u64; 2]) {
-    HASH_KEY.get_or_init(|| key);
-}
-
-/// The hash has a secret key, so that a client cannot make its sticky key collide with another client's.
-/// Its results are in the hand-over state, so every version must compute the same.
-pub fn key_of(parts: &[&[u8]]) -> u64 {
-    let [low, high] = hash_key();
-    let mut hasher = SipHasher13::new_with_keys(low, high);
-    for part in parts {
-        hasher.write(&(part.len() as u64).to_le_bytes());
-        hasher.write(part);
-    }
-    hasher.finish()
 }

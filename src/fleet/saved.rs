@@ -70,6 +70,8 @@ pub struct Upstream {
     pub definition: Definition,
     /// The config no longer has it.
     pub is_leaving: bool,
+    /// An edit has added it, and none of its workers has been ready.
+    pub is_untried: bool,
     pub workers: Vec<Worker>,
     pub journal: Vec<SavedChange>,
     /// An edit has failed, and is not tried again by itself.
@@ -126,6 +128,8 @@ pub struct Run {
 pub enum Stage {
     Starting,
     Serving,
+    Unhealthy,
+    Draining,
     Asleep,
     /// It is stopping, has failed, or has yet to answer a call to sleep or to wake. The next process stops it.
     Ending,
@@ -134,6 +138,8 @@ pub enum Stage {
 #[derive(Serialize, Deserialize)]
 pub struct Gpu {
     pub id: String,
+    /// `None` for a simulated GPU, and for a card that has been lost from the start.
+    pub uuid: Option<String>,
     pub is_drained: bool,
     pub fatal_xid: Option<u64>,
     pub memory: SavedLedger,

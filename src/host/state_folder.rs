@@ -19,7 +19,8 @@ pub struct StateFolder {
 }
 
 fn parent() -> PathBuf {
-    let runtime = std::env::var_os("XDG_RUNTIME_DIR").map(PathBuf::from).filter(|folder| folder.is_absolute());
+    let named = ["RUNTIME_DIRECTORY", "XDG_RUNTIME_DIR"].into_iter().filter_map(std::env::var_os);
+    let runtime = named.map(PathBuf::from).find(|folder| folder.is_absolute());
     runtime.unwrap_or_else(std::env::temp_dir).join(format!("gpulb-state-{}", geteuid().as_raw()))
 }
 

@@ -104,13 +104,16 @@ fn check_limits(
     Ok(())
 }
 
-/// Applies the rules of the request's upstream.
+/// Applies the rules of the request's upstream, unless an earlier gpulb process has.
 pub(super) fn authorize(
     upstream: &Upstream,
     inspection: &Inspection,
     routing: &Routing,
     exchange: &mut Exchange,
 ) -> Result<(), Failure> {
+    if exchange.queue.is_some() {
+        return Ok(());
+    }
     let (config, head) = (&upstream.config, &mut exchange.head);
     rights::check(&exchange.caller, upstream, inspection, head)?;
     // Ollama refuses an origin that is not on its own list, even if `cors` allows it.

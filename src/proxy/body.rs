@@ -15,7 +15,7 @@ use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{BodyExt, BodyStream, Full, StreamBody};
 
 use crate::fleet::dispatch::{Alarm, Lease};
-use crate::fleet::handover::key_of;
+use crate::fleet::sticky_key::key_of;
 use crate::health::{Outcome, Route, Symptom};
 use crate::net::client::{ClientWait, Kind, ResponseBody};
 use crate::protocol::events::{self, Ending, EventWatcher};

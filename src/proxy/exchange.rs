@@ -35,6 +35,8 @@ pub(super) struct Exchange {
     pub gets_own_reply: bool,
     /// An earlier gpulb process has admitted the request, and has rewritten its head.
     pub is_relayed: bool,
+    /// The upstream whose queue the request was in at a hand-over. It stays there, whatever edit the upgrade brings.
+    pub queue: Option<Box<str>>,
     pub set_cookie: Option<HeaderValue>,
     /// The client's side of a WebSocket tunnel.
     pub upgrade: Option<OnUpgrade>,
@@ -58,6 +60,7 @@ impl Exchange {
             origin: None,
             gets_own_reply: false,
             is_relayed: false,
+            queue: None,
             set_cookie: None,
             head,
             body: RequestBody::streaming(body, &routing.settings.listener_settings.limits, is_grpc),

@@ -36,7 +36,7 @@ const EXIT_NOTICE_TIMEOUT: Duration = Duration::from_millis(500);
 
 pub(super) struct Forwarder<'a> {
     proxy: &'a Proxy,
-    upstream: &'a Upstream,
+    pub upstream: &'a Upstream,
     thread: usize,
     /// The request as the scheduler sees it.
     wanted: schedule::Request,

@@ -86,7 +86,7 @@ impl Plan {
             exchange.head.headers.remove(ACCEPT_ENCODING);
         }
         let was_read = candidates.without_reading_the_body().is_none();
-        let placeable_at = if was_read { Instant::now() } else { exchange.record.arrived };
+        let placeable_at = if was_read && !exchange.is_relayed { Instant::now() } else { exchange.record.arrived };
         Ok(Self { locality, route, purpose, flow, owner, placeable_at, is_unqueued, check, prompt, validator })
     }
 

@@ -15,8 +15,8 @@ use super::exchange::Exchange;
 use super::sender::Sender;
 use super::{Client, headers, tunnel};
 use crate::config::Protocol;
-use crate::fleet::Routing;
 use crate::fleet::handover::{Relay, Stage};
+use crate::fleet::{Routing, Upstream};
 use crate::net::client::{Outgoing, SendError, UnsentReason};
 use crate::protocol::failure::{Code, Failure};
 
@@ -32,6 +32,9 @@ struct Origin {
     /// The API key's name. A try on a worker may have replaced the key itself with `worker_headers`.
     key: Option<String>,
     waited_ms: u32,
+    /// The upstream in whose queue the request has waited.
+    #[serde(default)]
+    queue: Option<String>,
 }
 
 /// Returns `None` if this process serves, as it does again after an upgrade has failed.
@@ -72,10 +75,19 @@ pub(super) async fn if_handed_over(
     }
 }
 
+pub(super) async fn from_the_queue(
+    client: &Client,
+    upstream: &Upstream,
+    exchange: &mut Exchange,
+) -> Option<Result<Response<ProxyBody>, Failure>> {
+    exchange.queue = Some(upstream.config.name.as_str().into());
+    if_handed_over(client, exchange).await
+}
+
 async fn send(
     relay: &Relay,
     thread: usize,
-    Exchange { head, body, host, kind, sender, caller, record, .. }: &mut Exchange,
+    Exchange { head, body, host, kind, sender, caller, record, queue, .. }: &mut Exchange,
 ) -> Result<Response<crate::net::client::ResponseBody>, SendError> {
     let origin = Origin {
         secret: relay.secret.clone(),
@@ -83,6 +95,7 @@ async fn send(
         is_https: sender.is_https,
         key: caller.key().map(|key| key.name.to_string()),
         waited_ms: record.arrived.elapsed().as_millis().try_into().unwrap_or(u32::MAX),
+        queue: queue.as_deref().map(str::to_owned),
     };
     if let Some(origin) = serde_json::to_vec(&origin).ok().and_then(|text| HeaderValue::from_bytes(&text).ok()) {
         head.headers.insert(RELAYED, origin);
@@ -93,12 +106,13 @@ async fn send(
 /// Any local user can reach the relay port, so a request there must have the secret.
 pub(super) fn receive(secret: &str, routing: &Routing, exchange: &mut Exchange) -> Result<(), Failure> {
     let origin = exchange.head.headers.remove(RELAYED).and_then(|it| serde_json::from_slice(it.as_bytes()).ok());
-    let Origin { client, is_https, key, waited_ms, .. } = origin
+    let Origin { client, is_https, key, waited_ms, queue, .. } = origin
         .filter(|origin: &Origin| origin.secret.as_bytes().ct_eq(secret.as_bytes()).into())
         .ok_or_else(|| Code::Forbidden.because("this port is for gpulb's own use during an upgrade"))?;
     let (arrived, keys) = (&mut exchange.record.arrived, &routing.settings.api_keys);
     *arrived = arrived.checked_sub(Duration::from_millis(waited_ms.into())).unwrap_or(*arrived);
     exchange.caller = key.and_then(|name| keys.named(&name)).unwrap_or_else(|| keys.caller(&exchange.head.headers));
     (exchange.sender, exchange.is_relayed) = (Sender { address: client, is_https }, true);
+    exchange.queue = queue.filter(|name| routing.upstream_named(name).is_some()).map(Into::into);
     Ok(())
 }

@@ -4,7 +4,7 @@ use http::{HeaderMap, HeaderName, request};
 
 use super::inspection::{Inspection, Intent};
 use crate::config::Priority;
-use crate::fleet::handover::key_of;
+use crate::fleet::sticky_key::key_of;
 use crate::fleet::{Caller, Upstream};
 use crate::protocol::failure::{Code, Failure};
 use crate::protocol::routes;

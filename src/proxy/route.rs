@@ -57,6 +57,10 @@ pub(super) async fn inspect<'a>(
 
 impl<'a> Candidates<'a> {
     pub fn matching(routing: &'a Routing, exchange: &Exchange) -> Option<Self> {
+        if let Some(first) = exchange.queue.as_ref().and_then(|name| routing.upstream_named(name)) {
+            let all = if first.config.api == Api::None { Vec::new() } else { vec![first] };
+            return Some(Self { first, all, restricted: None });
+        }
         let (host, port, head) = (exchange.host.as_ref(), exchange.sender.usual_port(), &exchange.head);
         let holds = |upstream: &&Upstream| upstream.config.matches.holds(host, port, head.uri.path(), &head.headers);
         // An upstream added by a config edit comes last until it can serve, so it takes no traffic from the others.

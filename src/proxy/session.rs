@@ -8,7 +8,7 @@ use http::header::COOKIE;
 use super::request_id::random_id;
 use super::sender::Sender;
 use crate::config::{Sticky, Upstream};
-use crate::fleet::handover::key_of;
+use crate::fleet::sticky_key::key_of;
 use crate::schedule::Owner;
 
 const COOKIE_START: &str = "gpulb_session=";

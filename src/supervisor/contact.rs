@@ -7,11 +7,12 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::Context;
+use tracing::warn;
 
 use super::keeper::{self, Greeting};
 use crate::host::processes::{frame, same_user};
 
-const GREETING_TIMEOUT: Duration = Duration::from_secs(2);
+const TIMEOUT: Duration = Duration::from_secs(2);
 
 /// While this exists, the keeper keeps its worker.
 pub(super) struct Contact {
@@ -24,32 +25,48 @@ pub(super) struct Contact {
 pub(super) type Contacts = BTreeMap<u64, Contact>;
 
 fn read_the_greeting(link: UnixStream) -> io::Result<Contact> {
-    link.set_read_timeout(Some(GREETING_TIMEOUT))?;
+    link.set_read_timeout(Some(TIMEOUT))?;
     let (greeting, mut files) = frame::receive(&link)?;
     Ok(Contact { link, greeting, output: files.pop().ok_or(ErrorKind::InvalidData)?.into() })
 }
 
-/// Connects to all before it waits for any, so that the keepers answer at the same time.
-fn call(runs: impl Iterator<Item = u64>) -> impl Iterator<Item = (u64, io::Result<Contact>)> {
-    let links: Vec<_> = runs.map(|run| (run, same_user::connect(&keeper::socket_name(run)))).collect();
-    links.into_iter().map(|(run, link)| (run, link.and_then(read_the_greeting)))
+fn has_ended(error: &io::Error) -> bool {
+    matches!(error.kind(), ErrorKind::ConnectionRefused | ErrorKind::ConnectionReset | ErrorKind::UnexpectedEof)
 }
 
 /// Leaves out the keepers that have ended. Fails if one runs and does not answer, since its worker would be lost.
 pub(super) fn with(runs: impl Iterator<Item = u64>) -> anyhow::Result<Contacts> {
-    let has_ended = |error: &io::Error| {
-        matches!(error.kind(), ErrorKind::ConnectionRefused | ErrorKind::ConnectionReset | ErrorKind::UnexpectedEof)
-    };
-    let alive = call(runs).filter(|(_, contact)| !contact.as_ref().is_err_and(has_ended));
-    alive.map(|(run, contact)| Ok((run, contact.context("a worker's keeper process does not answer")?))).collect()
+    // Connect to all before waiting for any, so that the keepers answer at the same time.
+    let links: Vec<_> = runs.map(|run| (run, same_user::connect(&keeper::socket_name(run), TIMEOUT))).collect();
+    let contacts = links.into_iter().map(|(run, link)| (run, link.and_then(read_the_greeting)));
+    let alive = contacts.filter(|(_, contact)| !contact.as_ref().is_err_and(has_ended));
+    let cause = "a `worker-keeper` process does not answer; look in `ps` for one that is stopped or stuck";
+    alive.map(|(run, contact)| Ok((run, contact.ok().context(cause)?))).collect()
 }
 
-/// Finds the keepers whose gpulb had this state folder, and has died. It needs no state, which may be damaged.
-pub(super) fn with_the_orphans_of(instance: &Path) -> io::Result<Contacts> {
+/// Finds the keepers whose gpulb had this state folder, and has died. `known` lacks some if the state is damaged.
+pub(super) fn with_the_orphans_of(instance: &Path, known: &BTreeSet<u64>) -> io::Result<Contacts> {
     let names = same_user::names_after(keeper::SOCKET_PREFIX)?;
     let runs: BTreeSet<_> = names.iter().filter_map(|name| u64::from_str_radix(name, 16).ok()).collect();
-    // One at a time, since other users can make any number of such names.
-    let answered = runs.into_iter().flat_map(|run| call([run].into_iter()));
-    let is_ours = |it: &Contact| it.greeting.is_orphaned && it.greeting.instance == instance;
-    Ok(answered.filter_map(|(run, contact)| Some((run, contact.ok().filter(is_ours)?))).collect())
+    let call = |run| {
+        // Other users can make any number of such names, so an unknown one gets no time.
+        let patience = if known.contains(&run) { TIMEOUT } else { Duration::ZERO };
+        match same_user::connect(&keeper::socket_name(run), patience).and_then(read_the_greeting) {
+            Ok(it) if it.greeting.instance == instance => it.greeting.is_orphaned.then_some((run, it)),
+            Ok(Contact { greeting: Greeting { is_orphaned: true, worker: Some(pid), .. }, .. }) => {
+                warn!(
+                    "pid {pid} is kept by a dead gpulb that had another config path, ports or GPUs; it is not adopted"
+                );
+                None
+            }
+            Ok(_) => None,
+            Err(error) => {
+                if known.contains(&run) && !has_ended(&error) {
+                    warn!("a keeper of the last gpulb does not answer, so its worker may still hold GPU memory");
+                }
+                None
+            }
+        }
+    };
+    Ok(runs.into_iter().filter_map(call).collect())
 }

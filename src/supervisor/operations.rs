@@ -1,16 +1,12 @@
 //! Starts an operator's reload, restart, drain, undrain, load or unload, and reports when the operation is done.
 
-use std::time::Duration;
-
-use futures_util::future::join_all;
 use tokio::sync::mpsc;
 use tracing::{error, info};
 
 use super::pool::{Loading, Run};
-use super::probe::ProbeError;
-use super::spec::WorkerSpec;
+use super::probe_trial::ProbeTrial;
 use super::{Phase, Reconciler};
-use crate::config::{UpstreamPlan, WorkerPlan};
+use crate::config::UpstreamPlan;
 use crate::device::Monitoring;
 use crate::device::{Device, DeviceSet, describe_devices};
 use crate::fleet::LoadedConfig;
@@ -22,8 +18,6 @@ use crate::lifecycle::rollout::{Id, Place};
 use crate::schedule::Demand;
 use crate::telemetry;
 
-/// Short, since the reconciler does nothing else meanwhile. A trial probe that takes longer counts as passed.
-const TRIAL_PROBE_TIMEOUT: Duration = Duration::from_secs(1);
 const MOST_PENDING: usize = 256;
 
 pub(super) struct Pending {
@@ -149,36 +143,16 @@ impl Reconciler {
         Ok(Goal::Reloaded)
     }
 
-    /// Tries a changed `ready`, `protocol` or `worker_headers` on one healthy worker of each upstream.
-    /// The change applies at once to workers that keep running, so a mistake would make them all unhealthy.
+    /// Tries each upstream's new probe on one healthy worker.
     async fn try_new_probes(&self, plans: &[UpstreamPlan]) -> Result<(), String> {
         let trial = |(plan, upstream): (&UpstreamPlan, Option<u64>)| {
-            let own = self.registry.handles.iter().filter(|(id, _)| Some(id.upstream) == upstream);
-            let (id, probe) = own.filter(|(_, handle)| handle.is_ready_as_ordered()).find_map(|(id, handle)| {
-                let old = Some(handle.spec()).filter(|old| {
-                    (&old.ready, old.protocol, &old.headers)
-                        != (&plan.config.ready, plan.config.protocol, &plan.config.worker_headers)
-                })?;
-                let on_its_gpus = |worker: &WorkerPlan| match plan.config.pool() {
-                    Some(_) => WorkerPlan { devices: old.plan.devices.clone(), ..worker.clone() },
-                    None => worker.clone(),
-                };
-                let kept = plan.workers.iter().map(on_its_gpus).find(|worker| worker.starts_like(&old.plan))?;
+            let own = self.registry.handles.range(Id::all_of(upstream?));
+            own.filter(|(_, handle)| handle.is_ready_as_ordered()).find_map(|(id, handle)| {
                 let listeners = handle.worker.status.lock().listeners.clone();
-                Some((*id, WorkerSpec::new(&plan.config, kept).probe(&listeners)?))
-            })?;
-            let (name, worker) = (plan.config.name.clone(), self.registry.describe(id));
-            Some(async move {
-                match tokio::time::timeout(TRIAL_PROBE_TIMEOUT, probe.run()).await {
-                    Ok(Ok(()) | Err(ProbeError::NoAnswer)) | Err(_) => Ok(()),
-                    Ok(Err(error)) => Err(format!(
-                        "upstreams.{name}: the new `ready`, `protocol` or `worker_headers` would take every worker out, \
-                         since {worker} is healthy and fails it: {error}"
-                    )),
-                }
+                ProbeTrial::of(plan, &handle.spec(), &listeners, self.registry.describe(*id))
             })
         };
-        join_all(plans.iter().zip(self.registry.continued_by(plans)).filter_map(trial)).await.into_iter().collect()
+        ProbeTrial::run_all(plans.iter().zip(self.registry.continued_by(plans)).filter_map(trial).collect()).await
     }
 
     fn restart(&mut self, name: Option<&str>, gpus: Option<DeviceSet>) -> Result<Goal, (Fault, String)> {
@@ -289,6 +263,7 @@ impl Reconciler {
             }
             Goal::Drained(devices) if on(devices).any(|(_, member)| member.progress.state != State::Stopped) => None,
             Goal::Drained(devices) if self.pool.has_a_process_on(&devices) => None,
+            Goal::Drained(devices) if self.context.leftovers.lock().overlaps(&devices) => None,
             // Wait until gpulb has released the cards, because the operator's next command may be a reset.
             Goal::Drained(devices) if gpus.among(&devices).any(|device| gpus.is_being_released(device)) => None,
             Goal::Drained(devices) if on(devices).any(|(_, member)| member.place.server.is_some()) => Some(Ok(
@@ -339,7 +314,8 @@ pub(super) async fn refuse_after_a_hand_over(first: Option<Request>, mut others:
 }
 
 fn upgraded() -> (Fault, String) {
-    let advice = "the new process goes on with rollouts and drains; see `gpulb status`, or give the command again";
+    let advice =
+        "the new process goes on with edits, restarts and drains; see `gpulb status`. Give any other command again";
     (Fault::Failed, format!("gpulb was upgraded meanwhile; {advice}"))
 }
 

@@ -39,9 +39,11 @@ impl Process {
         job.env.push(orphans::mark_of(run));
         let locks = claims.iter().flat_map(|claim| &claim.locks).map(AsFd::as_fd);
         let files: Vec<_> = [listener.as_fd(), printed.as_fd()].into_iter().chain(locks).collect();
+        // Nothing may fail once the keeper has its job, or `keep_workers` would keep a worker that nobody knows.
+        let process = Self::new(run, child.0, orders, Output::follow(printed.try_clone()?, sink)?)?;
+        process.orders.set_nonblocking(false)?;
         // Send the job over the socket and not as arguments, or `pkill -f server.py` would match the keeper too.
-        frame::send(&orders, &job, &files)?;
-        let process = Self::new(run, child.0, orders, Output::follow(printed, sink)?)?;
+        frame::send(&process.orders, &job, &files).and(process.orders.set_nonblocking(true))?;
         Ok(Self { own_child: Some(child), ..process })
     }
 
@@ -68,7 +70,7 @@ impl Process {
 
     /// Waits for the keeper's next report. `Ended` comes exactly once, and `Clean` comes last. Safe to cancel.
     pub async fn next_report(&mut self) -> Report {
-        let report = match self.reports.next().await {
+        let report = match self.reports.next_known().await {
             Some(report) => report,
             None if self.ended => {
                 self.own_child = None;

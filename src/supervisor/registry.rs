@@ -38,6 +38,8 @@ pub(super) struct Registry {
     pub settings: Arc<Settings>,
     /// What the keepers are to do if gpulb dies.
     pub keep: Keep,
+    /// Until then, the process before an upgrade may still pass on its queues.
+    pub expects_queues_until: Instant,
     upstreams_made: u64,
     must_publish: bool,
 }
@@ -61,7 +63,7 @@ pub(super) struct Upstream {
     pub last_failure: Option<WorkerFailure>,
     last_refusal: Option<(Instant, String)>,
     pub is_leaving: bool,
-    is_untried: bool,
+    pub is_untried: bool,
     _driver: AbortOnDropHandle<()>,
 }
 
@@ -74,6 +76,7 @@ impl Registry {
             handles: BTreeMap::new(),
             settings,
             keep: Keep::default(),
+            expects_queues_until: Instant::now(),
             upstreams_made: 0,
             must_publish: true,
         }
@@ -83,9 +86,17 @@ impl Registry {
         &self.upstreams
     }
 
+    fn may_have_a_queue(&self, upstream: &Upstream) -> bool {
+        upstream.dispatcher.queued() > 0 || Instant::now() < self.expects_queues_until
+    }
+
     /// Call after a hand-over.
     pub fn clear(&mut self) {
         (self.upstreams, self.handles) = Default::default();
+    }
+
+    pub fn set_untried(&mut self, upstream: u64, is_untried: bool) {
+        self.upstreams.iter_mut().filter(|it| it.id == upstream).for_each(|it| it.is_untried = is_untried);
     }
 
     pub fn add_template(&mut self, upstream: u64, template: Arc<WorkerSpec>) {
@@ -257,9 +268,10 @@ impl Registry {
 
         let has_work = |upstream: &Upstream| {
             self.handles.keys().any(|id| id.upstream == upstream.id)
-                || (upstream.pool.is_some() && upstream.dispatcher.queued() > 0)
+                || (upstream.pool.is_some() && self.may_have_a_queue(upstream))
         };
-        for gone in self.upstreams.extract_if(.., |upstream| upstream.is_leaving && !has_work(upstream)) {
+        let done: Vec<_> = self.upstreams.iter().filter(|it| it.is_leaving && !has_work(it)).map(|it| it.id).collect();
+        for gone in self.upstreams.extract_if(.., |upstream| done.contains(&upstream.id)) {
             gone.dispatcher.set_pool(None);
             pool.forget(gone.id);
             self.must_publish = true;

@@ -95,6 +95,8 @@ pub(super) struct Task {
     is_probe_wanted: bool,
     warning: Option<String>,
     event_log: EventLog,
+    /// Of an adopted process, whose variables may differ from those of its spec.
+    inherited_fingerprint: Option<u64>,
     pub run_facts: Arc<Mutex<Option<RunFacts>>>,
     inbox: watch::Receiver<Orders>,
 }
@@ -164,6 +166,7 @@ impl Task {
             is_probe_wanted: false,
             warning: None,
             event_log: EventLog::default(),
+            inherited_fingerprint: None,
             run_facts: Arc::default(),
             inbox,
         }

@@ -12,7 +12,7 @@ use crate::cli::systemd::Status;
 use crate::fleet::dispatch::Bound;
 use crate::fleet::handover::RelayPort;
 use crate::fleet::holdings::Holdings;
-use crate::fleet::saved::{State, Traffic, Version};
+use crate::fleet::saved::{State, Traffic};
 use crate::telemetry::usage::UsageRow;
 
 // These six frames alternate, and the new process sends the first.
@@ -25,7 +25,8 @@ pub struct Hello {
 /// Its files are standard error, the link to the first process, each listener, and the folder if there is one.
 #[derive(Serialize, Deserialize)]
 pub struct Offer {
-    pub version: Version,
+    /// The state as it is now, without the journals, to check the config against.
+    pub outline: State,
     pub path: OsString,
     pub listeners: Vec<SocketAddr>,
     pub folder: Option<OsString>,
@@ -48,6 +49,9 @@ pub struct Cut {
 pub struct Ready {
     pub successor: Successor,
     pub admin: SocketAddr,
+    /// Whether the config differs from the one that the old process has applied.
+    #[serde(default)]
+    pub is_an_edit: bool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -76,6 +80,8 @@ pub enum ToPredecessor {
     Counted,
     /// Another upgrade has happened.
     Moved(Successor),
+    /// The worker of this run is being stopped, so its requests must end now.
+    Cut(u64),
     /// gpulb is shutting down, and no request has a slot.
     EndHeartbeats,
     /// gpulb is shutting down, and its time is up.
@@ -104,13 +110,17 @@ mod tests {
         let state = include_str!("../../../tests/fixtures/handover-v1/state.json");
         let traffic = include_str!("../../../tests/fixtures/handover-v1/traffic.json");
         read::<Hello>(r#"{"release": "0.1.0"}"#);
-        read::<Offer>(r#"{"version": 1, "path": {"Unix": [47]}, "listeners": ["127.0.0.1:0"], "folder": null}"#);
+        read::<Offer>(&format!(
+            r#"{{"outline": {state}, "path": {{"Unix": [47]}}, "listeners": ["[::]:0"], "folder": null}}"#
+        ));
         read::<(Prepared, Go)>("[null, null]");
         read::<Cut>(&format!(r#"{{"state": {state}, "traffic": {traffic}, "holdings": {holdings}}}"#));
         read::<Ready>(&format!(r#"{{"successor": {successor}, "admin": "127.0.0.1:2"}}"#));
         let bound = r#"{"run": 7, "key": 1, "owner": 0, "sequence": [true, false]}"#;
         read::<Vec<ToSuccessor>>(&format!(r#"[{{"Holdings": {holdings}}}, {{"Bound": {bound}}}, {{"Usage": []}}]"#));
-        read::<Vec<ToPredecessor>>(&format!(r#"["Counted", {{"Moved": {successor}}}, "EndHeartbeats", "GiveUp"]"#));
+        read::<Vec<ToPredecessor>>(&format!(
+            r#"["Counted", {{"Moved": {successor}}}, {{"Cut": 7}}, "EndHeartbeats", "GiveUp"]"#
+        ));
         let status = r#"{"is_ready": true, "is_stopping": false, "text": "serving"}"#;
         read::<Vec<ToFirstProcess>>(&format!(
             r#"[{{"Serves": {{"pid": 2}}}}, {{"Systemd": {status}}}, {{"Exits": {{"code": 0}}}}]"#

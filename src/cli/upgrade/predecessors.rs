@@ -6,8 +6,8 @@ use std::net::{Ipv4Addr, TcpListener};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::sync::Arc;
 
-use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
+use futures_util::{FutureExt, StreamExt};
 use tokio::sync::watch;
 
 use super::messages::{Successor, ToPredecessor, ToSuccessor};
@@ -76,7 +76,7 @@ impl Predecessors {
             let mut open = FuturesUnordered::from_iter([this.serve(link, held, &runs)]);
             while !open.is_empty() {
                 tokio::select! {
-                    Ok(link) = same_user::accept(&links) => open.push(this.serve(link, Held::default(), &runs)),
+                    link = same_user::accept(&links) => open.push(this.serve(link, Held::default(), &runs)),
                     _ = open.next() => {}
                 }
             }
@@ -92,6 +92,8 @@ impl Predecessors {
         held.follow(&self.fleet, runs, &holdings);
         link.reply(&ToPredecessor::Counted).await.ok()?;
         let (mut has_moved, mut has_ended_heartbeats, mut has_given_up) = (false, false, false);
+        let mut cuts: FuturesUnordered<_> =
+            runs.iter().map(|(id, run)| run.generation.endpoint.until_cut().map(|()| *id)).collect();
         loop {
             let next_successor = async { moved.wait_for(Option::is_some).await.ok()?.clone() };
             let order = tokio::select! {
@@ -99,6 +101,7 @@ impl Predecessors {
                     self.apply(report?, &mut held, runs);
                     continue;
                 }
+                Some(run) = cuts.next() => ToPredecessor::Cut(run),
                 Some(successor) = next_successor, if !has_moved => {
                     has_moved = true;
                     ToPredecessor::Moved(successor)

@@ -21,6 +21,7 @@ use crate::host::processes::link::Receiver;
 use crate::host::processes::same_user;
 use crate::net::server::{Drain, LAST_REPLIES_TIMEOUT};
 
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 const REPORT_EVERY: Duration = Duration::from_millis(100);
 
 pub struct Retirement {
@@ -56,7 +57,7 @@ impl Retirement {
         }
         self.fleet.handover.enter(Stage::Abandoned);
         if !drain.out_of_time.is_cancelled() {
-            warn!("the process that took over has ended, so running requests have shutdown.grace to finish");
+            warn!("the process that took over has ended, so this one stops too");
             drain.is_idle.cancel();
             let _ = timeout(self.fleet.routing.load().settings.shutdown.grace, drain.run()).await;
         }
@@ -84,11 +85,14 @@ impl Retirement {
                 () = sleep(REPORT_EVERY) => {}
                 order = link.next_known() => match order? {
                     ToPredecessor::Moved(successor) => {
-                        let next = self.introduce(&same_user::connect(&successor.socket).ok()?).await?;
+                        let next = self.introduce(&same_user::connect(&successor.socket, CONNECT_TIMEOUT).ok()?).await?;
                         self.fleet.relay_to(successor.relay);
                         // The first link has a second descriptor.
                         let _ = self.successor.shutdown(std::net::Shutdown::Both);
                         (link, told) = (next, None);
+                    }
+                    ToPredecessor::Cut(run) => {
+                        self.runs.get(&run).inspect(|run| run.generation.endpoint.cut("the worker was stopped"));
                     }
                     ToPredecessor::EndHeartbeats => drain.is_idle.cancel(),
                     ToPredecessor::GiveUp => {

@@ -6,19 +6,24 @@ use std::net::SocketAddr;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use anyhow::Context;
+use rustix::process::{Signal, getpid, set_parent_process_death_signal};
 use rustix::stdio::{dup2_stderr, dup2_stdin};
 
 use super::messages::{Cut, Go, Hello, Offer, Prepared, Ready, ToFirstProcess};
 use super::predecessors::{Predecessors, Reception};
 use crate::cli::listeners::Listener;
+use crate::config::ConfigText;
 use crate::fleet::holdings::{Held, Holdings};
+use crate::fleet::saved::State;
 use crate::host::processes::{frame, link};
 use crate::host::state_folder::StateFolder;
 use crate::supervisor::Inheritance;
 
 pub struct Takeover {
+    pub outline: State,
     pub path: PathBuf,
     pub listeners: Vec<Listener>,
     pub folder: Option<StateFolder>,
@@ -32,17 +37,29 @@ impl Takeover {
     pub fn begin() -> anyhow::Result<Self> {
         let link = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
         link.peer_addr().context("only `gpulb upgrade` runs this command")?;
+        // This process gets the listeners, and must not hold them if gpulb is killed during the upgrade.
+        set_parent_process_death_signal(Some(Signal::KILL))?;
         // Otherwise the old process would not see the link close.
         dup2_stdin(File::open("/dev/null")?)?;
         frame::send(&link, &Hello { release: env!("CARGO_PKG_VERSION").to_owned() }, &[])?;
-        let (Offer { path, listeners, folder, .. }, files) = frame::receive(&link).context("cannot read the offer")?;
+        let (Offer { outline, path, listeners, folder }, files) =
+            frame::receive(&link).context("cannot read the state")?;
         let mut files = files.into_iter();
         let mut next = || files.next().context("the offer lacks a file");
         let (stderr, first_process) = (next()?, next()?.into());
         let listener = |configured| anyhow::Ok(Listener { configured, socket: next()?.into() });
         let listeners = listeners.into_iter().map(listener).collect::<Result<_, _>>()?;
         let folder = folder.map(|path| next().map(|lock| StateFolder::inherit(path.into(), lock))).transpose()?;
-        Ok(Self { path: path.into(), listeners, folder, link, stderr, first_process, holdings: Holdings::default() })
+        Ok(Self {
+            outline,
+            path: path.into(),
+            listeners,
+            folder,
+            link,
+            stderr,
+            first_process,
+            holdings: Holdings::default(),
+        })
     }
 
     /// Blocks. Requests wait from the end of this call until [`Self::finish`].
@@ -58,13 +75,15 @@ impl Takeover {
         let (reception, successor) = Reception::open()?;
         let (fleet, mut held) = (&predecessors.fleet, Held::default());
         held.follow(fleet, &fleet.runs(), &self.holdings);
-        frame::send(&self.link, &Ready { successor, admin }, &[])?;
+        let is_known = |source: &Arc<ConfigText>| self.outline.configs.contains(source);
+        let is_an_edit = !fleet.routing.load().upstreams.iter().flat_map(|it| &it.config.source).all(is_known);
+        frame::send(&self.link, &Ready { successor, admin, is_an_edit }, &[])?;
         let (Go, _) = frame::receive(&self.link).context("the old process has not handed over")?;
+        set_parent_process_death_signal(None)?;
         dup2_stderr(self.stderr)?;
         predecessors.follow(self.link, held, reception)?;
         // If the first process is gone, this process finds that out when it reads the link.
-        let _ =
-            link::send(&self.first_process, &ToFirstProcess::Serves { pid: rustix::process::getpid().as_raw_pid() });
+        let _ = link::send(&self.first_process, &ToFirstProcess::Serves { pid: getpid().as_raw_pid() });
         Ok(self.first_process)
     }
 }

@@ -6,10 +6,13 @@ use std::io;
 use std::os::fd::AsFd;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
+use std::time::Duration;
 
 use rustix::net::sockopt::socket_peercred;
 use rustix::process::geteuid;
 use socket2::{Domain, SockAddr, Socket, Type};
+
+const PAUSE_AFTER_ERROR: Duration = Duration::from_millis(100);
 
 /// The listener does not block.
 pub fn listen(name: &str) -> io::Result<UnixListener> {
@@ -19,20 +22,22 @@ pub fn listen(name: &str) -> io::Result<UnixListener> {
 }
 
 /// Closes the connections of other users. Safe to cancel.
-pub async fn accept(listener: &tokio::net::UnixListener) -> io::Result<UnixStream> {
+pub async fn accept(listener: &tokio::net::UnixListener) -> UnixStream {
     loop {
-        let (stream, _) = listener.accept().await?;
-        if is_ours(&stream) {
-            return stream.into_std();
+        match listener.accept().await.and_then(|(stream, _)| stream.into_std()) {
+            Ok(stream) if is_ours(&stream) => return stream,
+            Ok(_) => {}
+            Err(_) => tokio::time::sleep(PAUSE_AFTER_ERROR).await,
         }
     }
 }
 
-/// A socket of another user counts as one that nobody listens on.
-pub fn connect(name: &str) -> io::Result<UnixStream> {
+/// Blocks for up to `patience` while the listener's backlog is full. A socket of another user counts as one that
+/// nobody listens on.
+pub fn connect(name: &str, patience: Duration) -> io::Result<UnixStream> {
     let socket = Socket::new(Domain::UNIX, Type::STREAM, None)?;
-    // A listener that never accepts must not make this call wait.
-    socket.set_nonblocking(true)?;
+    socket.set_nonblocking(patience.is_zero())?;
+    socket.set_write_timeout(Some(patience))?;
     socket.connect(&SockAddr::unix(format!("\0{name}"))?)?;
     socket.set_nonblocking(false)?;
     if is_ours(&socket) { Ok(socket.into()) } else { Err(io::ErrorKind::ConnectionRefused.into()) }

@@ -40,7 +40,6 @@ pub struct Adopted<'a> {
     pub id: Id,
     pub gpus: Vec<usize>,
     pub command: Command,
-    /// `Starting`, `Ready` or `Asleep`.
     pub state: State,
     /// The order that a fixed worker runs. A pooled copy's epoch is 0.
     pub fixed: Option<Epoch>,

@@ -4,7 +4,7 @@ use http::Method;
 use http::header::CONTENT_TYPE;
 
 use super::{Inspection, Inspector, Intent, Listing, Prompt};
-use crate::fleet::handover::key_of;
+use crate::fleet::sticky_key::key_of;
 use crate::protocol::failure::{Code, Failure};
 use crate::protocol::ollama::{self, Route};
 use crate::protocol::openai::{self, Findings};

@@ -4,76 +4,36 @@
 //! as an ordinary edit, so a changed command gets a rollout and can be rolled back.
 
 use std::collections::BTreeSet;
-use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use futures_util::future::join_all;
-use tracing::{info, warn};
+use tracing::warn;
 
 use super::Inheritance;
-use crate::config::{Config, ConfigText, Document, Environment, UpstreamPlan};
-use crate::device::{Device, Inventory};
+use super::definitions::Definitions;
+use crate::config::{Environment, UpstreamPlan};
+use crate::device::{Device, DeviceSet};
 use crate::fleet::Settings;
-use crate::fleet::handover::inherit_the_hash_key;
-use crate::fleet::saved::{self, Definition, Stage, State};
+use crate::fleet::saved::{self, Stage, State};
+use crate::fleet::sticky_key::inherit_the_hash_key;
 use crate::lifecycle::pool::{Adopted, Sizes, Trial};
 use crate::lifecycle::rollout::{Id, Standing};
 use crate::supervisor::contact::Contacts;
 use crate::supervisor::keeper::{Order, Report};
 use crate::supervisor::process::Process;
-use crate::supervisor::spec::WorkerSpec;
 use crate::supervisor::start_turns::Turn;
 use crate::supervisor::worker::{Inherited, InheritedRun};
 use crate::supervisor::{Context, Reconciler};
-use crate::telemetry;
 
 /// A worker that is stuck in the driver must not hold up every other start for ever.
 const LONGEST_WAIT_FOR_LEFTOVERS: Duration = Duration::from_secs(120);
-
-struct Definitions<'a> {
-    /// For each config of the state. Empty if it is the current one, or can no longer be read.
-    earlier: Vec<Vec<UpstreamPlan>>,
-    current: &'a [UpstreamPlan],
-}
-
-impl<'a> Definitions<'a> {
-    fn read(state: &State, current: &'a [UpstreamPlan], inventory: &Inventory, environment: Environment) -> Self {
-        let read = |source: &ConfigText| {
-            let document = Document::decode("an earlier config", source.text.as_bytes())?;
-            let config = Config::from_document(&document, Path::new(&source.folder), environment);
-            let config = config.inspect(|config| telemetry::hide(&config.secrets));
-            config.and_then(|config| config.plan(inventory)).map_err(|error| document.explain(&error))
-        };
-        let plans = |source: &Arc<ConfigText>| {
-            if current.iter().any(|plan| plan.config.source.as_ref() == Some(source)) {
-                return Vec::new();
-            }
-            read(source).unwrap_or_else(|cause| {
-                warn!("{cause}; its workers are compared with the config as it is now");
-                Vec::new()
-            })
-        };
-        Self { earlier: state.configs.iter().map(plans).collect(), current }
-    }
-
-    fn plan(&self, Definition { config, name }: &Definition) -> Option<&UpstreamPlan> {
-        let earlier = config.and_then(|position| self.earlier.get(position)).into_iter().flatten();
-        earlier.chain(self.current).find(|plan| plan.config.name == *name)
-    }
-
-    /// `server` is `None` for a worker that gpulb runs.
-    fn spec(&self, definition: &Definition, devices: &[Device], server: Option<&String>) -> Option<Arc<WorkerSpec>> {
-        let plan = self.plan(definition)?;
-        let mut specs = plan.workers.iter().map(|worker| WorkerSpec::new(&plan.config, worker.clone()));
-        Some(specs.find(|spec| spec.place(0).server.as_ref() == server)?.on(devices.to_vec()).into())
-    }
-}
+const QUEUES_ARRIVE_WITHIN: Duration = Duration::from_secs(1);
 
 impl Reconciler {
     pub(in crate::supervisor) fn take_over(
         &mut self,
-        Inheritance { state, mut traffic, mut contacts }: Inheritance,
+        Inheritance { state, mut traffic, mut contacts, is_an_upgrade }: Inheritance,
         settings: Arc<Settings>,
         plans: Vec<UpstreamPlan>,
         environment: Environment,
@@ -82,15 +42,16 @@ impl Reconciler {
         let inventory = &context.fleet.gpus.inventory;
         traffic.hash_key.into_iter().for_each(inherit_the_hash_key);
         context.fleet.usage.add(&traffic.usage);
-        self.restore_the_host(&state);
+        self.registry.expects_queues_until = Instant::now() + QUEUES_ARRIVE_WITHIN;
         let definitions = Definitions::read(&state, &plans, inventory, environment);
+        self.restore_the_host(&state, &definitions);
         let mut names = BTreeSet::new();
         let distinct = state.upstreams.iter().filter(|saved| names.insert(&saved.definition.name));
         let (known, earlier_plans): (Vec<_>, Vec<_>) =
             distinct.filter_map(|saved| Some((saved, definitions.plan(&saved.definition)?.clone()))).unzip();
         if known.is_empty() {
             self.start_afresh(settings, plans);
-            return stop_the_leftovers(&context, &state, contacts);
+            return stop_the_leftovers(&context, &state, contacts, is_an_upgrade);
         }
 
         let earlier_workers = self.registry.configure(settings.clone(), earlier_plans);
@@ -107,15 +68,15 @@ impl Reconciler {
         changed.extend(self.configure_the_pool());
         let unchanged = known.into_iter().filter(|(id, saved)| saved.is_leaving || !changed.contains(id));
         self.restore_failures(unchanged.collect());
-        stop_the_leftovers(&context, &state, contacts)
+        stop_the_leftovers(&context, &state, contacts, is_an_upgrade)
     }
 
-    fn restore_the_host(&mut self, state: &State) {
+    fn restore_the_host(&mut self, state: &State, definitions: &Definitions) {
         let fleet = &self.context.fleet;
         fleet.readiness.send_modify(|readiness| readiness.has_been_ready = state.has_been_ready);
         state.pool_events.iter().for_each(|event| fleet.pool_events.lock().push(event.clone()));
         *self.pool.sizes() = Sizes::decode(state.sizes.as_bytes()).unwrap_or_default();
-        for (saved, device) in state.gpus.iter().filter_map(|it| Some((it, fleet.gpus.inventory.with_id(&it.id)?))) {
+        for (saved, device) in state.gpus.iter().filter_map(|it| Some((it, definitions.device(&it.id)?))) {
             self.pool.restore_ledger(device.slot, &saved.memory);
             fleet.gpus.change(&[device.slot].into_iter().collect(), |condition| {
                 condition.is_drained = saved.is_drained;
@@ -154,6 +115,7 @@ impl Reconciler {
             return Ok(());
         };
         replicas.restore_journal(&saved.journal, &self.context.fleet.gpus.inventory);
+        self.registry.set_untried(upstream, saved.is_untried);
         let template = saved.fallback.as_ref().and_then(|fallback| definitions.spec(fallback, &[], None));
         let fallback = template.as_ref().map(|template| template.command);
         self.pool.restore_trial(upstream, Trial { fallback, is_proved: saved.is_proved, is_halted: saved.is_halted });
@@ -178,9 +140,9 @@ impl Reconciler {
         definitions: &Definitions,
         contacts: &mut Contacts,
     ) -> anyhow::Result<()> {
-        let inventory = &self.context.fleet.gpus.inventory;
-        let devices: Option<Vec<_>> = saved.gpus.iter().map(|gpu| inventory.with_id(gpu).cloned()).collect();
-        let Some(devices) = devices.filter(|_| !self.registry.handles.contains_key(&id)) else { return Ok(()) };
+        let Some(devices) = definitions.devices(saved).filter(|_| !self.registry.handles.contains_key(&id)) else {
+            return Ok(());
+        };
         let spec_of = |definition| definitions.spec(definition, &devices, saved.server.as_ref());
         let is_alive = |run: &&saved::Run| {
             let has_a_process = contacts.get(&run.id).is_some_and(|contact| contact.greeting.worker.is_some());
@@ -212,11 +174,23 @@ impl Reconciler {
 }
 
 /// Stops the workers that are not adopted. No other worker starts on their GPUs meanwhile.
-fn stop_the_leftovers(context: &Arc<Context>, state: &State, contacts: Contacts) -> anyhow::Result<()> {
+fn stop_the_leftovers(
+    context: &Arc<Context>,
+    state: &State,
+    contacts: Contacts,
+    is_an_upgrade: bool,
+) -> anyhow::Result<()> {
     let (inventory, mut slots, mut processes) = (&context.fleet.gpus.inventory, BTreeSet::new(), Vec::new());
     for (id, contact) in contacts {
         let mut workers = state.upstreams.iter().flat_map(|upstream| &upstream.workers);
         let worker = workers.find(|worker| worker.run.as_ref().is_some_and(|run| run.id == id));
+        let is_sound = |it: &&saved::Worker| it.run.as_ref().is_some_and(|run| run.stage != Stage::Ending);
+        if let Some(worker) = worker.filter(is_sound).filter(|_| is_an_upgrade && contact.greeting.worker.is_some()) {
+            let gpus = worker.gpus.join(",");
+            anyhow::bail!(
+                "cannot adopt the worker on GPU {gpus}, since its GPU or its config is gone; `gpulb drain {gpus}` first"
+            );
+        }
         let may_use = |device: &&Device| worker.is_none_or(|worker| worker.gpus.contains(&device.id.to_string()));
         slots.extend(inventory.usable().filter(may_use).map(|device| device.slot));
         processes.push(Process::adopt(id, contact, context.output_sink(Arc::default()))?);
@@ -224,15 +198,23 @@ fn stop_the_leftovers(context: &Arc<Context>, state: &State, contacts: Contacts)
     if processes.is_empty() {
         return Ok(());
     }
+    *context.leftovers.lock() = slots.iter().copied().collect();
     let turn = Turn::take(context.clone(), "", slots.into_iter().collect());
     let stop = async |mut process: Process| {
         process.order(Order::Stop);
         while !matches!(process.next_report().await, Report::Clean) {}
     };
+    let shared = context.clone();
     context.spawn(async move {
-        info!("stopping the workers of the last gpulb that cannot go on: {}", processes.len());
-        let _ = tokio::time::timeout(LONGEST_WAIT_FOR_LEFTOVERS, join_all(processes.into_iter().map(stop))).await;
+        warn!("stopping the workers of the last gpulb that cannot go on: {}", processes.len());
+        let mut stopping = Box::pin(join_all(processes.into_iter().map(stop)));
+        let is_late = tokio::time::timeout(LONGEST_WAIT_FOR_LEFTOVERS, &mut stopping).await.is_err();
         drop(turn);
+        if is_late {
+            stopping.await;
+        }
+        *shared.leftovers.lock() = DeviceSet::default();
+        shared.changed.notify_one();
     });
     Ok(())
 }

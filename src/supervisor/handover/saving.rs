@@ -43,7 +43,8 @@ impl Reconciler {
         let gpu = |device: &Device| {
             let (id, condition) = (device.id.to_string(), fleet.gpus.condition(device.slot));
             let memory = self.pool.save_ledger(device.slot);
-            saved::Gpu { id, is_drained: condition.is_drained, fatal_xid: condition.fatal_xid, memory }
+            let uuid = (device.is_identified() && !device.simulated).then(|| device.identity().uuid.clone());
+            saved::Gpu { id, uuid, is_drained: condition.is_drained, fatal_xid: condition.fatal_xid, memory }
         };
         let upstreams = self.registry.upstreams().iter().map(|it| self.save_upstream(it, &mut configs)).collect();
         State {
@@ -67,6 +68,7 @@ impl Reconciler {
             workers: workers.filter(|worker| worker.rollout.is_some() || worker.run.is_some()).collect(),
             definition: configs.define(upstream.config.source.as_ref(), &upstream.config.name),
             is_leaving: upstream.is_leaving,
+            is_untried: upstream.is_untried,
             journal: upstream.replicas.save(&self.context.fleet.gpus.inventory),
             is_halted: trial.is_halted || self.rollout.is_halted_for(id),
             failure: failure.map(|(number, message)| (number, message.clone())),
@@ -81,7 +83,7 @@ impl Reconciler {
             id: generation.id,
             stage: run.stage,
             definition: configs.of(&run.spec),
-            fingerprint: run.spec.command.fingerprint,
+            fingerprint: run.fingerprint,
             listeners: status.listeners,
             start_seconds: run.start_time.map(|time| capped(time.as_secs() + 1)),
             is_behind: !upstream.replicas.is_current(&generation),

@@ -10,7 +10,7 @@ use tracing::warn;
 
 use crate::device::Condition;
 use crate::fleet::Fleet;
-use crate::fleet::saved::State;
+use crate::fleet::saved::{Stage, State};
 use crate::host::state_folder::StateFolder;
 use crate::lifecycle::Progress;
 use crate::lifecycle::rollout::Id;
@@ -35,11 +35,19 @@ pub(in crate::supervisor) struct Store {
 /// The state is stored again when this changes. It is far cheaper to build than the state.
 #[derive(PartialEq)]
 struct Summary {
-    /// With the pid, and whether the pool has measured the worker.
-    workers: Vec<(Id, Progress, Option<u32>, bool)>,
+    workers: Vec<WorkerSummary>,
     conditions: Vec<Condition>,
     reloads: u64,
     changes: u64,
+}
+
+#[derive(PartialEq)]
+struct WorkerSummary {
+    id: Id,
+    progress: Progress,
+    stage: Option<Stage>,
+    pid: Option<u32>,
+    is_measured: bool,
 }
 
 impl Store {
@@ -114,7 +122,13 @@ impl Reconciler {
         };
         let worker = |(id, handle): (&Id, &WorkerHandle)| {
             let status = handle.worker.status.lock();
-            (*id, status.progress, status.pid, self.pool.has_measured(*id))
+            WorkerSummary {
+                id: *id,
+                progress: status.progress,
+                stage: handle.run.lock().as_ref().map(|run| run.stage),
+                pid: status.pid,
+                is_measured: self.pool.has_measured(*id),
+            }
         };
         let summary = Summary {
             workers: self.registry.handles.iter().map(worker).collect(),

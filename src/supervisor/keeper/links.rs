@@ -56,7 +56,7 @@ impl Links {
         let (order, position) = tokio::select! {
             biased;
             order = order => order,
-            Ok(caller) = same_user::accept(&self.listener) => return Event::Caller(caller),
+            caller = same_user::accept(&self.listener) => return Event::Caller(caller),
         };
         order.map(Event::Order).unwrap_or_else(|| {
             self.open.remove(position);

@@ -85,7 +85,7 @@ impl Registry {
             let has_a_queue_to_finish = upstream.is_leaving
                 && (orders.desired, member.outage) == (DesiredState::Rest, None)
                 && member.progress.state.is_serving()
-                && upstream.dispatcher.queued() > 0;
+                && self.may_have_a_queue(upstream);
             match handle {
                 Some(_) if has_a_queue_to_finish => {}
                 Some(handle) => handle.tell(orders),

@@ -18,6 +18,7 @@ use crate::supervisor::start_turns::Turn;
 #[derive(Clone)]
 pub(in crate::supervisor) struct RunFacts {
     pub spec: Arc<WorkerSpec>,
+    pub fingerprint: u64,
     pub stage: Stage,
     pub start_time: Option<Duration>,
 }
@@ -39,6 +40,8 @@ impl InheritedRun<'_> {
     pub fn state(&self) -> State {
         match self.saved.stage {
             Stage::Serving => State::Ready,
+            Stage::Unhealthy => State::Unhealthy,
+            Stage::Draining => State::Draining,
             Stage::Asleep => State::Asleep,
             Stage::Starting | Stage::Ending => State::Starting,
         }
@@ -50,12 +53,19 @@ impl Task {
         let stage = match self.lifecycle.state() {
             State::Asleep => Stage::Asleep,
             _ if self.lifecycle.must_stop() || self.lifecycle.is_dormant() => Stage::Ending,
-            State::Ready | State::Busy | State::Draining => Stage::Serving,
-            // A worker that is unhealthy has to pass its probe again, as one that starts does.
-            State::Starting | State::Unhealthy => Stage::Starting,
+            State::Ready | State::Busy => Stage::Serving,
+            State::Unhealthy => Stage::Unhealthy,
+            State::Draining => Stage::Draining,
+            State::Starting => Stage::Starting,
             State::Stopping | State::Backoff | State::Stopped => Stage::Ending,
         };
-        self.run.as_ref().map(|_| RunFacts { spec: self.spec.clone(), stage, start_time: self.lifecycle.start_time() })
+        let fingerprint = self.inherited_fingerprint.unwrap_or(self.spec.command.fingerprint);
+        self.run.as_ref().map(|_| RunFacts {
+            spec: self.spec.clone(),
+            fingerprint,
+            stage,
+            start_time: self.lifecycle.start_time(),
+        })
     }
 
     /// A worker that served takes requests at once. Its keeper gets no order before the task runs.
@@ -81,6 +91,7 @@ impl Task {
                 self.turn = turn.wait.is_none().then_some(turn);
                 self.turn_lost = self.turn.as_ref().map(|turn| Box::pin(turn.until_it_is_lost(keeper)) as _);
             }
+            self.inherited_fingerprint = Some(saved.fingerprint);
             self.lifecycle.adopt(epoch, state, saved.start_time());
             (self.run, self.is_behind, self.is_probe_wanted) = (Some(run), saved.is_behind, true);
         }

@@ -14,7 +14,7 @@ impl Task {
     pub(super) fn start(&mut self) {
         self.spec = self.orders.spec.clone();
         self.lifecycle.timeouts = self.spec.timeouts(self.orders.drain_timeout);
-        (self.activity_monitor, self.warning) = (None, None);
+        (self.activity_monitor, self.warning, self.inherited_fingerprint) = (None, None, None);
         let take_a_turn = || Turn::take(self.context.clone(), &self.orders.upstream, self.worker.plan.slots());
         self.turn = self.spec.is_supervised().then(take_a_turn);
         if self.waits_for_its_turn() {

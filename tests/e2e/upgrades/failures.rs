@@ -45,6 +45,7 @@ async fn a_config_that_the_new_process_refuses_changes_nothing() {
     for (config, cause) in [
         (format!("{ANY_PORTS}treads: 2\n{}", actors("v1")), "line 3: treads: unknown key"),
         (format!("listen: '{address}'\n{}", actors("v1")), "cannot listen on"),
+        (format!("{ANY_PORTS}{}    ready: /absent", actors("v1")), "would take every worker out"),
     ] {
         gpulb.host.write("config.yaml", &config);
         gpulb.cli(&["upgrade"]).await.expect(1, &[cause]);
@@ -59,9 +60,23 @@ async fn a_failure_after_requests_have_been_paused_lets_them_go_on() {
     let status = std::fs::read_to_string(format!("/proc/{worker}/status")).unwrap();
     let keeper = status.split("PPid:\t").nth(1).unwrap().lines().next().unwrap().parse().unwrap();
     signal(keeper, Signal::STOP);
-    gpulb.cli(&["upgrade"]).await.expect(1, &["keeper process does not answer"]);
+    gpulb.cli(&["upgrade"]).await.expect(1, &["process does not answer"]);
     signal(keeper, Signal::CONT);
     gpulb.upgrade().await;
     traffic.lost_nothing().await;
     assert_eq!(gpulb.worker_pid(0).await, worker);
+}
+
+#[tokio::test]
+async fn a_new_process_that_hangs_ends_with_a_gpulb_that_is_killed() {
+    let gpulb = installed(Host::with_gpus(1), &format!("reload: manual\n{}", actors("v1"))).await;
+    // The new process has the listeners when it reads the config, and nobody writes to this pipe.
+    std::fs::remove_file(gpulb.host.path("config.yaml")).unwrap();
+    assert!(std::process::Command::new("mkfifo").arg(gpulb.host.path("config.yaml")).status().unwrap().success());
+    let upgrade = gpulb.ask(&["upgrade"]);
+    let writer = gpulb.host.path("config.yaml");
+    let _open = tokio::task::spawn_blocking(|| std::fs::File::options().write(true).open(writer)).await.unwrap();
+    let host = gpulb.kill().await;
+    upgrade.await.unwrap().expect(1, &["went away"]);
+    until("nothing is left", async || host.processes().is_empty()).await;
 }

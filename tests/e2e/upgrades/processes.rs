@@ -21,7 +21,11 @@ async fn signals_to_the_first_pid_reload_and_stop_and_every_processs_requests_fi
         until("the edit is applied", async || gpulb.get("/", &[]).await.header("x-tag") == "v2").await;
         let running = gpulb.hold("0").await;
         gpulb.upgrade().await;
-        gpulb.signal(stop);
+        // As `pkill gpulb` does. Two Ctrl-Cs would kill the worker at once.
+        [gpulb.server_pid().await, gpulb.pid()]
+            .into_iter()
+            .skip(usize::from(stop == Signal::TERM))
+            .for_each(|pid| signal(pid, stop));
         until("it is unready", async || get(gpulb.admin, "/readyz", &[]).await.status == 503).await;
         gpulb.host.write("go", "");
         assert_eq!((running.await.unwrap().status, gpulb.exit_code().await), (200, Some(0)));

@@ -146,3 +146,40 @@ async fn an_upgrade_waits_for_a_model_load_and_a_second_one_is_refused_meanwhile
     gpulb.cli(&["restart"]).await.expect(0, &[]);
     assert_eq!(gpulb.host.read("ledger"), "load\nload\n");
 }
+
+#[tokio::test]
+async fn a_drain_goes_on_through_an_upgrade_and_its_timeout_cuts_a_request_of_the_old_process() {
+    let mut worker = Puppet::start().await;
+    let gpulb = Gpulb::before(worker.address, "").await;
+    let (running, _call) = (tokio::spawn(get(gpulb.address, "/", &[])), worker.next().await);
+    let drain = gpulb.ask(&["drain", "0"]);
+    gpulb.until_status("/workers/0/state", "draining").await;
+    gpulb.upgrade().await;
+    drain.await.unwrap().expect(1, &["upgraded meanwhile"]);
+    assert_eq!(gpulb.column("state").await, ["draining"]);
+    gpulb.host.write(
+        "config.yaml",
+        &format!("{}    drain_timeout: 1ms", gpulb.host.read("config.yaml").trim_end().to_owned() + "\n"),
+    );
+    assert!(running.await.unwrap().error(502, "worker_failed").contains("was stopped"));
+}
+
+#[tokio::test]
+async fn a_queued_request_runs_even_if_the_upgrade_removes_its_upstream_or_asks_for_a_key() {
+    let mut worker = Puppet::start().await;
+    let upstream = |name, address| {
+        format!("upstreams:\n  {name}:\n    servers: {{url: '{address}'}}\n    concurrency: 1\n    ready: tcp\n")
+    };
+    let (kept, other) = (upstream("m", worker.address), upstream("other", server::listen().await.1));
+    for edit in [format!("{kept}    match: {{path_prefix: /new}}"), format!("{kept}api_keys: [new-key]"), other] {
+        let gpulb = Gpulb::start(Host::with_gpus(1), &format!("reload: manual\n{kept}")).await;
+        let (first, running) = (tokio::spawn(get(gpulb.address, "/", &[])), worker.next().await);
+        let waiting = tokio::spawn(get(gpulb.address, "/", &[]));
+        gpulb.until_status("/upstreams/0/queued", 1).await;
+        gpulb.edit(&edit);
+        gpulb.cli(&["upgrade"]).await.expect(0, &["the config is edited"]);
+        running.answer.send(Response::default()).unwrap();
+        worker.next().await.answer.send(Response::default()).unwrap();
+        assert_eq!((first.await.unwrap().status, waiting.await.unwrap().status), (200, 200), "{edit}");
+    }
+}

@@ -6,7 +6,7 @@ use tokio::net::TcpStream;
 use crate::conversations::storing_server;
 use crate::kserve::{register, step, using};
 use crate::pool::{self, SLEEPS, model};
-use crate::support::actor::actors;
+use crate::support::actor::{actor, actors};
 use crate::support::client::get;
 use crate::support::host::Host;
 use crate::support::instance::{ANY_PORTS, Gpulb, addresses_after, servers};
@@ -134,4 +134,32 @@ async fn it_applies_new_ports_and_threads_and_a_new_command_one_worker_at_a_time
     gpulb.host.write("config.yaml", &format!("{ANY_PORTS}{}", actors("v2")));
     gpulb.upgrade().await;
     assert!(TcpStream::connect(gpulb.address).await.is_err());
+}
+
+#[tokio::test]
+async fn an_added_upstream_that_has_never_been_ready_still_takes_no_traffic() {
+    let gpulb = Gpulb::start(Host::with_gpus(1), &actors("v1")).await;
+    gpulb.host.write("loading-v2", "");
+    gpulb.edit(&format!("{}  new:\n{}    match: {{path_prefix: /new}}", actors("v1"), actor("v2")));
+    gpulb.until_status("/workers/1/state", "starting").await;
+    gpulb.upgrade().await;
+    assert_eq!(gpulb.get("/new", &[]).await.header("x-tag"), "v1");
+}
+
+#[tokio::test]
+async fn a_drain_waits_for_a_worker_that_the_old_process_had_begun_to_stop() {
+    let stop = "    stop_command: [sh, -c, 'until [ -e go ]; do sleep 0.05; done']\n    stop_timeout: 60s";
+    let gpulb = Gpulb::start(Host::with_gpus(1), &format!("{}{stop}", actors("v1"))).await;
+    let (pid, interrupted) = (gpulb.worker_pid(0).await, gpulb.ask(&["drain", "0"]));
+    gpulb.until_status("/workers/0/state", "stopping").await;
+    gpulb.upgrade().await;
+    interrupted.await.unwrap().expect(1, &["upgraded meanwhile"]);
+    let drain = gpulb.ask(&["drain", "0"]);
+    until("the new process has the drain", async || gpulb.host.read("log").matches("draining GPU 0").count() == 2)
+        .await;
+    gpulb.status().await;
+    assert!(!drain.is_finished());
+    gpulb.host.write("go", "");
+    drain.await.unwrap().expect(0, &["drained GPU 0"]);
+    assert!(!std::path::Path::new(&format!("/proc/{pid}")).exists());
 }
