@@ -5,6 +5,7 @@ mod address;
 mod api_keys;
 mod command;
 mod error;
+mod fallback;
 mod field;
 mod flags;
 mod headers;
@@ -83,6 +84,7 @@ pub struct Config {
     pub affinity: Affinity,
     pub limits: Limits,
     pub reload: Reload,
+    pub load_reports: bool,
     pub shutdown: Shutdown,
     pub log: Log,
     /// `None` is `auto`.
@@ -248,6 +250,8 @@ pub struct Upstream {
     pub blocked_paths: Vec<String>,
     pub worker_headers: WorkerHeaders,
     pub metrics: Option<MetricsPage>,
+    /// The upstream that takes the requests which this one would refuse.
+    pub fallback: Option<Placed<String>>,
     /// What is valid, but probably not what the operator means.
     pub warnings: Vec<ConfigError>,
 }
@@ -322,6 +326,11 @@ pub enum Workers {
 }
 
 impl Workers {
+    /// Empty if gpulb runs the workers.
+    pub fn servers(&self) -> &[Server] {
+        if let Self::External(servers) = self { servers } else { &[] }
+    }
+
     pub fn supervised(&self) -> Option<&Supervised> {
         match self {
             Self::Supervised(workers) => Some(workers),
@@ -360,6 +369,8 @@ pub struct Server {
     pub gpus: Option<Placed<Vec<GpuName>>>,
     pub http: Address,
     pub grpc: Address,
+    /// `Some` for https. A value of `None` means the system's authorities.
+    pub ca: Option<Placed<Option<PathBuf>>>,
 }
 
 /// A value that can be validated only against the host, with its place in the config for the error message.
@@ -385,6 +396,8 @@ pub enum CpuAffinity {
 pub enum Protocol {
     Http1,
     Http2,
+    /// HTTP/2 if the server chooses it by ALPN, and otherwise HTTP/1.1.
+    Negotiated,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

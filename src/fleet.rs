@@ -5,6 +5,7 @@ mod credentials;
 pub mod dispatch;
 pub mod handover;
 pub mod holdings;
+pub mod load_reports;
 mod loaded_config;
 pub mod operation;
 pub mod pool;
@@ -36,6 +37,7 @@ use crate::fleet::api_keys::ApiKeys;
 use crate::fleet::credentials::AdminToken;
 use crate::fleet::dispatch::{Dispatcher, Generation};
 use crate::fleet::handover::Handover;
+use crate::fleet::load_reports::LoadReports;
 use crate::fleet::pool::{Placement, PoolEvents, PoolRecord};
 use crate::fleet::quotas::Quotas;
 use crate::fleet::replicas::Replicas;
@@ -65,6 +67,7 @@ pub struct Fleet {
     /// Cancelled when another gpulb process has taken over.
     pub handed_over: CancellationToken,
     pub saves: Saves,
+    pub load_reports: Arc<LoadReports>,
     /// How many threads carry traffic.
     pub threads: usize,
 }
@@ -93,6 +96,7 @@ pub struct Settings {
     pub listener_settings: ListenerSettings,
     pub shutdown: Shutdown,
     pub logs_requests: bool,
+    pub reports_load: bool,
     pub worker_ports: RangeInclusive<u16>,
 }
 
@@ -184,6 +188,12 @@ impl Routing {
         self.upstreams.iter().chain(&self.leaving).find(|upstream| upstream.config.name == name)
     }
 
+    /// The upstream's fallback, then that one's, and so on.
+    pub fn fallbacks_of<'a>(&'a self, upstream: &'a Upstream) -> impl Iterator<Item = &'a Upstream> {
+        let named = |name: &str| self.upstreams.iter().find(|upstream| upstream.config.name == name);
+        std::iter::successors(Some(upstream), move |last| named(&last.config.fallback.as_ref()?.value)).skip(1)
+    }
+
     /// Returns all upstreams, including those that are leaving, sorted by name.
     pub fn all_upstreams(&self) -> Vec<&Upstream> {
         let mut upstreams: Vec<_> = self.upstreams.iter().chain(&self.leaving).collect();
@@ -208,6 +218,7 @@ impl Settings {
             listener_settings: ListenerSettings::new(config.limits, tls),
             shutdown: config.shutdown,
             logs_requests: config.log.requests,
+            reports_load: config.load_reports,
             worker_ports: config.worker_ports.value.clone(),
         })
     }
@@ -241,6 +252,7 @@ impl Fleet {
             pool_events: Mutex::default(),
             handover: Handover::default(),
             saves: Saves::default(),
+            load_reports: Arc::default(),
             threads,
         }
     }
@@ -251,7 +263,11 @@ impl Fleet {
             let is_served = upstream.workers.iter().any(|worker| worker.state().is_serving());
             (upstream.config.name.clone(), is_served || upstream.config.may_have_no_worker())
         };
-        self.readiness.send_modify(|readiness| readiness.set(routing.upstreams.iter().map(has_ready_worker).collect()));
+        let fallbacks = routing.upstreams.iter().filter(|upstream| upstream.config.matches.is_none);
+        self.readiness.send_modify(|readiness| {
+            readiness.fallbacks = fallbacks.map(|upstream| upstream.config.name.clone()).collect();
+            readiness.set(routing.upstreams.iter().map(has_ready_worker).collect());
+        });
     }
 
     /// Drained workers do not count, since the operator may be unloading the driver.

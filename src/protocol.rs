@@ -11,6 +11,7 @@ pub mod kserve;
 pub mod monitoring;
 pub mod ollama;
 pub mod openai;
+pub mod orca;
 pub mod prometheus;
 pub mod prompt;
 pub mod protobuf;

@@ -8,6 +8,7 @@ mod broadcast;
 mod cors;
 mod deadline;
 mod exchange;
+mod fallback;
 mod finishing;
 mod forwarder;
 mod header_summary;
@@ -128,7 +129,7 @@ impl Client {
         let mut forwarder = {
             let (upstream, inspection) = match candidates.without_reading_the_body() {
                 Some(upstream) => (upstream, Inspection::default()),
-                None => Box::pin(route::inspect(&self.proxy, &candidates, routing, exchange)).await?,
+                None => Box::pin(fallback::inspect(&self.proxy, &candidates, routing, exchange)).await?,
             };
             admission::authorize(upstream, &inspection, routing, exchange)?;
             if inspection.intent.is_broadcast() {
@@ -137,19 +138,23 @@ impl Client {
             let plan = Plan::new(&self.proxy, &candidates, upstream, inspection, routing, exchange)?;
             Forwarder::new(self, upstream, plan, Deadline::of(upstream, exchange))
         };
-        let sequence_start = forwarder.begin(exchange);
+        let mut sequence_start = forwarder.begin(exchange);
         loop {
-            let mut lease = match forwarder.acquire(exchange).await {
-                Ok(Some(lease)) => lease,
+            let failure = match forwarder.acquire(exchange).await {
+                Ok(Some(mut lease)) => match forwarder.send(&mut lease, exchange).await? {
+                    Ok(response) => return forwarder.relay(sequence_start, response, lease, exchange),
+                    Err(error) => Box::pin(forwarder.retry_or_fail(error, lease, exchange)).await.err(),
+                },
                 Ok(None) => match Box::pin(relay::from_the_queue(self, forwarder.upstream, exchange)).await {
                     Some(answer) => return answer,
-                    None => continue,
+                    None => None,
                 },
-                Err(failure) => return forwarder.answer_without_a_worker(failure, exchange),
+                Err(failure) => Some(failure),
             };
-            match forwarder.send(&mut lease, exchange).await? {
-                Ok(response) => return forwarder.relay(sequence_start, response, lease, exchange),
-                Err(error) => Box::pin(forwarder.retry_or_fail(error, lease, exchange)).await?,
+            let Some(failure) = failure else { continue };
+            match Box::pin(fallback::next(self, routing, &mut forwarder, failure, exchange)).await {
+                Ok(()) => sequence_start = forwarder.begin(exchange),
+                Err(failure) => return forwarder.answer_without_a_worker(failure, exchange),
             }
         }
     }

@@ -17,6 +17,7 @@ mod shares;
 mod slots;
 mod steering;
 mod sticky;
+mod utilization;
 mod waiting;
 mod worker;
 mod worker_set;
@@ -35,6 +36,7 @@ pub use prefix::Prefix;
 pub use quota::{Place, Quota};
 pub use request::{Flow, Obstacle, Owner, Purpose, Reason, Refusal, Request, Shortage};
 pub use residency::{Loaded, Room};
+pub use utilization::{HostLoad, Sample};
 
 use self::on_demand::OnDemand;
 use self::prefix::Index;

@@ -6,6 +6,7 @@ Needs Python 3.11, a C compiler and `cargo build --release`. A proxy that is not
 import argparse
 import asyncio
 import contextlib
+import importlib.util
 import statistics
 import sys
 import tempfile
@@ -22,7 +23,7 @@ from proxies import PROXIES, WEIGHTED, Setup, find, free_port
 from scenarios import SCENARIOS, Scenario
 from sharing import CONTESTS
 
-NAMES = [*SCENARIOS, *CONTESTS, pool.NAME, upgrade.NAME]
+NAMES = [*SCENARIOS, *CONTESTS, pool.NAME, upgrade.NAME, "hosts"]
 
 
 @contextlib.asynccontextmanager
@@ -111,6 +112,20 @@ def time_upgrades(_keys: list[str], programs: dict[str, str], folder: Path, _arg
     print(f"| `{upgrade.NAME}`: {upgrade.TITLE} | {asyncio.run(upgrade.measure(programs['gpulb'], folder))} |")
 
 
+def compare_balancers(_keys: list[str], _programs: dict[str, str], folder: Path, args: argparse.Namespace) -> None:
+    if not importlib.util.find_spec("grpc"):
+        sys.exit("`hosts` needs gRPC; run `pip install grpcio`")
+    import hosts  # noqa: PLC0415 - The other scenarios need no package.
+
+    if not find("Envoy"):
+        print("Envoy is not installed, so it is left out", file=sys.stderr)
+    print_heading("`hosts`: 2 and 6 GPUs", ["The larger one's share", "p95 in ms", "With a tenant, in each 5 s"])
+    for balancer in ["grpcio", "Envoy"] if find("Envoy") else ["grpcio"]:
+        for policy, is_weighted in [("round robin", False), ("weighted by load reports", True)]:
+            cells = asyncio.run(hosts.measure(balancer, is_weighted, folder, args.seconds, args.seed))
+            print(f"| {balancer}, {policy} | {' | '.join(cells)} |", flush=True)
+
+
 def main() -> None:
     args = read_arguments()
     programs = {name: program for name in PROXIES if (program := find(name))}
@@ -118,7 +133,7 @@ def main() -> None:
         print(f"{name} is not installed, so it is left out", file=sys.stderr)
     with tempfile.TemporaryDirectory() as folder:
         groups = [([*SCENARIOS], compare_latency), ([*CONTESTS], compare_sharing), ([pool.NAME], compare_splits)]
-        for known, compare in [*groups, ([upgrade.NAME], time_upgrades)]:
+        for known, compare in [*groups, ([upgrade.NAME], time_upgrades), (["hosts"], compare_balancers)]:
             if keys := [key for key in args.scenario or NAMES if key in known]:
                 compare(keys, programs, Path(folder), args)
 

@@ -24,6 +24,7 @@ CASES: dict[str, Callable[[Lab], Iterator[Figure]]] = {
     "threads": features.two_threads,
     "socket": features.unix_socket,
     "request-log": features.request_log,
+    "load-reports": features.load_reports,
     "warm": pool.warm,
     "cold": pool.cold,
     "idle-pool": pool.idle,

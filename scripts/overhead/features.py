@@ -109,3 +109,10 @@ def request_log(lab: Lab) -> Iterator[Figure]:
     upstream = behind(servers.quick(lab))
     logging, plain = (lab.gpulb(upstream, log={"format": "json", "requests": on}) for on in (True, False))
     yield versus(lab, "A JSON line per request", (logging, SMALL), (plain, SMALL), None)
+
+
+def load_reports(lab: Lab) -> Iterator[Figure]:
+    for name in ("http1", "grpc"):
+        upstream, load = behind(WORKLOADS[name].server(lab)), WORKLOADS[name].load
+        reporting, plain = (lab.gpulb(upstream, load_reports=on) for on in (True, False))
+        yield versus(lab, f"Load reports, `{name}`", (reporting, load), (plain, load), 1.05)

@@ -17,7 +17,7 @@ use crate::cli::upgrade::{self, Predecessors, Retirement, Takeover, Upgrader, fi
 use crate::cli::{check, ending, source, startup, systemd};
 use crate::config::Config;
 use crate::fleet::operation::{self, Reporter};
-use crate::fleet::{Fleet, LoadedConfig, Settings};
+use crate::fleet::{Fleet, LoadedConfig, Settings, load_reports};
 use crate::host::gpu::pin::VISIBLE_DEVICES;
 use crate::host::gpu::{self, Host, device_files};
 use crate::host::state_folder::StateFolder;
@@ -116,6 +116,7 @@ pub async fn run(
     };
     let announcing = join(startup::announce_readiness(fleet.clone()), systemd::follow(fleet.clone(), tell_systemd));
     tokio::spawn(fleet.handed_over.clone().run_until_cancelled_owned(announcing));
+    tokio::spawn(fleet.handed_over.clone().run_until_cancelled_owned(load_reports::keep_fresh(fleet.clone())));
 
     let end = {
         let (fleet, supervisor, predecessors, first_process) =

@@ -18,7 +18,7 @@ use super::Error;
 use crate::admin::Line;
 use crate::config::{Address, listen_address};
 use crate::fleet::operation::Fault;
-use crate::net::client::connect;
+use crate::net::client::{Offer, connect};
 use crate::net::server::reachable;
 
 const TOKEN_VARIABLE: &str = "GPULB_ADMIN_TOKEN";
@@ -90,7 +90,9 @@ impl Admin {
                 .insert(AUTHORIZATION, HeaderValue::try_from(format!("Bearer {}", token.trim())).map_err(unfit)?);
         }
         let advice = "is gpulb running, and is that its admin port? Name another with --admin or $GPULB_ADMIN";
-        let stream = connect(&Address::Tcp(address.clone())).await.map_err(|reason| anyhow!("{reason}; {advice}"))?;
+        let stream = connect(&Address::Tcp(address.clone()), Offer::Http1)
+            .await
+            .map_err(|reason| anyhow!("{reason}; {advice}"))?;
         let (mut sender, connection) = http1::handshake(TokioIo::new(stream)).await?;
         tokio::spawn(connection);
         let response = sender.send_request(request).await.map_err(|error| anyhow!("{address}: {error}; {advice}"))?;

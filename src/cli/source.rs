@@ -12,6 +12,7 @@ pub use files::Files;
 use crate::config::{Config, ConfigError, Document, Flags, Placed, check_minimums, warnings_about_room};
 use crate::device::Inventory;
 use crate::fleet::LoadedConfig;
+use crate::net::client;
 use crate::net::server::tls::{self, Pem};
 
 /// Finding the line of a warning means reading the file again.
@@ -57,6 +58,7 @@ impl Source {
         let config = config.map_err(|error| document.explain(&error))?;
         let mut source = Self { config, tls: None, document: Some(document) };
         source.tls = source.read_tls(files).map_err(|error| source.explain(&error))?;
+        source.read_authorities(files).map_err(|error| source.explain(&error))?;
         Ok(source)
     }
 
@@ -100,6 +102,13 @@ impl Source {
         };
         let (cert, key, client_ca) = (read(&config.cert), read(&config.key), config.client_ca.as_ref().map(read));
         tls::acceptor(&cert?, &key?, client_ca.transpose()?.as_ref()).map(Some)
+    }
+
+    fn read_authorities(&self, files: &mut Files) -> Result<(), ConfigError> {
+        let servers = self.config.upstreams.iter().flat_map(|upstream| upstream.workers.servers());
+        servers.filter_map(|server| server.ca.as_ref()).try_for_each(|Placed { value: path, place }| {
+            client::trust(path.as_deref(), |path| files.read(path)).map(drop).map_err(|cause| place.error(cause))
+        })
     }
 
     fn explain(&self, error: &ConfigError) -> String {

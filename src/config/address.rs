@@ -14,6 +14,8 @@ static LOCALHOST: Authority = Authority::from_static("localhost");
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Address {
     Tcp(Authority),
+    /// With the file of the authorities to trust. `None` means the system's.
+    Tls(Authority, Option<PathBuf>),
     Unix(PathBuf),
 }
 
@@ -39,8 +41,8 @@ impl Address {
         let uri: Uri = text.parse().map_err(|_| refuse("this is not a URL"))?;
         let authority =
             uri.authority().filter(|a| !a.host().is_empty()).ok_or_else(|| refuse("the URL has no host"))?;
-        if uri.scheme_str().is_some_and(|scheme| scheme != "http") {
-            return Err(refuse("gpulb speaks plain http to its servers"));
+        if !matches!(uri.scheme_str(), None | Some("http" | "https")) {
+            return Err(refuse("the scheme must be http, https or unix"));
         }
         if authority.as_str().contains('@') || !matches!(uri.path(), "" | "/") || uri.query().is_some() {
             return Err(refuse("the URL may hold only a host and a port"));
@@ -48,13 +50,31 @@ impl Address {
         if authority.as_str() != authority.host() && authority.port_u16().is_none_or(|port| port == 0) {
             return Err(refuse("the port must be from 1 to 65535"));
         }
-        Ok(Self::Tcp(authority.clone()))
+        Ok(if uri.scheme_str() == Some("https") {
+            Self::Tls(authority.clone(), None)
+        } else {
+            Self::Tcp(authority.clone())
+        })
+    }
+
+    pub fn is_tls(&self) -> bool {
+        matches!(self, Self::Tls(..))
+    }
+
+    pub(super) fn trusting(self, ca: Option<&PathBuf>) -> Self {
+        if let Self::Tls(authority, _) = self { Self::Tls(authority, ca.cloned()) } else { self }
+    }
+
+    /// The host, without an IPv6 address's brackets, and the port. `None` for a Unix socket.
+    pub fn host_and_port(&self) -> Option<(&str, u16)> {
+        let port = self.port().unwrap_or(if self.is_tls() { 443 } else { 80 });
+        (!matches!(self, Self::Unix(_))).then(|| (self.host().host().trim_matches(['[', ']']), port))
     }
 
     /// Returns the `Host` for a request to this address.
     pub fn host(&self) -> &Authority {
         match self {
-            Self::Tcp(authority) => authority,
+            Self::Tcp(authority) | Self::Tls(authority, _) => authority,
             Self::Unix(_) => &LOCALHOST,
         }
     }
@@ -66,7 +86,7 @@ impl Address {
     pub fn url(&self) -> String {
         match self {
             Self::Tcp(_) => format!("http://{self}"),
-            Self::Unix(_) => self.to_string(),
+            Self::Tls(..) | Self::Unix(_) => self.to_string(),
         }
     }
 }
@@ -80,6 +100,7 @@ impl fmt::Display for Address {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Tcp(authority) => write!(f, "{authority}"),
+            Self::Tls(authority, _) => write!(f, "https://{authority}"),
             Self::Unix(path) => write!(f, "unix:{}", path.display()),
         }
     }

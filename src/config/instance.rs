@@ -22,7 +22,7 @@ use super::values::{credential, header_name, listen_address};
 use super::yaml::{ConfigText, Node, Value};
 use super::{
     Admin, Affinity, AffinityMode, ApiKey, Config, ConfigError, Cors, Document, Environment, Limits, Log, LogFormat,
-    Nvml, Placed, Reload, Secrets, Shutdown, Tls, Upstream, access, api_keys, ports, shape, upstream,
+    Nvml, Placed, Reload, Secrets, Shutdown, Tls, Upstream, access, api_keys, fallback, ports, shape, upstream,
 };
 
 pub const MAX_SIMULATED_GPUS: u32 = 64;
@@ -57,6 +57,8 @@ keys!(TopKeys {
     limits: Limits => section!(LimitKeys, read_limits),
     /// Whether edits of this file apply by themselves.
     reload: Reload = "watch" => choice(&[("watch", Reload::Watch), ("manual", Reload::Manual)]),
+    /// Whether responses tell the balancer in front how busy this host is, in ORCA's format.
+    load_reports: bool = "false" => boolean(),
     /// On SIGTERM.
     shutdown: Shutdown => section!(ShutdownKeys, read_shutdown),
     /// The log.
@@ -205,6 +207,7 @@ fn read_top(top: &TopKeys) -> Result<Config, ConfigError> {
         nvml: top.nvml().read()?,
         limits: top.limits().read()?,
         reload: top.reload().read()?,
+        load_reports: top.load_reports().read()?,
         affinity: top.affinity().read()?,
         shutdown: top.shutdown().read()?,
         log: top.log().read()?,
@@ -303,7 +306,7 @@ fn read_upstreams(map: &Field) -> Result<Vec<Upstream>, ConfigError> {
     let mut upstreams: Vec<Upstream> = Vec::new();
     for (name, field) in map.entries()? {
         let upstream = upstream::read(name, &field)?;
-        if let Some(twin) = upstreams.iter().find(|other| other.matches == upstream.matches) {
+        if let Some(twin) = upstreams.iter().find(|other| other.matches.takes_the_same_as(&upstream.matches)) {
             return Err(field.error(format!(
                 "`{}` has the same `match`, so one of the two would get no traffic; \
                  give each its own, such as `match: {{path_prefix: /{name}/}}`",
@@ -318,6 +321,7 @@ fn read_upstreams(map: &Field) -> Result<Vec<Upstream>, ConfigError> {
              upstreams:\n  model:\n    command: python server.py --port {port}",
         ));
     }
+    fallback::check(&mut upstreams, map)?;
     upstreams
         .sort_by_cached_key(|u| (std::cmp::Reverse(u.matches.specificity()), u.name.to_lowercase(), u.name.clone()));
     Ok(upstreams)

@@ -10,8 +10,10 @@ use super::key::{Kind, keys};
 use super::kind::{section, text};
 use super::{ConfigError, headers, shape};
 
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub struct Match {
+    /// `match: none`: the upstream takes requests only as a fallback.
+    pub is_none: bool,
     /// A host without a port matches any port.
     host: Option<Authority>,
     path_prefix: Option<String>,
@@ -21,13 +23,6 @@ pub struct Match {
     pub models: Vec<String>,
     /// `host` and `path_prefix` as written in the file, for display: an expanded variable may be a secret.
     written: [Option<String>; 2],
-}
-
-impl PartialEq for Match {
-    fn eq(&self, other: &Self) -> bool {
-        (&self.host, &self.path_prefix, &self.headers) == (&other.host, &other.path_prefix, &other.headers)
-            && self.models == other.models
-    }
 }
 
 keys!(MatchKeys {
@@ -42,13 +37,24 @@ keys!(MatchKeys {
 });
 
 pub(super) fn kind() -> Kind<Match> {
-    section!(MatchKeys, Match::read)
+    let section = section!(MatchKeys, Match::read);
+    Kind::new(shape::word_or("none", section.shape), move |field| match field.written() {
+        Ok(word) if word.trim().eq_ignore_ascii_case("none") => Ok(Match { is_none: true, ..Match::default() }),
+        _ => (section.read)(field),
+    })
 }
 
 impl Match {
+    pub fn takes_the_same_as(&self, other: &Self) -> bool {
+        (&self.host, &self.path_prefix, &self.headers) == (&other.host, &other.path_prefix, &other.headers)
+            && self.models == other.models
+            && !(self.is_none || other.is_none)
+    }
+
     fn read(keys: &MatchKeys) -> Result<Self, ConfigError> {
         let written = |field: Option<&Field>| Some(field?.written().ok()?.trim().to_owned());
         Ok(Self {
+            is_none: false,
             headers: keys.headers().read()?,
             host: keys.host().optional()?,
             path_prefix: keys.path_prefix().optional()?,
@@ -67,7 +73,7 @@ impl Match {
             + usize::from(self.path_prefix.is_some())
             + self.headers.len()
             + usize::from(!self.models.is_empty());
-        (conditions, self.path_prefix.as_ref().map_or(0, String::len))
+        (if self.is_none { usize::MAX } else { conditions }, self.path_prefix.as_ref().map_or(0, String::len))
     }
 
     /// Checks all conditions except `models`, which may need the body. `usual_port` applies if `host` has no port.
@@ -88,12 +94,16 @@ impl Match {
                     && wanted.port_u16().is_none_or(|port| host.port_u16().unwrap_or(usual_port) == port)
             })
         };
-        self.host.as_ref().is_none_or(same_host)
+        !self.is_none
+            && self.host.as_ref().is_none_or(same_host)
             && self.path_prefix.as_ref().is_none_or(|prefix| path.starts_with(prefix))
     }
 
     /// Describes the conditions for people. Header values are left out, because they may be a tenant's secret.
     pub fn describe(&self) -> String {
+        if self.is_none {
+            return "requests only as a fallback".to_owned();
+        }
         let [host, path_prefix] = &self.written;
         let host = host.iter().map(|host| format!("host {host}"));
         let path = path_prefix.iter().map(|prefix| format!("paths under {prefix}"));

@@ -42,7 +42,7 @@ keys!(UpstreamKeys {
     command: Vec<Template> => Kind::new(shape::one_or_list(shape::named("word")), command::read),
     /// Instead of `command`: servers that something else runs.
     servers: Vec<Server> => servers(),
-    /// Which requests it takes; all given must hold.
+    /// Which requests it takes; all given must hold. With none, it is only a fallback.
     r#match: Match => route::kind(),
     /// What {port} speaks for traffic that is not gRPC.
     protocol: Protocol = "http1" => choice(&[("http1", Protocol::Http1), ("http2", Protocol::Http2)]),
@@ -82,6 +82,8 @@ keys!(UpstreamKeys {
     worker_headers: WorkerHeaders => Kind::new(shape::map_of(shape::named("text")), WorkerHeaders::read),
     /// Where a worker has its own metrics: /metrics, "{metrics_port}/metrics" or none.
     metrics: Option<MetricsPage> = "none" => Kind::new(shape::named("text"), MetricsPage::read),
+    /// The upstream that takes the requests which this one would refuse; or none.
+    fallback: Option<String> = "none" => text(word_or("none", |name| Ok::<_, String>(name.to_owned()))),
     /// Defaults for a known server.
     preset: Preset => Kind::new(shape::choice(&preset_names()), |field| field.parse(Preset::named)),
 });
@@ -118,12 +120,14 @@ keys!(QueueKeys {
 });
 
 keys!(ServerKeys {
-    /// Such as http://127.0.0.1:9001 or unix:/run/model.sock.
+    /// Such as http://127.0.0.1:9001, https://gpu2.example or unix:/run/model.sock.
     url: Address => address(),
     /// Where gRPC goes, if not to `url`.
     grpc_url: Address => address(),
     /// The GPU of this host that it runs on.
     gpu: Vec<GpuName> => gpus(),
+    /// For https: a PEM file with the authorities to trust, in place of the system's.
+    ca: PathBuf => path(),
 });
 
 pub(super) fn schema() -> Value {
@@ -156,13 +160,15 @@ pub(super) fn read(name: &str, field: &Field) -> Result<Upstream, ConfigError> {
     let sleeps = workers.supervised().and_then(|it| it.pool.as_ref()).is_some_and(|pool| pool.sleep.is_some());
     let mut blocked = preset.as_ref().filter(|_| sleeps).map_or(Ok(Vec::new()), Preset::blocked_with_sleep)?;
     blocked.extend(keys.blocked_paths().optional()?.unwrap_or_default());
-    let (api, conditions) = (keys.api().read()?, keys.0.section("match", &route::MatchKeys::names())?);
-    if let Some(models) = conditions.get("models").filter(|_| api == Api::None) {
+    let (api, matches) = (keys.api().read()?, keys.r#match().read()?);
+    if api == Api::None && !matches.models.is_empty() {
+        let models = keys.0.section("match", &route::MatchKeys::names())?.place_of("models");
         let [_none, others @ .., last] = APIS.map(|(name, _)| name);
         let apis = format!("{} or {last}", others.join(", "));
         return Err(models.error(format!("gpulb must know where a request names its model; set `api` to {apis}")));
     }
-    let matches = keys.r#match().read()?;
+    let has_tls = workers.servers().iter().any(|server| server.ca.is_some());
+    let is_negotiated = has_tls && keys.protocol().field.is_none();
     // With a `host_header` or a `match.host`, the user has said which names are right.
     let names_its_hosts = has_own_host_header || matches.has_a_host();
     Ok(Upstream {
@@ -170,8 +176,9 @@ pub(super) fn read(name: &str, field: &Field) -> Result<Upstream, ConfigError> {
         source: None,
         matches,
         workers,
-        protocol: keys.protocol().read()?,
-        host_header: keys.host_header().read()?,
+        protocol: if is_negotiated { Protocol::Negotiated } else { keys.protocol().read()? },
+        // A server elsewhere knows only its own name.
+        host_header: if has_tls && !has_own_host_header { HostHeader::Worker } else { keys.host_header().read()? },
         needs_a_local_host: !names_its_hosts && preset.as_ref().map_or(Ok(false), Preset::needs_a_local_host)?,
         ready: keys.ready().read()?,
         deep_probe: keys.deep_probe().read()?,
@@ -188,8 +195,9 @@ pub(super) fn read(name: &str, field: &Field) -> Result<Upstream, ConfigError> {
         is_public: keys.public().read()?,
         unqueued_paths: [keys.unqueued_paths().optional()?.unwrap_or_default(), unqueued_by_preset].concat(),
         blocked_paths: blocked.iter().map(|it| percent_decode_str(it).decode_utf8_lossy().to_lowercase()).collect(),
-        worker_headers: keys.worker_headers().read()?,
+        worker_headers: keys.worker_headers().read()?.replacing_keys_if(has_tls),
         metrics,
+        fallback: keys.fallback().read()?.map(|value| Placed { value, place: keys.fallback().place() }),
         warnings: warnings.unwrap_or_default(),
     })
 }
@@ -349,13 +357,22 @@ fn read_servers(list: &Field) -> Result<Vec<Server>, ConfigError> {
         let entry = ServerKeys(item.section(&ServerKeys::names())?);
         let http = entry.url().optional()?;
         let http = http.ok_or_else(|| item.error("`url` is required, for example {url: \"http://127.0.0.1:9001\"}"))?;
-        if servers.iter().any(|server| server.http == http) {
+        if servers.iter().any(|server| server.http.url() == http.url()) {
             return Err(entry.url().place().error(format!("{http} is listed twice; keep one of the two")));
+        }
+        let (grpc, ca) = (entry.grpc_url().optional()?.unwrap_or_else(|| http.clone()), entry.ca().optional()?);
+        let has_tls = http.is_tls() || grpc.is_tls();
+        if ca.is_some() && !has_tls {
+            return Err(entry
+                .ca()
+                .place()
+                .error("this is for a `url` that begins with https://; add that, or remove `ca`"));
         }
         servers.push(Server {
             gpus: entry.gpu().field.map(|_| entry.gpu().placed()).transpose()?,
-            grpc: entry.grpc_url().optional()?.unwrap_or_else(|| http.clone()),
-            http,
+            grpc: grpc.trusting(ca.as_ref()),
+            http: http.trusting(ca.as_ref()),
+            ca: has_tls.then(|| Placed { value: ca, place: entry.ca().place() }),
         });
     }
     if servers.is_empty() {

@@ -14,7 +14,11 @@ const RESERVED: [&str; 8] =
 
 /// Has no `Debug`, because the values are secrets.
 #[derive(Clone, Default, PartialEq, Eq)]
-pub struct WorkerHeaders(HeaderMap);
+pub struct WorkerHeaders {
+    headers: HeaderMap,
+    /// Whether the client's key is removed.
+    replaces_keys: bool,
+}
 
 impl WorkerHeaders {
     pub(super) fn read(map: &Field) -> Result<Self, ConfigError> {
@@ -27,26 +31,35 @@ impl WorkerHeaders {
             value.set_sensitive(true);
             all.try_insert(name, value).map_err(|_| map.error("there are too many headers; keep only a few"))?;
         }
-        Ok(Self(all))
+        // A key here removes the client's key in the other header too, because the worker may read that one first.
+        Ok(Self { replaces_keys: all.contains_key(AUTHORIZATION) || all.contains_key(API_KEY), headers: all })
     }
 
-    /// A key here also removes the client's key in the other header, because the worker may read that one first.
+    /// A server elsewhere may take its key in any header, so any header at all replaces the client's key.
+    pub(super) fn replacing_keys_if(self, is_elsewhere: bool) -> Self {
+        Self { replaces_keys: self.replaces_keys || is_elsewhere, ..self }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.headers.is_empty()
+    }
+
     pub fn apply(&self, headers: &mut HeaderMap) {
-        if self.0.is_empty() {
+        if self.is_empty() {
             return;
         }
-        if self.0.contains_key(AUTHORIZATION) || self.0.contains_key(API_KEY) {
+        if self.replaces_keys {
             headers.remove(AUTHORIZATION);
             headers.remove(API_KEY);
         }
-        for (name, value) in &self.0 {
+        for (name, value) in &self.headers {
             headers.insert(name, value.clone());
         }
     }
 
     /// Each value, and the token of a value such as `Bearer TOKEN`.
     pub(super) fn secrets(&self) -> impl Iterator<Item = String> {
-        self.0.iter().flat_map(|(name, value)| {
+        self.headers.iter().flat_map(|(name, value)| {
             let value = String::from_utf8_lossy(value.as_bytes()).into_owned();
             let token = value.split_once(' ').filter(|_| name == AUTHORIZATION).map(|(_, token)| token.to_owned());
             token.into_iter().chain([value])

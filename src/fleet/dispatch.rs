@@ -22,7 +22,7 @@ use crate::health::{Outcome, Route};
 use crate::host::gpu::Gpus;
 use crate::schedule::{
     Activity, Admission, Demand, Grant, Loaded, Owner, Policy, Prefix, Presence, Reason, Refusal, Request, Room,
-    Scheduler, StickyKey, TICK, Ticket,
+    Sample, Scheduler, StickyKey, TICK, Ticket,
 };
 
 /// After this long without requests, all pooled connections have expired, and ticks slow down to this interval.
@@ -254,6 +254,15 @@ impl Dispatcher {
         self.held_by_keys.clone()
     }
 
+    pub fn sample_utilization(&self, interval: Duration) -> Sample {
+        let (mut state, now) = (self.state.lock(), Instant::now());
+        state.scheduler.sample_utilization(now, interval, |slot| self.foreign_load(slot, now))
+    }
+
+    fn foreign_load(&self, slot: usize, now: Instant) -> f64 {
+        f64::from(self.gpus.readings(slot, now).foreign_utilization.unwrap_or(0)) / 100.0
+    }
+
     pub fn limit(&self) -> Option<usize> {
         self.state.lock().scheduler.limit()
     }
@@ -292,8 +301,7 @@ impl Dispatcher {
         if !state.scheduler.is_idle() {
             state.last_busy = now;
         }
-        let foreign = |slot| self.gpus.readings(slot, now).foreign_utilization.unwrap_or(0);
-        state.scheduler.observe(now, |slot| f64::from(foreign(slot)) / 100.0);
+        state.scheduler.observe(now, |slot| self.foreign_load(slot, now));
         for Backend { number, generation, .. } in state.serving.iter().flatten().map(Arc::as_ref) {
             let have_moved = generation.event_streams.swap(false, Ordering::Relaxed) || generation.client_waits.any();
             state.scheduler.note_event_streams(

@@ -1,12 +1,14 @@
 //! Decides whether the instance, or one upstream, is ready for traffic.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 /// A health check names an upstream. The empty name means the whole instance.
 #[derive(Debug, Default)]
 pub struct Readiness {
     /// Whether each upstream has a worker that is ready or busy.
     upstreams: BTreeMap<String, bool>,
+    /// Those with `match: none`. The whole instance does not depend on them.
+    pub fallbacks: BTreeSet<String>,
     pub has_been_ready: bool,
     shutting_down: bool,
 }
@@ -15,8 +17,12 @@ impl Readiness {
     /// The instance becomes ready when every upstream is ready, and from then on any upstream is enough.
     /// One broken model must not remove the healthy models from a Kubernetes Service.
     pub fn set(&mut self, upstreams: BTreeMap<String, bool>) {
-        self.has_been_ready |= !upstreams.is_empty() && upstreams.values().all(|is_ready| *is_ready);
         self.upstreams = upstreams;
+        self.has_been_ready |= !self.upstreams.is_empty() && self.own().all(|is_ready| is_ready);
+    }
+
+    fn own(&self) -> impl Iterator<Item = bool> {
+        self.upstreams().filter(|(name, _)| !self.fallbacks.contains(*name)).map(|(_, is_ready)| is_ready)
     }
 
     pub fn begin_shutdown(&mut self) {
@@ -43,9 +49,7 @@ impl Readiness {
         match name {
             _ if self.shutting_down => Err("shutting down"),
             "" if !self.has_been_ready => Err("not every upstream has a ready worker"),
-            "" => {
-                self.upstreams.values().any(|is_ready| *is_ready).then_some(()).ok_or("no upstream has a ready worker")
-            }
+            "" => self.own().any(|is_ready| is_ready).then_some(()).ok_or("no upstream has a ready worker"),
             _ => (self.upstreams.get(name) == Some(&true)).then_some(()).ok_or("it has no ready worker"),
         }
     }

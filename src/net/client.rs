@@ -8,7 +8,9 @@ mod limited_body;
 mod page;
 mod request;
 mod response;
+mod review;
 mod socket;
+mod tls;
 mod waits;
 
 use std::sync::OnceLock;
@@ -23,9 +25,11 @@ pub use limited_body::too_large;
 pub use page::Page;
 pub use request::RequestBody;
 pub use response::ResponseBody;
+pub use tls::{Offer, trust};
 pub use waits::{ClientWait, ClientWaits};
 
 use self::dial::Dialer;
+use self::review::Review;
 use crate::config::{Address, Protocol};
 use crate::protocol::failure::Failure;
 
@@ -65,6 +69,7 @@ pub struct Endpoint {
     /// One set per traffic thread, so that a request runs on the thread that gets its connection's I/O events.
     pools: Box<[Pools]>,
     dialer: Dialer,
+    review: Review,
     why_cut: OnceLock<&'static str>,
 }
 
@@ -82,6 +87,7 @@ impl Endpoint {
             grpc,
             pools: (0..threads).map(|_| Pools::default()).collect(),
             dialer: Dialer::default(),
+            review: Review::default(),
             why_cut: OnceLock::new(),
         }
     }
@@ -95,10 +101,12 @@ impl Endpoint {
         request: Outgoing<'a>,
     ) -> impl Future<Output = Result<Response<ResponseBody>, SendError>> {
         let pools = &self.pools[thread];
-        match (kind, protocol) {
-            (Kind::Http, Protocol::Http1) | (Kind::WebSocket, _) => Either::Left(pools.http1.send(self, request)),
-            (Kind::Http, Protocol::Http2) => Either::Right(pools.http2.send(&self.dialer, &self.http, request)),
-            (Kind::Grpc, _) => Either::Right(pools.grpc.send(&self.dialer, &self.grpc, request)),
+        let is_http2 =
+            || protocol == Protocol::Http2 || (protocol == Protocol::Negotiated && self.review.prefers_http2());
+        match kind {
+            Kind::Http if is_http2() => Either::Right(pools.http2.send(&self.dialer, &self.http, request)),
+            Kind::Http | Kind::WebSocket => Either::Left(pools.http1.send(self, request)),
+            Kind::Grpc => Either::Right(pools.grpc.send(&self.dialer, &self.grpc, request)),
         }
     }
 

@@ -246,9 +246,10 @@ mod tests {
     #[tokio::test]
     async fn both_sides_of_the_proxy_send_small_writes_at_once() {
         let listener = TcpListener::from_std(bind(([127, 0, 0, 1], 0).into(), &[]).unwrap()).unwrap();
-        let dialled = crate::net::client::connect(&crate::config::Address::Tcp(
-            listener.local_addr().unwrap().to_string().parse().unwrap(),
-        ))
+        let dialled = crate::net::client::connect(
+            &crate::config::Address::Tcp(listener.local_addr().unwrap().to_string().parse().unwrap()),
+            crate::net::client::Offer::Http1,
+        )
         .await
         .unwrap();
         assert!(dialled.nodelay().unwrap() && next_connection(&listener).await.0.nodelay().unwrap());

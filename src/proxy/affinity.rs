@@ -60,3 +60,9 @@ fn mode(headers: &HeaderMap) -> Result<Option<AffinityMode>, Failure> {
     let mode = (!text.is_empty()).then(|| text.parse());
     mode.transpose().map_err(|cause| Code::BadAffinity.because(format!("{MODE}: {cause}")))
 }
+
+/// For a request that leaves the GPUs which it prefers.
+pub(super) fn remove(headers: &mut HeaderMap, affinity: &Affinity) {
+    headers.remove(&affinity.header);
+    headers.remove(&MODE);
+}

@@ -29,6 +29,10 @@ impl Deadline {
         Self { arrived: exchange.record.arrived, configured: upstream.config.timeout, asked }
     }
 
+    pub fn also_limited_by(self, upstream: &Upstream) -> Self {
+        Self { configured: self.configured.into_iter().chain(upstream.config.timeout).min(), ..self }
+    }
+
     pub fn at(&self) -> Option<Instant> {
         self.arrived.checked_add(self.span()?)
     }

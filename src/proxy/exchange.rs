@@ -85,7 +85,7 @@ impl Exchange {
     }
 
     pub fn end(
-        self: Box<Self>,
+        mut self: Box<Self>,
         answer: Result<Response<ProxyBody>, Failure>,
         proxy: &Proxy,
         routing: &Routing,
@@ -109,6 +109,10 @@ impl Exchange {
                 }
                 None => {}
             }
+        }
+        // A caller that has no key learns nothing of the host.
+        if routing.settings.reports_load && !(is_own && self.caller.lacks_a_key()) {
+            self.record.report_load(&proxy.fleet.load_reports, &mut response, is_grpc);
         }
         if has_client { self.record.follow(response, is_grpc) } else { response.map(Recorded::unrecorded) }
     }

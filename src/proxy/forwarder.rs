@@ -6,7 +6,7 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use http::{Response, StatusCode, Version};
+use http::{HeaderMap, Response, StatusCode, Version};
 
 use super::body::ProxyBody;
 use super::deadline::{Deadline, before_shutdown};
@@ -47,11 +47,33 @@ pub(super) struct Forwarder<'a> {
     check: Option<Check>,
     reason: Option<Reason>,
     tries_left: usize,
+    may_fall_back: bool,
+    fallback: Option<Box<Fallback>>,
+}
+
+/// What a request keeps while it may go to a fallback.
+pub(super) struct Fallback {
+    /// The client's headers, once a try or a fallback may have changed them.
+    pub headers: Option<HeaderMap>,
+    /// Why the earlier upstreams have refused it.
+    pub refusal: Option<Failure>,
 }
 
 impl<'a> Forwarder<'a> {
     pub fn new(client: &'a Client, upstream: &'a Upstream, plan: Plan, deadline: Deadline) -> Self {
-        let Plan { locality, route, purpose, flow, owner, placeable_at, is_unqueued, check, prompt, validator } = plan;
+        let Plan {
+            locality,
+            route,
+            purpose,
+            flow,
+            owner,
+            placeable_at,
+            is_unqueued,
+            check,
+            prompt,
+            validator,
+            may_fall_back,
+        } = plan;
         let Locality { demand, sticky, reason } = locality;
         Self {
             proxy: &client.proxy,
@@ -77,11 +99,32 @@ impl<'a> Forwarder<'a> {
             check,
             reason,
             tries_left: upstream.workers.len() + SPARE_TRIES,
+            may_fall_back,
+            fallback: None,
         }
     }
 
+    /// Returns `None` if the request must stay with its upstream, as it must once it has reached a worker.
+    pub fn take_fallback(&mut self) -> Option<Box<Fallback>> {
+        self.fallback.take().filter(|_| self.wanted.requeued.is_none())
+    }
+
+    pub fn fall_back_to(&mut self, client: &'a Client, upstream: &'a Upstream, plan: Plan, state: Box<Fallback>) {
+        let deadline = self.deadline.also_limited_by(upstream);
+        *self = Self {
+            reason: Some(Reason::Fallback),
+            fallback: Some(state),
+            ..Self::new(client, upstream, plan, deadline)
+        };
+    }
+
     /// Call before the first try. If the request starts a sequence, dropping the result undoes that start.
-    pub fn begin(&self, exchange: &mut Exchange) -> SequenceStart<'a> {
+    pub fn begin(&mut self, exchange: &mut Exchange) -> SequenceStart<'a> {
+        if self.may_fall_back && self.fallback.is_none() {
+            // A try puts `worker_headers` in place of the client's key, even if it reaches no worker.
+            let headers = (!self.upstream.config.worker_headers.is_empty()).then(|| exchange.head.headers.clone());
+            self.fallback = Some(Fallback { headers, refusal: None }.into());
+        }
         if self.may_be_resent() {
             exchange.body.keep_for_resending(self.proxy.resend_budget.share());
         }
@@ -89,12 +132,17 @@ impl<'a> Forwarder<'a> {
     }
 
     /// Gets a slot on a worker, and waits in the queue for it if need be. `None` if a hand-over has begun.
-    pub async fn acquire(&self, exchange: &mut Exchange) -> Result<Option<Lease>, Failure> {
+    pub async fn acquire(&mut self, exchange: &mut Exchange) -> Result<Option<Lease>, Failure> {
         exchange.placement = None;
         let permit = match exchange.caller.key().and_then(|key| key.config.max_in_flight) {
             Some(limit) if !self.wanted.is_unqueued => match Box::pin(self.wait_for_the_key(exchange)).await? {
                 Err(Refusal::HandedOver) => return Ok(None),
-                permit => permit.map_err(|refusal| self.explainer().refused_by_its_key(refusal, limit))?,
+                Err(refusal) => {
+                    // The key's limit holds on every upstream.
+                    self.fallback = None;
+                    return Err(self.explainer().refused_by_its_key(refusal, limit));
+                }
+                Ok(permit) => permit,
             },
             _ => None,
         };
@@ -150,7 +198,10 @@ impl<'a> Forwarder<'a> {
         headers::prepare_response(&mut response, exchange.upgrade.is_some())
             .map_err(|cause| self.worker_failed(&lease, cause, true))?;
         let is_a_success = response.status().is_success();
-        if is_a_success && self.wanted.model.is_some() && self.reason_for(&lease) == Reason::Load {
+        if is_a_success
+            && self.wanted.model.is_some()
+            && matches!(self.reason_for(&lease), Reason::Load | Reason::Fallback)
+        {
             lease.generation().raise(Alarm::ProbeWanted);
         }
         let mut response = match exchange.upgrade.take() {
@@ -219,6 +270,7 @@ impl<'a> Forwarder<'a> {
     /// Corrects the scheduler's reason, which ignores regions and models, and says `Session` for a session with GPU affinity.
     fn reason_for(&self, lease: &Lease) -> Reason {
         match (lease.reason(), &self.wanted.demand) {
+            _ if self.reason == Some(Reason::Fallback) => Reason::Fallback,
             (Reason::Sequence, _) if self.is_sequence() => Reason::Sequence,
             (Reason::Sequence, _) => Reason::Session,
             _ if self.reason == Some(Reason::Region) => Reason::Region,
@@ -270,7 +322,7 @@ impl<'a> Forwarder<'a> {
         match &reason {
             UnsentReason::Busy(_) if waited < self.upstream.config.queue.timeout => return Ok(()),
             UnsentReason::Busy(cause) => return Err(self.explainer().waited_too_long(cause)),
-            UnsentReason::Unreachable(_) => lease.raise(Alarm::Unreachable),
+            UnsentReason::Unreachable(_) | UnsentReason::Untrusted(_) => lease.raise(Alarm::Unreachable),
             // Record a failure, so that the next try goes to another worker.
             UnsentReason::Declined(_) => lease.set_outcome(Outcome::Failed(Symptom::BrokenConnection)),
         }

@@ -81,6 +81,16 @@ impl Intent {
         matches!(self, Self::Change(..) | Self::Configure(..) | Self::Unload(..) | Self::Store { is_a_change: true })
     }
 
+    /// Whether the request needs, or changes, what one upstream's workers hold.
+    pub fn is_tied(&self) -> bool {
+        match self {
+            Self::Plain | Self::AnyOllama => false,
+            Self::Infer { facts, has_more } => *has_more || facts.sequence.is_some() || !facts.regions.is_empty(),
+            Self::Prompt(prompt) => prompt.previous_response.is_some(),
+            _ => true,
+        }
+    }
+
     pub fn stored_response(&self) -> Option<u64> {
         match self {
             Self::Stored(key) => Some(*key),

@@ -35,6 +35,8 @@ pub(super) struct Plan {
     pub prompt: Prompt,
     /// For a gRPC stream whose later messages may belong on another worker.
     pub validator: Option<Arc<StreamValidator>>,
+    /// Whether the upstream has a fallback, and the request is free to go there.
+    pub may_fall_back: bool,
 }
 
 impl Plan {
@@ -62,10 +64,14 @@ impl Plan {
             _ if method.is_safe() => Purpose::Read,
             _ => Purpose::Unknown,
         };
+        let may_fall_back = config.fallback.is_some()
+            && !(is_unqueued || intent.is_tied() || routes::changes_the_server(config.api, method, path))
+            && monitoring::check_of(config, method, path, is_grpc, named_model.is_some()).is_none();
         let (flow, owner) = (exchange.flow, exchange.caller.owner());
 
         let (headers, inventory) = (&mut exchange.head.headers, &proxy.fleet.gpus.inventory);
         let named = affinity::demand(headers, &routing.settings.affinity, inventory, &[upstream])?;
+        let may_fall_back = may_fall_back && !matches!(named, Demand::Only(_));
         let session = session::of(config, headers, exchange.sender, is_grpc, owner).map(|(key, cookie)| {
             exchange.set_cookie = cookie;
             if exchange.set_cookie.is_some() { StickyKey::NewSession(key) } else { StickyKey::Session(key) }
@@ -87,7 +93,19 @@ impl Plan {
         }
         let was_read = candidates.without_reading_the_body().is_none();
         let placeable_at = if was_read && !exchange.is_relayed { Instant::now() } else { exchange.record.arrived };
-        Ok(Self { locality, route, purpose, flow, owner, placeable_at, is_unqueued, check, prompt, validator })
+        Ok(Self {
+            locality,
+            route,
+            purpose,
+            flow,
+            owner,
+            placeable_at,
+            is_unqueued,
+            check,
+            prompt,
+            validator,
+            may_fall_back,
+        })
     }
 
     /// Returns a plan whose only constraint is `demand`.
@@ -104,6 +122,7 @@ impl Plan {
             check: None,
             prompt: Prompt::default(),
             validator: None,
+            may_fall_back: false,
         }
     }
 

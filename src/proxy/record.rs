@@ -13,10 +13,11 @@ use super::body::ProxyBody;
 use super::report::Report;
 use crate::config::Priority;
 use crate::fleet::dispatch::Lease;
+use crate::fleet::load_reports::LoadReports;
 use crate::fleet::{Caller, Upstream};
 use crate::protocol::failure::{BoxError, Code, ERROR_CODE, Failure};
-use crate::protocol::grpc;
 use crate::protocol::tokens::TokenCounter;
+use crate::protocol::{grpc, orca};
 use crate::schedule::Reason;
 use crate::telemetry::tally::Ending;
 use crate::telemetry::usage::{Usage, UsageShard};
@@ -40,6 +41,8 @@ pub(super) struct Record {
     on_a_worker_since: Option<Instant>,
     on_workers: Duration,
     tokens: Option<Box<TokenCounter>>,
+    /// `Some` if the response's trailers are to get a load report.
+    load_reports: Option<Arc<LoadReports>>,
     /// Only if the request is to be logged or traced.
     report: Option<Box<Report>>,
 }
@@ -66,6 +69,7 @@ impl Record {
             on_a_worker_since: None,
             on_workers: Duration::ZERO,
             tokens: None,
+            load_reports: None,
             report: None,
         }
     }
@@ -117,6 +121,18 @@ impl Record {
 
     pub fn count_tokens(&mut self, response_headers: &HeaderMap) {
         self.tokens = TokenCounter::for_response(response_headers).map(Box::new);
+    }
+
+    /// A gRPC call gets the report with its status. A response that another process counts has that one's report.
+    pub fn report_load(&mut self, reports: &Arc<LoadReports>, response: &mut Response<ProxyBody>, is_grpc: bool) {
+        match (&self.shard, is_grpc && !response.body().is_end_stream()) {
+            (None, _) => {}
+            (Some(_), false) => reports.add_to(response.headers_mut(), is_grpc),
+            (Some(_), true) => {
+                orca::remove_reports(response.headers_mut());
+                self.load_reports = Some(reports.clone());
+            }
+        }
     }
 
     /// Moves the record into the response body, so that the record ends when the body ends.
@@ -198,11 +214,14 @@ impl Body for Recorded {
 
     fn poll_frame(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
         let Self { body, record, awaits_status } = self.get_mut();
-        let polled = ready!(Pin::new(&mut *body).poll_frame(cx));
+        let mut polled = ready!(Pin::new(&mut *body).poll_frame(cx));
         let Some(record) = record else { return Poll::Ready(polled) };
         record.ending.first_byte.get_or_insert_with(|| record.arrived.elapsed());
         if let (Some(counter), Some(Ok(frame))) = (&mut record.tokens, &polled) {
             counter.feed(frame.data_ref().map_or(&[], |data| data));
+        }
+        if let (Some(reports), Some(Ok(frame))) = (&record.load_reports, &mut polled) {
+            frame.trailers_mut().into_iter().for_each(|trailers| reports.add_to(trailers, true));
         }
         match polled.as_ref().map(|polled| polled.as_ref().map(Frame::trailers_ref)) {
             Some(Ok(Some(trailers))) if *awaits_status => *awaits_status = !record.read_grpc_status(trailers, true),

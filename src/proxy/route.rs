@@ -22,6 +22,8 @@ pub(super) struct Candidates<'a> {
     all: Vec<&'a Upstream>,
     /// `None` if the caller may reach every upstream.
     restricted: Option<Caller>,
+    /// Whether `first` takes the request whichever model it names.
+    is_settled: bool,
 }
 
 /// Inspects the body with each candidate's `api` until a candidate accepts the request. Restores the body unchanged.
@@ -57,9 +59,8 @@ pub(super) async fn inspect<'a>(
 
 impl<'a> Candidates<'a> {
     pub fn matching(routing: &'a Routing, exchange: &Exchange) -> Option<Self> {
-        if let Some(first) = exchange.queue.as_ref().and_then(|name| routing.upstream_named(name)) {
-            let all = if first.config.api == Api::None { Vec::new() } else { vec![first] };
-            return Some(Self { first, all, restricted: None });
+        if let Some(upstream) = exchange.queue.as_ref().and_then(|name| routing.upstream_named(name)) {
+            return Some(Self::only(upstream));
         }
         let (host, port, head) = (exchange.host.as_ref(), exchange.sender.usual_port(), &exchange.head);
         let holds = |upstream: &&Upstream| upstream.config.matches.holds(host, port, head.uri.path(), &head.headers);
@@ -69,7 +70,18 @@ impl<'a> Candidates<'a> {
         let first = matching.next()?;
         let all =
             if first.config.api == Api::None { Vec::new() } else { [first].into_iter().chain(matching).collect() };
-        Some(Self { first, all, restricted: Some(&exchange.caller).filter(|it| it.is_restricted()).cloned() })
+        let restricted = Some(&exchange.caller).filter(|it| it.is_restricted()).cloned();
+        Some(Self { first, all, restricted, is_settled: false })
+    }
+
+    /// For a request that goes to this upstream, whatever its `match` says.
+    pub fn only(first: &'a Upstream) -> Self {
+        let all = if first.config.api == Api::None { Vec::new() } else { vec![first] };
+        Self { first, all, restricted: None, is_settled: true }
+    }
+
+    pub fn all(&self) -> &[&'a Upstream] {
+        &self.all
     }
 
     pub fn has_one_within_reach(&self) -> bool {
@@ -88,6 +100,10 @@ impl<'a> Candidates<'a> {
     /// A request without a model, such as a health check, goes to an upstream with no `models`, or else to the first.
     /// A restricted caller gets its model's upstream too, and is refused there if it may not reach that one.
     async fn choose(&self, mut inspector: Inspector<'_>) -> Result<(&'a Upstream, Inspection), Failure> {
+        if self.is_settled {
+            let config = &self.first.config;
+            return Ok((self.first, inspector.read(config.api, !config.matches.models.is_empty()).await?));
+        }
         let (mut last, mut unknown): (Option<(Api, Inspection)>, _) = (None, None);
         let mut has_the_store = None;
         // An upstream with no `api` keeps every model that no other lists, whatever the request does with that model.
@@ -177,7 +193,12 @@ impl<'a> Candidates<'a> {
 
 pub(super) fn no_upstream(routing: &Routing, caller: &Caller) -> Failure {
     let offer = |upstream: &Upstream| format!("{} takes {}", upstream.config.name, upstream.config.matches.describe());
-    let offers: Vec<_> =
-        routing.upstreams.iter().filter(|it| caller.may_reach(&it.config)).take(20).map(offer).collect();
+    let offers: Vec<_> = routing
+        .upstreams
+        .iter()
+        .filter(|it| caller.may_reach(&it.config) && !it.config.matches.is_none)
+        .take(20)
+        .map(offer)
+        .collect();
     Code::NoUpstream.because(format!("no upstream matches this request; {}", offers.join("; ")))
 }

@@ -89,10 +89,11 @@ pub enum Reason {
     Prefix,
     Model,
     Response,
+    Fallback,
 }
 
 impl Reason {
-    pub const ALL: [Self; 9] = [
+    pub const ALL: [Self; 10] = [
         Self::Load,
         Self::Affinity,
         Self::Spill,
@@ -102,6 +103,7 @@ impl Reason {
         Self::Prefix,
         Self::Model,
         Self::Response,
+        Self::Fallback,
     ];
 
     pub const fn name(self) -> &'static str {
@@ -115,6 +117,7 @@ impl Reason {
             Self::Prefix => "prefix",
             Self::Model => "model",
             Self::Response => "response",
+            Self::Fallback => "fallback",
         }
     }
 }

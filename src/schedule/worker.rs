@@ -38,6 +38,8 @@ pub(super) struct Worker {
     pub cost: f64,
     /// When the worker last finished a request, or got a request while idle.
     last_progress: Instant,
+    /// For how long it had had requests by `last_progress`, and how much busy time has been taken.
+    busy: (Duration, Duration),
     pub last_success: Instant,
     /// The last success on the route of the oldest request in flight.
     pub last_success_beside_the_oldest: Instant,
@@ -95,6 +97,7 @@ impl Worker {
             last_grant: 0,
             cost: 0.0,
             last_progress: now,
+            busy: Default::default(),
             event_streams: 0,
             event_streams_moved: now,
             last_success: now,
@@ -152,6 +155,12 @@ impl Worker {
 
     pub fn since_progress(&self, now: Instant) -> Duration {
         now.saturating_duration_since(self.last_progress)
+    }
+
+    /// For how long the worker has had requests since the last call.
+    pub fn take_busy_time(&mut self, now: Instant) -> Duration {
+        let total = self.busy.0 + if self.in_flight > 0 { self.since_progress(now) } else { Duration::ZERO };
+        total.saturating_sub(std::mem::replace(&mut self.busy.1, total))
     }
 
     pub fn silence(&self, now: Instant) -> Duration {
@@ -256,6 +265,7 @@ impl Worker {
                 (self.limited_progress, self.stalls) = (now, 0);
             }
         }
+        self.busy.0 += self.since_progress(now);
         (self.in_flight, self.last_progress) = (self.in_flight - 1, now);
         let stuck = || if now >= self.event_streams_moved + STREAMS_STUCK_AFTER { self.event_streams } else { 0 };
         let (symptom, may_be_load, had_other_work) = match outcome {

@@ -8,7 +8,9 @@ use http::{HeaderValue, Method, Request, Response, StatusCode};
 use http_body_util::{BodyExt, Limited};
 
 use crate::config::{Address, Protocol, Ready, WorkerHeaders};
-use crate::net::client::{Endpoint, Kind, Outgoing, RequestBody, ResponseBody, SendError, UnsentReason, connect};
+use crate::net::client::{
+    Endpoint, Kind, Offer, Outgoing, RequestBody, ResponseBody, SendError, UnsentReason, connect,
+};
 use crate::protocol::failure::{Failure, GrpcStatus};
 use crate::protocol::grpc::{self, Decoded};
 use crate::protocol::health::{CHECK_PATH, HealthRequest, HealthResponse};
@@ -21,6 +23,8 @@ const MAX_REPLY_BYTES: usize = 64 << 10;
 pub(super) enum ProbeError {
     #[error("{0}")]
     NotListening(String),
+    #[error("{0}")]
+    Untrusted(String),
     /// The worker listens, but uses another protocol.
     #[error("{0}")]
     NotUnderstood(String),
@@ -36,6 +40,7 @@ impl From<UnsentReason> for ProbeError {
     fn from(reason: UnsentReason) -> Self {
         match reason {
             UnsentReason::Unreachable(cause) => Self::NotListening(cause),
+            UnsentReason::Untrusted(cause) => Self::Untrusted(cause),
             UnsentReason::Declined(cause) => Self::NotUnderstood(cause),
             UnsentReason::Busy(_) => Self::NoAnswer,
         }
@@ -114,7 +119,7 @@ impl Probe {
 }
 
 async fn listens(address: &Address) -> Result<(), ProbeError> {
-    Ok(connect(address).await.map(drop)?)
+    Ok(connect(address, Offer::Both).await.map(drop)?)
 }
 
 /// With `may_be_called_off`, a server that has no health service, or does not know the name, passes.

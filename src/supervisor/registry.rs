@@ -171,7 +171,7 @@ impl Registry {
         };
         let comparisons: [SameUpstream; 3] =
             [&|old, new| old.config.name == new.config.name, &has_the_workers, &|old, new| {
-                old.config.matches == new.config.matches
+                old.config.matches.takes_the_same_as(&new.config.matches)
             }];
         let mut ids = vec![None; plans.len()];
         for is_like in comparisons {

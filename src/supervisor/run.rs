@@ -105,10 +105,11 @@ impl Run {
         self.process.as_ref().map(|process| process.keeper)
     }
 
-    /// Probes the worker. With `checks_owner`, the probe fails if a foreign process listens on the worker's ports.
-    pub fn probe(&self, spec: &WorkerSpec, checks_owner: bool) -> impl Future<Output = Result<(), ProbeError>> + use<> {
+    /// Probes the worker. One that `is_unproved` also fails if a foreign process listens on its ports.
+    pub fn probe(&self, spec: &WorkerSpec, is_unproved: bool) -> impl Future<Output = Result<(), ProbeError>> + use<> {
         let (probe, keeper) = (spec.probe(&self.listeners), self.keeper());
         let pid = self.process.as_ref().and_then(|process| Pid::from_raw(process.pid()?.try_into().ok()?));
+        let endpoint = self.generation.endpoint.clone();
         async move {
             let probe = probe.ok_or(ProbeError::NoAnswer)?;
             // The kernel accepts connections even for a suspended process, so a TCP probe would pass.
@@ -116,7 +117,10 @@ impl Run {
                 return Err(ProbeError::NoAnswer);
             }
             probe.run().await?;
-            let Some(keeper) = keeper.filter(|_| checks_owner) else { return Ok(()) };
+            if keeper.is_none() {
+                endpoint.review(probe.protocol, is_unproved).await;
+            }
+            let Some(keeper) = keeper.filter(|_| is_unproved) else { return Ok(()) };
             let ports = [probe.grpc.port(), probe.http.port().filter(|_| probe.has_http && probe.http != probe.grpc)];
             let taken = tokio::task::spawn_blocking(move || {
                 let is_taken = |port: &u16| ports::has_a_foreign_listener(*port, keeper);

@@ -19,9 +19,9 @@ use crate::support::instance::Gpulb;
 use crate::support::{ECHO, rpc, server, until};
 use crate::workers::after;
 
-type Identity = CertifiedKey<KeyPair>;
+pub type Identity = CertifiedKey<KeyPair>;
 
-fn identity(host: &Host, name: &str) -> Identity {
+pub fn identity(host: &Host, name: &str) -> Identity {
     let identity = generate_simple_self_signed(["localhost".to_owned()]).unwrap();
     host.write(&format!("{name}.pem"), &identity.cert.pem());
     host.write(&format!("{name}.key"), &identity.signing_key.serialize_pem());

@@ -1,20 +1,23 @@
 //! Opens connections to workers, and distinguishes a dead worker from a busy one.
 
-use std::io::ErrorKind;
+use std::io::{self, ErrorKind};
 use std::net::IpAddr;
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::FileTypeExt;
+use std::path::PathBuf;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use http::uri::Authority;
 use parking_lot::Mutex;
 use rustix::io::Errno;
+use socket2::{SockRef, TcpKeepalive};
 use tokio::net::{TcpStream, UnixStream};
 use tokio::task::AbortHandle;
+use tokio_rustls::client::TlsStream;
 use tokio_util::sync::CancellationToken;
 
 use super::socket::Socket;
+use super::tls::{self, Offer};
 use crate::config::Address;
 
 /// Long enough for two dropped SYNs.
@@ -23,6 +26,7 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 const SHORTAGES: [Errno; 6] =
     [Errno::AGAIN, Errno::MFILE, Errno::NFILE, Errno::ADDRNOTAVAIL, Errno::NOBUFS, Errno::NOMEM];
 const PAUSE_IN_A_SHORTAGE: Duration = Duration::from_millis(100);
+const KEEPALIVE_EVERY: Duration = Duration::from_secs(10);
 
 /// Why a request was not delivered. In each case, the worker has certainly not processed it.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -30,6 +34,9 @@ pub enum UnsentReason {
     /// Nothing listens at the worker's address.
     #[error("{0}")]
     Unreachable(String),
+    /// The TLS handshake has failed for a cause that the operator must correct.
+    #[error("{0}")]
+    Untrusted(String),
     /// The worker is too busy to accept, or gpulb lacks the resources to connect. The worker may still be healthy.
     #[error("{0}")]
     Busy(String),
@@ -60,6 +67,15 @@ impl Dialer {
 
     pub fn watch(&self, socket: &Arc<Socket>) {
         self.note(Open::Socket(Arc::downgrade(socket)));
+    }
+
+    /// No HTTP/1.1 connection that is open now gets another request.
+    pub fn retire_sockets(&self) {
+        for connection in self.open.lock().iter() {
+            if let Open::Socket(socket) = connection {
+                socket.upgrade().inspect(|socket| socket.retire());
+            }
+        }
     }
 
     pub fn cut(&self) {
@@ -98,25 +114,51 @@ impl Open {
     }
 }
 
-/// A Unix socket is also returned as a `TcpStream`. Reading, writing and closing use the same system calls, so callers
-/// need no second type.
-pub async fn connect(address: &Address) -> Result<TcpStream, UnsentReason> {
+/// Unix sockets and TLS connections are also returned as a `TcpStream`. Reading, writing and closing use the same
+/// system calls, so callers need no second type.
+pub async fn connect(address: &Address, offer: Offer) -> Result<TcpStream, UnsentReason> {
+    let disguise = |stream: UnixStream| TcpStream::from_std(OwnedFd::from(stream.into_std()?).into());
     let connecting = async {
         match address {
-            Address::Tcp(authority) => {
-                let stream = TcpStream::connect((bare_host(authority), authority.port_u16().unwrap_or(80))).await?;
-                stream.set_nodelay(true).map(|()| stream)
-            }
-            Address::Unix(path) => {
-                TcpStream::from_std(OwnedFd::from(UnixStream::connect(path).await?.into_std()?).into())
-            }
+            Address::Tcp(_) => open_tcp(address).await,
+            Address::Tls(_, ca) => disguise(tls::as_a_plain_socket(Box::pin(open_tls(address, ca, offer)).await?)?),
+            Address::Unix(path) => disguise(UnixStream::connect(path).await?),
         }
     };
+    attempt(address, connecting).await
+}
+
+/// Asks a TLS server which protocol it prefers.
+pub(super) async fn prefers_http2(address: &Address) -> Result<bool, UnsentReason> {
+    let Address::Tls(_, ca) = address else { return Ok(false) };
+    attempt(address, open_tls(address, ca, Offer::Both)).await.map(|stream| tls::has_chosen_http2(&stream))
+}
+
+async fn open_tcp(address: &Address) -> io::Result<TcpStream> {
+    let stream = TcpStream::connect(address.host_and_port().unwrap_or_default()).await?;
+    stream.set_nodelay(true).map(|()| stream)
+}
+
+async fn open_tls(address: &Address, ca: &Option<PathBuf>, offer: Offer) -> io::Result<TlsStream<TcpStream>> {
+    let (stream, (host, _)) = (open_tcp(address).await?, address.host_and_port().unwrap_or_default());
+    // Another host can vanish without closing its connections.
+    let keepalive = TcpKeepalive::new().with_time(KEEPALIVE_EVERY).with_interval(KEEPALIVE_EVERY).with_retries(3);
+    SockRef::from(&stream).set_tcp_keepalive(&keepalive)?;
+    tls::handshake(stream, host, ca, offer).await
+}
+
+async fn attempt<T>(address: &Address, connecting: impl Future<Output = io::Result<T>>) -> Result<T, UnsentReason> {
     let error = match tokio::time::timeout(CONNECT_TIMEOUT, connecting).await {
         Ok(Ok(stream)) => return Ok(stream),
         Ok(Err(error)) => error,
         Err(_) => ErrorKind::TimedOut.into(),
     };
+    if let Some(cause) = tls::explain(&error) {
+        return Err(UnsentReason::Untrusted(format!("cannot connect to {address}: {cause}")));
+    }
+    if tls::is_about_the_offer(&error) {
+        return Err(UnsentReason::Declined(format!("{address} refuses this version of HTTP; see `protocol`")));
+    }
     let cause = match address {
         Address::Unix(path) if path.metadata().is_ok_and(|found| !found.file_type().is_socket()) => {
             format!("cannot connect to {address}: that is not a socket")
@@ -129,13 +171,9 @@ pub async fn connect(address: &Address) -> Result<TcpStream, UnsentReason> {
     }
     // On this host only a full listen backlog makes a connection time out.
     let is_local = |host: &str| host == "localhost" || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback());
-    Err(if error.kind() == ErrorKind::TimedOut && is_local(bare_host(address.host())) {
+    Err(if error.kind() == ErrorKind::TimedOut && address.host_and_port().is_none_or(|(host, _)| is_local(host)) {
         UnsentReason::Busy(cause)
     } else {
         UnsentReason::Unreachable(cause)
     })
-}
-
-fn bare_host(authority: &Authority) -> &str {
-    authority.host().trim_matches(['[', ']'])
 }

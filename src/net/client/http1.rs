@@ -23,7 +23,7 @@ pub use download::Download;
 use self::download::Reader;
 use self::upload::Upload;
 use super::socket::Socket;
-use super::{Endpoint, IDLE_LIMIT, Outgoing, SendError, UnsentReason, connect};
+use super::{Endpoint, IDLE_LIMIT, Offer, Outgoing, SendError, UnsentReason, connect};
 
 const MAX_IDLE_CONNECTIONS: usize = 1024;
 
@@ -91,7 +91,7 @@ async fn open(endpoint: &Endpoint) -> Result<Arc<Socket>, UnsentReason> {
     let take_over = |pool: &Pool| TcpStream::from_std(Socket::into_stream(pool.take()?)?.into_std().ok()?).ok();
     let stream = match endpoint.pools.iter().find_map(|pools| take_over(&pools.http1)) {
         Some(stream) => stream,
-        None => connect(&endpoint.http).await?,
+        None => connect(&endpoint.http, Offer::Http1).await?,
     };
     let socket = Arc::new(Socket::new(stream));
     endpoint.dialer.watch(&socket);

@@ -21,7 +21,7 @@ use tokio::sync::oneshot;
 use self::spare::SpareHeaders;
 use super::background_upload::{BackgroundUpload, Polled};
 use super::dial::Dialer;
-use super::{Outgoing, RequestBody, SendError, UnsentReason, connect};
+use super::{Offer, Outgoing, RequestBody, SendError, UnsentReason, connect};
 use crate::config::Address;
 use crate::net::http2::{Gather, Inflow, MAX_FRAME_BYTES, Outflow, Stop};
 use crate::protocol::failure::{Failure, describe};
@@ -85,7 +85,7 @@ impl Pool {
         };
         let Outgoing { head, body, host } = request;
         let spare = SpareHeaders::of(&head.headers);
-        let (mut reply, mut outflow) = open_stream(sender, head, host.unwrap_or(address.host()), body.is_end_stream())
+        let (mut reply, mut outflow) = open_stream(sender, head, address, host, body.is_end_stream())
             .inspect_err(|_| head.headers = spare.restore())?;
         body.start_recording();
         let answer = poll_fn(|cx| {
@@ -114,6 +114,11 @@ impl Pool {
 
     pub fn retain(&self, keep: impl Fn(Instant) -> bool) {
         self.connections.lock().retain_mut(|c| (c.open_streams() > 0 || keep(c.last_used)) && c.is_open());
+    }
+
+    /// Each connection closes when its running streams have ended.
+    pub fn retire(&self) {
+        self.connections.lock().clear();
     }
 
     fn reserve(&self) -> Option<(SendRequest<Bytes>, StreamToken)> {
@@ -148,7 +153,7 @@ impl Pool {
 
 /// Waits for the worker's SETTINGS, which prove that it speaks HTTP/2 and tell its stream limit.
 async fn handshake(dialer: &Dialer, address: &Address) -> Result<SendRequest<Bytes>, UnsentReason> {
-    let stream = connect(address).await?;
+    let stream = connect(address, Offer::Http2).await?;
     let not_http2 = || {
         UnsentReason::Declined(format!(
             "{address} did not answer in HTTP/2; if it speaks HTTP/1.1, leave `protocol` at http1, \
@@ -198,11 +203,13 @@ fn declined(error: h2::Error) -> SendError {
 fn open_stream(
     mut sender: SendRequest<Bytes>,
     head: &mut request::Parts,
-    host: &Authority,
+    address: &Address,
+    host: Option<&Authority>,
     is_empty: bool,
 ) -> Result<(ResponseFuture, Outflow<Bytes>), SendError> {
     let path = head.uri.path_and_query().cloned().unwrap_or_else(|| PathAndQuery::from_static("/"));
-    let uri = Uri::builder().scheme(Scheme::HTTP).authority(host.clone()).path_and_query(path).build();
+    let (scheme, host) = (if address.is_tls() { Scheme::HTTPS } else { Scheme::HTTP }, host.unwrap_or(address.host()));
+    let uri = Uri::builder().scheme(scheme).authority(host.clone()).path_and_query(path).build();
     let mut request = Request::new(());
     (*request.method_mut(), *request.version_mut()) = (head.method.clone(), Version::HTTP_2);
     *request.uri_mut() = uri.map_err(|error| SendError::Failed(describe(&error)))?;

@@ -19,12 +19,12 @@ const BIG_READ: usize = 256 << 10;
 pub struct Socket {
     stream: TcpStream,
     was_cut: AtomicBool,
-    has_failed_a_write: AtomicBool,
+    is_retired: AtomicBool,
 }
 
 impl Socket {
     pub(super) fn new(stream: TcpStream) -> Self {
-        Self { stream, was_cut: false.into(), has_failed_a_write: false.into() }
+        Self { stream, was_cut: false.into(), is_retired: false.into() }
     }
 
     /// Returns `None` if the socket is still shared.
@@ -37,11 +37,16 @@ impl Socket {
         let _ = shutdown(&self.stream, Shutdown::Both);
     }
 
+    /// Keeps the socket from being used for another request.
+    pub(super) fn retire(&self) {
+        self.is_retired.store(true, Ordering::Relaxed);
+    }
+
     /// Returns false if the worker closed the socket or sent unexpected data. Makes a system call only after an event.
     pub(super) fn is_quiet(&self) -> bool {
         self.stream.try_read(&mut [0]).is_err_and(|error| error.kind() == ErrorKind::WouldBlock)
             && !self.was_cut.load(Ordering::Relaxed)
-            && !self.has_failed_a_write.load(Ordering::Relaxed)
+            && !self.is_retired.load(Ordering::Relaxed)
     }
 
     /// Returns no bytes if the worker has closed the connection.
@@ -81,7 +86,7 @@ impl Socket {
                 Ok(count) => return Poll::Ready(Ok(count)),
                 Err(error) if error.kind() == ErrorKind::WouldBlock => ready!(self.stream.poll_write_ready(cx))?,
                 Err(error) => {
-                    self.has_failed_a_write.store(true, Ordering::Relaxed);
+                    self.retire();
                     let _ = shutdown(&self.stream, Shutdown::Write);
                     return Poll::Ready(Err(error));
                 }

@@ -72,7 +72,9 @@ impl EventLog {
             _ => error.to_string(),
         });
         let waited = now - lifecycle.entered();
-        let is_due = waited >= FIRST_REMINDER.saturating_mul(2_u32.saturating_pow(self.reminders));
+        // Waiting does not mend a certificate.
+        let is_due = waited >= FIRST_REMINDER.saturating_mul(2_u32.saturating_pow(self.reminders))
+            || (self.reminders == 0 && matches!(error, ProbeError::Untrusted(_)));
         if is_due && matches!(lifecycle.state(), State::Starting | State::Unhealthy) {
             info!("not ready after {}: {why}", format_duration(Duration::from_secs(waited.as_secs())));
             self.reminders += 1;
