@@ -1,5 +1,7 @@
 """Two gpulb hosts of unequal size, behind balancers that read their load reports or do not."""
 
+from __future__ import annotations
+
 import asyncio
 import contextlib
 import json
@@ -8,7 +10,8 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from pathlib import Path
 
-import grpc  # type: ignore[import-untyped, import-not-found, unused-ignore]
+import grpc
+
 import host
 import load
 from proxies import ROOT, find, free_port
@@ -29,7 +32,7 @@ async def serve(gpu: host.Gpu, name: bytes, stack: contextlib.AsyncExitStack) ->
         await gpu.compute(float(seconds))
         return name
 
-    handlers = {"Work": grpc.unary_unary_rpc_method_handler(work)}
+    handlers: dict[str, grpc.RpcMethodHandler[bytes, bytes]] = {"Work": grpc.unary_unary_rpc_method_handler(work)}
     server = grpc.aio.server(handlers=[grpc.method_handlers_generic_handler("bench.Model", handlers)])
     port: int = server.add_insecure_port("127.0.0.1:0")
     await server.start()
@@ -82,8 +85,12 @@ async def running(balancer: str, is_weighted: bool, folder: Path) -> AsyncIterat
         elif not is_weighted:
             config["loadBalancingConfig"] = [{"round_robin": {}}]
         target = "ipv4:" + ",".join(f"127.0.0.1:{port}" for port in ports)
-        channel = grpc.aio.insecure_channel(target, options=[("grpc.service_config", json.dumps(config))])
-        yield (await stack.enter_async_context(channel)).unary_unary(METHOD), hosts[-1]
+        # By default the whole list would be the authority, which is not a valid one.
+        options = [("grpc.service_config", json.dumps(config)), ("grpc.default_authority", "bench")]
+        channel = grpc.aio.insecure_channel(target, options=options)
+        call: grpc.aio.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary(METHOD)
+        stack.push_async_callback(channel.close, None)
+        yield call, hosts[-1]
 
 
 async def offer(call: Call, capacity: float, seconds: float, seed: int) -> list[asyncio.Task[Sample]]:
