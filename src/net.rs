@@ -3,5 +3,6 @@
 pub mod budget;
 pub mod client;
 mod http2;
+mod pem;
 pub mod server;
 mod stall;

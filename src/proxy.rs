@@ -145,10 +145,11 @@ impl Client {
                     Ok(response) => return forwarder.relay(sequence_start, response, lease, exchange),
                     Err(error) => Box::pin(forwarder.retry_or_fail(error, lease, exchange)).await.err(),
                 },
-                Ok(None) => match Box::pin(relay::from_the_queue(self, forwarder.upstream, exchange)).await {
-                    Some(answer) => return answer,
-                    None => None,
-                },
+                Ok(None) => {
+                    forwarder.prepare_for_a_relay(exchange);
+                    let Some(answer) = Box::pin(relay::if_handed_over(self, exchange)).await else { continue };
+                    return answer;
+                }
                 Err(failure) => Some(failure),
             };
             let Some(failure) = failure else { continue };

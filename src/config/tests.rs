@@ -239,7 +239,7 @@ fn an_error_names_the_line_the_key_and_what_would_work() {
         (with_command("concurrency: 0"), "line 4: upstreams.m.concurrency:", "`unlimited`"),
         (with_command("ready: health"), "line 4: upstreams.m.ready:", "/health"),
         (with_command("match: {path_prefix: /v1/*}"), "line 4: upstreams.m.match.path_prefix:", "no wildcard"),
-        (upstream("servers: [{url: 'https://a'}]"), "line 3: upstreams.m.servers[0].url:", "http://"),
+        (upstream("servers: [{url: 'ftp://a'}]"), "line 3: upstreams.m.servers[0].url:", "http://"),
         (upstream("servers: [{url: 'http://a:99999'}]"), "line 3: upstreams.m.servers[0].url:", "http://"),
         (upstream("servers: [{url: 'http://a'}]\ngpus: all"), "line 4: upstreams.m.gpus:", "not to `servers`"),
         (top("  n: {command: b}"), "line 4: upstreams.n:", "`m` has the same `match`"),

@@ -34,39 +34,47 @@ pub async fn keep_fresh(fleet: Arc<Fleet>) {
     }
 }
 
+/// What is known of one upstream.
+#[derive(Default)]
+struct Seen {
+    errors: u64,
+    last_traffic: Option<Instant>,
+}
+
 async fn measure_while_wanted(fleet: &Fleet) {
-    let (mut load, mut last) = (HostLoad::default(), Instant::now());
-    let all = |it: &Upstream| (it.config.name.clone(), count(it));
-    let mut counted: BTreeMap<_, _> = fleet.routing.load().upstreams.iter().map(all).collect();
+    let (mut load, mut last, mut known) = (HostLoad::default(), Instant::now(), BTreeMap::new());
+    // What has happened before is not of this interval.
+    for upstream in &fleet.routing.load().upstreams {
+        upstream.dispatcher.sample_utilization(INTERVAL);
+        known.insert(upstream.config.name.clone(), Seen { errors: count_errors(upstream), last_traffic: None });
+    }
     while fleet.routing.load().settings.reports_load {
         tokio::time::sleep(INTERVAL).await;
         let (routing, now) = (fleet.routing.load(), Instant::now());
-        let interval = now - std::mem::replace(&mut last, now);
-        let (mut samples, mut requests, mut errors) = (Vec::new(), 0, 0);
-        let has_traffic =
-            |it: &&Upstream| it.dispatcher.has_been_busy_since(now.checked_sub(IDLE_AFTER).unwrap_or(now));
-        for upstream in routing.upstreams.iter().filter(has_traffic).filter(|it| !it.config.matches.is_none) {
-            let (total, sample) = (count(upstream), upstream.dispatcher.sample_utilization(interval));
-            let before = counted.insert(upstream.config.name.clone(), total).unwrap_or_default();
-            (requests, errors) =
-                (requests + total.0.saturating_sub(before.0), errors + total.1.saturating_sub(before.1));
-            // A dispatcher counts as busy when it is made.
-            samples.extend((total != (0, 0) || !upstream.dispatcher.is_idle()).then_some(sample));
+        let (interval, lately) = (now - std::mem::replace(&mut last, now), now.checked_sub(IDLE_AFTER).unwrap_or(now));
+        let (mut samples, mut errors) = (Vec::new(), 0);
+        let own = routing.upstreams.iter().filter(|upstream| !upstream.config.matches.is_none);
+        for upstream in own.filter(|upstream| upstream.dispatcher.has_been_busy_since(lately)) {
+            let seen = known.entry(upstream.config.name.clone()).or_default();
+            let (sample, total) = (upstream.dispatcher.sample_utilization(interval), count_errors(upstream));
+            let new_errors = total.saturating_sub(std::mem::replace(&mut seen.errors, total));
+            if sample.requests + new_errors > 0 || !upstream.dispatcher.is_idle() {
+                seen.last_traffic = Some(now);
+            }
+            errors += new_errors;
+            samples.extend((seen.last_traffic > Some(lately)).then_some(sample));
         }
-        if counted.len() > routing.upstreams.len() {
-            counted.retain(|name, _| routing.upstreams.iter().any(|upstream| upstream.config.name == *name));
+        if known.len() > routing.upstreams.len() {
+            known.retain(|name, _| routing.upstream_named(name).is_some());
         }
-        load.add(interval, &samples, requests, errors);
+        load.add(interval, &samples, errors);
         let [utilization, requests, errors] = load.rates();
         fleet.load_reports.0.store(Report::new(utilization, requests, errors).map(Arc::new));
     }
 }
 
-/// Counts the finished requests that reached a worker, and the errors. A refusal is only an error: as a request it
-/// would look like capacity.
-fn count(upstream: &Upstream) -> (u64, u64) {
-    let placed: Vec<_> = upstream.meters.placed().iter().flat_map(|meter| meter.total().codes).collect();
-    let refused = upstream.meters.unplaced.total().codes;
-    let errors = placed.iter().chain(&refused).filter(|(code, _)| matches!(code, 429 | 500..));
-    (placed.iter().map(|(_, count)| count).sum(), errors.map(|(_, count)| count).sum())
+fn count_errors(upstream: &Upstream) -> u64 {
+    let placed = upstream.meters.placed();
+    let codes = placed.iter().map(Arc::as_ref).chain([&upstream.meters.unplaced]).flat_map(|meter| meter.total().codes);
+    codes.filter(|(code, _)| matches!(code, 429 | 500..)).map(|(_, count)| count).sum()
 }

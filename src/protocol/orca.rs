@@ -16,7 +16,11 @@ pub struct Report {
 }
 
 impl Report {
+    /// Returns `None` if a balancer could make no weight of it. Envoy logs an error for such a report.
     pub fn new(utilization: f64, requests_per_second: f64, errors_per_second: f64) -> Option<Self> {
+        if utilization.min(requests_per_second) < 1e-6 {
+            return None;
+        }
         // The numbers are those of `OrcaLoadReport`. Zeros are written too: 27 bytes need no padding in base64.
         let fields = [(6, requests_per_second), (7, errors_per_second), (9, utilization)];
         let encode = |(number, value): (u8, f64)| [number << 3 | FIXED64].into_iter().chain(value.to_le_bytes());

@@ -4,6 +4,7 @@ use http::header::{ACCESS_CONTROL_ALLOW_ORIGIN, SET_COOKIE};
 use http::uri::Authority;
 use http::{HeaderValue, Request, Response, request};
 use hyper::upgrade::OnUpgrade;
+use serde::{Deserialize, Serialize};
 
 use super::body::ProxyBody;
 use super::record::{Record, Recorded};
@@ -35,8 +36,8 @@ pub(super) struct Exchange {
     pub gets_own_reply: bool,
     /// An earlier gpulb process has admitted the request, and has rewritten its head.
     pub is_relayed: bool,
-    /// The upstream whose queue the request was in at a hand-over. It stays there, whatever edit the upgrade brings.
-    pub queue: Option<Box<str>>,
+    /// Where the request waited at a hand-over. It stays there, whatever edit the upgrade brings.
+    pub queue: Option<Box<Queued>>,
     pub set_cookie: Option<HeaderValue>,
     /// The client's side of a WebSocket tunnel.
     pub upgrade: Option<OnUpgrade>,
@@ -45,6 +46,15 @@ pub(super) struct Exchange {
     pub record: Box<Record>,
     /// Selects the format of error responses.
     api: Api,
+}
+
+/// Processes of different versions exchange this.
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct Queued {
+    pub upstream: String,
+    pub waited_ms: u32,
+    pub is_a_fallback: bool,
+    pub may_fall_back: bool,
 }
 
 impl Exchange {

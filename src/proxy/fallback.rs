@@ -8,12 +8,13 @@ use http::{HeaderName, HeaderValue};
 use super::exchange::Exchange;
 use super::forwarder::Forwarder;
 use super::inspection::Inspection;
-use super::plan::Plan;
+use super::plan::{self, Plan};
 use super::route::{self, Candidates};
 use super::{Client, Proxy, admission, affinity};
 use crate::config::API_KEY;
 use crate::fleet::{Routing, Upstream};
 use crate::protocol::failure::{Code, Failure};
+use crate::schedule::Demand;
 
 /// A request that has this goes to no further server, so two hosts that fall back to each other do not loop.
 const HAS_FALLEN_BACK: HeaderName = HeaderName::from_static("x-gpulb-fallback");
@@ -42,10 +43,16 @@ pub(super) async fn next<'a>(
             continue;
         }
         exchange.head.headers.clone_from(headers);
-        if let Some(plan) = plan_for(client, upstream, routing, exchange).await? {
-            state.refusal = Some(refusal);
-            forwarder.fall_back_to(client, upstream, plan, state);
-            return Ok(());
+        match plan_for(client, upstream, routing, exchange).await {
+            Ok(Some(plan)) => {
+                state.refusal = Some(refusal);
+                forwarder.fall_back_to(client, upstream, plan, state);
+                return Ok(());
+            }
+            Ok(None) => {}
+            Err(failure) if matches!(failure.code, Code::ClientLeft | Code::Timeout) => return Err(failure),
+            // The body is lost.
+            Err(_) => break,
         }
     }
     exchange.routed_to(forwarder.upstream);
@@ -65,7 +72,8 @@ async fn plan_for(
         None => route::inspect(&client.proxy, &candidates, routing, exchange).await?.1,
     };
     exchange.queue = None;
-    if inspection.intent.is_tied() || admission::authorize(upstream, &inspection, routing, exchange).is_err() {
+    let may_move = plan::may_move(&upstream.config, &inspection.intent, inspection.model.is_some(), exchange);
+    if !may_move || admission::authorize(upstream, &inspection, routing, exchange).is_err() {
         return Ok(None);
     }
     enter(upstream, routing, exchange);
@@ -82,6 +90,10 @@ pub(super) async fn inspect<'a>(
 ) -> Result<(&'a Upstream, Inspection), Failure> {
     let (upstream, inspection) = route::inspect(proxy, candidates, routing, exchange).await?;
     let Some(key) = inspection.intent.stored_response() else { return Ok((upstream, inspection)) };
+    let (headers, inventory) = (&exchange.head.headers, &proxy.fleet.gpus.inventory);
+    if let Ok(Demand::Only(_)) = affinity::demand(headers, &routing.settings.affinity, inventory, &[upstream]) {
+        return Ok((upstream, inspection));
+    }
     let holds = |upstream: &&Upstream| upstream.dispatcher.owner_of_response(key).is_some();
     let may_have_made_it = |other: &&&Upstream| inspection.model.is_none() || std::ptr::eq(**other, upstream);
     let mut fallbacks = candidates.all().iter().filter(may_have_made_it).flat_map(|it| routing.fallbacks_of(it));

@@ -10,7 +10,7 @@ use http::{HeaderMap, Response, StatusCode, Version};
 
 use super::body::ProxyBody;
 use super::deadline::{Deadline, before_shutdown};
-use super::exchange::Exchange;
+use super::exchange::{Exchange, Queued};
 use super::locality::{Locality, SequenceStart};
 use super::plan::Plan;
 use super::refusal::{self, Explainer};
@@ -107,6 +107,20 @@ impl<'a> Forwarder<'a> {
     /// Returns `None` if the request must stay with its upstream, as it must once it has reached a worker.
     pub fn take_fallback(&mut self) -> Option<Box<Fallback>> {
         self.fallback.take().filter(|_| self.wanted.requeued.is_none())
+    }
+
+    /// The next process may pass the request to a fallback only if it gets the client's own headers.
+    pub fn prepare_for_a_relay(&self, exchange: &mut Exchange) {
+        let is_a_fallback = self.reason == Some(Reason::Fallback);
+        let state = self.fallback.as_ref().filter(|_| !is_a_fallback && self.wanted.requeued.is_none());
+        state.iter().flat_map(|state| &state.headers).for_each(|headers| exchange.head.headers.clone_from(headers));
+        let waited = self.wanted.requeued.unwrap_or(self.wanted.arrived).elapsed();
+        exchange.queue = Some(Box::new(Queued {
+            upstream: self.upstream.config.name.clone(),
+            waited_ms: waited.as_millis().try_into().unwrap_or(u32::MAX),
+            is_a_fallback,
+            may_fall_back: state.is_some(),
+        }));
     }
 
     pub fn fall_back_to(&mut self, client: &'a Client, upstream: &'a Upstream, plan: Plan, state: Box<Fallback>) {

@@ -1,7 +1,7 @@
 //! Decides which workers may take a request, and what must be checked while it runs.
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use http::header::{ACCEPT_ENCODING, CONTENT_LENGTH};
 
@@ -11,6 +11,7 @@ use super::locality::{self, Locality};
 use super::route::Candidates;
 use super::stream_validator::StreamValidator;
 use super::{Proxy, affinity, session};
+use crate::config;
 use crate::fleet::{Routing, Upstream};
 use crate::health::Route;
 use crate::net::client::Kind;
@@ -18,7 +19,7 @@ use crate::protocol::failure::Failure;
 use crate::protocol::inflate::Encoding;
 use crate::protocol::monitoring::{self, Check};
 use crate::protocol::{grpc, routes};
-use crate::schedule::{Demand, Flow, Owner, Purpose, StickyKey};
+use crate::schedule::{Demand, Flow, Owner, Purpose, Reason, StickyKey};
 
 pub(super) struct Plan {
     pub locality: Locality,
@@ -65,8 +66,8 @@ impl Plan {
             _ => Purpose::Unknown,
         };
         let may_fall_back = config.fallback.is_some()
-            && !(is_unqueued || intent.is_tied() || routes::changes_the_server(config.api, method, path))
-            && monitoring::check_of(config, method, path, is_grpc, named_model.is_some()).is_none();
+            && exchange.queue.as_ref().is_none_or(|queue| queue.may_fall_back)
+            && may_move(config, &intent, named_model.is_some(), exchange);
         let (flow, owner) = (exchange.flow, exchange.caller.owner());
 
         let (headers, inventory) = (&mut exchange.head.headers, &proxy.fleet.gpus.inventory);
@@ -76,7 +77,7 @@ impl Plan {
             exchange.set_cookie = cookie;
             if exchange.set_cookie.is_some() { StickyKey::NewSession(key) } else { StickyKey::Session(key) }
         });
-        let locality = locality::of(&intent, named, session, route, upstream, inventory)?;
+        let mut locality = locality::of(&intent, named, session, route, upstream, inventory)?;
         let validator = matches!(intent, Intent::Infer { has_more: true, .. }).then(|| {
             // The validator may end the body early.
             headers.remove(CONTENT_LENGTH);
@@ -92,7 +93,12 @@ impl Plan {
             exchange.head.headers.remove(ACCEPT_ENCODING);
         }
         let was_read = candidates.without_reading_the_body().is_none();
-        let placeable_at = if was_read && !exchange.is_relayed { Instant::now() } else { exchange.record.arrived };
+        let mut placeable_at = if was_read && !exchange.is_relayed { Instant::now() } else { exchange.record.arrived };
+        if let Some(queue) = &exchange.queue {
+            let waited = Duration::from_millis(queue.waited_ms.into());
+            placeable_at = Instant::now().checked_sub(waited).unwrap_or(placeable_at);
+            locality.reason = queue.is_a_fallback.then_some(Reason::Fallback).or(locality.reason);
+        }
         Ok(Self {
             locality,
             route,
@@ -129,4 +135,13 @@ impl Plan {
     pub fn unqueued(self) -> Self {
         Self { is_unqueued: true, ..self }
     }
+}
+
+/// Whether the request, as this upstream reads it, means the same to any other upstream.
+pub(super) fn may_move(config: &config::Upstream, intent: &Intent, names_a_model: bool, exchange: &Exchange) -> bool {
+    let (method, path, is_grpc) = (&exchange.head.method, exchange.head.uri.path(), exchange.kind == Kind::Grpc);
+    !intent.is_tied()
+        && !routes::is_unqueued(config.api, &config.unqueued_paths, method, path, is_grpc)
+        && !routes::changes_the_server(config.api, method, path)
+        && monitoring::check_of(config, method, path, is_grpc, names_a_model).is_none()
 }

@@ -11,12 +11,12 @@ use serde::{Deserialize, Serialize};
 use subtle::ConstantTimeEq;
 
 use super::body::ProxyBody;
-use super::exchange::Exchange;
+use super::exchange::{Exchange, Queued};
 use super::sender::Sender;
 use super::{Client, headers, tunnel};
 use crate::config::Protocol;
+use crate::fleet::Routing;
 use crate::fleet::handover::{Relay, Stage};
-use crate::fleet::{Routing, Upstream};
 use crate::net::client::{Outgoing, SendError, UnsentReason};
 use crate::protocol::failure::{Code, Failure};
 
@@ -32,9 +32,7 @@ struct Origin {
     /// The API key's name. A try on a worker may have replaced the key itself with `worker_headers`.
     key: Option<String>,
     waited_ms: u32,
-    /// The upstream in whose queue the request has waited.
-    #[serde(default)]
-    queue: Option<String>,
+    queue: Option<Box<Queued>>,
 }
 
 /// Returns `None` if this process serves, as it does again after an upgrade has failed.
@@ -75,15 +73,6 @@ pub(super) async fn if_handed_over(
     }
 }
 
-pub(super) async fn from_the_queue(
-    client: &Client,
-    upstream: &Upstream,
-    exchange: &mut Exchange,
-) -> Option<Result<Response<ProxyBody>, Failure>> {
-    exchange.queue = Some(upstream.config.name.as_str().into());
-    if_handed_over(client, exchange).await
-}
-
 async fn send(
     relay: &Relay,
     thread: usize,
@@ -95,7 +84,7 @@ async fn send(
         is_https: sender.is_https,
         key: caller.key().map(|key| key.name.to_string()),
         waited_ms: record.arrived.elapsed().as_millis().try_into().unwrap_or(u32::MAX),
-        queue: queue.as_deref().map(str::to_owned),
+        queue: queue.clone(),
     };
     if let Some(origin) = serde_json::to_vec(&origin).ok().and_then(|text| HeaderValue::from_bytes(&text).ok()) {
         head.headers.insert(RELAYED, origin);
@@ -113,6 +102,6 @@ pub(super) fn receive(secret: &str, routing: &Routing, exchange: &mut Exchange) 
     *arrived = arrived.checked_sub(Duration::from_millis(waited_ms.into())).unwrap_or(*arrived);
     exchange.caller = key.and_then(|name| keys.named(&name)).unwrap_or_else(|| keys.caller(&exchange.head.headers));
     (exchange.sender, exchange.is_relayed) = (Sender { address: client, is_https }, true);
-    exchange.queue = queue.filter(|name| routing.upstream_named(name).is_some()).map(Into::into);
+    exchange.queue = queue.filter(|queue| routing.upstream_named(&queue.upstream).is_some());
     Ok(())
 }

@@ -59,7 +59,7 @@ pub(super) async fn inspect<'a>(
 
 impl<'a> Candidates<'a> {
     pub fn matching(routing: &'a Routing, exchange: &Exchange) -> Option<Self> {
-        if let Some(upstream) = exchange.queue.as_ref().and_then(|name| routing.upstream_named(name)) {
+        if let Some(upstream) = exchange.queue.as_ref().and_then(|queue| routing.upstream_named(&queue.upstream)) {
             return Some(Self::only(upstream));
         }
         let (host, port, head) = (exchange.host.as_ref(), exchange.sender.usual_port(), &exchange.head);

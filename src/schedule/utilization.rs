@@ -22,6 +22,8 @@ pub struct Sample {
     /// At least 1.
     pub workers: f64,
     pub utilization: f64,
+    /// How many requests have used a slot and ended, without those that the worker found wrong.
+    pub requests: u64,
 }
 
 impl<W> Scheduler<W> {
@@ -40,7 +42,8 @@ impl<W> Scheduler<W> {
             }
         }
         let (busy, workers) = (if workers > 0.0 { used / speeds } else { 1.0 }, workers.max(1.0));
-        Sample { workers, utilization: busy + PER_FURTHER_REQUEST * further as f64 / workers }
+        let requests = std::mem::take(&mut self.worker_set.finished);
+        Sample { workers, utilization: busy + PER_FURTHER_REQUEST * further as f64 / workers, requests }
     }
 }
 
@@ -55,7 +58,8 @@ pub struct HostLoad {
 
 impl HostLoad {
     /// `samples` are of the upstreams that have traffic.
-    pub fn add(&mut self, interval: Duration, samples: &[Sample], requests: u64, errors: u64) {
+    pub fn add(&mut self, interval: Duration, samples: &[Sample], errors: u64) {
+        let requests: u64 = samples.iter().map(|sample| sample.requests).sum();
         let [fastest, slowest] = [LEAST_MEMORY, LONGEST_MEMORY].map(|memory| interval.div_duration_f64(memory));
         let kept = (-(requests as f64 / MEMORY_REQUESTS).clamp(slowest, fastest)).exp();
         let workers: f64 = samples.iter().map(|sample| sample.workers).sum();
@@ -80,7 +84,7 @@ mod tests {
     fn the_weight_is_the_capacity_whatever_the_load_and_follows_a_loss() {
         let (mut load, interval) = (HostLoad::default(), Duration::from_millis(200));
         let mut run = |seconds: u32, workers, utilization, requests| {
-            (0..seconds * 5).for_each(|_| load.add(interval, &[Sample { workers, utilization }], requests, 0));
+            (0..seconds * 5).for_each(|_| load.add(interval, &[Sample { workers, utilization, requests }], 0));
             let [utilization, requests, _] = load.rates();
             (requests / utilization).round()
         };

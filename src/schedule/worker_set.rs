@@ -63,6 +63,8 @@ pub(super) struct WorkerSet {
     unqueued_grants: usize,
     last_free_grant: Instant,
     pub in_flight: usize,
+    /// For load reports, which take the count.
+    pub finished: u64,
     workers_up: usize,
     /// Near 1 while workers are loaded to the point where more requests only queue.
     pressure: f64,
@@ -88,6 +90,7 @@ impl WorkerSet {
             unqueued_grants: 0,
             last_free_grant: now,
             in_flight: 0,
+            finished: 0,
             workers_up: 0,
             pressure: 0.0,
             trust: 1.0,
@@ -231,6 +234,7 @@ impl WorkerSet {
     pub fn release(&mut self, now: Instant, worker: usize, mut start: Start, outcome: Outcome) -> Option<Finding> {
         start.mark = start.mark.filter(|_| self.workers[worker].is_limited(&start));
         self.in_flight -= 1;
+        self.finished += u64::from(outcome != Outcome::Other);
         let seconds = now.saturating_duration_since(start.at).max(Duration::from_micros(1)).as_secs_f64();
         let is_valid_sample = match outcome {
             Outcome::Served => true,

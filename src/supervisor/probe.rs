@@ -99,9 +99,18 @@ impl Probe {
 
     /// Returns the status, and whether the answer was in gRPC.
     async fn fetch(&self, path: &PathAndQuery) -> Result<(StatusCode, bool), ProbeError> {
-        let mut request = Request::new(RequestBody::default());
-        *request.uri_mut() = path.clone().into();
-        let response = send(&self.http, Kind::Http, self.protocol, request, &self.headers).await?;
+        let ask = |protocol| {
+            let mut request = Request::new(RequestBody::default());
+            *request.uri_mut() = path.clone().into();
+            send(&self.http, Kind::Http, protocol, request, &self.headers)
+        };
+        let response = match ask(self.protocol).await {
+            // A probe's connection is new, so it has not negotiated, and has tried HTTP/1.1.
+            Err(first @ ProbeError::NotUnderstood(_)) if self.protocol == Protocol::Negotiated => {
+                ask(Protocol::Http2).await.map_err(|_| first)?
+            }
+            other => other?,
+        };
         let (status, is_grpc) = (response.status(), grpc::has_content_type(response.headers()));
         // Read the body, because a server logs an error if its response is cut off.
         let _ = Limited::new(response.into_body(), MAX_REPLY_BYTES).collect().await;

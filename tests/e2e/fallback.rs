@@ -140,12 +140,39 @@ async fn keys_keep_their_limits_and_a_server_with_worker_headers_gets_no_clients
 #[tokio::test]
 async fn a_try_that_reached_no_worker_leaves_none_of_its_worker_headers() {
     let (far, (listener, address)) = (far_host(server::mirror().await, "", "").await, server::listen().await);
-    let own = on_gpu_0(address, "queue: {timeout: 50ms}, worker_headers: {x-api-key: secret}");
-    let near = Gpulb::start(Host::with_gpus(1), &config("", &own, &far, "")).await;
+    let own = on_gpu_0(address, "worker_headers: {x-api-key: secret}");
+    let start = async || Gpulb::start(Host::with_gpus(1), &config("", &own, &far, "")).await;
+    let instances = [(start().await, false), (start().await, true)];
     drop(listener);
-    let reply = near.get("/", &[("x-api-key", "own")]).await;
-    assert_fell_back(&reply);
-    assert_eq!(reply.json()["headers"]["x-api-key"], "own");
+    let waiting = instances.each_ref().map(|(near, _)| tokio::spawn(get(near.address, "/", &[("x-api-key", "own")])));
+    for ((near, is_upgraded), waiting) in instances.into_iter().zip(waiting) {
+        near.until_status("/upstreams/0/queued", 1).await;
+        if is_upgraded {
+            near.upgrade().await;
+        }
+        near.cli(&["drain", "0"]).await.expect(0, &[]);
+        let reply = waiting.await.unwrap();
+        assert_fell_back(&reply);
+        assert_eq!(reply.json()["headers"]["x-api-key"], "own");
+    }
+}
+
+#[tokio::test]
+async fn a_request_in_the_fallbacks_queue_stays_there_in_an_upgrade() {
+    let mut worker = Puppet::start().await;
+    let far = far_host(worker.address, "", "").await;
+    let own = on_gpu_0(server::mirror().await, "");
+    let near = Gpulb::start(Host::with_gpus(1), &config("", &own, &far, "concurrency: 1, api: openai")).await;
+    near.cli(&["drain", "0"]).await.expect(0, &[]);
+    let (_first, running) = occupy(&near, &mut worker, "").await;
+    // Only the fallback's `api` knows that this is a change.
+    assert_eq!(near.post("/v1/load_lora_adapter", &[], "{}").await.header("x-gpulb-error"), "gpu_unavailable");
+    let waiting = tokio::spawn(call(near.address, "POST", "/v1/completions", &[], "{}"));
+    near.until_status("/upstreams/1/queued", 1).await;
+    near.upgrade().await;
+    running.answer.send(Response::default()).unwrap();
+    worker.next().await.answer.send(Response::default()).unwrap();
+    assert_fell_back(&waiting.await.unwrap());
 }
 
 #[tokio::test]

@@ -1,11 +1,14 @@
 //! `https://` in `servers`, with a second gpulb as the server.
 
 use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
 
 use futures_util::{SinkExt, StreamExt};
 use http::Version;
 use serde_json::json;
-use tokio::io::AsyncWriteExt;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio_rustls::TlsAcceptor;
 use tonic::transport::Server;
 
 use crate::access::identity;
@@ -104,7 +107,7 @@ async fn a_wrong_certificate_is_named_in_the_status_and_a_corrected_ca_applies_b
     for (row, cause) in ["not signed by an authority", "not valid for name", "does not speak TLS"].iter().enumerate() {
         until(cause, async || near.column("reason").await[row].as_str().is_some_and(|it| it.contains(cause))).await;
     }
-    near.host.write("other.pem", &far.host.read("own.pem"));
+    near.host.write("other.pem", &format!("\u{feff}{}", far.host.read("own.pem").replace('\n', "\r\n")));
     near.until_status("/workers/0/state", "ready").await;
     assert_eq!(near.get("/", &[]).await.status, 200);
 }
@@ -134,4 +137,33 @@ fn a_ca_that_cannot_be_used_is_a_config_error() {
         host.write("config.yaml", &format!("{ANY_PORTS}upstreams: {{m: {{servers: {{{server}}}}}}}"));
         host.finish(&["check"]).expect(2, &["servers", ".ca: ", cause]);
     }
+}
+
+#[tokio::test]
+async fn a_body_that_ends_with_its_connection_is_whole_after_a_close_and_broken_after_a_reset() {
+    let host = Host::with_gpus(1);
+    let own = identity(&host, "own");
+    let builder = rustls::ServerConfig::builder_with_provider(rustls::crypto::aws_lc_rs::default_provider().into());
+    let key = rustls::pki_types::PrivateKeyDer::try_from(own.signing_key.serialize_der()).unwrap();
+    let config = builder.with_safe_default_protocol_versions().unwrap().with_no_client_auth();
+    let acceptor = TlsAcceptor::from(Arc::new(config.with_single_cert(vec![own.cert.der().clone()], key).unwrap()));
+    let server = server::tcp(move |stream| {
+        let accepting = acceptor.accept(stream);
+        async move {
+            let (mut stream, mut head) = (accepting.await?, [0; 4096]);
+            let length = stream.read(&mut head).await?;
+            stream.write_all(b"HTTP/1.0 200 OK\r\n\r\nhalf").await?;
+            if head[..length].starts_with(b"GET /reset") {
+                socket2::SockRef::from(stream.get_ref().0).set_linger(Some(Duration::ZERO))?;
+            }
+            stream.flush().await
+        }
+    });
+    let url = format!("https://localhost:{}", server.await.port());
+    let gpulb = Gpulb::start(host, &format!("upstreams: {{m: {{servers: {{url: '{url}', ca: own.pem}}}}}}")).await;
+    assert_eq!(gpulb.get("/close", &[]).await.body, "half");
+    let mut text = String::new();
+    let mut client = open_raw(gpulb.address, b"GET /reset HTTP/1.1\r\nhost: a\r\nconnection: close\r\n\r\n").await;
+    let _ = soon("the connection closes", client.read_to_string(&mut text)).await;
+    assert!(!text.ends_with("0\r\n\r\n"), "{text}");
 }

@@ -58,6 +58,8 @@ async fn utilization_follows_busy_workers_lost_gpus_and_the_queue() {
     let pinned = || tokio::spawn(get(gpulb.address, "/", &[("x-gpu-affinity", "0")]));
     // gpulb refuses this request itself, so it adds no load.
     let utilization = async || value(&gpulb.get("/", &[("x-gpu-affinity", "9")]).await, "application_utilization");
+    let is_reported = async || value(&gpulb.on_gpu("1").await, "rps_fractional") > 0.0;
+    until("a request has been counted", is_reported).await;
     let _running = (pinned(), worker.next().await);
     until("one of two workers is busy", async || (0.4..=0.5).contains(&utilization().await)).await;
     gpulb.host.set("1.xid", 79);

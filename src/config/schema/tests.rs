@@ -12,6 +12,9 @@ fn read(path: &[&str], value: Value) -> Result<Config, String> {
     if path.contains(&"servers") {
         config["upstreams"]["m"] = json!({});
     }
+    if path.contains(&"match") {
+        config["upstreams"]["other"] = json!({"command": "serve", "match": {"path_prefix": "/other"}});
+    }
     if path.len() > 1 && path[0] == "api_keys" {
         config["api_keys"] = json!({"name": "a", "key": "secret"});
     }

@@ -5,6 +5,7 @@ use std::net::IpAddr;
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::FileTypeExt;
 use std::path::PathBuf;
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -117,11 +118,22 @@ impl Open {
 /// Unix sockets and TLS connections are also returned as a `TcpStream`. Reading, writing and closing use the same
 /// system calls, so callers need no second type.
 pub async fn connect(address: &Address, offer: Offer) -> Result<TcpStream, UnsentReason> {
+    connect_and_watch(address, offer, &Arc::default()).await
+}
+
+/// Sets `has_broken` if a TLS connection fails. The stream itself then only ends, as it does after a whole response.
+pub(super) async fn connect_and_watch(
+    address: &Address,
+    offer: Offer,
+    has_broken: &Arc<AtomicBool>,
+) -> Result<TcpStream, UnsentReason> {
     let disguise = |stream: UnixStream| TcpStream::from_std(OwnedFd::from(stream.into_std()?).into());
     let connecting = async {
         match address {
             Address::Tcp(_) => open_tcp(address).await,
-            Address::Tls(_, ca) => disguise(tls::as_a_plain_socket(Box::pin(open_tls(address, ca, offer)).await?)?),
+            Address::Tls(_, ca) => {
+                disguise(tls::as_a_plain_socket(Box::pin(open_tls(address, ca, offer)).await?, has_broken.clone())?)
+            }
             Address::Unix(path) => disguise(UnixStream::connect(path).await?),
         }
     };

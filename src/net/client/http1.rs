@@ -16,14 +16,14 @@ use std::time::Instant;
 
 use http::Response;
 use parking_lot::Mutex;
-use tokio::net::TcpStream;
 
 pub use download::Download;
 
 use self::download::Reader;
 use self::upload::Upload;
+use super::dial::connect_and_watch;
 use super::socket::Socket;
-use super::{Endpoint, IDLE_LIMIT, Offer, Outgoing, SendError, UnsentReason, connect};
+use super::{Endpoint, IDLE_LIMIT, Offer, Outgoing, SendError, UnsentReason};
 
 const MAX_IDLE_CONNECTIONS: usize = 1024;
 
@@ -87,13 +87,14 @@ impl Pool {
 /// Takes over another traffic thread's idle connection, or else opens a new one. A single-threaded worker serves no new
 /// connection while an idle connection occupies its thread.
 async fn open(endpoint: &Endpoint) -> Result<Arc<Socket>, UnsentReason> {
-    // Register the stream again, so that its I/O events arrive on this thread.
-    let take_over = |pool: &Pool| TcpStream::from_std(Socket::into_stream(pool.take()?)?.into_std().ok()?).ok();
-    let stream = match endpoint.pools.iter().find_map(|pools| take_over(&pools.http1)) {
-        Some(stream) => stream,
-        None => connect(&endpoint.http, Offer::Http1).await?,
-    };
-    let socket = Arc::new(Socket::new(stream));
+    let socket =
+        Arc::new(match endpoint.pools.iter().find_map(|pools| Socket::move_to_this_thread(pools.http1.take()?)) {
+            Some(socket) => socket,
+            None => {
+                let has_broken = Arc::default();
+                Socket::new(connect_and_watch(&endpoint.http, Offer::Http1, &has_broken).await?, has_broken)
+            }
+        });
     endpoint.dialer.watch(&socket);
     endpoint.why_cut().map_or(Ok(socket), |cause| Err(UnsentReason::Declined(cause.to_owned())))
 }

@@ -10,12 +10,14 @@ use parking_lot::Mutex;
 use super::{Endpoint, dial};
 use crate::config::Protocol;
 
-const NEGOTIATE_EVERY: Duration = Duration::from_secs(30);
+const EVERY: Duration = Duration::from_secs(10);
+/// The probe's verdict waits for the review.
+const TIMEOUT: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub(super) struct Review {
     prefers_http2: AtomicBool,
-    negotiated: Mutex<Option<Instant>>,
+    last: Mutex<Option<Instant>>,
     addresses: Mutex<BTreeSet<SocketAddr>>,
 }
 
@@ -28,13 +30,17 @@ impl Review {
 impl Endpoint {
     /// Call after each probe that passes. `is_back` is true if the server may be another process than before.
     pub async fn review(&self, protocol: Protocol, is_back: bool) {
-        let is_due = is_back || self.review.negotiated.lock().is_none_or(|time| time.elapsed() >= NEGOTIATE_EVERY);
+        if is_back || self.review.last.lock().is_none_or(|time| time.elapsed() >= EVERY) {
+            *self.review.last.lock() = Some(Instant::now());
+            let _ = tokio::time::timeout(TIMEOUT, self.negotiate_and_resolve(protocol)).await;
+        }
+    }
+
+    async fn negotiate_and_resolve(&self, protocol: Protocol) {
         if protocol == Protocol::Negotiated
-            && is_due
             && let Ok(answer) = dial::prefers_http2(&self.http).await
         {
             self.review.prefers_http2.store(answer, Ordering::Relaxed);
-            *self.review.negotiated.lock() = Some(Instant::now());
         }
         let both = [self.http.host_and_port(), self.grpc.host_and_port()];
         let mut addresses = BTreeSet::new();

@@ -18,13 +18,14 @@ const BIG_READ: usize = 256 << 10;
 
 pub struct Socket {
     stream: TcpStream,
-    was_cut: AtomicBool,
+    /// Whether the end of the stream is an error: gpulb has cut the connection, or TLS has failed.
+    was_cut: Arc<AtomicBool>,
     is_retired: AtomicBool,
 }
 
 impl Socket {
-    pub(super) fn new(stream: TcpStream) -> Self {
-        Self { stream, was_cut: false.into(), is_retired: false.into() }
+    pub(super) fn new(stream: TcpStream, was_cut: Arc<AtomicBool>) -> Self {
+        Self { stream, was_cut, is_retired: false.into() }
     }
 
     /// Returns `None` if the socket is still shared.
@@ -32,8 +33,15 @@ impl Socket {
         Arc::into_inner(socket).map(|socket| socket.stream)
     }
 
+    /// Registers the stream again, so that its I/O events arrive on this thread. `None` if the socket is still shared.
+    pub(super) fn move_to_this_thread(socket: Arc<Self>) -> Option<Self> {
+        let socket = Arc::into_inner(socket)?;
+        Some(Self { stream: TcpStream::from_std(socket.stream.into_std().ok()?).ok()?, ..socket })
+    }
+
     pub fn cut(&self) {
         self.was_cut.store(true, Ordering::SeqCst);
+        self.retire();
         let _ = shutdown(&self.stream, Shutdown::Both);
     }
 
@@ -45,7 +53,6 @@ impl Socket {
     /// Returns false if the worker closed the socket or sent unexpected data. Makes a system call only after an event.
     pub(super) fn is_quiet(&self) -> bool {
         self.stream.try_read(&mut [0]).is_err_and(|error| error.kind() == ErrorKind::WouldBlock)
-            && !self.was_cut.load(Ordering::Relaxed)
             && !self.is_retired.load(Ordering::Relaxed)
     }
 
@@ -119,7 +126,7 @@ mod tests {
     async fn a_socket_that_failed_a_write_is_not_used_again() {
         let (near, far) = UnixStream::pair().unwrap();
         near.set_nonblocking(true).unwrap();
-        let socket = Socket::new(TcpStream::from_std(OwnedFd::from(near).into()).unwrap());
+        let socket = Socket::new(TcpStream::from_std(OwnedFd::from(near).into()).unwrap(), Arc::default());
         far.shutdown(std::net::Shutdown::Read).unwrap();
         assert!(socket.is_quiet());
         assert!(poll_fn(|cx| socket.poll_send(cx, &[IoSlice::new(b"GET")])).await.is_err());

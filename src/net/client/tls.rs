@@ -6,18 +6,20 @@
 use std::io;
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use lru::LruCache;
 use parking_lot::Mutex;
-use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, ServerName};
+use rustls::pki_types::ServerName;
 use rustls::{CertificateError, ClientConfig, Error, RootCertStore};
 use tokio::io::{AsyncReadExt, AsyncWriteExt, Interest};
 use tokio::net::{TcpStream, UnixStream};
 use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
+
+use crate::net::pem;
 
 const MOST_FILES: NonZeroUsize = NonZeroUsize::new(1024).unwrap();
 /// The largest TLS record.
@@ -42,14 +44,13 @@ pub fn trust(ca: Option<&Path>, read: impl FnOnce(&Path) -> io::Result<Vec<u8>>)
     let mut roots = RootCertStore::empty();
     roots.add_parsable_certificates(match ca {
         Some(path) => {
-            let bytes = read(path).map_err(|error| format!("cannot read {}: {error}", path.display()))?;
-            CertificateDer::pem_slice_iter(&bytes).collect::<Result<_, _>>().unwrap_or_default()
+            pem::certificates(&read(path).map_err(|error| format!("cannot read {}: {error}", path.display()))?)?
         }
         None => rustls_native_certs::load_native_certs().certs,
     });
     if roots.is_empty() {
         return Err(match ca {
-            Some(_) => "the file holds no whole certificate in PEM form (-----BEGIN CERTIFICATE-----)",
+            Some(_) => "the file holds no certificate that can be an authority",
             None => "this system has no root certificates; install ca-certificates, or name a file with `ca`",
         }
         .to_owned());
@@ -110,14 +111,14 @@ pub(super) fn explain(error: &io::Error) -> Option<String> {
     })
 }
 
-/// Returns the local socket. The connection lasts as long as that does.
-pub(super) fn as_a_plain_socket(stream: TlsStream<TcpStream>) -> io::Result<UnixStream> {
+/// Returns the local socket. The connection lasts as long as that does. `has_broken` tells an error from its end.
+pub(super) fn as_a_plain_socket(stream: TlsStream<TcpStream>, has_broken: Arc<AtomicBool>) -> io::Result<UnixStream> {
     let (near, far) = UnixStream::pair()?;
-    tokio::spawn(pass_bytes(far, stream));
+    tokio::spawn(pass_bytes(far, stream, has_broken));
     Ok(near)
 }
 
-async fn pass_bytes(mut local: UnixStream, remote: TlsStream<TcpStream>) {
+async fn pass_bytes(mut local: UnixStream, remote: TlsStream<TcpStream>, has_broken: Arc<AtomicBool>) {
     let ((mut from_local, mut to_local), (from_remote, mut to_remote)) = (local.split(), tokio::io::split(remote));
     let upward = async {
         let mut buffer = vec![0; RECORD_BYTES];
@@ -139,6 +140,9 @@ async fn pass_bytes(mut local: UnixStream, remote: TlsStream<TcpStream>) {
     let mut from_remote = tokio::io::BufReader::with_capacity(RECORD_BYTES, from_remote);
     tokio::select! {
         () = upward => {}
-        _ = tokio::io::copy_buf(&mut from_remote, &mut to_local) => {}
+        end = tokio::io::copy_buf(&mut from_remote, &mut to_local) => {
+            // Many servers close in order but send no `close_notify`.
+            has_broken.fetch_or(end.is_err_and(|error| error.kind() != io::ErrorKind::UnexpectedEof), Ordering::SeqCst);
+        }
     }
 }

@@ -2,8 +2,7 @@
 
 use std::sync::Arc;
 
-use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::pki_types::CertificateDer;
 use rustls::server::WebPkiClientVerifier;
 use rustls::{Error, RootCertStore, ServerConfig};
 use tokio::io::AsyncWriteExt;
@@ -12,6 +11,7 @@ use tokio_rustls::server::TlsStream;
 
 use super::socket::Socket;
 use crate::config::{ConfigError, Place};
+use crate::net::pem;
 
 const HANDSHAKE_RECORD: u8 = 22;
 const NOT_TLS: &[u8] = b"HTTP/1.1 400 Bad Request\r\nconnection: close\r\ncontent-type: application/json\r\n\
@@ -23,12 +23,9 @@ pub struct Pem<'a> {
     pub place: &'a Place,
 }
 
-/// Error messages never quote a file, because the user may have given a private key in the wrong place.
 pub fn acceptor(cert: &Pem, key: &Pem, client_ca: Option<&Pem>) -> Result<TlsAcceptor, ConfigError> {
     let chain = certificates(cert)?;
-    let private = PrivateKeyDer::from_pem_slice(&key.bytes).map_err(|_| {
-        key.place.error("the file holds no private key in PEM form; one with a passphrase must be decrypted first")
-    })?;
+    let private = pem::private_key(&key.bytes).map_err(|cause| key.place.error(cause))?;
     let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
     let builder = ServerConfig::builder_with_provider(provider.clone()).with_safe_default_protocol_versions();
     let builder = builder.map_err(|error| cert.place.error(error))?;
@@ -53,12 +50,8 @@ pub fn acceptor(cert: &Pem, key: &Pem, client_ca: Option<&Pem>) -> Result<TlsAcc
     Ok(Arc::new(config).into())
 }
 
-fn certificates(pem: &Pem) -> Result<Vec<CertificateDer<'static>>, ConfigError> {
-    let found: Vec<_> = CertificateDer::pem_slice_iter(&pem.bytes).collect::<Result<_, _>>().unwrap_or_default();
-    if found.is_empty() {
-        return Err(pem.place.error("the file holds no whole certificate in PEM form (-----BEGIN CERTIFICATE-----)"));
-    }
-    Ok(found)
+fn certificates(file: &Pem) -> Result<Vec<CertificateDer<'static>>, ConfigError> {
+    pem::certificates(&file.bytes).map_err(|cause| file.place.error(cause))
 }
 
 pub(super) async fn accept(acceptor: &TlsAcceptor, mut socket: Socket) -> Option<TlsStream<Socket>> {
