@@ -13,6 +13,7 @@ static_resources:
                 use_remote_address: true
                 # A request may wait in gpulb's queue, or for a model to load.
                 stream_idle_timeout: 900s
+                upgrade_configs: [{upgrade_type: websocket}]
                 route_config:
                   virtual_hosts:
                     - name: gpulb
@@ -50,8 +51,9 @@ static_resources:
           healthy_threshold: 1
           unhealthy_threshold: 2
       # gpulb queues requests, and Envoy's default would refuse the 1,025th.
-      circuit_breakers: {thresholds: [{max_requests: 100000, max_pending_requests: 100000}]}
+      circuit_breakers: {thresholds: [{max_connections: 100000, max_requests: 100000, max_pending_requests: 100000}]}
       typed_extension_protocol_options:
         envoy.extensions.upstreams.http.v3.HttpProtocolOptions:
           "@type": type.googleapis.com/envoy.extensions.upstreams.http.v3.HttpProtocolOptions
-          explicit_http_config: {http2_protocol_options: {}}
+          # gpulb takes a WebSocket only over HTTP/1.1.
+          use_downstream_protocol_config: {http_protocol_options: {}, http2_protocol_options: {}}

@@ -54,5 +54,12 @@ fn describe_key(key: &ApiKey) -> String {
 
 fn describe(plan: &UpstreamPlan, own_path: &str) -> String {
     let workers = plan.describe(own_path).into_iter().map(|line| format!("  {line}\n"));
-    format!("\n{} takes {}\n{}", plan.config.name, plan.config.matches.describe(), workers.collect::<String>())
+    let fallback =
+        plan.config.fallback.as_ref().map(|it| format!("; its fallback is {}", it.value)).unwrap_or_default();
+    format!(
+        "\n{} takes {}{fallback}\n{}",
+        plan.config.name,
+        plan.config.matches.describe(),
+        workers.collect::<String>()
+    )
 }

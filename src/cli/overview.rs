@@ -112,8 +112,10 @@ fn upstream_row(upstream: &Upstream, workers: &[Worker]) -> [Cell; 9] {
 
 /// A line of its own, because `top` would cut a column this long. A first start or a stop needs no explanation.
 fn verdict_line(worker: &Worker) -> Option<Line<'static>> {
+    // A colon is followed by the probe's error. A server that gpulb does not run has no last lines to show it.
+    let fails_its_probe = worker.pid.is_none() && worker.reason.as_ref().is_some_and(|reason| reason.contains(": "));
     let is_judged = matches!(worker.state, State::Ready | State::Busy | State::Unhealthy)
-        || (worker.state == State::Starting && worker.failures > 0);
+        || (worker.state == State::Starting && (worker.failures > 0 || fails_its_probe));
     let reason = worker.reason.as_ref().filter(|_| is_judged && worker.reason != worker.cause)?;
     let style = if worker.state.is_serving() { BUSY } else { BAD };
     Some(cell(format!("{}, worker {}: {reason}", worker.upstream, worker.worker), style).into())

@@ -45,7 +45,11 @@ impl Address {
             return Err(refuse("the scheme must be http, https or unix"));
         }
         if authority.as_str().contains('@') || !matches!(uri.path(), "" | "/") || uri.query().is_some() {
-            return Err(refuse("the URL may hold only a host and a port"));
+            return Err(
+                "the URL may hold only a host and a port, as in http://127.0.0.1:9001; remove the rest, since \
+                        each request keeps its own path"
+                    .to_owned(),
+            );
         }
         if authority.as_str() != authority.host() && authority.port_u16().is_none_or(|port| port == 0) {
             return Err(refuse("the port must be from 1 to 65535"));

@@ -217,6 +217,13 @@ fn read_top(top: &TopKeys) -> Result<Config, ConfigError> {
         secrets: Secrets::NONE,
     };
     config.api_keys = api_keys::read(&top.api_keys(), &config.upstreams)?;
+    for upstream in config.upstreams.iter_mut().filter(|it| !config.api_keys.is_empty() && it.worker_headers.is_empty())
+    {
+        // A server with a `ca` is probably the operator's own, and may share the keys.
+        let public = upstream.workers.servers().iter().find_map(|it| it.ca.as_ref().filter(|ca| ca.value.is_none()));
+        let warning = "this server gets the clients' API keys; give it a key of its own with `worker_headers`";
+        upstream.warnings.extend(public.map(|ca| ca.place.error(warning)));
+    }
     Ok(config)
 }
 
@@ -309,7 +316,7 @@ fn read_upstreams(map: &Field) -> Result<Vec<Upstream>, ConfigError> {
         if let Some(twin) = upstreams.iter().find(|other| other.matches.takes_the_same_as(&upstream.matches)) {
             return Err(field.error(format!(
                 "`{}` has the same `match`, so one of the two would get no traffic; \
-                 give each its own, such as `match: {{path_prefix: /{name}/}}`",
+                 give each its own, such as `match: {{path_prefix: /{name}/}}`, or give a fallback `match: none`",
                 twin.name
             )));
         }

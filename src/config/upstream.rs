@@ -372,7 +372,10 @@ fn read_servers(list: &Field) -> Result<Vec<Server>, ConfigError> {
             gpus: entry.gpu().field.map(|_| entry.gpu().placed()).transpose()?,
             grpc: grpc.trusting(ca.as_ref()),
             http: http.trusting(ca.as_ref()),
-            ca: has_tls.then(|| Placed { value: ca, place: entry.ca().place() }),
+            ca: has_tls.then(|| Placed {
+                place: if ca.is_some() { entry.ca().place() } else { entry.url().place() },
+                value: ca,
+            }),
         });
     }
     if servers.is_empty() {

@@ -13,6 +13,7 @@ use super::route::{self, Candidates};
 use super::{Client, Proxy, admission, affinity};
 use crate::config::API_KEY;
 use crate::fleet::{Routing, Upstream};
+use crate::lifecycle::State;
 use crate::protocol::failure::{Code, Failure};
 use crate::schedule::Demand;
 
@@ -38,7 +39,7 @@ pub(super) async fn next<'a>(
     let headers = state.headers.get_or_insert_with(|| exchange.head.headers.clone());
     for upstream in routing.fallbacks_of(forwarder.upstream) {
         let is_a_second_hop = headers.contains_key(HAS_FALLEN_BACK) && !upstream.config.workers.servers().is_empty();
-        let is_up = upstream.config.pool().is_some() || upstream.workers.iter().any(|it| it.state().is_serving());
+        let is_up = upstream.config.pool().is_some() || upstream.workers.iter().any(|it| it.state() == State::Ready);
         if is_a_second_hop || !is_up || !exchange.caller.may_reach(&upstream.config) {
             continue;
         }

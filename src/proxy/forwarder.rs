@@ -4,6 +4,7 @@ use std::future::pending;
 use std::ops::ControlFlow::{Break, Continue};
 use std::pin::pin;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use http::{HeaderMap, Response, StatusCode, Version};
@@ -212,6 +213,12 @@ impl<'a> Forwarder<'a> {
         headers::prepare_response(&mut response, exchange.upgrade.is_some())
             .map_err(|cause| self.worker_failed(&lease, cause, true))?;
         let is_a_success = response.status().is_success();
+        if response.status() == StatusCode::UNAUTHORIZED
+            && !lease.backend().headers.is_empty()
+            && !lease.generation().has_refused_its_key.swap(true, Ordering::Relaxed)
+        {
+            tracing::warn!("{}", self.describe_failure(&lease, "it answers 401; check the key in `worker_headers`"));
+        }
         if is_a_success
             && self.wanted.model.is_some()
             && matches!(self.reason_for(&lease), Reason::Load | Reason::Fallback)

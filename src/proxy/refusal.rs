@@ -105,7 +105,9 @@ impl Explainer<'_> {
             condition.outage().map(|_| format!("GPU {} is {}", device.id, condition.name()))
         });
         let causes: Vec<_> = out.take(16).collect();
-        let cause = if causes.is_empty() {
+        let cause = if causes.is_empty() && self.upstream.config.matches.is_none {
+            "it has no ready worker".to_owned()
+        } else if causes.is_empty() {
             "an edit of the config has removed its workers, or they would not start".to_owned()
         } else {
             causes.join(", ")

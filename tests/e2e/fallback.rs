@@ -237,3 +237,17 @@ fn a_cycle_or_an_unknown_name_is_a_config_error() {
         host.finish(&["check"]).expect(code, &[cause]);
     }
 }
+
+#[tokio::test]
+async fn a_request_does_not_wait_for_a_far_host_that_has_died() {
+    let mut worker = Puppet::start().await;
+    let far = far_host(worker.address, "", "").await;
+    let (own, spare) = (on_gpu_0(server::mirror().await, ""), "concurrency: 1, queue: {timeout: 1h}");
+    let near = Gpulb::start(Host::with_gpus(1), &config("", &own, &far, spare)).await;
+    near.cli(&["drain", "0"]).await.expect(0, &[]);
+    let _running = occupy(&near, &mut worker, "").await;
+    let waiting = tokio::spawn(get(near.address, "/", &[]));
+    near.until_status("/upstreams/1/queued", 1).await;
+    far.kill().await;
+    assert!(waiting.await.unwrap().error(503, "gpu_unavailable").contains("it has no ready worker"));
+}

@@ -107,6 +107,7 @@ async fn a_wrong_certificate_is_named_in_the_status_and_a_corrected_ca_applies_b
     for (row, cause) in ["not signed by an authority", "not valid for name", "does not speak TLS"].iter().enumerate() {
         until(cause, async || near.column("reason").await[row].as_str().is_some_and(|it| it.contains(cause))).await;
     }
+    near.cli(&["status"]).await.expect(0, &["not signed by an authority"]);
     near.host.write("other.pem", &format!("\u{feff}{}", far.host.read("own.pem").replace('\n', "\r\n")));
     near.until_status("/workers/0/state", "ready").await;
     assert_eq!(near.get("/", &[]).await.status, 200);
@@ -166,4 +167,16 @@ async fn a_body_that_ends_with_its_connection_is_whole_after_a_close_and_broken_
     let mut client = open_raw(gpulb.address, b"GET /reset HTTP/1.1\r\nhost: a\r\nconnection: close\r\n\r\n").await;
     let _ = soon("the connection closes", client.read_to_string(&mut text)).await;
     assert!(!text.ends_with("0\r\n\r\n"), "{text}");
+}
+
+#[tokio::test]
+async fn the_operator_is_warned_of_a_refused_key_and_of_clients_keys_that_would_leave() {
+    let far = far_host(server::mirror().await, "api_keys: [right-key]", "").await;
+    let near = before(&far, "worker_headers: {x-api-key: wrong-key}").await;
+    assert_eq!(near.get("/", &[]).await.status, 401);
+    near.until_logged("check the key in `worker_headers`").await;
+
+    let host = Host::with_gpus(1).env("SSL_CERT_FILE", far.host.path("own.pem").to_str().unwrap());
+    host.write("config.yaml", "api_keys: [right-key]\nupstreams: {m: {servers: {url: 'https://localhost:1'}}}");
+    host.finish(&["check"]).expect(0, &["gets the clients' API keys"]);
 }

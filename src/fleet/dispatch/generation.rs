@@ -70,6 +70,8 @@ pub struct Generation {
     pub(in crate::fleet) unqueued: Arc<()>,
     /// Cancelled when the process and its state are gone, or are about to be.
     pub ended: CancellationToken,
+    /// Whether the worker has answered 401 to gpulb's own key.
+    pub has_refused_its_key: AtomicBool,
     last_pause: Mutex<Option<Instant>>,
 }
 
@@ -93,6 +95,7 @@ impl Generation {
             client_waits: ClientWaits::default(),
             unqueued: Arc::default(),
             ended: CancellationToken::new(),
+            has_refused_its_key: false.into(),
             last_pause: Mutex::new(None),
         };
         (Arc::new(generation), Alarms { raised, findings })

@@ -51,7 +51,7 @@ pub fn trust(ca: Option<&Path>, read: impl FnOnce(&Path) -> io::Result<Vec<u8>>)
     if roots.is_empty() {
         return Err(match ca {
             Some(_) => "the file holds no certificate that can be an authority",
-            None => "this system has no root certificates; install ca-certificates, or name a file with `ca`",
+            None => "this system has no root certificates; install ca-certificates, correct $SSL_CERT_FILE, or name a file with `ca`",
         }
         .to_owned());
     }
@@ -105,6 +105,11 @@ pub(super) fn explain(error: &io::Error) -> Option<String> {
         {
             "its certificate is an authority's; make it again with `basicConstraints=CA:FALSE`".into()
         }
+        Error::InvalidCertificate(CertificateError::Other(cause)) if cause.to_string().contains("CertVersion") => {
+            "its certificate is of version 1; make it again with a subjectAltName, as `openssl x509 -extfile` adds"
+                .into()
+        }
+        Error::InvalidCertificate(CertificateError::ExpiredContext { .. }) => "its certificate has expired".into(),
         Error::InvalidCertificate(cause) => format!("its certificate is wrong: {cause}"),
         Error::InvalidMessage(_) => "it does not speak TLS; write its URL with http://".into(),
         _ => return None,

@@ -200,10 +200,6 @@ fn stop_the_leftovers(
     }
     *context.leftovers.lock() = slots.iter().copied().collect();
     let turn = Turn::take(context.clone(), "", slots.into_iter().collect());
-    let stop = async |mut process: Process| {
-        process.order(Order::Stop);
-        while !matches!(process.next_report().await, Report::Clean) {}
-    };
     let shared = context.clone();
     context.spawn(async move {
         warn!("stopping the workers of the last gpulb that cannot go on: {}", processes.len());
@@ -217,4 +213,9 @@ fn stop_the_leftovers(
         shared.changed.notify_one();
     });
     Ok(())
+}
+
+async fn stop(mut process: Process) {
+    process.order(Order::Stop);
+    while !matches!(process.next_report().await, Report::Clean) {}
 }

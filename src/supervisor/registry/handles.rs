@@ -126,6 +126,8 @@ impl Registry {
         spec: Arc<WorkerSpec>,
         is_expected: bool,
     ) -> Orders {
+        // gpulb cannot know when a server is back, and a request that has fallen back has waited once already.
+        let is_expected = is_expected && (spec.is_supervised() || !upstream.config.matches.is_none);
         Orders {
             desired,
             spec,
