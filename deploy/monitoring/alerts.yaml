@@ -60,6 +60,19 @@ groups:
         annotations:
           summary: "{{ $labels.upstream }} on GPU {{ $labels.gpu }} of {{ $labels.instance }} keeps failing. See gpulb logs."
 
+      - alert: GpulbPoolThrashing
+        # Over a fifth of the time, requests wait for a model that was evicted a short while before.
+        expr: rate(gpulb_cold_start_seconds_sum[15m]) > 0.2 and increase(gpulb_evictions_total[15m]) >= 3
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.upstream }} on {{ $labels.instance }} is evicted and loaded again and again."
+
+      - alert: GpulbModelCannotStart
+        expr: increase(gpulb_errors_total{error=~"start_failed|no_room"}[10m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.upstream }} on {{ $labels.instance }} cannot start: {{ $labels.error }}. See gpulb status."
+
       - alert: GpulbGpuOut
         expr: gpulb_gpu_state{state=~"lost|faulted"} == 1
         for: 1m

@@ -37,6 +37,15 @@ tests:
       - {series: 'gpulb_worker_failures_total{instance="a", upstream="bad", gpu="0", worker="0"}', values: 0+1x20}
       - {series: 'gpulb_worker_failures_total{instance="a", upstream="good", gpu="1", worker="1"}', values: 0x4 1x15}
 
+      - {series: 'gpulb_cold_start_seconds_sum{instance="a", upstream="bad"}', values: 0+30x20}
+      - {series: 'gpulb_evictions_total{instance="a", upstream="bad"}', values: 0+1x20}
+      - {series: 'gpulb_cold_start_seconds_sum{instance="a", upstream="sleeps"}', values: 0+1x20}
+      - {series: 'gpulb_evictions_total{instance="a", upstream="sleeps"}', values: 0+1x20}
+      - {series: 'gpulb_cold_start_seconds_sum{instance="a", upstream="large"}', values: 0x7 600x12}
+      - {series: 'gpulb_evictions_total{instance="a", upstream="large"}', values: 0x20}
+      - {series: 'gpulb_errors_total{instance="a", upstream="bad", error="start_failed"}', values: 0x5 1x14}
+      - {series: 'gpulb_errors_total{instance="a", upstream="good", error="no_room"}', values: 4x20}
+
       - {series: 'gpulb_gpu_state{instance="a", gpu="0", state="faulted"}', values: 1x20}
       - {series: 'gpulb_gpu_state{instance="a", gpu="1", state="lost"}', values: 0x20}
       - {series: 'gpulb_gpu_state{instance="a", gpu="1", state="drained"}', values: 1x20}
@@ -87,6 +96,16 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, instance: a, upstream: bad, gpu: "0", worker: "0"}
             exp_annotations: {summary: bad on GPU 0 of a keeps failing. See gpulb logs.}
+      - alertname: GpulbPoolThrashing
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a, upstream: bad}
+            exp_annotations: {summary: bad on a is evicted and loaded again and again.}
+      - alertname: GpulbModelCannotStart
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a, upstream: bad, error: start_failed}
+            exp_annotations: {summary: "bad on a cannot start: start_failed. See gpulb status."}
       - alertname: GpulbGpuOut
         eval_time: 10m
         exp_alerts:

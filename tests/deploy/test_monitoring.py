@@ -15,7 +15,7 @@ CONFIG = """
 listen: 0
 admin: {listen: 0}
 upstreams:
-  echo: {command: "{self} echo-worker"}
+  echo: {command: "{self} echo-worker", concurrency: 4}
   cold: {command: "{self} echo-worker", match: {path_prefix: /cold}, workers: 0-1}
   full: {command: sleep 600, match: {path_prefix: /full}, queue: {size: 0}}
   late: {command: sleep 600, match: {path_prefix: /late}, queue: {timeout: 10ms}}
