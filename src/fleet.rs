@@ -3,6 +3,7 @@
 mod api_keys;
 mod credentials;
 pub mod dispatch;
+pub mod events;
 pub mod handover;
 pub mod holdings;
 pub mod load_reports;
@@ -16,9 +17,11 @@ pub mod saved;
 mod saves;
 pub mod sticky_key;
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::ops::RangeInclusive;
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use arc_swap::ArcSwap;
 use ipnet::IpNet;
@@ -36,9 +39,10 @@ use crate::device::DeviceSet;
 use crate::fleet::api_keys::ApiKeys;
 use crate::fleet::credentials::AdminToken;
 use crate::fleet::dispatch::{Dispatcher, Generation};
+use crate::fleet::events::Events;
 use crate::fleet::handover::Handover;
 use crate::fleet::load_reports::LoadReports;
-use crate::fleet::pool::{Placement, PoolEvents, PoolRecord};
+use crate::fleet::pool::{Placement, PoolRecord};
 use crate::fleet::quotas::Quotas;
 use crate::fleet::replicas::Replicas;
 use crate::fleet::saves::Saves;
@@ -62,7 +66,11 @@ pub struct Fleet {
     pub unrouted: Meter,
     pub usage: Ledger,
     pub quotas: Arc<Quotas>,
-    pub pool_events: Mutex<PoolEvents>,
+    /// Apart from the others, so that a busy pool does not push out a failure.
+    pub pool_events: Events,
+    pub events: Events,
+    /// When this process began.
+    pub started: SystemTime,
     pub handover: Handover,
     /// Cancelled when another gpulb process has taken over.
     pub handed_over: CancellationToken,
@@ -249,12 +257,23 @@ impl Fleet {
             unrouted: Meter::new(String::new(), Vec::new(), threads),
             usage: Ledger::new(threads),
             quotas: Arc::default(),
-            pool_events: Mutex::default(),
+            pool_events: Events::default(),
+            events: Events::default(),
+            started: SystemTime::now(),
             handover: Handover::default(),
             saves: Saves::default(),
             load_reports: Arc::default(),
             threads,
         }
+    }
+
+    /// How many requests wait, by their key's name. A key with none is left out.
+    pub fn queued_by_key(&self) -> BTreeMap<String, usize> {
+        let (routing, mut by_id) = (self.routing.load(), BTreeMap::new());
+        let at_upstreams = routing.all_upstreams().into_iter().flat_map(|it| it.dispatcher.queued_by_key());
+        at_upstreams.chain(self.quotas.queued()).for_each(|(id, count)| *by_id.entry(id).or_default() += count);
+        by_id.retain(|_, count| *count > 0);
+        routing.settings.api_keys.iter().filter_map(|key| Some((key.name.to_string(), *by_id.get(&key.id)?))).collect()
     }
 
     pub fn refresh_readiness(&self) {

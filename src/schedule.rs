@@ -346,6 +346,10 @@ impl<W> Scheduler<W> {
         self.waiting.len()
     }
 
+    pub fn queued_by_key(&self) -> impl Iterator<Item = (u64, usize)> {
+        self.waiting.len_by_key()
+    }
+
     /// Counts the queued requests that want a worker on this inventory slot, not just any worker.
     pub fn queued_for(&self, slot: usize) -> usize {
         let is_for_it = |demand: &Demand| match demand {

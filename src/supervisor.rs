@@ -357,6 +357,10 @@ impl Reconciler {
         // Log only the sentence: the worker's output is in the log already.
         let [sentence, last_lines] = self.why_it_did_not_start(id, consequence);
         error!("{sentence}");
+        if halts && !is_a_server {
+            let upstream = self.registry.upstream(id.upstream).map_or("", |upstream| &upstream.config.name);
+            self.context.fleet.events.note("halt", upstream, &[], &sentence);
+        }
         let message = sentence + &last_lines;
         self.pending.iter_mut().for_each(|pending| pending.note_rollout_failure(&message));
         if was_edit {

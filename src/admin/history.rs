@@ -20,6 +20,7 @@ const KEPT_STEPS: usize = 300;
 pub(super) struct History {
     gpus: BTreeMap<String, Series>,
     upstreams: BTreeMap<String, Series>,
+    unrouted: Series,
 }
 
 #[derive(Default)]
@@ -84,6 +85,10 @@ impl History {
         self.upstreams.get(name).map(|series| series.recent.clone()).unwrap_or_default()
     }
 
+    pub fn of_the_unrouted(&self) -> Recent {
+        self.unrouted.recent.clone()
+    }
+
     pub fn points(&self) -> Points {
         let points =
             |all: &BTreeMap<String, Series>| all.iter().map(|(name, series)| (name.clone(), series.points())).collect();
@@ -94,6 +99,7 @@ impl History {
         let (routing, mut by_slot) = (fleet.routing.load(), BTreeMap::<usize, Tally>::new());
         let upstreams = routing.all_upstreams();
         self.upstreams.retain(|name, _| upstreams.iter().any(|upstream| upstream.config.name == *name));
+        self.unrouted.step(lasted, fleet.unrouted.take_delta(), Point::default());
         for upstream in &upstreams {
             // Leave out the durations of refusals: they are short, and would make an overloaded upstream look fast.
             let mut all = upstream.meters.unplaced.take_delta();

@@ -6,7 +6,7 @@ use std::time::Instant;
 use serde::{Deserialize, Serialize};
 
 pub use super::history::Recent;
-pub use crate::fleet::pool::PoolEvent;
+pub use crate::fleet::events::Event;
 
 use super::history::History;
 use crate::config::Origin;
@@ -29,7 +29,18 @@ pub struct Status {
     pub workers: Vec<Worker>,
     /// What the pool has started and stopped, and why. The latest is last.
     #[serde(default)]
-    pub pool_events: Vec<PoolEvent>,
+    pub pool_events: Vec<Event>,
+    /// Failures, rollouts, drains and upgrades. The latest is last.
+    #[serde(default)]
+    pub events: Vec<Event>,
+    /// When the process that serves began.
+    #[serde(default)]
+    pub started: String,
+    /// The requests that matched no upstream.
+    #[serde(default)]
+    pub unrouted: Recent,
+    #[serde(default)]
+    pub queued_by_key: BTreeMap<String, usize>,
 }
 
 /// Missing fields have defaults, because an upgraded binary may read the status of an older running instance.
@@ -142,7 +153,11 @@ impl Status {
             gpus: fleet.gpus.inventory.usable().map(gpu).collect(),
             upstreams: upstreams.iter().map(upstream).collect(),
             workers,
-            pool_events: fleet.pool_events.lock().0.iter().cloned().collect(),
+            pool_events: fleet.pool_events.all(),
+            events: fleet.events.all(),
+            started: humantime::format_rfc3339_millis(fleet.started).to_string(),
+            unrouted: history.of_the_unrouted(),
+            queued_by_key: fleet.queued_by_key(),
         }
     }
 }

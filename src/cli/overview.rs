@@ -4,11 +4,11 @@ use ratatui::style::Style;
 use ratatui::text::Line;
 
 use super::table::{BAD, BUSY, Cell, FOREIGN, GOOD, NONE, OWN, cell, or_none, plain, table};
-use crate::admin::status::{Gpu, PoolEvent, Recent, Status, Upstream, Worker};
+use crate::admin::status::{Event, Gpu, Recent, Status, Upstream, Worker};
 use crate::lifecycle::State;
 
 const BAR_WIDTH: u32 = 5;
-const POOL_EVENTS: usize = 10;
+const EVENTS: usize = 10;
 
 /// The columns that matter most come first, since `top` cuts a line at the window's edge.
 pub(super) fn of(status: &Status) -> Vec<Line<'static>> {
@@ -22,6 +22,10 @@ pub(super) fn of(status: &Status) -> Vec<Line<'static>> {
     let wait = |it: &Upstream| Some(cell(format!("{} {}", it.name, it.pool.as_ref()?.reason.as_ref()?), BUSY).into());
     lines.extend(status.upstreams.iter().filter_map(wait));
     lines.extend(status.config_error.iter().flat_map(|error| paragraph(&format!("config error: {error}"), BAD)));
+    let unrouted = Some(status.unrouted.requests_per_second).filter(|rate| *rate > 0.0);
+    lines.extend(
+        unrouted.map(|rate| cell(format!("{} requests a second match no upstream", number(rate)), BUSY).into()),
+    );
     let reason = |gpu: &Gpu| Some(cell(format!("GPU {}: {}", gpu.id, gpu.reason.as_ref()?), BAD).into());
     lines.extend(status.gpus.iter().filter_map(reason));
     lines.extend(status.workers.iter().filter_map(verdict_line));
@@ -29,14 +33,18 @@ pub(super) fn of(status: &Status) -> Vec<Line<'static>> {
         |it: &Worker| Some(cell(format!("{}, worker {}: {}", it.upstream, it.worker, it.warning.as_ref()?), BAD));
     lines.extend(status.workers.iter().filter_map(warning).map(Line::from));
 
-    let headings = ["GPU", "WORKERS", "OURS", "FOREIGN", "MEM GiB", "RUN", "WAIT", "REQ/S", "P50", "P95", "WHY"];
+    let headings =
+        ["GPU", "WORKERS", "OURS", "FOREIGN", "MEM GiB", "RUN", "WAIT", "REQ/S", "ERR/S", "P50", "P95", "WHY"];
     lines.extend(table(headings, status.gpus.iter().map(|gpu| gpu_row(gpu, &status.workers))));
-    let latest = status.pool_events.iter().rev().take(POOL_EVENTS);
-    lines.extend(table(["TIME (UTC)", "UPSTREAM", "GPU", "POOL", "WHY"], latest.map(event_row)));
     let headings = ["UPSTREAM", "READY", "RUN", "WAIT", "REQ/S", "ERR/S", "P50", "P95", "FIRST BYTE P95"];
     lines.extend(table(headings, status.upstreams.iter().map(|upstream| upstream_row(upstream, &status.workers))));
     let headings = ["UPSTREAM", "WORKER", "GPU", "STATE", "PID", "RUN", "LIMIT", "RESTARTS", "LAST FAILURE"];
     lines.extend(table(headings, status.workers.iter().map(worker_row)));
+    lines.extend(table(["KEY", "WAIT"], status.queued_by_key.iter().map(|(key, count)| [plain(key), plain(count)])));
+    let mut events: Vec<_> = status.pool_events.iter().chain(&status.events).collect();
+    events.sort_by_key(|event| &event.time);
+    let latest = events.into_iter().rev().take(EVENTS);
+    lines.extend(table(["TIME (UTC)", "UPSTREAM", "GPU", "EVENT", "WHY"], latest.map(event_row)));
     lines
 }
 
@@ -48,7 +56,7 @@ fn may_have_no_worker(upstream: &Upstream) -> bool {
     upstream.pool.as_ref().is_some_and(|pool| pool.min == 0)
 }
 
-fn event_row(PoolEvent { time, upstream, gpus, action, reason }: &PoolEvent) -> [Cell; 5] {
+fn event_row(Event { time, upstream, gpus, action, reason }: &Event) -> [Cell; 5] {
     [
         plain(time.get(5..19).unwrap_or(time).replace('T', " ")),
         plain(upstream),
@@ -58,7 +66,7 @@ fn event_row(PoolEvent { time, upstream, gpus, action, reason }: &PoolEvent) -> 
     ]
 }
 
-fn gpu_row(gpu: &Gpu, workers: &[Worker]) -> [Cell; 11] {
+fn gpu_row(gpu: &Gpu, workers: &[Worker]) -> [Cell; 12] {
     let states: Vec<_> = workers.iter().filter(|worker| worker.gpus.contains(&gpu.id)).map(|it| it.state).collect();
     let counted = State::ALL.into_iter().map(|state| (states.iter().filter(|it| **it == state).count(), state));
     let counted: Vec<_> =
@@ -68,6 +76,7 @@ fn gpu_row(gpu: &Gpu, workers: &[Worker]) -> [Cell; 11] {
         ("ok", []) => plain("none"),
         ("ok", [state]) => cell(state.name(), tone(*state)),
         ("ok", _) => cell(counted.join(", "), worst.unwrap_or_default()),
+        ("drained", _) if states.iter().any(|state| *state != State::Stopped) => cell("GPU draining", BUSY),
         (condition, _) => cell(format!("GPU {condition}"), if condition == "drained" { BUSY } else { BAD }),
     };
     let gib = |bytes: u64| number(bytes as f64 / f64::from(1 << 30));
@@ -81,10 +90,15 @@ fn gpu_row(gpu: &Gpu, workers: &[Worker]) -> [Cell; 11] {
         plain(gpu.in_flight),
         plain(gpu.queued),
         plain(number(gpu.recent.requests_per_second)),
+        errors(&gpu.recent),
         time(gpu.recent.latency_p50_seconds),
         time(gpu.recent.latency_p95_seconds),
         reasons(&gpu.recent),
     ]
+}
+
+fn errors(recent: &Recent) -> Cell {
+    cell(number(recent.errors_per_second), if recent.errors_per_second > 0.0 { BAD } else { Style::new() })
 }
 
 fn upstream_row(upstream: &Upstream, workers: &[Worker]) -> [Cell; 9] {
@@ -103,7 +117,7 @@ fn upstream_row(upstream: &Upstream, workers: &[Worker]) -> [Cell; 9] {
         plain(in_flight),
         plain(queued),
         plain(number(recent.requests_per_second)),
-        cell(number(recent.errors_per_second), if recent.errors_per_second > 0.0 { BAD } else { Style::new() }),
+        errors(recent),
         time(recent.latency_p50_seconds),
         time(recent.latency_p95_seconds),
         time(recent.first_byte_p95_seconds),
@@ -193,9 +207,9 @@ mod tests {
                 "\\u{1b}[2J",
                 "GPU 1: it fell",
                 "",
-                "GPU  WORKERS   OURS        FOREIGN     MEM GiB  RUN  WAIT  REQ/S  P50   P95   WHY",
-                "0    backoff   ███··  61%  ·····   0%  0.5/80   2    0     12     41ms  1.5s  load 75%, affinity 25%",
-                "1    GPU lost  ·····   0%  -           -        0    0     0      -     -     -",
+                "GPU  WORKERS   OURS        FOREIGN     MEM GiB  RUN  WAIT  REQ/S  ERR/S  P50   P95   WHY",
+                "0    backoff   ███··  61%  ·····   0%  0.5/80   2    0     12     0      41ms  1.5s  load 75%, affinity 25%",
+                "1    GPU lost  ·····   0%  -           -        0    0     0      0      -     -     -",
                 "",
                 "UPSTREAM  WORKER  GPU  STATE    PID  RUN  LIMIT  RESTARTS  LAST FAILURE",
                 "m         0       0    backoff  -    0    -      0         died\\u{7}; see `gpulb logs`",

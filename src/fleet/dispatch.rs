@@ -249,6 +249,11 @@ impl Dispatcher {
         self.state.lock().scheduler.queued() + Arc::strong_count(&self.held_by_keys) - 1
     }
 
+    /// By the key's id, which may come several times.
+    pub fn queued_by_key(&self) -> Vec<(u64, usize)> {
+        self.state.lock().scheduler.queued_by_key().collect()
+    }
+
     /// Counts one more request as queued, until the result is dropped.
     pub fn count_as_queued(&self) -> impl Sized + Send + use<> {
         self.held_by_keys.clone()

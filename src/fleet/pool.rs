@@ -1,15 +1,10 @@
 //! What the pool has done, for the status and the metrics.
 
-use std::collections::VecDeque;
-
 use bytesize::ByteSize;
-use serde::{Deserialize, Serialize};
 
 use crate::lifecycle::pool::StartCause;
 use crate::schedule::{Obstacle, Shortage};
 use crate::telemetry::tally::Histogram;
-
-const MOST_EVENTS: usize = 50;
 
 /// One pooled upstream's counts.
 #[derive(Clone, Default)]
@@ -29,30 +24,6 @@ pub struct Placement {
     pub gpu_memory: Option<u64>,
     /// Why the copy started, or why it stops or sleeps, as a phrase with the copy as its subject.
     pub cause: Option<String>,
-}
-
-#[derive(Clone, Default, Serialize, Deserialize)]
-#[serde(default)]
-pub struct PoolEvent {
-    pub time: String,
-    pub upstream: String,
-    pub gpus: Vec<String>,
-    /// `start`, `wake`, `stop`, `sleep` or `stay`.
-    pub action: String,
-    pub reason: String,
-}
-
-/// The latest is last.
-#[derive(Clone, Default)]
-pub struct PoolEvents(pub VecDeque<PoolEvent>);
-
-impl PoolEvents {
-    pub fn push(&mut self, event: PoolEvent) {
-        if self.0.len() == MOST_EVENTS {
-            self.0.pop_front();
-        }
-        self.0.push_back(event);
-    }
 }
 
 /// A phrase with the upstream as its subject.

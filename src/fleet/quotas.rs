@@ -82,6 +82,10 @@ impl Quotas {
         self.0.lock().iter().map(|(key, quota)| (*key, quota.in_flight())).filter(|(_, count)| *count > 0).collect()
     }
 
+    pub fn queued(&self) -> Vec<(u64, usize)> {
+        self.0.lock().iter().map(|(key, quota)| (*key, quota.queued())).collect()
+    }
+
     fn admit_waiting(self: &Arc<Self>, key: u64, mut freed: Option<Place>) {
         loop {
             let (mut quotas, now) = (self.0.lock(), Instant::now());

@@ -10,7 +10,7 @@ use std::time::Duration;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::pool::PoolEvent;
+use super::events::Event;
 use super::replicas::SavedChange;
 use crate::config::{ConfigText, Listeners};
 use crate::lifecycle::pool::{SavedCopy, SavedLedger};
@@ -31,7 +31,9 @@ pub struct State {
     pub has_been_ready: bool,
     /// The text of a file of sizes.
     pub sizes: String,
-    pub pool_events: Vec<PoolEvent>,
+    pub pool_events: Vec<Event>,
+    #[serde(default)]
+    pub events: Vec<Event>,
 }
 
 /// What requests have taught gpulb. It changes with every request, so it is stored apart from the [`State`].

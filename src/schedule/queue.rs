@@ -71,6 +71,10 @@ impl<W> Lanes<W> {
         self.entries.len()
     }
 
+    pub fn len_by_key(&self) -> impl Iterator<Item = (u64, usize)> {
+        self.waiting_by_group.iter().map(|((_, key), count)| (*key, *count))
+    }
+
     pub fn lane_len(&self, demand: &Demand) -> usize {
         self.lanes.get(demand).map_or(0, |lane| lane.len)
     }

@@ -41,6 +41,10 @@ impl<W> Quota<W> {
         Place { began: now, charge: Charge { flow, paid_until: None } }
     }
 
+    pub fn queued(&self) -> usize {
+        self.waiting.len()
+    }
+
     pub fn in_flight(&self) -> usize {
         self.in_flight
     }

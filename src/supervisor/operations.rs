@@ -1,5 +1,7 @@
 //! Starts an operator's reload, restart, drain, undrain, load or unload, and reports when the operation is done.
 
+use std::collections::BTreeSet;
+
 use tokio::sync::mpsc;
 use tracing::{error, info};
 
@@ -110,6 +112,7 @@ impl Reconciler {
                 let cause = telemetry::without_secrets(&cause);
                 error!("the config is refused, and nothing has changed: {cause}");
                 self.refusal = Some(cause.clone());
+                self.context.fleet.events.note("refusal", "", &[], &cause);
                 self.context.fleet.reloads.lock().refused += 1;
                 return Err((Fault::BadConfig, cause));
             }
@@ -122,6 +125,7 @@ impl Reconciler {
         self.rollout.reserved = self.pool.ids().collect();
         let mut changed = self.rollout.edit(self.registry.configure(Settings::new(&config, tls), plans));
         changed.extend(self.configure_the_pool());
+        self.note_rollouts(&changed, "the config was edited");
         let is_halted = self.rollout.is_halted() || !self.pool_failures.is_empty();
         // A reload that brings an edit for one upstream is no request to try another's failed edit again.
         let (has_changed, is_a_retry) = (!changed.is_empty(), changed.is_empty() && was_asked_for && is_halted);
@@ -143,6 +147,12 @@ impl Reconciler {
         Ok(Goal::Reloaded)
     }
 
+    pub(super) fn note_rollouts<'a>(&self, upstreams: impl IntoIterator<Item = &'a u64>, reason: &str) {
+        for upstream in BTreeSet::from_iter(upstreams).into_iter().filter_map(|id| self.registry.upstream(*id)) {
+            self.context.fleet.events.note("rollout", &upstream.config.name, &[], reason);
+        }
+    }
+
     /// Tries each upstream's new probe on one healthy worker.
     async fn try_new_probes(&self, plans: &[UpstreamPlan]) -> Result<(), String> {
         let trial = |(plan, upstream): (&UpstreamPlan, Option<u64>)| {
@@ -157,13 +167,12 @@ impl Reconciler {
 
     fn restart(&mut self, name: Option<&str>, gpus: Option<DeviceSet>) -> Result<Goal, (Fault, String)> {
         let named: Vec<_> = self.registry.named(name)?.into_iter().map(|upstream| upstream.id).collect();
-        let concerned = || {
+        let wanted = || {
             let is_named =
                 |place: &Place| named.contains(&place.upstream) && gpus.is_none_or(|gpus| is_on(place, &gpus));
-            self.rollout
-                .members()
-                .filter(move |(_, member)| is_named(&member.place) && member.wanted().and(member.spec()).is_some())
+            self.rollout.members().filter(move |(_, member)| is_named(&member.place) && member.wanted().is_some())
         };
+        let concerned = || wanted().filter(|(_, member)| member.spec().is_some());
         let ours = || concerned().filter(|(_, member)| member.place.server.is_none());
         let ids: Vec<_> = ours().filter(|(_, member)| member.outage.is_none()).map(|(id, _)| id).collect();
         let is_named = |copy: &ModelCopy| gpus.is_none_or(|gpus| copy.gpus.iter().any(|slot| gpus.contains(*slot)));
@@ -174,10 +183,15 @@ impl Reconciler {
                 (Fault::Failed, "their GPUs are lost, faulted or drained; see `gpulb undrain`")
             }
             0 if concerned().next().is_some() => (Fault::BadRequest, "they are `servers`, which gpulb does not run"),
+            0 if wanted().any(|(id, _)| self.rollout.is_halted_for(id.upstream)) => {
+                (Fault::Failed, "their rollout is halted; correct the config, or try again with `gpulb reload`")
+            }
+            0 if wanted().next().is_some() => (Fault::Failed, "the rollout has not started them yet"),
             0 if gpus.is_some() => (Fault::BadRequest, "none is on that GPU"),
             0 => return Ok(Goal::Restarted(Vec::new(), 0)),
             _ => {
                 info!("restarting workers, one at a time");
+                self.note_rollouts(ids.iter().chain(&copies).map(|id| &id.upstream), "an operator asked for a restart");
                 let before = ours().map(|(id, _)| (id, self.restarts(id))).collect();
                 ids.into_iter().for_each(|id| self.rollout.restart(id));
                 self.pool.restart(&copies);
@@ -211,12 +225,14 @@ impl Reconciler {
 
     fn drain(&self, devices: DeviceSet) -> Goal {
         info!("draining {}", self.name(&devices));
+        self.context.fleet.events.note("drain", "", &self.among(&devices), "an operator asked for it");
         self.context.fleet.gpus.change(&devices, |condition| condition.is_drained = true);
         Goal::Drained(devices)
     }
 
     fn undrain(&self, devices: DeviceSet) -> Goal {
         info!("undraining {}", self.name(&devices));
+        self.context.fleet.events.note("undrain", "", &self.among(&devices), "an operator asked for it");
         self.context.fleet.gpus.undrain(&devices);
         Goal::Undrained(devices)
     }
@@ -302,7 +318,11 @@ impl Reconciler {
     }
 
     fn name(&self, devices: &DeviceSet) -> String {
-        describe_devices(&self.context.fleet.gpus.among(devices).cloned().collect::<Vec<_>>())
+        describe_devices(&self.among(devices))
+    }
+
+    fn among(&self, devices: &DeviceSet) -> Vec<Device> {
+        self.context.fleet.gpus.among(devices).cloned().collect()
     }
 }
 

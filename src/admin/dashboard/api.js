@@ -13,8 +13,8 @@ export class Refusal extends Error {
 
 export const hasToken = () => sessionStorage.getItem(TOKEN) !== null;
 
-/** @param {string} token */
-export const setToken = (token) => sessionStorage.setItem(TOKEN, token.trim());
+/** A header cannot hold a control character, and nor can a right token. @param {string} token */
+export const setToken = (token) => sessionStorage.setItem(TOKEN, token.trim().replace(/\p{Cc}/gu, "\ufffd"));
 
 /** @param {string} route @param {Record<string, string>} query @param {RequestInit} options */
 async function send(route, query, options) {

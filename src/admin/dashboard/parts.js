@@ -5,7 +5,7 @@ const POINTS = 300;
 const CHART_HEIGHT = 100;
 const NONE = "–";
 /** @type {Record<string, string>} */
-const TONES = { ready: "good", ok: "good", unhealthy: "bad", backoff: "bad", lost: "bad", faulted: "bad" };
+const TONES = { ready: "good", ok: "good", unhealthy: "bad", backoff: "bad", lost: "bad", faulted: "bad", failure: "bad", halt: "bad", refusal: "bad" };
 
 /** @typedef {Node | string} Content */
 /** @typedef {number | null | undefined} Reading */
@@ -41,7 +41,8 @@ export function chart(lines, top, describe = String) {
   svg.appendChild(document.createElementNS(SVG, "title")).textContent = `The top is ${describe(most)}`;
   for (const [kind, values] of Object.entries(lines)) {
     const steps = values.map((value, at) => {
-      if (value == null) return "";
+      // A flat stretch needs only its ends, and most upstreams of a pool are idle.
+      if (value == null || (value === values[at - 1] && value === values[at + 1])) return "";
       const y = CHART_HEIGHT * (1 - value / (most || 1));
       return `${values[at - 1] == null ? "M" : "L"}${POINTS - values.length + at} ${y.toFixed(0)}`;
     });
@@ -67,24 +68,67 @@ export function time(seconds) {
   return seconds < 1 ? `${rate(seconds * 1000)} ms` : `${rate(seconds)} s`;
 }
 
-/** @param {Record<string, number>} counts */
-export function reasons(counts) {
-  const total = Object.values(counts).reduce((sum, count) => sum + count, 0);
-  const largest = Object.entries(counts).sort((a, b) => b[1] - a[1]).slice(0, 2);
-  return largest.map(([reason, count]) => element("div", "", `${reason} ${Math.round((100 * count) / total)}%`));
+/** @param {Content[]} content */
+export const cell = (...content) => element("td", "", ...content);
+
+/** @param {unknown} value */
+export const number = (value, tone = "") => element("td", `number ${tone}`, String(value));
+
+/** @param {any} recent */
+export const errors = ({ errors_per_second: value }) => number(rate(value), value > 0 ? "bad" : "");
+
+/** @param {any[] | undefined} points @param {string} name */
+export const course = (points, name) => (points ?? []).map((point) => point[name]);
+
+/** @param {string} selector @returns {any} */
+export const find = (selector) => document.querySelector(selector);
+
+/** @param {any} worker */
+export const isServing = ({ state }) => state === "ready" || state === "busy";
+
+/** @param {string} key Names the row across refreshes. @param {HTMLElement[]} cells */
+export function row(key, ...cells) {
+  const made = element("tr", "", ...cells);
+  made.dataset.key = key;
+  return made;
 }
+
+/** Gives each cell its column's title, which a narrow window shows in the cell. @param {string} id @param {HTMLElement[]} rows */
+export function showTable(id, rows) {
+  const titles = [...find(`#${id} thead tr`).children].map((title) => title.textContent.trim());
+  for (const { children } of rows) [...children].forEach((cell, at) => cell.setAttribute("data-title", titles[at]));
+  show(find(`#${id} tbody`), rows);
+  find(`#${id}`).hidden = rows.length === 0;
+}
+
+/** @param {Node} node */
+const keyOf = (node) => (node instanceof HTMLElement ? node.dataset.key : undefined);
 
 /**
  * Changes only what differs, so that a click, the focus and a selection survive each refresh.
  * @param {Node} shown @param {Node[]} wanted
  */
 export function show(shown, wanted) {
-  while (shown.childNodes.length > wanted.length) shown.lastChild?.remove();
+  const keys = new Set(wanted.map(keyOf));
+  for (const old of [...shown.childNodes]) if (!keys.has(keyOf(old))) old.remove();
   wanted.forEach((node, at) => {
-    const old = shown.childNodes[at];
-    if (!old) shown.appendChild(node);
+    const old = shown.childNodes[at] ?? null;
+    if (!old || keyOf(old) !== keyOf(node)) shown.insertBefore(node, old);
     else if (old.isEqualNode(node)) return;
-    else if (old.hasChildNodes() && old.cloneNode().isEqualNode(node.cloneNode())) show(old, [...node.childNodes]);
+    else if (old instanceof Element && node instanceof Element && old.tagName === node.tagName) update(old, node);
     else old.replaceWith(node);
   });
+  while (shown.childNodes.length > wanted.length) shown.lastChild?.remove();
+}
+
+/** @param {Element} old @param {Element} wanted */
+function update(old, wanted) {
+  for (const name of old.getAttributeNames()) if (!wanted.hasAttribute(name)) old.removeAttribute(name);
+  for (const { name, value } of wanted.attributes) {
+    if (old.getAttribute(name) === value) continue;
+    // The content policy allows a style only through this property.
+    if (name === "style" && old instanceof HTMLElement) old.style.cssText = value;
+    else old.setAttribute(name, value);
+  }
+  show(old, [...wanted.childNodes]);
 }

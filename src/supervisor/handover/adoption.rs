@@ -45,6 +45,9 @@ impl Reconciler {
         self.registry.expects_queues_until = Instant::now() + QUEUES_ARRIVE_WITHIN;
         let definitions = Definitions::read(&state, &plans, inventory, environment);
         self.restore_the_host(&state, &definitions);
+        let (action, how) = if is_an_upgrade { ("upgrade", "has handed over") } else { ("adoption", "has died") };
+        let reason = format!("the last process {how}, and gpulb {} serves", env!("CARGO_PKG_VERSION"));
+        context.fleet.events.note(action, "", &[], &reason);
         let mut names = BTreeSet::new();
         let distinct = state.upstreams.iter().filter(|saved| names.insert(&saved.definition.name));
         let (known, earlier_plans): (Vec<_>, Vec<_>) =
@@ -66,6 +69,7 @@ impl Reconciler {
 
         let mut changed = self.rollout.edit(self.registry.configure(settings, plans));
         changed.extend(self.configure_the_pool());
+        self.note_rollouts(&changed, "the config was edited");
         let unchanged = known.into_iter().filter(|(id, saved)| saved.is_leaving || !changed.contains(id));
         self.restore_failures(unchanged.collect());
         stop_the_leftovers(&context, &state, contacts, is_an_upgrade)
@@ -74,7 +78,8 @@ impl Reconciler {
     fn restore_the_host(&mut self, state: &State, definitions: &Definitions) {
         let fleet = &self.context.fleet;
         fleet.readiness.send_modify(|readiness| readiness.has_been_ready = state.has_been_ready);
-        state.pool_events.iter().for_each(|event| fleet.pool_events.lock().push(event.clone()));
+        fleet.pool_events.add(state.pool_events.clone());
+        fleet.events.add(state.events.clone());
         *self.pool.sizes() = Sizes::decode(state.sizes.as_bytes()).unwrap_or_default();
         for (saved, device) in state.gpus.iter().filter_map(|it| Some((it, definitions.device(&it.id)?))) {
             self.pool.restore_ledger(device.slot, &saved.memory);

@@ -54,7 +54,8 @@ impl Reconciler {
             gpus: fleet.gpus.inventory.usable().map(gpu).collect(),
             has_been_ready: fleet.readiness.borrow().has_been_ready,
             sizes: self.pool.known_sizes().encode(),
-            pool_events: fleet.pool_events.lock().0.clone().into(),
+            pool_events: fleet.pool_events.all(),
+            events: fleet.events.all(),
         }
     }
 

@@ -1,14 +1,12 @@
 //! Tells the log, the status and the metrics what the pool has done, and why.
 
-use std::time::SystemTime;
-
 use bytesize::ByteSize;
-use humantime::{format_duration, format_rfc3339_millis};
+use humantime::format_duration;
 use tracing::{error, info, warn};
 
 use super::speaks_of_memory;
 use crate::device::{Device, describe_devices};
-use crate::fleet::pool::{PoolEvent, describe_no_room};
+use crate::fleet::pool::describe_no_room;
 use crate::lifecycle::pool::{Notice, StartCause, StayCause, StopCause};
 use crate::lifecycle::rollout::{Id, Place};
 use crate::schedule::Refusal;
@@ -137,9 +135,7 @@ impl Reconciler {
             _ => format!("{action}s {reason}"),
         };
         self.causes.insert(id, cause);
-        let (time, gpus) = (format_rfc3339_millis(SystemTime::now()), devices.iter().map(|it| it.id.to_string()));
-        let (time, action) = (time.to_string(), action.to_owned());
-        fleet.pool_events.lock().push(PoolEvent { time, upstream, gpus: gpus.collect(), action, reason });
+        fleet.pool_events.note(action, &upstream, &devices, &reason);
     }
 
     /// Call once the registry has a handle for each copy.

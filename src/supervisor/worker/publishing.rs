@@ -46,7 +46,13 @@ impl Task {
 
     /// Updates readiness before routing, so that a client that got a response also sees gpulb as ready.
     pub(super) fn publish(&self) {
-        *self.worker.status.lock() = self.status();
+        let (status, mut published) = (self.status(), self.worker.status.lock());
+        if let Some(failure) = status.last_failure.as_ref().filter(|_| status.failures > published.failures) {
+            let (events, devices) = (&self.context.fleet.events, &self.worker.plan.devices);
+            events.note("failure", &self.orders.upstream, devices, &failure.cause);
+        }
+        *published = status;
+        drop(published);
         *self.run_facts.lock() = self.describe_the_run();
         self.context.fleet.refresh_readiness();
         self.context.changed.notify_one();
