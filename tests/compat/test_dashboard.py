@@ -257,12 +257,12 @@ def test_the_focus_stays_on_its_button_while_rows_and_labels_change(page, gpulb,
     page.keyboard.press("Enter")
     expect(page.get_by_role("button", name="Undrain GPU 1", exact=True)).to_be_focused()
     page.get_by_role("button", name="Restart m").focus()
-    write_config(tmp_path, upstreams={"m": {"command": ECHO}, "a": {"command": ECHO, "match": {"host": "a"}}})
+    write_config(tmp_path, upstreams={"m": {"command": ECHO, "workers": "1"}, "a": {"command": ECHO, "match": {"host": "a"}}})
     assert gpulb.command("reload").wait() == 0
     expect(page.locator("#upstreams tbody tr")).to_have_count(2)
     expect(page.get_by_role("button", name="Restart m")).to_be_focused()
     names = page.locator("main button").evaluate_all("all => all.map(button => button.ariaLabel)")
-    assert len(set(names)) == len(names) == 8
+    assert len(set(names)) == len(names) == 10
 
 
 def test_a_large_host_fits_a_phone_and_a_laptop(host):

@@ -13,6 +13,8 @@ const MOST_RESULTS = 20;
 export function button(label, subject, query, { question = "", isUsable = true } = {}) {
   const made = element("button", "", label);
   Object.assign(made, { ariaLabel: `${label} ${subject}`, ariaDisabled: `${!isUsable}` });
+  // The focus stays from Drain to Undrain, and never passes to a button that does something else.
+  made.dataset.key = label === "Undrain" ? "Drain" : label;
   Object.assign(made.dataset, { operation: label.toLowerCase(), query: JSON.stringify(query), question });
   return made;
 }

@@ -36,7 +36,7 @@ function memory({ memory_used_bytes: used, memory_free_bytes: free, memory_total
   const parts = own.map((worker, at) => ({ name: worker.upstream, bytes: worker.gpu_memory, kind: at % 2 ? "second" : "own" }));
   const rest = (used ?? 0) - parts.reduce((sum, part) => sum + part.bytes, 0);
   // The memory of a worker whose size is unknown is in the rest too.
-  const isForeign = own.length === workers.filter(runs).length;
+  const isForeign = workers.filter(runs).every((worker) => worker.gpu_memory !== null);
   if (rest > LEAST_FOREIGN_BYTES) parts.push({ name: isForeign ? "other jobs" : "in use", bytes: rest, kind: isForeign ? "foreign" : "quiet" });
   const filled = parts.map(({ bytes, kind }) => {
     const part = element("span", kind);

@@ -16,7 +16,7 @@ let slow = { taken: 0 };
 /** @param {{version: string, ready: boolean, config_error: string | null, gpus: any[], upstreams: any[], workers: any[]}} status */
 function drawSummary({ version, ready, config_error, gpus, upstreams, workers }) {
   const served = new Set(workers.filter(isServing).map((worker) => worker.upstream));
-  const lacking = upstreams.filter(({ name, pool }) => !served.has(name) && pool?.min !== 0).map(({ name }) => name);
+  const lacking = upstreams.filter(({ name, pool }) => !served.has(name) && (pool?.min !== 0 || pool.reason)).map(({ name }) => name);
   const cause = lacking.length > 0 ? `; no ready worker: ${lacking.join(", ")}` : "";
   showReadiness((ready ? "ready" : "not ready") + cause, ready && !cause ? "good" : "bad");
   const simulated = gpus.some((gpu) => gpu.simulated) ? "simulated " : "";

@@ -21,7 +21,8 @@ function upstreamRow({ name, in_flight, queued, recent, pool }, workers, points)
     question: `Restart the workers of ${name}, one at a time?`,
     isUsable: workers.some((worker) => worker.supervised),
   });
-  const unloading = { question: `Let the requests of ${name} finish, then stop its copies?`, isUsable: workers.length > 0 };
+  const which = pool?.min > 0 ? `all but ${pool.min} of its copies` : "its copies";
+  const unloading = { question: `Let the requests of ${name} finish, then stop ${which}?`, isUsable: workers.length > pool?.min };
   const ofThePool = pool ? [button("Load", name, query, { isUsable: !workers.some(isServing) }), button("Unload", name, query, unloading)] : [];
   return row(
     name,
