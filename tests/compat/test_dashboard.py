@@ -257,7 +257,9 @@ def test_the_focus_stays_on_its_button_while_rows_and_labels_change(page, gpulb,
     page.keyboard.press("Enter")
     expect(page.get_by_role("button", name="Undrain GPU 1", exact=True)).to_be_focused()
     page.get_by_role("button", name="Restart m").focus()
-    write_config(tmp_path, upstreams={"m": {"command": ECHO, "workers": "1"}, "a": {"command": ECHO, "match": {"host": "a"}}})
+    write_config(
+        tmp_path, upstreams={"m": {"command": ECHO, "workers": "1"}, "a": {"command": ECHO, "match": {"host": "a"}}}
+    )
     assert gpulb.command("reload").wait() == 0
     expect(page.locator("#upstreams tbody tr")).to_have_count(2)
     expect(page.get_by_role("button", name="Restart m")).to_be_focused()
