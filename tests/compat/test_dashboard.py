@@ -133,6 +133,20 @@ def test_output_failures_and_config_errors_stay_text(page, gpulb, tmp_path):
     expect(page.locator("#config-error")).to_be_hidden()
 
 
+def test_names_stay_text_whatever_the_config_reader_lets_through(host):
+    def with_markup(route):
+        route.fulfill(body=route.fetch().text().replace("MARK", MARKUP))
+
+    upstreams, keys = {"MARK": {"command": ECHO, "workers": "0-1"}}, [{"name": "MARK", "key": "team-key"}]
+    gpulb, page = host(1, upstreams, api_keys=keys)
+    page.route(re.compile("/api/(status|usage)"), with_markup)
+    assert request(gpulb, **{"x-api-key": "team-key"}).getresponse().status == 200
+    for table in ("gpus", "upstreams", "keys", "timeline"):
+        expect(page.locator(f"#{table}")).to_contain_text(MARKUP)
+    assert (page.locator("img, b").count(), page.title()) == (0, "gpulb")
+    page.unroute_all(behavior="wait")
+
+
 def test_the_buttons_ask_first_and_each_result_stays_until_it_is_closed(page, gpulb):
     assert "Warning" not in press(page, "Drain GPU 0", agree=False)
     press(page, "Drain GPU 1")
@@ -206,6 +220,14 @@ def test_a_model_is_loaded_and_unloaded_and_shares_the_memory_bar_with_other_job
     press(page, "Unload m")
     expect(state).to_have_text("not loaded")
     expect(page.locator("#timeline tbody tr")).to_have_text([re.compile("stop.*unload"), re.compile("start.*load")])
+
+
+def test_the_timeline_says_for_which_model_a_copy_is_evicted(host):
+    model = {"command": ECHO, "workers": "0-1", "gpu_memory": "60GiB"}
+    gpulb, page = host(1, {name: model | {"match": {"host": name}} for name in ("old", "new")})
+    assert [request(gpulb, host=name).getresponse().status for name in ("old", "new")] == [200, 200]
+    steps = ["startnew0for a request", "stopold0.*evicted to make room for new", "startold0for a request"]
+    expect(page.locator("#timeline tbody tr")).to_have_text([re.compile(rf"\d\d:\d\d{step}") for step in steps])
 
 
 def test_the_timeline_has_each_crash_rollout_and_upgrade_with_its_time(page, gpulb, tmp_path):
@@ -284,3 +306,12 @@ def test_a_large_host_fits_a_phone_and_a_laptop(host):
         for name in ("Restart GPU 15", f"Unload {names[11]}"):
             page.get_by_role("button", name=name).scroll_into_view_if_needed()
             expect(page.get_by_role("button", name=name)).to_be_in_viewport(ratio=0.9)
+
+
+def test_the_page_works_with_64_workers_and_200_upstreams(host):
+    fixed, pooled = {"command": ECHO}, {"command": ECHO, "workers": "0-1", "gpu_memory": "1GiB"}
+    _, page = host(16, {f"m{n}": (fixed if n < 4 else pooled) | {"match": {"host": f"h{n}"}} for n in range(200)})
+    expect(page.locator("#summary")).to_contain_text("64 workers")
+    expect(page.locator("#upstreams tbody tr")).to_have_count(200)
+    press(page, "Load m199")
+    expect(cell(page, "upstreams", "m199", "State")).to_have_text("1 of 1 ready")
