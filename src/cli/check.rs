@@ -54,8 +54,12 @@ fn describe_key(key: &ApiKey) -> String {
 
 fn describe(plan: &UpstreamPlan, own_path: &str) -> String {
     let workers = plan.describe(own_path).into_iter().map(|line| format!("  {line}\n"));
+    let limit = match plan.config.concurrency.fixed() {
+        Some(_) => "",
+        None => ", but not while its workers are only busy: that needs a number for `concurrency`",
+    };
     let fallback =
-        plan.config.fallback.as_ref().map(|it| format!("; its fallback is {}", it.value)).unwrap_or_default();
+        plan.config.fallback.as_ref().map(|it| format!("; its fallback is {}{limit}", it.value)).unwrap_or_default();
     format!(
         "\n{} takes {}{fallback}\n{}",
         plan.config.name,

@@ -38,8 +38,8 @@ pub(super) struct Arguments {
     /// Start copies on demand, such as 0-4 [default: one worker on each GPU]
     #[arg(long, value_name = "MIN-MAX", help_heading = ONE_LINE)]
     workers: Option<String>,
-    /// Ports, probe and API of a known server: triton, tfserving, vllm, sglang, llama-server, ollama, tei or mlserver
     #[arg(long, value_name = "NAME", help_heading = ONE_LINE)]
+    #[arg(help = format!("Ports, probe and API of a known server: {}", crate::config::preset_names().join(", ")))]
     preset: Option<String>,
     /// The worker's command line; {port} stands for the port that it must listen on
     #[arg(last = true, help_heading = ONE_LINE)]

@@ -57,12 +57,19 @@ impl UpstreamPlan {
     /// A line for each fixed worker, or one for the pool's copies. Each says where, and then what runs there.
     pub fn describe(&self, own_path: &str) -> Vec<String> {
         let Some((config, pool)) = self.config.workers.supervised().zip(self.config.pool()) else {
-            return self.workers.iter().map(|it| format!("{}: {}", it.location(), it.describe(own_path))).collect();
+            let place = |it: &WorkerPlan| if it.devices.is_empty() { "no GPU".to_owned() } else { it.location() };
+            return self.workers.iter().map(|it| format!("{}: {}", place(it), it.describe(own_path))).collect();
         };
-        let words: Vec<_> = config.command.iter().map(|word| quoted(word.show(&|_| None))).collect();
+        let own = |name: &str| (name == "self").then(|| own_path.to_owned());
+        let words: Vec<_> = config.command.iter().map(|word| quoted(word.show(&own))).collect();
         let (min, max) =
             (pool.min.value, pool.max.min(self.gpus.len() * config.workers_per_gpu / config.gpus_per_worker.value));
-        vec![format!("{}, {min} to {max} copies: {}", describe_devices(&self.gpus), words.join(" "))]
+        let copies = match (min, max) {
+            (1, 1) => "1 copy".to_owned(),
+            _ if min == max => format!("{max} copies"),
+            _ => format!("{min} to {max} copies"),
+        };
+        vec![format!("{}, {copies}: {}", describe_devices(&self.gpus), words.join(" "))]
     }
 }
 

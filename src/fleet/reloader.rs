@@ -5,6 +5,7 @@ use std::sync::mpsc::{Receiver, SyncSender, TrySendError, sync_channel};
 use super::operation::{Fault, Reporter};
 
 const MOST_WAITING: usize = 16;
+const NO_FILE: &str = "there is no config file to read again; start gpulb with -c FILE, and not with flags or a pipe";
 
 #[derive(Clone)]
 pub struct Reloader(Option<SyncSender<Reporter>>);
@@ -20,7 +21,7 @@ impl Reloader {
 
     pub fn ask(&self, reporter: Reporter) {
         let (reporter, fault, cause) = match &self.0 {
-            None => (reporter, Fault::BadRequest, "there is no config file to read again; start gpulb with -c FILE"),
+            None => (reporter, Fault::BadRequest, NO_FILE),
             Some(asking) => match asking.try_send(reporter) {
                 Ok(()) => return,
                 Err(TrySendError::Full(reporter) | TrySendError::Disconnected(reporter)) => {

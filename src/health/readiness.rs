@@ -49,7 +49,9 @@ impl Readiness {
         match name {
             _ if self.shutting_down => Err("shutting down"),
             "" if !self.has_been_ready => Err("not every upstream has a ready worker"),
-            "" => self.own().any(|is_ready| is_ready).then_some(()).ok_or("no upstream has a ready worker"),
+            "" if self.own().any(|is_ready| is_ready) => Ok(()),
+            "" if self.fallbacks.is_empty() => Err("no upstream has a ready worker"),
+            "" => Err("no upstream has a ready worker, and a fallback does not count"),
             _ => (self.upstreams.get(name) == Some(&true)).then_some(()).ok_or("it has no ready worker"),
         }
     }

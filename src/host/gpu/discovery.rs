@@ -49,9 +49,10 @@ impl Host {
     }
 
     pub fn simulated(count: u32) -> Self {
+        let noun = if count == 1 { "GPU, which has" } else { "GPUs, which have" };
         Self {
             inventory: Inventory::simulated(count),
-            warnings: vec![format!("{NO_LIBRARY}; using {count} simulated GPUs, which have no readings")],
+            warnings: vec![format!("{NO_LIBRARY}; using {count} simulated {noun} no readings")],
             ..Self::default()
         }
     }

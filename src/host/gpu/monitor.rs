@@ -163,7 +163,7 @@ impl Monitor {
             Event::XidsFailed(cause) => warn!("GPU {} is not watched for Xid errors: {cause}; trying again", self.card),
             Event::Identified(card) => {
                 let identified = self.gpus.inventory.identify(&card);
-                identified.map_err(|cause| Fault::Lost(format!("{cause}; restart gpulb to use it")))?;
+                identified.map_err(|cause| Fault::Lost(format!("{cause}; run `gpulb upgrade` to use it")))?;
             }
             Event::OpenedAll => {
                 self.has_opened_all = true;

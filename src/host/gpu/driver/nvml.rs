@@ -94,7 +94,7 @@ pub(super) fn identify(target: &Target) -> Result<Card, Fault> {
 /// `find` is told whether every card is open, and returns `None` for a card that is not the target.
 fn look_up<T>(target: &Target, find: impl Fn(Driver, bool) -> Result<Option<T>, NvmlError>) -> Result<T, Fault> {
     let conclude = |found: Result<Option<T>, NvmlError>| {
-        let changed = "another card is in its place, or its MIG slices have changed; restart gpulb to use it";
+        let changed = "another card is in its place, or its MIG slices have changed; run `gpulb upgrade` to use it";
         found.map_err(lookup_fault)?.ok_or_else(|| Fault::Lost(changed.to_owned()))
     };
     let cannot_start = |error| Fault::NoAccess(format!("NVML does not start: {error}"));
