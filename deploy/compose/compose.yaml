@@ -31,7 +31,7 @@ services:
             - {driver: nvidia, count: all, capabilities: [gpu]}
     # All workers share it, and the default is 64 MB.
     shm_size: 16gb
-    # More than shutdown.delay + shutdown.grace + stop_timeout. The default is 10 s.
+    # More than shutdown.delay + shutdown.grace + stop_timeout (twice, with a stop_command). The default is 10 s.
     stop_grace_period: 60s
     restart: unless-stopped
 

@@ -146,6 +146,12 @@ def test_the_grace_period_follows_the_config(shutdown, stops, drain):
     assert pod(objects)["terminationGracePeriodSeconds"] == drain + 5
 
 
+def test_the_grace_period_allows_for_a_stop_command():
+    upstreams = {"slow": ECHO | {"stop_timeout": "20s", "stop_command": "true"}}
+    objects = render({"config": {"shutdown": {"delay": 0, "grace": 0}, "upstreams": upstreams}})
+    assert pod(objects)["terminationGracePeriodSeconds"] == 2 * 20 + 5
+
+
 def test_the_grace_period_can_be_given():
     config = {"shutdown": {"grace": "${GRACE}"}, "upstreams": {"echo": ECHO}}
     assert pod(render({"config": config, "terminationGracePeriodSeconds": 77}))["terminationGracePeriodSeconds"] == 77

@@ -34,7 +34,7 @@ cache: {}
 
 # How long a pod may take to load its models before it is restarted. Above 600, it is also the default start_timeout.
 startupSeconds: 900
-# If null: shutdown.delay + shutdown.grace + the longest stop_timeout + 5.
+# If null: shutdown.delay + shutdown.grace + the longest stop_timeout (twice, with a stop_command) + 5.
 terminationGracePeriodSeconds: null
 
 # Listen on [::], for a cluster whose pods have IPv6 addresses.

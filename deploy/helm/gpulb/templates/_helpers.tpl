@@ -34,7 +34,8 @@ helm.sh/chart: {{ .Chart.Name }}-{{ .Chart.Version }}
 {{- if kindIs "invalid" .Values.terminationGracePeriodSeconds -}}
   {{- $stop := 0 -}}
   {{- range .Values.config.upstreams -}}
-    {{- $stop = dig "stop_timeout" "10s" . | include "gpulb.seconds" | max $stop -}}
+    {{- $times := dig "stop_command" "" . | empty | ternary 1 2 -}}
+    {{- $stop = dig "stop_timeout" "10s" . | include "gpulb.seconds" | mul $times | max $stop -}}
   {{- end -}}
   {{- $delay := dig "shutdown" "delay" "0s" .Values.config | include "gpulb.seconds" -}}
   {{- $grace := dig "shutdown" "grace" "30s" .Values.config | include "gpulb.seconds" -}}
