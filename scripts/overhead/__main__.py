@@ -4,10 +4,13 @@ Needs Python 3.11, a C compiler, nginx, HAProxy, nghttp2's tools, two idle cores
 """
 
 import argparse
+import shutil
 import sys
 from collections.abc import Callable, Iterator
 from functools import partial
+from pathlib import Path
 
+import dashboard
 import features
 import footprint
 import peers
@@ -32,12 +35,18 @@ CASES: dict[str, Callable[[Lab], Iterator[Figure]]] = {
     "users": footprint.many_users,
     "streams": footprint.open_streams,
     "connections": footprint.idle_connections,
+    "dashboard": dashboard.open_page,
 }
 
 parser = argparse.ArgumentParser(prog="python3 scripts/overhead", description=__doc__)
-parser.add_argument("case", nargs="*", help=f"any of {', '.join(CASES)} (default: all)")
+parser.add_argument("case", nargs="*", help=f"any of {', '.join(CASES)} (default: all but the last)")
 parser.add_argument("--rounds", type=int, default=21, choices=range(1, 201), metavar="N", help="(default: 21)")
+parser.add_argument("--baseline", type=Path, metavar="FILE", help="another gpulb binary, to measure beside the proxies")
 args = parser.parse_args()
+if args.baseline and not shutil.which(args.baseline.resolve()):
+    parser.error(f"--baseline: {args.baseline} is not a program")
+if "dashboard" in args.case and not shutil.which("chromium"):
+    parser.error("`dashboard` needs chromium on PATH")
 if unknown := [name for name in args.case if name not in CASES]:
     parser.error(f"no case {unknown[0]}; there are: {', '.join(CASES)}")
 if missing := missing_programs():
@@ -45,8 +54,8 @@ if missing := missing_programs():
 
 print("| Case | Measured | Result | Goal |\n|---|---|---|---|")
 misses = 0
-for name in args.case or CASES:
-    with Lab(args.rounds) as lab:
+for name in args.case or [*CASES][:-1]:
+    with Lab(args.rounds, args.baseline) as lab:
         for figure in CASES[name](lab):
             is_missed = figure.goal is not None and figure.value > figure.goal
             goal = "" if figure.goal is None else f"≤ {figure.goal:.3g}{figure.unit}{', **missed**' * is_missed}"

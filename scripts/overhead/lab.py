@@ -114,8 +114,9 @@ def ratio(ours: list[float], theirs: list[float]) -> float:
 class Lab(contextlib.ExitStack[None]):
     """One case's folder and processes."""
 
-    def __init__(self, rounds: int) -> None:
+    def __init__(self, rounds: int, baseline: Path | None) -> None:
         super().__init__()
+        self.baseline = baseline
         self.rounds, self.folder = rounds, Path(self.enter_context(tempfile.TemporaryDirectory()))
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
@@ -142,13 +143,18 @@ class Lab(contextlib.ExitStack[None]):
         return Running(process.pid, port)
 
     def gpulb(
-        self, upstream: dict[str, object], gpus: int = 1, cores: list[int] = PROXY_CORE, **top: object
+        self,
+        upstream: dict[str, object],
+        gpus: int = 1,
+        cores: list[int] = PROXY_CORE,
+        program: Path | str = GPULB,
+        **top: object,
     ) -> Running:
         (self.folder / "count").write_text(str(gpus))
         port, admin = free_ports(2)
         upstreams = {"m": {"ready": "tcp"} | upstream}
         config = {"listen": port, "admin": {"listen": admin}, "threads": 1, "upstreams": upstreams} | top
-        gpulb = Running(self.spawn([GPULB, "run", "-c", self.write(json.dumps(config))], cores).pid, port, admin)
+        gpulb = Running(self.spawn([program, "run", "-c", self.write(json.dumps(config))], cores).pid, port, admin)
         until("gpulb is ready", gpulb.is_ready)
         return gpulb
 

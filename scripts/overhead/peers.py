@@ -77,9 +77,13 @@ def compare(name: str, lab: Lab) -> Iterator[Figure]:
     workload, peers = WORKLOADS[name], {"nginx": nginx, "HAProxy": haproxy, "nghttpx": nghttpx}
     server = workload.server(lab)
     proxies = {"gpulb": lab.gpulb(servers.behind(server))}
+    if lab.baseline:
+        proxies["baseline"] = lab.gpulb(servers.behind(server), program=lab.baseline.resolve())
     for (peer, command), port in zip(peers.items(), free_ports(len(peers)), strict=True):
         proxies[peer] = lab.serve(command(lab, port, server, workload), port, PROXY_CORE)
     costs = lab.costs({peer: (proxy, workload.load) for peer, proxy in proxies.items()})
     best = min(peers, key=lambda peer: median(costs[peer]))
     each = ", ".join(f"{peer} {median(rounds):.1f}" for peer, rounds in costs.items())
     yield Figure(f"µs: {each}", ratio(costs["gpulb"], costs[best]), workload.goal, "×")
+    if lab.baseline:
+        yield Figure("Against the baseline", ratio(costs["gpulb"], costs["baseline"]), None, "×")
