@@ -72,8 +72,11 @@ impl Device {
 
 /// Formats the ids as `2,3`, which a client can send back in an affinity header.
 pub fn join_ids<'a>(devices: impl IntoIterator<Item = &'a Device>) -> String {
-    let ids: Vec<_> = devices.into_iter().map(|device| device.id.to_string()).collect();
-    ids.join(",")
+    ids_of(devices).join(",")
+}
+
+pub fn ids_of<'a>(devices: impl IntoIterator<Item = &'a Device>) -> Vec<String> {
+    devices.into_iter().map(|device| device.id.to_string()).collect()
 }
 
 /// `GPU 2` or `GPUs 2,3`.

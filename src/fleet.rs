@@ -190,6 +190,13 @@ impl fmt::Display for WorkerFailure {
     }
 }
 
+impl Upstream {
+    /// Whether it is ready even with no worker.
+    pub fn starts_on_demand(&self) -> bool {
+        self.config.may_have_no_worker() && !self.pool_record.lock().lacks_gpus
+    }
+}
+
 impl Routing {
     /// Also finds an upstream that an edit has removed, while that has workers.
     pub fn upstream_named(&self, name: &str) -> Option<&Upstream> {
@@ -280,7 +287,7 @@ impl Fleet {
         let routing = self.routing.load();
         let has_ready_worker = |upstream: &Upstream| {
             let is_served = upstream.workers.iter().any(|worker| worker.state().is_serving());
-            (upstream.config.name.clone(), is_served || upstream.config.may_have_no_worker())
+            (upstream.config.name.clone(), is_served || upstream.starts_on_demand())
         };
         let fallbacks = routing.upstreams.iter().filter(|upstream| upstream.config.matches.is_none);
         self.readiness.send_modify(|readiness| {
@@ -304,8 +311,8 @@ impl Fleet {
 
     /// The answer to `readyz`, for the upstream that the query names.
     pub fn readyz(&self, query: Option<&str>, caller: &Caller) -> (http::StatusCode, String) {
-        let name = query.unwrap_or_default().split('&').find_map(|pair| pair.strip_prefix("upstream="));
-        let name = percent_encoding::percent_decode_str(name.unwrap_or_default()).decode_utf8_lossy();
+        let mut parameters = form_urlencoded::parse(query.unwrap_or_default().as_bytes());
+        let name = parameters.find(|(key, _)| key == "upstream").map(|(_, name)| name).unwrap_or_default();
         let readiness = self.readiness.borrow();
         let (routing, may_see_names) = (self.routing.load(), !caller.lacks_a_key());
         let may_reach =

@@ -13,11 +13,11 @@ use self::backoff::Backoff;
 use crate::health::{Availability, Intake, Observation, Verdict};
 
 /// Fewer failed starts may have a passing cause, such as GPU memory that the driver has not freed yet.
-const FAILED_STARTS_UNTIL_HOPELESS: u32 = 3;
+const CRASH_LOOP_THRESHOLD: u32 = 3;
 /// How long requests may still run on a worker that is known to be broken. They may succeed, or hang for ever.
 const FAULTY_WORKER_DRAIN: Duration = Duration::from_secs(5);
 /// The least time that a worker gets to sleep or to wake.
-const LEAST_PATIENCE: Duration = Duration::from_secs(5);
+const SHORTEST_SLEEP_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -238,7 +238,7 @@ impl Lifecycle {
     }
 
     pub fn keeps_failing_to_start(&self) -> bool {
-        self.failed_starts >= FAILED_STARTS_UNTIL_HOPELESS
+        self.failed_starts >= CRASH_LOOP_THRESHOLD
     }
 
     pub fn must_stop(&self) -> bool {
@@ -261,7 +261,8 @@ impl Lifecycle {
     pub fn deadline(&self) -> Option<Instant> {
         let Timeouts { start, drain, stop } = self.timeouts;
         // A sleep or a wake that takes much longer than a start is of no use.
-        let patience = self.start_time.map_or(start, |time| (time * 2).max(stop).max(LEAST_PATIENCE).min(start));
+        let patience =
+            self.start_time.map_or(start, |time| (time * 2).max(stop).max(SHORTEST_SLEEP_TIMEOUT).min(start));
         let after = |limit| self.entered + limit;
         match self.state() {
             State::Draining if let Some(asked) = self.asked => Some(asked + patience),

@@ -272,8 +272,8 @@ impl<W> Scheduler<W> {
     }
 
     /// Records that a request of a sequence goes to `worker` without passing through [`Self::submit`].
-    pub fn adopt(&mut self, now: Instant, sticky: StickyKey, owner: Owner, worker: usize) -> Result<(), Refusal> {
-        self.sticky_router.adopt(now, &self.worker_set, sticky, owner, worker)
+    pub fn bind_to(&mut self, now: Instant, sticky: StickyKey, owner: Owner, worker: usize) -> Result<(), Refusal> {
+        self.sticky_router.bind_to(now, &self.worker_set, sticky, owner, worker)
     }
 
     /// Call once for each request that starts a sequence, when its result is known.

@@ -2,22 +2,24 @@
 
 mod activity_monitor;
 mod clock;
-mod contact;
 mod deep_probe;
 mod folder;
 mod handover;
 pub mod keeper;
+mod keeper_connection;
 mod loaded_models;
 mod operations;
 mod orphans;
 mod output;
 mod pin_check;
 mod pool;
+mod port_owner;
 mod ports;
 mod probe;
 mod probe_trial;
 mod process;
 mod registry;
+mod reload;
 mod run;
 mod spec;
 mod start_turns;
@@ -40,6 +42,7 @@ use self::handover::Store;
 use self::operations::Pending;
 use self::output::OutputSink;
 use self::pin_check::PinChecks;
+use self::pool::SizesWriter;
 use self::ports::Ports;
 use self::registry::Registry;
 use self::spec::WorkerSpec;
@@ -119,8 +122,7 @@ struct Reconciler {
     pooled_states: BTreeMap<Id, State>,
     /// True once a config has had a pool. Until then gpulb touches no file of sizes.
     remembers_sizes: bool,
-    /// `Some` while a thread writes that file.
-    unsaved_sizes: Arc<Mutex<Option<Sizes>>>,
+    sizes_writer: SizesWriter,
     phase: Phase,
     pending: Vec<Pending>,
     /// Why the last reload of the config file was refused.
@@ -184,7 +186,7 @@ impl Supervisor {
             causes: BTreeMap::new(),
             pooled_states: BTreeMap::new(),
             remembers_sizes: false,
-            unsaved_sizes: Arc::default(),
+            sizes_writer: SizesWriter::default(),
             pool_failures: BTreeMap::new(),
             phase,
             pending: Vec::new(),
@@ -344,7 +346,9 @@ impl Reconciler {
     }
 
     fn note(&mut self, RolloutFailure { id, was_edit, halts }: RolloutFailure) {
-        let is_a_server = self.rollout.get(id).is_some_and(|member| member.place.server.is_some());
+        let place = self.rollout.get(id).map(|member| member.place.clone());
+        let place = place.unwrap_or(Place { upstream: id.upstream, devices: Vec::new(), server: None });
+        let is_a_server = place.server.is_some();
         let consequence = match (was_edit, halts) {
             _ if is_a_server => ". It gets traffic once its probe passes",
             (true, true) => {
@@ -362,7 +366,8 @@ impl Reconciler {
             self.context.fleet.events.note("halt", upstream, &[], &sentence);
         }
         let message = sentence + &last_lines;
-        self.pending.iter_mut().for_each(|pending| pending.note_rollout_failure(&message));
+        let ends_restarts_of = |upstream| halts && (!was_edit || self.rollout.is_halted_for(upstream));
+        self.pending.iter_mut().for_each(|pending| pending.note_rollout_failure(&place, ends_restarts_of, &message));
         if was_edit {
             self.rollout_failures.insert(id.upstream, (id, message));
         }

@@ -133,15 +133,12 @@ impl Series {
         self.steps.push_back((lasted, (!delta.codes.is_empty()).then(|| delta.into())));
         let (mut all, seconds) = (Tally::default(), self.steps.iter().map(|(time, _)| time.as_secs_f64()).sum::<f64>());
         self.steps.iter().flat_map(|(_, delta)| delta).for_each(|delta| all.add(delta));
-        let rate = |counts: &dyn Fn(u16) -> bool| {
-            let count: u64 = all.codes.iter().filter(|(code, _)| counts(*code)).map(|(_, count)| count).sum();
-            (count as f64 / seconds * 100.0).round() / 100.0
-        };
+        let rate = |count: u64| (count as f64 / seconds * 100.0).round() / 100.0;
         let rounded = |seconds: f64| (seconds * 1e6).round() / 1e6;
         let reasons = all.reasons().filter(|(_, count)| *count > 0);
         self.recent = Recent {
-            requests_per_second: rate(&|_| true),
-            errors_per_second: rate(&|code| code == 429 || code >= 500),
+            requests_per_second: rate(all.codes.iter().map(|(_, count)| count).sum()),
+            errors_per_second: rate(all.failures()),
             latency_p50_seconds: all.duration.quantile(0.5).map(rounded),
             latency_p95_seconds: all.duration.quantile(0.95).map(rounded),
             first_byte_p95_seconds: all.first_byte.quantile(0.95).map(rounded),

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::query::{devices, parameters};
 use super::{Instance, Line};
 use crate::fleet::operation::Fault;
+use crate::fleet::operation::no_such_upstream;
 use crate::telemetry::{OutputBuffer, Printed};
 
 const USUAL_LINES: usize = 1000;
@@ -55,9 +56,8 @@ fn gather(instance: &Instance, query: Option<String>) -> Result<Logs, String> {
     let (all, mut printed, mut truncated) = (routing.all_upstreams(), Vec::new(), false);
     let named: Vec<_> = all.iter().filter(|it| name.as_ref().is_none_or(|name| it.config.name == *name)).collect();
     if named.is_empty() {
-        let known: Vec<_> = all.iter().map(|upstream| upstream.config.name.as_str()).collect();
-        let name: String = name.unwrap_or_default().chars().take(200).collect();
-        return Err(format!("there is no upstream {name:?}; there are: {}", known.join(", ")));
+        let known = all.iter().map(|upstream| upstream.config.name.as_str());
+        return Err(no_such_upstream(&name.unwrap_or_default(), known));
     }
     let workers = named.into_iter().flat_map(|upstream| upstream.workers.iter().map(move |worker| (upstream, worker)));
     for (upstream, worker) in workers {

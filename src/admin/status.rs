@@ -10,7 +10,7 @@ pub use crate::fleet::events::Event;
 
 use super::history::History;
 use crate::config::Origin;
-use crate::device::Device;
+use crate::device::{Device, ids_of};
 use crate::fleet::pool::Placement;
 use crate::fleet::{self, Fleet, WorkerStatus};
 use crate::host::gpu::Readings;
@@ -173,7 +173,7 @@ pub(super) fn workers_of(
         Worker {
             upstream: upstream.config.name.clone(),
             worker: worker.plan.number,
-            gpus: worker.plan.devices.iter().map(|device| device.id.to_string()).collect(),
+            gpus: ids_of(&worker.plan.devices),
             supervised: matches!(worker.plan.origin, Origin::Supervised(_)),
             in_flight: upstream.dispatcher.in_flight(worker.plan.number),
             concurrency: upstream.dispatcher.limit(),

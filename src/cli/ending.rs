@@ -51,7 +51,7 @@ pub async fn retire(
         return Ok(0);
     };
     tokio::select! {
-        code = first_process::stand_in(&server, signals) => Ok(code?),
+        code = first_process::forward_signals(&server, signals) => Ok(code?),
         code = finishing.then(|()| pending()) => code,
     }
 }

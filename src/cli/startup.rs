@@ -44,7 +44,10 @@ pub fn describe(
 pub async fn announce_readiness(fleet: Arc<Fleet>) {
     let mut readiness = fleet.readiness.subscribe();
     if readiness.wait_for(|now| now.is_ready()).await.is_ok() {
-        let has_a_pool = fleet.routing.load().upstreams.iter().any(|upstream| upstream.config.may_have_no_worker());
-        info!("ready: every upstream has a worker{}", if has_a_pool { ", or starts one on demand" } else { "" });
+        let routing = fleet.routing.load();
+        let configs = || routing.upstreams.iter().map(|upstream| &upstream.config);
+        let pool = if configs().any(|it| it.may_have_no_worker()) { ", or starts one on demand" } else { "" };
+        let fallback = if configs().any(|it| it.matches.is_none) { ", or is only a fallback" } else { "" };
+        info!("ready: every upstream has a worker{pool}{fallback}");
     }
 }

@@ -26,7 +26,7 @@ pub use self::retirement::Retirement;
 pub use self::takeover::Takeover;
 
 use self::candidate::Candidate;
-use self::messages::{Cut, Go, Hello, Offer, Prepared, Ready};
+use self::messages::{Go, Hello, Offer, Prepared, Ready, Snapshot};
 use super::listeners::Listeners;
 use crate::fleet::Fleet;
 use crate::fleet::operation::{Fault, Reporter};
@@ -48,7 +48,7 @@ const LONGEST_WAIT_FOR_A_CHANGE: Duration = Duration::from_secs(600);
 /// While an upgrade waits for the changes that run, new ones wait too. So it tries only this long at a time.
 const ONE_TRY: Duration = Duration::from_millis(25);
 const MOST_PREDECESSORS: usize = 32;
-const MOST_NEWS: usize = 65_536;
+const MOST_UPDATES: usize = 65_536;
 
 /// The parts of a serving instance that an upgrade needs.
 pub struct Upgrader<'a> {
@@ -155,13 +155,13 @@ impl Upgrader<'_> {
         let link = candidate.link.try_clone()?;
         let (paused, _no_change) = self.until_at_rest(reporter).await?;
         // Nothing awaits from here on, so that no worker's task runs between the state and the hand-over.
-        let ((news, inbox), began) = (mpsc::channel(MOST_NEWS), Instant::now());
-        self.fleet.pause(&news);
+        let ((updates, inbox), began) = (mpsc::channel(MOST_UPDATES), Instant::now());
+        self.fleet.pause(&updates);
         let (runs, traffic) = (self.fleet.runs(), self.fleet.save_traffic());
         let traffic = Traffic { usage: self.fleet.usage.take_rows(), ..traffic };
-        let cut = Cut { state: paused.state(), traffic, holdings: self.fleet.holdings(&runs) };
-        let Ready { successor, admin, is_an_edit } = exchange(&candidate.link, &cut).inspect_err(|_| {
-            self.fleet.usage.add(&cut.traffic.usage);
+        let snapshot = Snapshot { state: paused.state(), traffic, holdings: self.fleet.holdings(&runs) };
+        let Ready { successor, admin, is_an_edit } = exchange(&candidate.link, &snapshot).inspect_err(|_| {
+            self.fleet.usage.add(&snapshot.traffic.usage);
             self.fleet.resume();
         })?;
         self.fleet.relay_to(successor.relay.clone());
@@ -177,7 +177,7 @@ impl Upgrader<'_> {
             verdict += "; the config is edited, and `gpulb reload` waits until the workers have followed";
         }
         let server = new_link.map(|(near, _)| near);
-        Ok(Retirement { fleet: self.fleet.clone(), runs, news: inbox, successor: link, verdict, server })
+        Ok(Retirement { fleet: self.fleet.clone(), runs, updates: inbox, successor: link, verdict, server })
     }
 
     async fn until_at_rest(&self, reporter: &Reporter) -> anyhow::Result<(Paused<'_>, OwnedRwLockWriteGuard<()>)> {
@@ -204,9 +204,9 @@ impl Upgrader<'_> {
     }
 }
 
-fn exchange(link: &UnixStream, cut: &Cut) -> std::io::Result<Ready> {
+fn exchange(link: &UnixStream, snapshot: &Snapshot) -> std::io::Result<Ready> {
     link.set_read_timeout(Some(CUT_TIMEOUT))?;
-    frame::send(link, cut, &[])?;
+    frame::send(link, snapshot, &[])?;
     let (ready, _) = frame::receive(link)?;
     frame::send(link, &Go, &[]).map(|()| ready)
 }

@@ -15,7 +15,7 @@ use tokio::sync::{Notify, mpsc, oneshot};
 
 pub use backend::Backend;
 pub use generation::{Alarm, Alarms, Generation};
-pub use handover::{Bound, HeldSlot, News};
+pub use handover::{Bound, HeldSlot, Update};
 pub use lease::Lease;
 
 use crate::health::{Outcome, Route};
@@ -52,7 +52,7 @@ struct State {
     /// Notified when a request waits for the pool to start a worker.
     pool: Option<Arc<Notify>>,
     /// `Some` once another gpulb process places the requests.
-    successor: Option<mpsc::Sender<News>>,
+    successor: Option<mpsc::Sender<Update>>,
 }
 
 impl Dispatcher {
@@ -198,12 +198,12 @@ impl Dispatcher {
         self.state.lock().scheduler.owner_of_response(key)
     }
 
-    pub fn adopt(&self, sticky: StickyKey, owner: Owner, worker: &Backend) -> Result<(), Refusal> {
+    pub fn bind_to(&self, sticky: StickyKey, owner: Owner, worker: &Backend) -> Result<(), Refusal> {
         let mut state = self.state.lock();
-        state.scheduler.adopt(Instant::now(), sticky, owner, worker.number)?;
+        state.scheduler.bind_to(Instant::now(), sticky, owner, worker.number)?;
         Bound::new(worker.generation.id, sticky, owner)
             .into_iter()
-            .for_each(|it| state.tell_the_successor(News::Bound(it)));
+            .for_each(|it| state.tell_the_successor(Update::Bound(it)));
         Ok(())
     }
 
@@ -261,11 +261,7 @@ impl Dispatcher {
 
     pub fn sample_utilization(&self, interval: Duration) -> Sample {
         let (mut state, now) = (self.state.lock(), Instant::now());
-        state.scheduler.sample_utilization(now, interval, |slot| self.foreign_load(slot, now))
-    }
-
-    fn foreign_load(&self, slot: usize, now: Instant) -> f64 {
-        f64::from(self.gpus.readings(slot, now).foreign_utilization.unwrap_or(0)) / 100.0
+        state.scheduler.sample_utilization(now, interval, |slot| self.gpus.foreign_load(slot, now))
     }
 
     pub fn limit(&self) -> Option<usize> {
@@ -306,7 +302,7 @@ impl Dispatcher {
         if !state.scheduler.is_idle() {
             state.last_busy = now;
         }
-        state.scheduler.observe(now, |slot| self.foreign_load(slot, now));
+        state.scheduler.observe(now, |slot| self.gpus.foreign_load(slot, now));
         for Backend { number, generation, .. } in state.serving.iter().flatten().map(Arc::as_ref) {
             let have_moved = generation.event_streams.swap(false, Ordering::Relaxed) || generation.client_waits.any();
             state.scheduler.note_event_streams(

@@ -6,7 +6,7 @@ use std::time::SystemTime;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use crate::device::Device;
+use crate::device::{Device, ids_of};
 
 const MOST_EVENTS: usize = 50;
 
@@ -31,7 +31,7 @@ impl Events {
         self.add([Event {
             time: humantime::format_rfc3339_millis(SystemTime::now()).to_string(),
             upstream: upstream.to_owned(),
-            gpus: devices.iter().map(|device| device.id.to_string()).collect(),
+            gpus: ids_of(devices),
             action: action.to_owned(),
             reason: reason.lines().next().unwrap_or_default().to_owned(),
         }]);

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use serde::{Deserialize, Serialize};
 use tokio::sync::{RwLock, mpsc, watch};
 
-use super::dispatch::News;
+use super::dispatch::Update;
 use super::saved::{Bindings, Traffic};
 use super::sticky_key::hash_key;
 use super::{Fleet, Routing};
@@ -69,10 +69,10 @@ impl Handover {
 }
 
 impl Fleet {
-    /// Places no more requests. The dispatchers send what their running requests still change to `news`.
-    pub fn pause(&self, news: &mpsc::Sender<News>) {
+    /// Places no more requests. The dispatchers send what their running requests still change to `updates`.
+    pub fn pause(&self, updates: &mpsc::Sender<Update>) {
         self.handover.enter(Stage::Paused);
-        self.routing.load().all_upstreams().iter().for_each(|upstream| upstream.dispatcher.pause(news.clone()));
+        self.routing.load().all_upstreams().iter().for_each(|upstream| upstream.dispatcher.pause(updates.clone()));
     }
 
     pub fn relay_to(&self, RelayPort { address, secret }: RelayPort) {

@@ -75,6 +75,5 @@ async fn measure_while_wanted(fleet: &Fleet) {
 
 fn count_errors(upstream: &Upstream) -> u64 {
     let placed = upstream.meters.placed();
-    let codes = placed.iter().map(Arc::as_ref).chain([&upstream.meters.unplaced]).flat_map(|meter| meter.total().codes);
-    codes.filter(|(code, _)| matches!(code, 429 | 500..)).map(|(_, count)| count).sum()
+    placed.iter().map(Arc::as_ref).chain([&upstream.meters.unplaced]).map(|meter| meter.total().failures()).sum()
 }

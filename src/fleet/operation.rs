@@ -46,6 +46,11 @@ pub enum Fault {
     Failed,
 }
 
+pub fn no_such_upstream<'a>(name: &str, known: impl Iterator<Item = &'a str>) -> String {
+    let (name, known): (String, Vec<_>) = (name.chars().take(200).collect(), known.collect());
+    format!("there is no upstream {name:?}; there are: {}", known.join(", "))
+}
+
 /// What was done, or why not.
 pub type Verdict = Result<String, (Fault, String)>;
 

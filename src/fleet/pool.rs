@@ -16,6 +16,8 @@ pub struct PoolRecord {
     pub cold_starts: Histogram,
     /// Why it lacks a copy that it should have, as a phrase with the upstream as its subject.
     pub reason: Option<String>,
+    /// Too few of its GPUs are in service for one copy.
+    pub lacks_gpus: bool,
 }
 
 /// What the pool knows of one worker.

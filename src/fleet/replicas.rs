@@ -55,7 +55,7 @@ impl Topic {
     /// Leaves a change to the replay for the workers that would not answer it soon.
     /// If none would, those that may only be busy are still asked, since the client needs one answer.
     async fn skip_the_unresponsive(&self, entry: &Entry) {
-        let workers = self.state.lock().takers(entry);
+        let workers = self.state.lock().recipients(entry);
         // Once a slow change has begun, a frozen worker looks the same as a busy one. So probe first.
         let needs_a_probe = entry.time_limit() > QUICK_CALL && workers.len() > 1;
         let is_responsive = async |worker: &Arc<Backend>| {
@@ -105,7 +105,7 @@ impl Replicas {
     }
 
     pub fn has_a_worker_for(&self, entry: &Entry) -> bool {
-        !self.topic(&entry.change).state.lock().takers(entry).is_empty()
+        !self.topic(&entry.change).state.lock().recipients(entry).is_empty()
     }
 
     pub fn is_current(&self, generation: &Arc<Generation>) -> bool {
@@ -118,7 +118,7 @@ impl Replicas {
 
     /// Replays the changes that the worker has missed, if any. The error says why the worker must not get traffic yet.
     /// Safe to cancel.
-    pub async fn restore(&self, worker: Arc<Backend>) -> Result<(), String> {
+    pub async fn catch_up(&self, worker: Arc<Backend>) -> Result<(), String> {
         while !self.is_current(&worker.generation) {
             replay::catch_up(&self.models.state, &worker).await?;
             replay::catch_up(&self.memory.state, &worker).await?;
@@ -151,7 +151,7 @@ impl Replicas {
             // List the workers again in each round: a worker that started meanwhile has not replayed this change.
             let workers = {
                 let mut state = topic.state.lock();
-                let mut workers = state.takers(entry);
+                let mut workers = state.recipients(entry);
                 workers.retain(|worker| asked.iter().all(|other| !Arc::ptr_eq(&other.generation, &worker.generation)));
                 let should_record =
                     (first_answer.is_some() || may_defer) && (failures.is_empty() || entry.change.region().is_none());

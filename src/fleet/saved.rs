@@ -78,6 +78,9 @@ pub struct Upstream {
     pub journal: Vec<SavedChange>,
     /// An edit has failed, and is not tried again by itself.
     pub is_halted: bool,
+    /// Halted upstreams that have the same number resume together.
+    #[serde(default)]
+    pub halt_group: u64,
     /// The worker on which the edit has failed, and the error message.
     pub failure: Option<(u16, String)>,
     /// What the pool's copies ran before an edit that is not proved yet.

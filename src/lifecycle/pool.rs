@@ -319,6 +319,14 @@ impl Pool {
         self.host.models.get(&upstream).is_some_and(|model| model.failures.is_hopeless(Demand::Any))
     }
 
+    /// Whether too few of its GPUs are in service for one copy.
+    pub fn lacks_gpus(&self, upstream: u64) -> bool {
+        self.host.models.get(&upstream).is_some_and(|model| {
+            let in_service = model.settings.gpus.iter().filter(|slot| self.host.gpus[**slot].is_in_service());
+            in_service.count() < model.command().gpus_per_worker
+        })
+    }
+
     /// Why the upstream has fewer copies than its `min`, and gets no more.
     pub fn unmet_minimum(&self, upstream: u64) -> Option<Refusal> {
         self.planner.unmet.get(&upstream).copied()

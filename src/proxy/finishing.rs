@@ -42,7 +42,7 @@ pub(super) async fn send(lease: &mut Lease, exchange: &mut Exchange, thread: usi
 impl Drop for Sending<'_> {
     fn drop(&mut self) {
         let (Some(future), Ok(runtime)) = (self.future.take(), tokio::runtime::Handle::try_current()) else { return };
-        let (mut lease, kind, time_limit) = (self.lease.hand_over(), self.kind, self.time_limit);
+        let (mut lease, kind, time_limit) = (self.lease.take(), self.kind, self.time_limit);
         runtime.spawn(async move {
             match tokio::time::timeout(time_limit, future).await {
                 Ok((head, _, Ok(response))) if kind != Kind::WebSocket => {

@@ -27,7 +27,7 @@ pub(super) fn answer(
     let no_copy =
         |advice| Code::GpuUnavailable.because(format!("upstream {} has no copy running; {advice}", config.name));
     match check {
-        Check::Health if !config.may_have_no_worker() => Err(no_copy("it is starting, or gpulb's log says why not")),
+        Check::Health if !upstream.starts_on_demand() => Err(no_copy("it is starting, or `gpulb status` says why not")),
         Check::Health | Check::Models if exchange.kind == Kind::Grpc => {
             Ok(reply::grpc_message(grpc::frame(&monitoring::grpc_answer(check, names))))
         }

@@ -128,7 +128,7 @@ impl StreamValidator {
         if worker.generation.ended.is_cancelled() {
             return Err(refusal::state_lost());
         }
-        self.dispatcher.adopt(sticky, self.owner, &worker).map_err(|refused| match refused {
+        self.dispatcher.bind_to(sticky, self.owner, &worker).map_err(|refused| match refused {
             Refusal::StateLost => refusal::state_lost(),
             Refusal::NotTheOwner => refusal::not_the_owner(),
             Refusal::TooManySequences => refusal::too_many_sequences(),

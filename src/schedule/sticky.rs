@@ -106,7 +106,7 @@ impl StickyRouter {
     }
 
     /// Records a request of a sequence that arrives in a stream, when the stream is already connected to `worker`.
-    pub fn adopt(
+    pub fn bind_to(
         &mut self,
         now: Instant,
         worker_set: &WorkerSet,

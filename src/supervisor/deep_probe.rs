@@ -9,7 +9,7 @@ use http::uri::PathAndQuery;
 use tokio::time::{sleep, timeout};
 use tracing::{debug, warn};
 
-use super::activity_monitor::{ActivityMonitor, CHECK_EVERY, Subject};
+use super::activity_monitor::{ActivityMonitor, CHECK_EVERY, MonitoredRun};
 use super::clock::Clock;
 use super::probe::Probe;
 use crate::health::DeepProbeFailure;
@@ -22,7 +22,7 @@ const STALLED_AFTER: Duration = Duration::from_secs(10);
 pub(super) struct DeepProbe {
     pub path: PathAndQuery,
     pub probe: Probe,
-    pub subject: Subject,
+    pub monitored: MonitoredRun,
     pub clock: Arc<Clock>,
 }
 
@@ -59,7 +59,7 @@ impl DeepProbe {
     /// Watches the route of the oldest request, because answers on a cheap route say nothing about the engine.
     /// The time runs on when the clients give up, since clients with a short timeout never wait long.
     async fn until_requests_stall(&self) {
-        let Subject { backend, dispatcher, .. } = &self.subject;
+        let MonitoredRun { backend, dispatcher, .. } = &self.monitored;
         let mut watched_since: Option<Instant> = None;
         while watched_since.is_none_or(|since| self.clock.now() < since + STALLED_AFTER) {
             sleep(LOOK_EVERY).await;
@@ -79,13 +79,13 @@ impl DeepProbe {
             (pin!(self.probe.status_of(&self.path)), ActivityMonitor::new(self.clock.now()));
         loop {
             let answer = timeout(CHECK_EVERY, answer.as_mut()).await;
-            if self.subject.backend.generation.take_activity_of_watched_route() {
+            if self.monitored.backend.generation.take_activity_of_watched_route() {
                 return Ok(None);
             }
             if let Ok(answer) = answer {
                 return Ok(answer.ok());
             }
-            if let Silence::Frozen(_) = monitor.check(self.clock.now(), &self.subject, false) {
+            if let Silence::Frozen(_) = monitor.check(self.clock.now(), &self.monitored, false) {
                 return Err(DeepProbeFailure::NoAnswer);
             }
         }

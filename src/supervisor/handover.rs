@@ -13,7 +13,7 @@ use tracing::{info, warn};
 pub(super) use self::store::Store;
 
 use self::definitions::Definitions;
-use super::contact::{self, Contacts};
+use super::keeper_connection::{self, KeeperConnections};
 use super::probe_trial::ProbeTrial;
 use super::{Reconciler, Supervisor};
 use crate::config::{Environment, UpstreamPlan};
@@ -25,7 +25,7 @@ use crate::host::state_folder::StateFolder;
 pub struct Inheritance {
     state: State,
     traffic: Traffic,
-    contacts: Contacts,
+    keepers: KeeperConnections,
     /// The old process then still runs, and can keep a worker that this one cannot adopt.
     is_an_upgrade: bool,
 }
@@ -35,17 +35,19 @@ pub struct Paused<'a>(MutexGuard<'a, Reconciler>);
 
 impl Inheritance {
     pub fn of_an_upgrade(state: State, traffic: Traffic) -> anyhow::Result<Self> {
-        Ok(Self { contacts: contact::with(state.supervised_runs())?, state, traffic, is_an_upgrade: true })
+        Ok(Self { keepers: keeper_connection::with(state.supervised_runs())?, state, traffic, is_an_upgrade: true })
     }
 
     /// Returns `None` if no worker waits. The state is then too old to use.
     pub fn of_a_dead_instance(folder: &StateFolder) -> Option<Self> {
         let read = |name| folder.read(name).map_err(|error| error.to_string());
         let state: Result<State, _> = read(store::STATE).and_then(|bytes| saved::decode(&bytes));
-        let found =
-            contact::with_the_orphans_of(&folder.path, &state.iter().flat_map(State::supervised_runs).collect());
-        let contacts = found.inspect_err(|error| warn!("cannot look for the last gpulb's workers: {error}")).ok()?;
-        if contacts.is_empty() {
+        let found = keeper_connection::with_the_orphans_of(
+            &folder.path,
+            &state.iter().flat_map(State::supervised_runs).collect(),
+        );
+        let keepers = found.inspect_err(|error| warn!("cannot look for the last gpulb's workers: {error}")).ok()?;
+        if keepers.is_empty() {
             return None;
         }
         let state =
@@ -57,7 +59,7 @@ impl Inheritance {
                 );
                 State::default()
             });
-        let has_died = |run: &u64| contacts.get(run).is_none_or(|contact| contact.greeting.worker.is_none());
+        let has_died = |run: &u64| keepers.get(run).is_none_or(|keeper| keeper.greeting.worker.is_none());
         if let dead @ 1.. = state.supervised_runs().filter(has_died).count() {
             warn!("workers that have ended while no gpulb ran: {dead}");
         }
@@ -66,7 +68,7 @@ impl Inheritance {
             warn!("cannot use {}, so sessions, sequences and usage begin anew: {cause}", path.display());
             Traffic::default()
         });
-        Some(Self { state, traffic, contacts, is_an_upgrade: false })
+        Some(Self { state, traffic, keepers, is_an_upgrade: false })
     }
 }
 

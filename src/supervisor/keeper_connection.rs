@@ -15,19 +15,19 @@ use crate::host::processes::{frame, same_user};
 const TIMEOUT: Duration = Duration::from_secs(2);
 
 /// While this exists, the keeper keeps its worker.
-pub(super) struct Contact {
+pub(super) struct KeeperConnection {
     pub link: UnixStream,
     pub greeting: Greeting,
     pub output: PipeReader,
 }
 
 /// By the run's id.
-pub(super) type Contacts = BTreeMap<u64, Contact>;
+pub(super) type KeeperConnections = BTreeMap<u64, KeeperConnection>;
 
-fn read_the_greeting(link: UnixStream) -> io::Result<Contact> {
+fn read_the_greeting(link: UnixStream) -> io::Result<KeeperConnection> {
     link.set_read_timeout(Some(TIMEOUT))?;
     let (greeting, mut files) = frame::receive(&link)?;
-    Ok(Contact { link, greeting, output: files.pop().ok_or(ErrorKind::InvalidData)?.into() })
+    Ok(KeeperConnection { link, greeting, output: files.pop().ok_or(ErrorKind::InvalidData)?.into() })
 }
 
 fn has_ended(error: &io::Error) -> bool {
@@ -35,17 +35,17 @@ fn has_ended(error: &io::Error) -> bool {
 }
 
 /// Leaves out the keepers that have ended. Fails if one runs and does not answer, since its worker would be lost.
-pub(super) fn with(runs: impl Iterator<Item = u64>) -> anyhow::Result<Contacts> {
+pub(super) fn with(runs: impl Iterator<Item = u64>) -> anyhow::Result<KeeperConnections> {
     // Connect to all before waiting for any, so that the keepers answer at the same time.
     let links: Vec<_> = runs.map(|run| (run, same_user::connect(&keeper::socket_name(run), TIMEOUT))).collect();
-    let contacts = links.into_iter().map(|(run, link)| (run, link.and_then(read_the_greeting)));
-    let alive = contacts.filter(|(_, contact)| !contact.as_ref().is_err_and(has_ended));
+    let keepers = links.into_iter().map(|(run, link)| (run, link.and_then(read_the_greeting)));
+    let alive = keepers.filter(|(_, keeper)| !keeper.as_ref().is_err_and(has_ended));
     let cause = "a `worker-keeper` process does not answer; look in `ps` for one that is stopped or stuck";
-    alive.map(|(run, contact)| Ok((run, contact.ok().context(cause)?))).collect()
+    alive.map(|(run, keeper)| Ok((run, keeper.ok().context(cause)?))).collect()
 }
 
 /// Finds the keepers whose gpulb had this state folder, and has died. `known` lacks some if the state is damaged.
-pub(super) fn with_the_orphans_of(instance: &Path, known: &BTreeSet<u64>) -> io::Result<Contacts> {
+pub(super) fn with_the_orphans_of(instance: &Path, known: &BTreeSet<u64>) -> io::Result<KeeperConnections> {
     let names = same_user::names_after(keeper::SOCKET_PREFIX)?;
     let runs: BTreeSet<_> = names.iter().filter_map(|name| u64::from_str_radix(name, 16).ok()).collect();
     let call = |run| {
@@ -53,7 +53,7 @@ pub(super) fn with_the_orphans_of(instance: &Path, known: &BTreeSet<u64>) -> io:
         let patience = if known.contains(&run) { TIMEOUT } else { Duration::ZERO };
         match same_user::connect(&keeper::socket_name(run), patience).and_then(read_the_greeting) {
             Ok(it) if it.greeting.instance == instance => it.greeting.is_orphaned.then_some((run, it)),
-            Ok(Contact { greeting: Greeting { is_orphaned: true, worker: Some(pid), .. }, .. }) => {
+            Ok(KeeperConnection { greeting: Greeting { is_orphaned: true, worker: Some(pid), .. }, .. }) => {
                 warn!(
                     "pid {pid} is kept by a dead gpulb that had another config path, ports or GPUs; it is not adopted"
                 );

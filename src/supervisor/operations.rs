@@ -1,24 +1,16 @@
 //! Starts an operator's reload, restart, drain, undrain, load or unload, and reports when the operation is done.
 
-use std::collections::BTreeSet;
-
 use tokio::sync::mpsc;
-use tracing::{error, info};
+use tracing::info;
 
-use super::pool::{Loading, Run};
-use super::probe_trial::ProbeTrial;
+use super::pool::{Loading, RunId};
 use super::{Phase, Reconciler};
-use crate::config::UpstreamPlan;
-use crate::device::Monitoring;
-use crate::device::{Device, DeviceSet, describe_devices};
-use crate::fleet::LoadedConfig;
-use crate::fleet::Settings;
+use crate::device::{Device, DeviceSet, Monitoring, describe_devices};
 use crate::fleet::operation::{Fault, Operation, Reporter, Request, Verdict};
 use crate::lifecycle::State;
 use crate::lifecycle::pool::{ModelCopy, StartCause};
 use crate::lifecycle::rollout::{Id, Place};
 use crate::schedule::Demand;
-use crate::telemetry;
 
 const MOST_PENDING: usize = 256;
 
@@ -30,10 +22,10 @@ pub(super) struct Pending {
 
 enum Goal {
     Reloaded,
-    /// Each fixed worker, with its restart count from before the operation, and the number of pooled copies.
-    Restarted(Vec<(Id, u64)>, usize),
+    /// Each fixed worker, with its restart count from before the operation, and each pooled copy.
+    Restarted(Vec<(Id, u64)>, Vec<Id>),
     Loaded(Loading),
-    Unloaded(Vec<Run>),
+    Unloaded(Vec<RunId>),
     Drained(DeviceSet),
     Undrained(DeviceSet),
 }
@@ -43,30 +35,52 @@ fn is_on(place: &Place, devices: &DeviceSet) -> bool {
 }
 
 impl Pending {
-    pub fn tell(&self, about: &Place, news: &str) {
+    fn is_about(&self, place: &Place) -> bool {
         match &self.goal {
-            Goal::Drained(devices) | Goal::Undrained(devices) if !is_on(about, devices) => {}
-            Goal::Loaded(loading) if loading.upstream != about.upstream => {}
-            Goal::Unloaded(runs) if runs.iter().all(|(id, _)| id.upstream != about.upstream) => {}
-            _ => self.reporter.tell(news),
+            Goal::Reloaded => true,
+            Goal::Restarted(..) => self.restarts_any(|upstream| upstream == place.upstream),
+            Goal::Drained(devices) | Goal::Undrained(devices) => is_on(place, devices),
+            Goal::Loaded(loading) => loading.upstream == place.upstream,
+            Goal::Unloaded(runs) => runs.iter().any(|(id, _)| id.upstream == place.upstream),
+        }
+    }
+
+    fn restarts_any(&self, is_meant: impl Fn(u64) -> bool) -> bool {
+        let Goal::Restarted(fixed, copies) = &self.goal else { return false };
+        fixed.iter().map(|(id, _)| id).chain(copies).any(|id| is_meant(id.upstream))
+    }
+
+    pub fn tell(&self, about: &Place, news: &str) {
+        if self.is_about(about) {
+            self.reporter.tell(news);
         }
     }
 
     /// Call when the pool has given up on a copy.
-    pub fn note_no_copy(&mut self, upstream: u64, cause: StartCause, demand: Demand, message: &str) {
-        let is_concerned = match (&self.goal, cause) {
-            (Goal::Loaded(loading), _) => *loading == Loading { upstream, demand },
+    pub fn note_no_copy(&mut self, place: &Place, cause: StartCause, demand: Demand, message: &str) {
+        let is_its_own = match (&self.goal, cause) {
+            (Goal::Loaded(loading), _) => loading.demand == demand,
             (Goal::Restarted(..), StartCause::Restart) => true,
             (Goal::Reloaded | Goal::Undrained(_), StartCause::Edit | StartCause::Minimum) => true,
             _ => false,
         };
-        if is_concerned {
-            self.note_rollout_failure(message);
+        if is_its_own {
+            self.note_rollout_failure(place, |_| false, message);
         }
     }
 
-    pub fn note_rollout_failure(&mut self, message: &str) {
-        self.rollout_failure = Some(message.to_owned());
+    /// A failure also ends the restarts of each upstream for which `ends_restarts_of` is true.
+    pub fn note_rollout_failure(&mut self, place: &Place, ends_restarts_of: impl Fn(u64) -> bool, message: &str) {
+        if self.is_about(place) || self.restarts_any(ends_restarts_of) {
+            self.rollout_failure = Some(message.to_owned());
+        }
+    }
+
+    pub fn note_a_newer_edit(&mut self) {
+        if matches!(self.goal, Goal::Reloaded) {
+            self.reporter.tell("a newer edit takes over");
+            self.rollout_failure = None;
+        }
     }
 }
 
@@ -78,7 +92,9 @@ impl Reconciler {
             _ if self.pending.len() >= MOST_PENDING => {
                 Err((Fault::Failed, format!("{MOST_PENDING} commands are already waiting; let them finish")))
             }
-            Operation::Reload { edit, was_asked_for } => self.reload(edit, was_asked_for).await,
+            Operation::Reload { edit, was_asked_for } => {
+                self.reload(edit, was_asked_for).await.map(|()| Goal::Reloaded)
+            }
             Operation::Restart { upstream, gpus } => self.restart(upstream.as_deref(), gpus),
             Operation::Load { upstream, gpus } => self.load(&upstream, gpus).map(Goal::Loaded),
             Operation::Unload { upstream } => self.unload(upstream.as_deref()).map(Goal::Unloaded),
@@ -93,76 +109,6 @@ impl Reconciler {
                 reporter.finish(Err(fault));
             }
         }
-    }
-
-    async fn reload(
-        &mut self,
-        edit: Result<Box<LoadedConfig>, String>,
-        was_asked_for: bool,
-    ) -> Result<Goal, (Fault, String)> {
-        let checked = async {
-            let edit = edit?;
-            self.try_new_probes(&edit.plans).await?;
-            self.open_the_store(edit.config.shutdown.keep_workers).map_err(|cause| format!("{cause:#}"))?;
-            Ok::<_, String>(edit)
-        };
-        let LoadedConfig { config, plans, tls, warnings } = match checked.await {
-            Ok(edit) => *edit,
-            Err(cause) => {
-                let cause = telemetry::without_secrets(&cause);
-                error!("the config is refused, and nothing has changed: {cause}");
-                self.refusal = Some(cause.clone());
-                self.context.fleet.events.note("refusal", "", &[], &cause);
-                self.context.fleet.reloads.lock().refused += 1;
-                return Err((Fault::BadConfig, cause));
-            }
-        };
-        self.refusal = None;
-        self.context.fleet.reloads.lock().applied += 1;
-        telemetry::configure(&config);
-        warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
-        self.context.fleet.gpus.settings.store(config.nvml.clone().into());
-        self.rollout.reserved = self.pool.ids().collect();
-        let mut changed = self.rollout.edit(self.registry.configure(Settings::new(&config, tls), plans));
-        changed.extend(self.configure_the_pool());
-        self.note_rollouts(&changed, "the config was edited");
-        let is_halted = self.rollout.is_halted() || !self.pool_failures.is_empty();
-        // A reload that brings an edit for one upstream is no request to try another's failed edit again.
-        let (has_changed, is_a_retry) = (!changed.is_empty(), changed.is_empty() && was_asked_for && is_halted);
-        if is_a_retry {
-            self.rollout.resume();
-            self.pool.resume();
-        }
-        if has_changed || is_a_retry {
-            self.rollout_failures.retain(|upstream, _| !is_a_retry && !changed.contains(upstream));
-            for pending in self.pending.iter_mut().filter(|pending| matches!(pending.goal, Goal::Reloaded)) {
-                pending.reporter.tell("a newer edit takes over");
-                pending.rollout_failure = None;
-            }
-        }
-        info!(
-            "reloaded the config{}",
-            if has_changed { "; the workers that it changes follow, one at a time" } else { "" }
-        );
-        Ok(Goal::Reloaded)
-    }
-
-    pub(super) fn note_rollouts<'a>(&self, upstreams: impl IntoIterator<Item = &'a u64>, reason: &str) {
-        for upstream in BTreeSet::from_iter(upstreams).into_iter().filter_map(|id| self.registry.upstream(*id)) {
-            self.context.fleet.events.note("rollout", &upstream.config.name, &[], reason);
-        }
-    }
-
-    /// Tries each upstream's new probe on one healthy worker.
-    async fn try_new_probes(&self, plans: &[UpstreamPlan]) -> Result<(), String> {
-        let trial = |(plan, upstream): (&UpstreamPlan, Option<u64>)| {
-            let own = self.registry.handles.range(Id::all_of(upstream?));
-            own.filter(|(_, handle)| handle.is_ready_as_ordered()).find_map(|(id, handle)| {
-                let listeners = handle.worker.status.lock().listeners.clone();
-                ProbeTrial::of(plan, &handle.spec(), &listeners, self.registry.describe(*id))
-            })
-        };
-        ProbeTrial::run_all(plans.iter().zip(self.registry.continued_by(plans)).filter_map(trial).collect()).await
     }
 
     fn restart(&mut self, name: Option<&str>, gpus: Option<DeviceSet>) -> Result<Goal, (Fault, String)> {
@@ -188,14 +134,14 @@ impl Reconciler {
             }
             0 if wanted().next().is_some() => (Fault::Failed, "the rollout has not started them yet"),
             0 if gpus.is_some() => (Fault::BadRequest, "none is on that GPU"),
-            0 => return Ok(Goal::Restarted(Vec::new(), 0)),
+            0 => return Ok(Goal::Restarted(Vec::new(), Vec::new())),
             _ => {
                 info!("restarting workers, one at a time");
                 self.note_rollouts(ids.iter().chain(&copies).map(|id| &id.upstream), "an operator asked for a restart");
                 let before = ours().map(|(id, _)| (id, self.restarts(id))).collect();
                 ids.into_iter().for_each(|id| self.rollout.restart(id));
                 self.pool.restart(&copies);
-                return Ok(Goal::Restarted(before, copies.len()));
+                return Ok(Goal::Restarted(before, copies));
             }
         };
         Err((fault, format!("no worker can be restarted: {cause}")))
@@ -271,8 +217,8 @@ impl Reconciler {
                 }
                 (None, None) => Some(Ok("the config is in effect".to_owned())),
             },
-            Goal::Restarted(ref before, copies) => {
-                pending.rollout_failure.clone().map_or_else(|| Some(self.count_restarted(before, copies)), fail)
+            Goal::Restarted(ref before, ref copies) => {
+                pending.rollout_failure.clone().map_or_else(|| Some(self.count_restarted(before, copies.len())), fail)
             }
             Goal::Drained(devices) if gpus.among(&devices).any(|device| !gpus.condition(device.slot).is_drained) => {
                 fail(format!("the drain of {} was called off by `undrain`", self.name(&devices)))

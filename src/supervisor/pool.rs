@@ -2,20 +2,21 @@
 
 mod notices;
 mod operations;
+mod sizes_writer;
 
 use std::collections::BTreeMap;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 
 use tracing::warn;
 
-pub(super) use self::operations::{Loading, Run};
+pub(super) use self::operations::{Loading, RunId};
+pub(super) use self::sizes_writer::SizesWriter;
 
 use super::{Phase, Reconciler};
 use crate::fleet::{WorkerFailure, WorkerStatus};
 use crate::host::remembered_sizes;
 use crate::lifecycle::DesiredState;
-use crate::lifecycle::pool::{FixedWorker, Report, Sizes};
+use crate::lifecycle::pool::{FixedWorker, Report};
 use crate::lifecycle::rollout::Id;
 
 /// What CUDA, PyTorch, TensorFlow, llama.cpp, vLLM and SGLang print, in lower case.
@@ -81,7 +82,7 @@ impl Reconciler {
             self.registry.upstream(upstream).inspect(|upstream| upstream.dispatcher.refuse(&demand, refusal));
         }
         if let Some(news) = self.remembers_sizes.then(|| self.pool.sizes().take_news()).flatten() {
-            self.save_sizes(news);
+            self.sizes_writer.add(&news);
         }
         round.next
     }
@@ -108,37 +109,9 @@ impl Reconciler {
             Report { holds_a_region, ..report(id) }
         });
         for slot in gpus.inventory.usable().map(|device| device.slot) {
-            let (usage, foreign) = (gpus.usage(slot), gpus.readings(slot, now).foreign_utilization.unwrap_or(0));
+            let usage = gpus.usage(slot);
             let reading = usage.as_deref().map(|(taken, usage)| (*taken, usage.memory.as_ref()));
-            self.pool.observe_gpu(slot, gpus.condition(slot), f64::from(foreign) / 100.0, reading);
-        }
-    }
-
-    /// Writes on another thread, since a file system can hang. While one write runs, later sizes gather.
-    fn save_sizes(&self, news: Sizes) {
-        static HAS_WARNED: AtomicBool = AtomicBool::new(false);
-        let unsaved = self.unsaved_sizes.clone();
-        let is_idle = {
-            let mut unsaved = unsaved.lock();
-            let is_idle = unsaved.is_none();
-            unsaved.get_or_insert_default().merge(&news);
-            is_idle
-        };
-        let write = move || {
-            let next = || {
-                let mut unsaved = unsaved.lock();
-                let news = unsaved.as_mut().and_then(Sizes::take_news);
-                unsaved.take_if(|_| news.is_none());
-                news
-            };
-            for cause in std::iter::from_fn(next).filter_map(|news| remembered_sizes::add(&news).err()) {
-                if !HAS_WARNED.swap(true, Ordering::Relaxed) {
-                    warn!("{cause}");
-                }
-            }
-        };
-        if is_idle {
-            tokio::task::spawn_blocking(write);
+            self.pool.observe_gpu(slot, gpus.condition(slot), gpus.foreign_load(slot, now), reading);
         }
     }
 }

@@ -131,11 +131,11 @@ async fn listens(address: &Address) -> Result<(), ProbeError> {
     Ok(connect(address, Offer::Both).await.map(drop)?)
 }
 
-/// With `may_be_called_off`, a server that has no health service, or does not know the name, passes.
+/// With `is_optional`, a server that has no health service, or does not know the name, passes.
 async fn check_grpc(
     address: &Address,
     service: &str,
-    may_be_called_off: bool,
+    is_optional: bool,
     headers: &WorkerHeaders,
 ) -> Result<(), ProbeError> {
     let message = grpc::encode(&HealthRequest { service: service.to_owned() });
@@ -153,7 +153,7 @@ async fn check_grpc(
     match (status, grpc::decode::<HealthResponse>(&reply.to_bytes())) {
         (Some(0), Decoded::Message(reply)) if reply.is_serving() => Ok(()),
         (Some(0), _) => not_ready("says that it is not serving".to_owned()),
-        (Some(code), _) if may_be_called_off && code != GrpcStatus::Unavailable as u16 => Ok(()),
+        (Some(code), _) if is_optional && code != GrpcStatus::Unavailable as u16 => Ok(()),
         (Some(code), _) if code == GrpcStatus::Unimplemented as u16 => {
             not_ready("is not implemented; turn it on, or use `ready: tcp`".to_owned())
         }

@@ -6,8 +6,8 @@ use std::os::unix::net::UnixStream;
 
 use rustix::process::{Pid, Signal, kill_process_group};
 
-use super::contact::Contact;
 use super::keeper::{self, Job, Order, Report};
+use super::keeper_connection::KeeperConnection;
 use super::orphans;
 use super::output::{Output, OutputSink};
 use super::ports::Claim;
@@ -47,7 +47,11 @@ impl Process {
         Ok(Self { own_child: Some(child), ..process })
     }
 
-    pub fn adopt(run: u64, Contact { link, greeting, output }: Contact, sink: OutputSink) -> io::Result<Self> {
+    pub fn adopt(
+        run: u64,
+        KeeperConnection { link, greeting, output }: KeeperConnection,
+        sink: OutputSink,
+    ) -> io::Result<Self> {
         let keeper = Pid::from_raw(greeting.keeper.max(0)).ok_or(io::ErrorKind::InvalidData)?;
         Ok(Self { pid: greeting.worker, ..Self::new(run, keeper, link, Output::follow(output, sink)?)? })
     }

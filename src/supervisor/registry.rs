@@ -16,7 +16,7 @@ use super::spec::WorkerSpec;
 use super::{Context, Phase};
 use crate::config::{self, UpstreamPlan, WorkerPlan};
 use crate::fleet::dispatch::Dispatcher;
-use crate::fleet::operation::Fault;
+use crate::fleet::operation::{Fault, no_such_upstream};
 use crate::fleet::pool::PoolRecord;
 use crate::fleet::replicas::Replicas;
 use crate::fleet::{self, Routing, Settings, WorkerFailure};
@@ -114,9 +114,8 @@ impl Registry {
         let current = || self.upstreams.iter().filter(|upstream| !upstream.is_leaving);
         let named: Vec<_> = current().filter(|upstream| name.is_none_or(|name| upstream.config.name == name)).collect();
         if named.is_empty() {
-            let known: Vec<_> = current().map(|upstream| upstream.config.name.as_str()).collect();
-            let name: String = name.unwrap_or_default().chars().take(200).collect();
-            return Err((Fault::BadRequest, format!("there is no upstream {name:?}; there are: {}", known.join(", "))));
+            let known = current().map(|upstream| upstream.config.name.as_str());
+            return Err((Fault::BadRequest, no_such_upstream(name.unwrap_or_default(), known)));
         }
         Ok(named)
     }

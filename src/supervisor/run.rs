@@ -10,7 +10,7 @@ use tracing::{info, warn};
 use super::Context;
 use super::folder::RunFolder;
 use super::keeper::{Job, Keep};
-use super::ports;
+use super::port_owner;
 use super::probe::{Probe, ProbeError};
 use super::process::Process;
 use super::spec::WorkerSpec;
@@ -123,7 +123,7 @@ impl Run {
             let Some(keeper) = keeper.filter(|_| is_unproved) else { return Ok(()) };
             let ports = [probe.grpc.port(), probe.http.port().filter(|_| probe.has_http && probe.http != probe.grpc)];
             let taken = tokio::task::spawn_blocking(move || {
-                let is_taken = |port: &u16| ports::has_a_foreign_listener(*port, keeper);
+                let is_taken = |port: &u16| port_owner::has_a_foreign_listener(*port, keeper);
                 ports.into_iter().flatten().filter(is_taken).find(|port| {
                     std::thread::sleep(RECHECK_AFTER);
                     is_taken(port)

@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 use rustix::process::Pid;
 use tokio::sync::oneshot;
 
-use super::{Context, ports};
+use super::{Context, port_owner};
 use crate::host::processes;
 use crate::lifecycle::turns::{Effort, StallDetector, Ticket, Turns};
 
@@ -57,7 +57,7 @@ impl Turn {
                 let used = |slot: &usize| context.fleet.gpus.readings(*slot, Instant::now()).memory_used_bytes;
                 let effort = Effort {
                     // gpulb cannot see a container's processes, so it assumes that they work.
-                    is_computing: cpu_time >= cpu_before + COMPUTING || members.iter().any(ports::is_a_launcher),
+                    is_computing: cpu_time >= cpu_before + COMPUTING || members.iter().any(port_owner::is_a_launcher),
                     resident_bytes: members.iter().map(|member| member.resident_bytes).sum(),
                     gpu_bytes: slots.iter().filter_map(used).sum(),
                 };

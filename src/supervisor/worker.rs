@@ -317,7 +317,9 @@ impl Task {
             Report::Clean => {
                 if let Some(Run { process: Some(mut process), listeners, .. }) = self.run.take() {
                     // A keeper that was killed has not removed the folder.
-                    listeners.scratch.iter().for_each(|folder| _ = std::fs::remove_dir_all(folder));
+                    if let Some(folder) = listeners.scratch {
+                        let _ = tokio::task::spawn_blocking(|| std::fs::remove_dir_all(folder)).await;
+                    }
                     process.last_lines_after_exit().await;
                 }
                 self.apply(Event::Gone);

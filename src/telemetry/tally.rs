@@ -78,6 +78,11 @@ impl Tally {
         Code::ALL.into_iter().map(|error| (error, self.errors[error as usize]))
     }
 
+    /// The requests with the code 429, or 500 and up.
+    pub fn failures(&self) -> u64 {
+        self.codes.iter().filter(|(code, _)| matches!(code, 429 | 500..)).map(|(_, count)| count).sum()
+    }
+
     fn count_code(&mut self, code: u16, count: u64) {
         match self.codes.iter_mut().find(|(known, _)| *known == code) {
             Some((_, total)) => *total += count,

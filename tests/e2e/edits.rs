@@ -222,6 +222,21 @@ async fn a_failed_regrouping_or_a_failed_new_upstream_costs_no_request() {
 }
 
 #[tokio::test]
+async fn a_failed_edit_does_not_fail_the_restart_of_another_upstream() {
+    let config = |n: &str| format!("reload: manual\n{}    gpus: [0]\n{n}", actors("v1"));
+    let gpulb = Gpulb::start(Host::with_gpus(2), &config("")).await;
+    gpulb.host.write("loading-v1", "");
+    let restart = gpulb.ask(&["restart", "m"]);
+    gpulb.until_status("/workers/0/state", "starting").await;
+    gpulb.edit(&config(&format!("  n:\n{}    gpus: [1]\n    match: {{host: n}}", actor("broken"))));
+    let reload = gpulb.ask(&["reload"]);
+    gpulb.until_logged("n on GPU 1 did not start").await;
+    std::fs::remove_file(gpulb.host.path("loading-v1")).unwrap();
+    restart.await.unwrap().expect(0, &["restarted 1 worker"]);
+    reload.await.unwrap().expect(1, &["halted"]);
+}
+
+#[tokio::test]
 async fn a_shutdown_in_a_rollout_starts_no_worker() {
     let mut gpulb = Gpulb::start(Host::with_gpus(1), &format!("shutdown: {{delay: 30s}}\n{}", actors("v1"))).await;
     let _running = gpulb.hold("0").await;

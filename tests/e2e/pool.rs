@@ -417,6 +417,7 @@ async fn edits_restarts_drains_and_faults_lose_no_request() {
     assert!(
         gpulb.rows().await == ["m ready"; 2] && tag().await == "v2" && gpulb.status().await["config_error"].is_string()
     );
+    assert!(gpulb.status().await["events"].as_array().unwrap().iter().any(|event| event["action"] == "halt"));
     let pids = gpulb.column("pid").await;
     gpulb.reload(&pooled("v2", "workers: 2")).await.expect(0, &[]);
     assert_eq!((gpulb.column("pid").await, &gpulb.status().await["config_error"]), (pids.clone(), &Value::Null));
@@ -436,6 +437,26 @@ async fn edits_restarts_drains_and_faults_lose_no_request() {
     }
     traffic.lost_nothing().await;
     assert!(gpulb.had_enough_memory());
+}
+
+#[tokio::test]
+async fn a_model_that_starts_on_demand_is_ready_only_while_enough_gpus_are_in_service() {
+    let models = [model("narrow", 1, "workers: 0-1"), model("wide", 1, "workers: 0-1; gpus_per_worker: 2")];
+    let gpulb = Gpulb::spawn(host(2), &config(&models)).await;
+    let checks = async || {
+        let mut statuses = Vec::new();
+        for path in ["/_gpulb/readyz", "/_gpulb/readyz?upstream=narrow", "/_gpulb/readyz?upstream=wide", "/health"] {
+            statuses.push(gpulb.get(path, &[("x-model", "wide")]).await.status);
+        }
+        statuses
+    };
+    gpulb.cli(&["drain", "0"]).await.expect(0, &[]);
+    assert_eq!(checks().await, [200, 200, 503, 503]);
+    gpulb.cli(&["status"]).await.expect(0, &["wide has too few GPUs in service"]);
+    gpulb.host.set("1.xid", 48);
+    until("nothing is ready", async || checks().await == [503; 4]).await;
+    gpulb.cli(&["undrain", "0", "1"]).await.expect(0, &[]);
+    assert_eq!(checks().await, [200; 4]);
 }
 
 #[tokio::test]

@@ -1,7 +1,7 @@
 // The table of GPUs.
 
 import { button } from "./actions.js";
-import { bar, cell, chart, course, element, errors, isServing, number, rate, row, showTable, smooth, state, time } from "./parts.js";
+import { bar, cell, chart, element, errors, isServing, number, rate, row, series, showTable, smooth, state, time } from "./parts.js";
 
 const GIB = 2 ** 30;
 /** Less than this is the driver's own. */
@@ -75,7 +75,7 @@ function gpuRow(gpu, all, points) {
   const shown = gpu.state === "drained" && workers.some(runs) ? "draining" : gpu.state;
   const condition = shown === "ok" ? [] : [state(shown), gpu.fatal_xid ? ` Xid ${gpu.fatal_xid}` : ""];
   const reason = gpu.reason ? [element("small", "bad", gpu.reason)] : [];
-  const load = { own: smooth(course(points, "own_utilization")), foreign: course(points, "foreign_utilization") };
+  const load = { own: smooth(series(points, "own_utilization")), foreign: series(points, "foreign_utilization") };
   const drain = ["drained", "faulted"].includes(gpu.state)
     ? button("Undrain", name, query)
     : button("Drain", name, query, { question: questionBeforeADrain(id, workers, all) });

@@ -23,7 +23,7 @@ function complain(text) {
 /** @param {{started: string, gpus: any[]}} status */
 export async function drawOutput({ started, gpus }) {
   show(find("#gpu-ids"), gpus.map(({ id }) => new Option("", id)));
-  // Each process numbers its lines from the start.
+  // After a restart, though not after an upgrade, gpulb numbers its lines from the start.
   if (started !== cursor.started) beginAgain(cursor.gpu, started);
   const [asked, { gpu, after }, box] = [cursor, cursor, find("#lines")];
   const answer = await read("logs", { gpu, after: `${after}`, lines: `${MOST_LINES}` }).catch((error) => {

@@ -78,7 +78,7 @@ export const number = (value, tone = "") => element("td", `number ${tone}`, Stri
 export const errors = ({ errors_per_second: value }) => number(rate(value), value > 0 ? "bad" : "");
 
 /** @param {any[] | undefined} points @param {string} name */
-export const course = (points, name) => (points ?? []).map((point) => point[name]);
+export const series = (points, name) => (points ?? []).map((point) => point[name]);
 
 /** @param {string} selector @returns {any} */
 export const find = (selector) => document.querySelector(selector);

@@ -1,7 +1,7 @@
 // The table of upstreams.
 
 import { button } from "./actions.js";
-import { cell, chart, course, element, errors, find, isServing, number, rate, row, show, showTable, time } from "./parts.js";
+import { cell, chart, element, errors, find, isServing, number, rate, row, series, show, showTable, time } from "./parts.js";
 
 /** @param {any} pool @param {any[]} workers */
 function condition(pool, workers) {
@@ -30,9 +30,9 @@ function upstreamRow({ name, in_flight, queued, recent, pool }, workers, points)
     cell(condition(pool, workers), ...(pool?.reason ? [element("small", "bad", pool.reason)] : [])),
     number(in_flight),
     number(workers[0]?.concurrency ?? "–"),
-    cell(chart({ own: course(points, "queued") }), String(queued)),
-    cell(chart({ own: course(points, "requests_per_second") }, undefined, rate), rate(recent.requests_per_second)),
-    cell(chart({ own: course(points, "latency_p95_seconds") }, undefined, time), time(recent.latency_p95_seconds)),
+    cell(chart({ own: series(points, "queued") }), String(queued)),
+    cell(chart({ own: series(points, "requests_per_second") }, undefined, rate), rate(recent.requests_per_second)),
+    cell(chart({ own: series(points, "latency_p95_seconds") }, undefined, time), time(recent.latency_p95_seconds)),
     number(time(recent.first_byte_p95_seconds)),
     errors(recent),
     cell(...ofThePool, restart),

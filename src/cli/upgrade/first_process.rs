@@ -22,7 +22,7 @@ use crate::host::processes::link::{Receiver, send};
 const REAPED_WITHIN: Duration = Duration::from_secs(1);
 
 /// Resolves to the exit code of the last process that served.
-pub async fn stand_in(mut link: &UnixStream, signals: &mut Signals) -> io::Result<u8> {
+pub async fn forward_signals(mut link: &UnixStream, signals: &mut Signals) -> io::Result<u8> {
     let (mut reports, mut server, mut exit_code) = (Receiver::new(link)?, None, None);
     loop {
         tokio::select! {

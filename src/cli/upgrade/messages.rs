@@ -38,7 +38,7 @@ pub struct Prepared;
 
 /// The old process has stopped placing requests.
 #[derive(Serialize, Deserialize)]
-pub struct Cut {
+pub struct Snapshot {
     pub state: State,
     pub traffic: Traffic,
     pub holdings: Holdings,
@@ -114,7 +114,7 @@ mod tests {
             r#"{{"outline": {state}, "path": {{"Unix": [47]}}, "listeners": ["[::]:0"], "folder": null}}"#
         ));
         read::<(Prepared, Go)>("[null, null]");
-        read::<Cut>(&format!(r#"{{"state": {state}, "traffic": {traffic}, "holdings": {holdings}}}"#));
+        read::<Snapshot>(&format!(r#"{{"state": {state}, "traffic": {traffic}, "holdings": {holdings}}}"#));
         read::<Ready>(&format!(r#"{{"successor": {successor}, "admin": "127.0.0.1:2"}}"#));
         let bound = r#"{"run": 7, "key": 1, "owner": 0, "sequence": [true, false]}"#;
         read::<Vec<ToSuccessor>>(&format!(r#"[{{"Holdings": {holdings}}}, {{"Bound": {bound}}}, {{"Usage": []}}]"#));

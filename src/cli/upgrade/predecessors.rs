@@ -31,13 +31,13 @@ pub struct Predecessors {
 }
 
 /// The sockets at which the earlier processes reach this one. They close when the last of those has ended.
-pub(super) struct Reception {
+pub(super) struct PredecessorSockets {
     links: UnixListener,
     relay: TcpListener,
     secret: Arc<str>,
 }
 
-impl Reception {
+impl PredecessorSockets {
     pub fn open() -> io::Result<(Self, Successor)> {
         let socket = format!("gpulb-successor-{:016x}", random_number());
         let (links, relay) = (same_user::listen(&socket)?, server::bind((Ipv4Addr::LOCALHOST, 0).into(), &[])?);
@@ -65,7 +65,7 @@ impl Predecessors {
         &self,
         link: UnixStream,
         held: Held,
-        Reception { links, relay, secret }: Reception,
+        PredecessorSockets { links, relay, secret }: PredecessorSockets,
     ) -> io::Result<()> {
         let (links, relay_drain) = (tokio::net::UnixListener::from_std(links)?, Drain::default());
         let (fleet, proxy, this, runs) = (self.fleet.clone(), self.proxy.clone(), self.clone(), self.fleet.runs());

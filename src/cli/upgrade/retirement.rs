@@ -13,7 +13,7 @@ use tracing::{info, warn};
 use super::messages::{ToPredecessor, ToSuccessor};
 use crate::admin::CLOSES_WITHIN;
 use crate::fleet::Fleet;
-use crate::fleet::dispatch::News;
+use crate::fleet::dispatch::Update;
 use crate::fleet::handover::Stage;
 use crate::fleet::holdings::{Holdings, LiveRun};
 use crate::fleet::operation::{Fault, Reporter};
@@ -28,7 +28,7 @@ pub struct Retirement {
     pub fleet: Arc<Fleet>,
     /// The runs as they were at the hand-over.
     pub runs: BTreeMap<u64, LiveRun>,
-    pub news: mpsc::Receiver<News>,
+    pub updates: mpsc::Receiver<Update>,
     pub successor: UnixStream,
     /// For the operator, once the successor serves.
     pub verdict: String,
@@ -77,11 +77,11 @@ impl Retirement {
 
     /// Returns `None` if the successor has ended, or has given up on the requests.
     async fn report_until_done(&mut self, link: Option<Receiver>, drain: &Drain, mut is_drained: bool) -> Option<()> {
-        let (mut link, mut told, mut news) = (link?, None, Vec::new());
+        let (mut link, mut told, mut updates) = (link?, None, Vec::new());
         loop {
             tokio::select! {
                 () = drain.run(), if !is_drained => is_drained = true,
-                1.. = self.news.recv_many(&mut news, usize::MAX) => {}
+                1.. = self.updates.recv_many(&mut updates, usize::MAX) => {}
                 () = sleep(REPORT_EVERY) => {}
                 order = link.next_known() => match order? {
                     ToPredecessor::Moved(successor) => {
@@ -105,8 +105,8 @@ impl Retirement {
             // An idle connection would occupy a server that has one thread, and would keep Triton from exiting.
             self.runs.values().for_each(|run| run.generation.endpoint.close_idle_connections());
             let holdings = self.fleet.holdings(&self.runs);
-            news.extend(std::iter::from_fn(|| self.news.try_recv().ok()));
-            for line in self.lines(news.drain(..), &holdings, told.as_ref()) {
+            updates.extend(std::iter::from_fn(|| self.updates.try_recv().ok()));
+            for line in self.lines(updates.drain(..), &holdings, told.as_ref()) {
                 link.reply(&line).await.ok()?;
             }
             if is_drained && holdings.is_empty() {
@@ -118,12 +118,12 @@ impl Retirement {
 
     fn lines(
         &self,
-        news: impl Iterator<Item = News>,
+        updates: impl Iterator<Item = Update>,
         holdings: &Holdings,
         told: Option<&Holdings>,
     ) -> Vec<ToSuccessor> {
-        let bound =
-            news.filter_map(|news| if let News::Bound(it) = news { Some(ToSuccessor::Bound(it)) } else { None });
+        let bound = updates
+            .filter_map(|update| if let Update::Bound(it) = update { Some(ToSuccessor::Bound(it)) } else { None });
         let usage = Some(self.fleet.usage.take_rows()).filter(|rows| !rows.is_empty()).map(ToSuccessor::Usage);
         let is_news = told != Some(holdings) || holdings.shows_activity();
         bound.chain(usage).chain(is_news.then(|| ToSuccessor::Holdings(holdings.clone()))).collect()

@@ -12,8 +12,8 @@ use anyhow::Context;
 use rustix::process::{Signal, getpid, set_parent_process_death_signal};
 use rustix::stdio::{dup2_stderr, dup2_stdin};
 
-use super::messages::{Cut, Go, Hello, Offer, Prepared, Ready, ToFirstProcess};
-use super::predecessors::{Predecessors, Reception};
+use super::messages::{Go, Hello, Offer, Prepared, Ready, Snapshot, ToFirstProcess};
+use super::predecessors::{PredecessorSockets, Predecessors};
 use crate::cli::listeners::Listener;
 use crate::config::ConfigText;
 use crate::fleet::holdings::{Held, Holdings};
@@ -65,14 +65,14 @@ impl Takeover {
     /// Blocks. Requests wait from the end of this call until [`Self::finish`].
     pub fn inherit(&mut self) -> anyhow::Result<Inheritance> {
         frame::send(&self.link, &Prepared, &[])?;
-        let (Cut { state, traffic, holdings }, _) = frame::receive(&self.link).context("cannot read the state")?;
+        let (Snapshot { state, traffic, holdings }, _) = frame::receive(&self.link).context("cannot read the state")?;
         self.holdings = holdings;
         Inheritance::of_an_upgrade(state, traffic)
     }
 
     /// Call once the workers are adopted, and before any task has run. Returns the link to the first process.
     pub fn finish(self, admin: SocketAddr, predecessors: &Predecessors) -> anyhow::Result<UnixStream> {
-        let (reception, successor) = Reception::open()?;
+        let (sockets, successor) = PredecessorSockets::open()?;
         let (fleet, mut held) = (&predecessors.fleet, Held::default());
         held.follow(fleet, &fleet.runs(), &self.holdings);
         let is_known = |source: &Arc<ConfigText>| self.outline.configs.contains(source);
@@ -81,7 +81,7 @@ impl Takeover {
         let (Go, _) = frame::receive(&self.link).context("the old process has not handed over")?;
         set_parent_process_death_signal(None)?;
         dup2_stderr(self.stderr)?;
-        predecessors.follow(self.link, held, reception)?;
+        predecessors.follow(self.link, held, sockets)?;
         // If the first process is gone, this process finds that out when it reads the link.
         let _ = link::send(&self.first_process, &ToFirstProcess::Serves { pid: getpid().as_raw_pid() });
         Ok(self.first_process)

@@ -34,6 +34,7 @@ pub enum Alarm {
 pub struct Alarms {
     raised: mpsc::Receiver<Alarm>,
     findings: watch::Receiver<Option<Finding>>,
+    wanted_probes: watch::Receiver<()>,
 }
 
 impl Alarms {
@@ -42,6 +43,7 @@ impl Alarms {
         tokio::select! {
             alarm = self.raised.recv() => alarm,
             Ok(()) = self.findings.changed() => Some(Alarm::Finding(*self.findings.borrow_and_update())),
+            Ok(()) = self.wanted_probes.changed() => Some(Alarm::ProbeWanted),
         }
     }
 }
@@ -54,6 +56,8 @@ pub struct Generation {
     alarms: mpsc::Sender<Alarm>,
     /// Apart from `alarms`, because a finding must never be lost, and only the newest matters.
     finding: watch::Sender<Option<Finding>>,
+    /// Apart from `alarms` too, because many requests may want a probe, and must not crowd out another alarm.
+    wanted_probe: watch::Sender<()>,
     /// Set by the supervisor.
     pub verdict: watch::Sender<Verdict>,
     /// The supervisor notifies this when a probe gets any answer.
@@ -80,11 +84,13 @@ impl Generation {
         // A small buffer is enough: an alarm stops routing to the worker, so a second one rarely follows at once.
         let (alarms, raised) = mpsc::channel(4);
         let (finding, findings) = watch::channel(None);
+        let (wanted_probe, wanted_probes) = watch::channel(());
         let generation = Self {
             id,
             endpoint,
             alarms,
             finding,
+            wanted_probe,
             verdict: watch::Sender::new(Verdict::Unproved),
             probe_answered: Notify::new(),
             sent_data: AtomicBool::new(false),
@@ -98,7 +104,7 @@ impl Generation {
             has_refused_its_key: false.into(),
             last_pause: Mutex::new(None),
         };
-        (Arc::new(generation), Alarms { raised, findings })
+        (Arc::new(generation), Alarms { raised, findings, wanted_probes })
     }
 
     /// Records a pause. Returns false instead if the worker was paused within the last `BETWEEN_PAUSES`.
@@ -116,7 +122,10 @@ impl Generation {
     }
 
     pub fn raise(&self, alarm: Alarm) {
-        let _ = self.alarms.try_send(alarm);
+        match alarm {
+            Alarm::ProbeWanted => self.wanted_probe.send_replace(()),
+            _ => _ = self.alarms.try_send(alarm),
+        }
     }
 
     /// Has the supervisor probe the worker now. Returns true if the worker answers in time, even with an error.
@@ -160,5 +169,23 @@ impl Generation {
     /// Returns whether any response data has arrived since the last call.
     pub fn take_activity(&self) -> bool {
         self.sent_data.swap(false, Ordering::Relaxed)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::FutureExt;
+
+    use super::*;
+    use crate::config::Address;
+
+    #[test]
+    fn wishes_for_a_probe_crowd_out_no_other_alarm() {
+        let address = Address::Tcp(http::uri::Authority::from_static("localhost:1"));
+        let (generation, mut alarms) = Generation::new(1, Endpoint::new(address.clone(), address, 1).into());
+        (0..100).for_each(|_| generation.raise(Alarm::ProbeWanted));
+        generation.raise(Alarm::ConnectionBroken);
+        let raised: Vec<_> = std::iter::from_fn(|| alarms.next().now_or_never()?).collect();
+        assert!(raised.len() == 2 && raised.contains(&Alarm::ConnectionBroken), "{raised:?}");
     }
 }

@@ -11,7 +11,7 @@ use crate::health::Outcome;
 use crate::schedule::{Grant, Owner, SavedScheduler, StickyKey};
 
 /// What a request has changed after the hand-over.
-pub enum News {
+pub enum Update {
     Ended,
     Bound(Bound),
 }
@@ -36,9 +36,9 @@ pub struct HeldSlot {
 
 impl State {
     /// A full channel loses a binding, as a full table does. The end of a request is also found by a timer.
-    pub(super) fn tell_the_successor(&self, news: News) {
+    pub(super) fn tell_the_successor(&self, update: Update) {
         if let Some(successor) = &self.successor {
-            let _ = successor.try_send(news);
+            let _ = successor.try_send(update);
         }
     }
 }
@@ -55,7 +55,7 @@ impl Bound {
 
 impl Dispatcher {
     /// From now on every request, also one that waits, is refused as `HandedOver`.
-    pub fn pause(self: &Arc<Self>, successor: mpsc::Sender<News>) {
+    pub fn pause(self: &Arc<Self>, successor: mpsc::Sender<Update>) {
         self.update(|state, _| {
             state.successor = Some(successor);
             state.scheduler.empty_the_queue();
@@ -101,11 +101,11 @@ impl Dispatcher {
         match sequence {
             // The request has run already, so a refusal has no effect.
             Some((starts, ends)) => {
-                _ = state.scheduler.adopt(now, StickyKey::Sequence { key, starts, ends }, owner, worker)
+                _ = state.scheduler.bind_to(now, StickyKey::Sequence { key, starts, ends }, owner, worker)
             }
             None => state.scheduler.note_response(now, key, owner, worker),
         }
-        state.tell_the_successor(News::Bound(bound));
+        state.tell_the_successor(Update::Bound(bound));
     }
 }
 
@@ -115,7 +115,7 @@ impl Drop for HeldSlot {
         self.dispatcher.update(|state, now| {
             self.slots.iter().for_each(|slot| self.dispatcher.gpus.request_ended(*slot, now));
             state.scheduler.release(now, grant, Outcome::Other);
-            state.tell_the_successor(News::Ended);
+            state.tell_the_successor(Update::Ended);
         });
     }
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::{Alarm, Backend, Bound, Dispatcher, Generation, News};
+use super::{Alarm, Backend, Bound, Dispatcher, Generation, Update};
 use crate::fleet::quotas::Permit;
 use crate::health::{Outcome, Route};
 use crate::schedule::{Grant, Owner, Presence, Reason, StickyKey};
@@ -11,7 +11,7 @@ use crate::schedule::{Grant, Owner, Presence, Reason, StickyKey};
 /// Dropping the lease is the only way to release the slot, so no exit path can leak a slot.
 pub struct Lease {
     pub(super) dispatcher: Arc<Dispatcher>,
-    /// `None` only while the lease is being dropped, and after [`Self::hand_over`].
+    /// `None` only while the lease is being dropped, and after [`Self::take`].
     pub(super) grant: Option<Grant>,
     pub(super) backend: Arc<Backend>,
     pub(super) outcome: Outcome,
@@ -32,7 +32,7 @@ impl Lease {
     }
 
     /// Moves the slot to a new lease. This lease then holds none.
-    pub fn hand_over(&mut self) -> Self {
+    pub fn take(&mut self) -> Self {
         let (dispatcher, backend) = (self.dispatcher.clone(), self.backend.clone());
         let (grant, unqueued, permit) = (self.grant.take(), self.unqueued.take(), self.permit.take());
         Self { dispatcher, grant, backend, outcome: self.outcome, unqueued, permit }
@@ -92,7 +92,7 @@ impl Drop for Lease {
     fn drop(&mut self) {
         let (dispatcher, Some(grant)) = (&self.dispatcher, self.grant.take()) else { return };
         dispatcher.update(|state, now| {
-            state.tell_the_successor(News::Ended);
+            state.tell_the_successor(Update::Ended);
             if !grant.has_a_slot() {
                 // The ticks expire the connection that the request has just returned.
                 return dispatcher.leave_idle_mode(state, now);

@@ -33,7 +33,7 @@ pub(super) async fn catch_up(state: &Mutex<ReplicationState>, worker: &Arc<Backe
         info!("replaying the changes that clients made: {}", backlog.len());
         let mut refused_models = Vec::new();
         for entry in &backlog {
-            let no_peer_has_it = || state.lock().takers(entry).is_empty();
+            let no_peer_has_it = || state.lock().recipients(entry).is_empty();
             let refusal = if entry.unanswered.load(Ordering::Relaxed) >= MOST_UNANSWERED && no_peer_has_it() {
                 Some("no worker has lived to answer it".to_owned())
             } else {
@@ -52,7 +52,7 @@ pub(super) async fn catch_up(state: &Mutex<ReplicationState>, worker: &Arc<Backe
         }
         for (entry, refusal) in refused_models {
             // Keep the worker unready: its peers have the model, and it would fail its share of the requests.
-            if !state.lock().takers(entry).is_empty() {
+            if !state.lock().recipients(entry).is_empty() {
                 return Err(format!("{} again was refused, and its peers have it: {refusal}", entry.change.describe()));
             }
             skip_change(state, worker, entry, &refusal);
@@ -64,7 +64,7 @@ fn skip_change(state: &Mutex<ReplicationState>, worker: &Backend, entry: &Arc<En
     warn!("goes on without {} again: {refusal}", entry.change.describe());
     let mut state = state.lock();
     state.mark_applied(&worker.generation, entry);
-    if state.takers(entry).is_empty() {
+    if state.recipients(entry).is_empty() {
         state.forget(entry);
     } else {
         state.note_lack(&worker.generation, entry);

@@ -37,7 +37,7 @@ impl ReplicationState {
     }
 
     /// Returns the up-to-date workers that a change is for.
-    pub fn takers(&self, entry: &Entry) -> Vec<Arc<Backend>> {
+    pub fn recipients(&self, entry: &Entry) -> Vec<Arc<Backend>> {
         self.current(None).into_iter().filter(|worker| entry.is_for(worker)).collect()
     }
 
@@ -47,30 +47,29 @@ impl ReplicationState {
 
     pub fn record(&mut self, entry: &Arc<Entry>) {
         self.journal.add(entry);
-        match (&entry.change, entry.device) {
-            (Change::RegisterCuda(name, device_id), Some(slot)) => {
-                self.cuda_regions.insert(name.clone(), CudaRegion { slot, device_id: *device_id });
+        self.note_cuda_region(entry);
+        if let Change::Unregister(memory, name) = &entry.change {
+            // Only workers that have the region need an unregistration, so new workers do not replay it.
+            self.journal.remove(entry);
+            match name.as_ref() {
+                _ if *memory == Memory::System => {}
+                Some(name) => self.cuda_regions.retain(|other, _| other != name),
+                None => self.cuda_regions.clear(),
             }
-            (Change::Unregister(memory, name), _) => {
-                // Only workers that have the region need an unregistration, so new workers do not replay it.
-                self.journal.remove(entry);
-                match name.as_ref() {
-                    _ if *memory == Memory::System => {}
-                    Some(name) => self.cuda_regions.retain(|other, _| other != name),
-                    None => self.cuda_regions.clear(),
-                }
-            }
-            _ => {}
         }
         self.add_to_backlog(entry);
     }
 
     /// Appends a change of a stored journal, which has no change that replaces another.
     pub fn restore(&mut self, entry: Arc<Entry>) {
+        self.note_cuda_region(&entry);
+        self.journal.0.push(entry);
+    }
+
+    fn note_cuda_region(&mut self, entry: &Entry) {
         if let (Change::RegisterCuda(name, device_id), Some(slot)) = (&entry.change, entry.device) {
             self.cuda_regions.insert(name.clone(), CudaRegion { slot, device_id: *device_id });
         }
-        self.journal.0.push(entry);
     }
 
     pub fn adopt(&mut self, worker: &Arc<Backend>, lacks: &[String]) {

@@ -92,6 +92,11 @@ impl Gpus {
         if self.is_stale(taken, now) { Readings::default() } else { readings }
     }
 
+    /// From 0 to 1. It is 0 if there is no reading.
+    pub fn foreign_load(&self, slot: usize, now: Instant) -> f64 {
+        f64::from(self.readings(slot, now).foreign_utilization.unwrap_or(0)) / 100.0
+    }
+
     /// Who had memory on the GPU when its monitor last reported that, and when.
     pub fn usage(&self, slot: usize) -> Option<Arc<(Instant, Usage)>> {
         self.live[slot].usage.load_full()

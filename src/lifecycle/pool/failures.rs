@@ -7,7 +7,7 @@ use crate::lifecycle::backoff::Backoff;
 use crate::schedule::Demand;
 
 /// The second try has the room of the first, so it costs other models little.
-const FAILED_STARTS_UNTIL_HOPELESS: u32 = 2;
+const CRASH_LOOP_THRESHOLD: u32 = 2;
 /// A server that loads its model at the first request fails only after it is ready.
 const EARLY_CRASH: Duration = Duration::from_secs(10);
 const EARLY_CRASHES_UNTIL_A_BAN: u32 = 3;
@@ -66,7 +66,7 @@ impl Failures {
         (self.starts, self.last) = (self.starts.saturating_add(1), Some(now));
         self.needs_the_most_room = was_short_of_memory;
         gpus.iter().for_each(|slot| self.gpus.insert(*slot));
-        if self.starts >= FAILED_STARTS_UNTIL_HOPELESS {
+        if self.starts >= CRASH_LOOP_THRESHOLD {
             self.pause(now);
         }
     }
@@ -92,7 +92,7 @@ impl Failures {
     }
 
     pub fn is_hopeless(&self, demand: Demand) -> bool {
-        self.starts_for(demand) >= FAILED_STARTS_UNTIL_HOPELESS
+        self.starts_for(demand) >= CRASH_LOOP_THRESHOLD
     }
 
     /// Whether a request should be refused, and not wait for the next try.
@@ -106,7 +106,7 @@ impl Failures {
     }
 
     pub fn may_evict(&self, now: Instant, demand: Demand) -> bool {
-        let of_starts = self.starts_for(demand).checked_sub(FAILED_STARTS_UNTIL_HOPELESS);
+        let of_starts = self.starts_for(demand).checked_sub(CRASH_LOOP_THRESHOLD);
         let Some(doublings) = of_starts.max(self.early_crashes.checked_sub(EARLY_CRASHES_UNTIL_A_BAN)) else {
             return true;
         };

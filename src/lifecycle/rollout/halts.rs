@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 /// Each group is an upstream whose new command failed, with the upstreams that trade GPUs with it.
 /// A group resumes as a whole, because its upstreams' steps depend on each other.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct Halts(Vec<BTreeSet<u64>>);
 
 impl Halts {
@@ -14,6 +14,11 @@ impl Halts {
 
     pub fn has(&self, upstream: u64) -> bool {
         self.0.iter().any(|group| group.contains(&upstream))
+    }
+
+    /// The same number for all the upstreams that resume together.
+    pub fn group_of(&self, upstream: u64) -> u64 {
+        self.clone().resume([upstream].into()).pop_first().unwrap_or(upstream)
     }
 
     pub fn is_empty(&self) -> bool {

@@ -55,9 +55,11 @@ impl<S: Clone + PartialEq> Rollout<S> {
         self.halts.has(upstream)
     }
 
-    pub fn halt(&mut self, upstreams: BTreeSet<u64>) {
-        if !upstreams.is_empty() {
-            self.halts.add(upstreams);
-        }
+    pub fn halt_group_of(&self, upstream: u64) -> u64 {
+        self.halts.group_of(upstream)
+    }
+
+    pub fn halt(&mut self, group: BTreeSet<u64>) {
+        self.halts.add(group);
     }
 }

@@ -136,7 +136,7 @@ fn a_start_that_fails_after_several_tries_leaves_no_open_sequence() {
     for gpu in [0, 0, 1] {
         assert_eq!(bench.worker_of(step(1, true, false), only(gpu)), Ok(gpu));
     }
-    bench.scheduler.adopt(bench.now, step(1, true, false), Owner(0), 1).unwrap();
+    bench.scheduler.bind_to(bench.now, step(1, true, false), Owner(0), 1).unwrap();
     bench.scheduler.settle_start(bench.now, 1, false);
     assert_eq!([0, 1].map(|worker| bench.scheduler.has_open_sequences(bench.now, worker)), [false; 2]);
 }

@@ -3,7 +3,7 @@
 //! The reconciler first rebuilds what that process had, from the configs in its state. Then it applies its own config
 //! as an ordinary edit, so a changed command gets a rollout and can be rolled back.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -19,8 +19,8 @@ use crate::fleet::saved::{self, Stage, State};
 use crate::fleet::sticky_key::inherit_the_hash_key;
 use crate::lifecycle::pool::{Adopted, Sizes, Trial};
 use crate::lifecycle::rollout::{Id, Standing};
-use crate::supervisor::contact::Contacts;
 use crate::supervisor::keeper::{Order, Report};
+use crate::supervisor::keeper_connection::KeeperConnections;
 use crate::supervisor::process::Process;
 use crate::supervisor::start_turns::Turn;
 use crate::supervisor::worker::{Inherited, InheritedRun};
@@ -33,7 +33,7 @@ const QUEUES_ARRIVE_WITHIN: Duration = Duration::from_secs(1);
 impl Reconciler {
     pub(in crate::supervisor) fn take_over(
         &mut self,
-        Inheritance { state, mut traffic, mut contacts, is_an_upgrade }: Inheritance,
+        Inheritance { state, mut traffic, mut keepers, is_an_upgrade }: Inheritance,
         settings: Arc<Settings>,
         plans: Vec<UpstreamPlan>,
         environment: Environment,
@@ -54,7 +54,7 @@ impl Reconciler {
             distinct.filter_map(|saved| Some((saved, definitions.plan(&saved.definition)?.clone()))).unzip();
         if known.is_empty() {
             self.start_afresh(settings, plans);
-            return stop_the_leftovers(&context, &state, contacts, is_an_upgrade);
+            return stop_the_leftovers(&context, &state, keepers, is_an_upgrade);
         }
 
         let earlier_workers = self.registry.configure(settings.clone(), earlier_plans);
@@ -62,17 +62,14 @@ impl Reconciler {
         let known: Vec<_> = self.registry.upstreams().iter().map(|upstream| upstream.id).zip(known).collect();
         for (id, saved) in &known {
             let bindings = traffic.upstreams.remove(&saved.definition.name).unwrap_or_default();
-            self.adopt_upstream(*id, saved, bindings, &definitions, &mut contacts)?;
+            self.adopt_upstream(*id, saved, bindings, &definitions, &mut keepers)?;
         }
         self.rollout.reserved = self.pool.ids().collect();
         self.rollout.edit(earlier_workers);
 
-        let mut changed = self.rollout.edit(self.registry.configure(settings, plans));
-        changed.extend(self.configure_the_pool());
-        self.note_rollouts(&changed, "the config was edited");
-        let unchanged = known.into_iter().filter(|(id, saved)| saved.is_leaving || !changed.contains(id));
-        self.restore_failures(unchanged.collect());
-        stop_the_leftovers(&context, &state, contacts, is_an_upgrade)
+        let changed = self.apply(settings, plans);
+        self.restore_failures(&known, &changed);
+        stop_the_leftovers(&context, &state, keepers, is_an_upgrade)
     }
 
     fn restore_the_host(&mut self, state: &State, definitions: &Definitions) {
@@ -90,20 +87,25 @@ impl Reconciler {
         }
     }
 
-    fn restore_failures(&mut self, upstreams: Vec<(u64, &saved::Upstream)>) {
-        let mut halted = BTreeSet::new();
-        for (upstream, saved) in upstreams {
-            let is_pooled = self.pool.is_halted(upstream);
-            halted.extend((saved.is_halted && !is_pooled).then_some(upstream));
-            match saved.failure.clone() {
-                Some((_, message)) if is_pooled => drop(self.pool_failures.insert(upstream, message)),
-                Some((number, message)) => {
+    /// An edit that comes with the hand-over resumes the halted groups that it changes, as any edit does.
+    fn restore_failures(&mut self, upstreams: &[(u64, &saved::Upstream)], changed: &BTreeSet<u64>) {
+        let is_edited = |(id, saved): &&(u64, &saved::Upstream)| !saved.is_leaving && changed.contains(id);
+        let edited = upstreams.iter().filter(is_edited).filter(|(_, saved)| saved.is_halted);
+        let resumed: BTreeSet<_> = edited.map(|(_, saved)| saved.halt_group).collect();
+        let mut groups = BTreeMap::<_, BTreeSet<_>>::new();
+        for &(upstream, saved) in upstreams.iter().filter(|upstream| !is_edited(upstream)) {
+            if self.pool.is_halted(upstream) {
+                self.pool_failures.extend(saved.failure.clone().map(|(_, message)| (upstream, message)));
+            } else if !saved.is_halted || !resumed.contains(&saved.halt_group) {
+                if saved.is_halted {
+                    groups.entry(saved.halt_group).or_default().insert(upstream);
+                }
+                if let Some((number, message)) = saved.failure.clone() {
                     self.rollout_failures.insert(upstream, (Id { upstream, number: number.into() }, message));
                 }
-                None => {}
             }
         }
-        self.rollout.halt(halted);
+        groups.into_values().for_each(|group| self.rollout.halt(group));
     }
 
     fn adopt_upstream(
@@ -112,7 +114,7 @@ impl Reconciler {
         saved: &saved::Upstream,
         bindings: saved::Bindings,
         definitions: &Definitions,
-        contacts: &mut Contacts,
+        keepers: &mut KeeperConnections,
     ) -> anyhow::Result<()> {
         let Some((dispatcher, replicas)) =
             self.registry.upstream(upstream).map(|it| (it.dispatcher.clone(), &it.replicas))
@@ -126,7 +128,7 @@ impl Reconciler {
         self.pool.restore_trial(upstream, Trial { fallback, is_proved: saved.is_proved, is_halted: saved.is_halted });
         template.into_iter().for_each(|template| self.registry.add_template(upstream, template));
         for worker in &saved.workers {
-            self.adopt_worker(Id { upstream, number: worker.number.into() }, worker, definitions, contacts)?;
+            self.adopt_worker(Id { upstream, number: worker.number.into() }, worker, definitions, keepers)?;
         }
         let run_of =
             |number| self.registry.handles.get(&Id { upstream, number })?.worker.status.lock().generation.clone();
@@ -137,20 +139,20 @@ impl Reconciler {
         Ok(())
     }
 
-    /// Takes the worker's keeper out of `contacts` if the worker goes on.
+    /// Takes the worker's keeper out of `keepers` if the worker goes on.
     fn adopt_worker(
         &mut self,
         id: Id,
         saved: &saved::Worker,
         definitions: &Definitions,
-        contacts: &mut Contacts,
+        keepers: &mut KeeperConnections,
     ) -> anyhow::Result<()> {
         let Some(devices) = definitions.devices(saved).filter(|_| !self.registry.handles.contains_key(&id)) else {
             return Ok(());
         };
         let spec_of = |definition| definitions.spec(definition, &devices, saved.server.as_ref());
         let is_alive = |run: &&saved::Run| {
-            let has_a_process = contacts.get(&run.id).is_some_and(|contact| contact.greeting.worker.is_some());
+            let has_a_process = keepers.get(&run.id).is_some_and(|keeper| keeper.greeting.worker.is_some());
             run.stage != Stage::Ending && (has_a_process || saved.server.is_some())
         };
         let run = saved.run.as_ref().filter(is_alive).and_then(|run| Some((run, spec_of(&run.definition)?)));
@@ -165,7 +167,7 @@ impl Reconciler {
             self.rollout.adopt(id, spec.place(id.upstream), standing, run.map(|_| spec.clone()))
         });
         let run =
-            run.map(|run| InheritedRun { saved: run, epoch: fixed.unwrap_or(0), contact: contacts.remove(&run.id) });
+            run.map(|run| InheritedRun { saved: run, epoch: fixed.unwrap_or(0), keeper: keepers.remove(&run.id) });
         if let Some(run) = &run {
             let gpus = if saved.server.is_some() { Vec::new() } else { spec.plan.slots() };
             let (command, state, saved) = (spec.command, run.state(), &run.saved.in_the_pool);
@@ -182,15 +184,15 @@ impl Reconciler {
 fn stop_the_leftovers(
     context: &Arc<Context>,
     state: &State,
-    contacts: Contacts,
+    keepers: KeeperConnections,
     is_an_upgrade: bool,
 ) -> anyhow::Result<()> {
     let (inventory, mut slots, mut processes) = (&context.fleet.gpus.inventory, BTreeSet::new(), Vec::new());
-    for (id, contact) in contacts {
+    for (id, keeper) in keepers {
         let mut workers = state.upstreams.iter().flat_map(|upstream| &upstream.workers);
         let worker = workers.find(|worker| worker.run.as_ref().is_some_and(|run| run.id == id));
         let is_sound = |it: &&saved::Worker| it.run.as_ref().is_some_and(|run| run.stage != Stage::Ending);
-        if let Some(worker) = worker.filter(is_sound).filter(|_| is_an_upgrade && contact.greeting.worker.is_some()) {
+        if let Some(worker) = worker.filter(is_sound).filter(|_| is_an_upgrade && keeper.greeting.worker.is_some()) {
             let gpus = worker.gpus.join(",");
             anyhow::bail!(
                 "cannot adopt the worker on GPU {gpus}, since its GPU or its config is gone; `gpulb drain {gpus}` first"
@@ -198,7 +200,7 @@ fn stop_the_leftovers(
         }
         let may_use = |device: &&Device| worker.is_none_or(|worker| worker.gpus.contains(&device.id.to_string()));
         slots.extend(inventory.usable().filter(may_use).map(|device| device.slot));
-        processes.push(Process::adopt(id, contact, context.output_sink(Arc::default()))?);
+        processes.push(Process::adopt(id, keeper, context.output_sink(Arc::default()))?);
     }
     if processes.is_empty() {
         return Ok(());

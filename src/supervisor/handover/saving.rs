@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use crate::config::ConfigText;
-use crate::device::Device;
+use crate::device::{Device, ids_of};
 use crate::fleet::saved::{self, Definition, State};
 use crate::lifecycle::rollout::{Id, Standing};
 use crate::supervisor::Reconciler;
@@ -72,6 +72,7 @@ impl Reconciler {
             is_untried: upstream.is_untried,
             journal: upstream.replicas.save(&self.context.fleet.gpus.inventory),
             is_halted: trial.is_halted || self.rollout.is_halted_for(id),
+            halt_group: self.rollout.halt_group_of(id),
             failure: failure.map(|(number, message)| (number, message.clone())),
             fallback: trial.fallback.and_then(|it| upstream.templates.get(&it.fingerprint)).map(|it| configs.of(it)),
             is_proved: trial.is_proved,
@@ -98,7 +99,7 @@ impl Reconciler {
         });
         saved::Worker {
             number: id.number as u16,
-            gpus: worker.plan.devices.iter().map(|device| device.id.to_string()).collect(),
+            gpus: ids_of(&worker.plan.devices),
             server: member.and_then(|member| member.place.server.clone()),
             rollout,
             restarts: capped(status.restarts),

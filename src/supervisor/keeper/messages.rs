@@ -55,6 +55,7 @@ pub enum Order {
 /// The frame that a keeper sends to a gpulb that connects. Its file is the read end of the worker's output.
 #[derive(Serialize, Deserialize)]
 pub struct Greeting {
+    /// Tells a later gpulb which orders this keeper knows. So far there is one version.
     pub version: u32,
     pub keeper: i32,
     /// `None` if the worker has ended, or is being stopped.

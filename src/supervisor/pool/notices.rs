@@ -37,6 +37,12 @@ impl Reconciler {
         self.registry.upstream(upstream).map_or("a removed upstream", |upstream| &upstream.config.name)
     }
 
+    /// All the GPUs on which a pooled upstream may run.
+    fn range_of(&self, upstream: u64) -> Place {
+        let pool = self.registry.upstream(upstream).and_then(|upstream| upstream.pool.as_ref());
+        Place { upstream, devices: pool.into_iter().flat_map(|pool| pool.gpus.clone()).collect(), server: None }
+    }
+
     fn why_it_stops(&self, cause: StopCause) -> String {
         match cause {
             StopCause::Evicted(taker) => format!("because it is evicted to make room for {}", self.name_of(taker)),
@@ -98,8 +104,8 @@ impl Reconciler {
                 if self.registry.note_refusal(upstream, &sentence) {
                     warn!("{sentence}");
                 }
-                let message = sentence + &last_lines;
-                self.pending.iter_mut().for_each(|it| it.note_no_copy(upstream, cause, demand, &message));
+                let (place, message) = (self.range_of(upstream), sentence + &last_lines);
+                self.pending.iter_mut().for_each(|it| it.note_no_copy(&place, cause, demand, &message));
             }
             Notice::Halted { upstream, refusal } => {
                 let [phrase, last_lines] = self.why_it_gets_no_copy(upstream, refusal);
@@ -109,8 +115,9 @@ impl Reconciler {
                     self.name_of(upstream)
                 );
                 error!("{sentence}");
-                let message = sentence + &last_lines;
-                self.pending.iter_mut().for_each(|pending| pending.note_rollout_failure(&message));
+                self.context.fleet.events.note("halt", self.name_of(upstream), &[], &sentence);
+                let (place, message) = (self.range_of(upstream), sentence + &last_lines);
+                self.pending.iter_mut().for_each(|pending| pending.note_rollout_failure(&place, |_| false, &message));
                 self.pool_failures.insert(upstream, message);
             }
         }
@@ -146,8 +153,12 @@ impl Reconciler {
             placement.cause = self.causes.remove(id).or(placement.cause.take());
         }
         self.causes.clear();
+        let mut has_readiness_changed = false;
         for upstream in self.registry.upstreams().iter().filter(|upstream| upstream.pool.is_some()) {
-            let refusal = self.pool.unmet_minimum(upstream.id);
+            let lacks_gpus = self.pool.lacks_gpus(upstream.id);
+            has_readiness_changed |=
+                std::mem::replace(&mut upstream.record.lock().lacks_gpus, lacks_gpus) != lacks_gpus;
+            let refusal = lacks_gpus.then_some(Refusal::Unavailable).or(self.pool.unmet_minimum(upstream.id));
             let refusal = refusal.or(self.pool.keeps_failing(upstream.id).then_some(Refusal::StartFailed));
             upstream.record.lock().reason = match refusal {
                 Some(refusal) => self.why_it_gets_no_copy(upstream.id, refusal).into_iter().next(),
@@ -156,6 +167,9 @@ impl Reconciler {
                     None => "waits for room on a GPU".to_owned(),
                 }),
             };
+        }
+        if has_readiness_changed {
+            self.context.fleet.refresh_readiness();
         }
     }
 }

@@ -11,7 +11,7 @@ use crate::supervisor::Reconciler;
 use crate::supervisor::registry::Upstream;
 
 /// One run of a copy.
-pub(in crate::supervisor) type Run = (Id, Option<Epoch>);
+pub(in crate::supervisor) type RunId = (Id, Option<Epoch>);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(in crate::supervisor) struct Loading {
@@ -65,7 +65,7 @@ impl Reconciler {
     }
 
     /// Returns the copies that stop.
-    pub(in crate::supervisor) fn unload(&mut self, name: Option<&str>) -> Result<Vec<Run>, (Fault, String)> {
+    pub(in crate::supervisor) fn unload(&mut self, name: Option<&str>) -> Result<Vec<RunId>, (Fault, String)> {
         let upstreams: Vec<_> = self.pooled(name)?.into_iter().map(|upstream| upstream.id).collect();
         let ids: Vec<_> = upstreams.into_iter().flat_map(|it| self.pool.unload(Instant::now(), it)).collect();
         let runs = ids.into_iter().map(|id| (id, self.registry.progress(id)));
@@ -73,7 +73,7 @@ impl Reconciler {
     }
 
     /// Waits until the memory is back too, since the operator may want it for another job.
-    pub(in crate::supervisor) fn verdict_on_an_unload(&self, runs: &[Run]) -> Option<Verdict> {
+    pub(in crate::supervisor) fn verdict_on_an_unload(&self, runs: &[RunId]) -> Option<Verdict> {
         let is_left = |(id, epoch): &(Id, _)| {
             self.pool.get(*id).is_some_and(|copy| copy.stop_cause.is_some() && !copy.has_stopped())
                 && self.registry.progress(*id).epoch == *epoch

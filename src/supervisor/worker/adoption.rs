@@ -8,7 +8,7 @@ use tracing::info;
 use super::Task;
 use crate::fleet::saved::{self, Stage};
 use crate::lifecycle::{Epoch, State};
-use crate::supervisor::contact::Contact;
+use crate::supervisor::keeper_connection::KeeperConnection;
 use crate::supervisor::process::Process;
 use crate::supervisor::run::Run;
 use crate::supervisor::spec::WorkerSpec;
@@ -33,7 +33,7 @@ pub(in crate::supervisor) struct InheritedRun<'a> {
     pub saved: &'a saved::Run,
     pub epoch: Epoch,
     /// `None` for an external server.
-    pub contact: Option<Contact>,
+    pub keeper: Option<KeeperConnection>,
 }
 
 impl InheritedRun<'_> {
@@ -76,9 +76,9 @@ impl Task {
         self.worker.placement.lock().cause.clone_from(&saved.cause);
         self.worker.output_buffer.restore(&saved.last_lines);
         if let Some(inherited) = run {
-            let (state, InheritedRun { saved, epoch, contact }) = (inherited.state(), inherited);
+            let (state, InheritedRun { saved, epoch, keeper }) = (inherited.state(), inherited);
             let sink = self.context.output_sink(self.worker.output_buffer.clone());
-            let process = contact.map(|contact| Process::adopt(saved.id, contact, sink)).transpose()?;
+            let process = keeper.map(|keeper| Process::adopt(saved.id, keeper, sink)).transpose()?;
             if let Some(pid) = process.as_ref().and_then(Process::pid) {
                 info!("adopted: pid {pid}");
             }

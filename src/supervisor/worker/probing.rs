@@ -11,7 +11,7 @@ use crate::config::{Api, Ready};
 use crate::health::{DeepProbeFailure, Observation, Route};
 use crate::lifecycle::{Event, State};
 use crate::protocol::ollama;
-use crate::supervisor::activity_monitor::{ActivityMonitor, Subject};
+use crate::supervisor::activity_monitor::{ActivityMonitor, MonitoredRun};
 use crate::supervisor::deep_probe::DeepProbe;
 use crate::supervisor::loaded_models;
 use crate::supervisor::probe::{Probe, ProbeError};
@@ -75,7 +75,7 @@ impl Task {
                 // The worker has answered, so its silence is over, however long the replay takes.
                 backend.generation.note_activity(Route::default());
             }
-            replicas.restore(backend).await.map_err(ProbeError::NotReady)
+            replicas.catch_up(backend).await.map_err(ProbeError::NotReady)
         };
         self.probing = Some(probing.in_current_span().boxed());
     }
@@ -139,8 +139,8 @@ impl Task {
     }
 
     pub(super) fn check_activity(&mut self, now: Instant) {
-        let Some((subject, activity_monitor)) = self.subject().zip(self.activity_monitor.as_mut()) else { return };
-        let silence = activity_monitor.check(now, &subject, subject.backend.generation.take_activity());
+        let Some((monitored, activity_monitor)) = self.monitored().zip(self.activity_monitor.as_mut()) else { return };
+        let silence = activity_monitor.check(now, &monitored, monitored.backend.generation.take_activity());
         self.observe(Observation::Silence(silence));
     }
 
@@ -163,11 +163,11 @@ impl Task {
 
     fn deep_probe(&self) -> Option<DeepProbe> {
         let (path, probe) = (self.spec.deep_probe.clone()?, self.spec.probe(&self.run.as_ref()?.listeners)?);
-        Some(DeepProbe { path, probe, subject: self.subject()?, clock: self.context.clock.clone() })
+        Some(DeepProbe { path, probe, monitored: self.monitored()?, clock: self.context.clock.clone() })
     }
 
-    fn subject(&self) -> Option<Subject> {
-        self.run.as_ref().map(|run| Subject {
+    fn monitored(&self) -> Option<MonitoredRun> {
+        self.run.as_ref().map(|run| MonitoredRun {
             backend: run.backend(&self.worker, &self.spec),
             keeper: run.keeper(),
             dispatcher: self.dispatcher.clone(),

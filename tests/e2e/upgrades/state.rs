@@ -112,6 +112,21 @@ async fn a_rollout_goes_on_and_can_still_be_rolled_back() {
 }
 
 #[tokio::test]
+async fn rollouts_that_halted_apart_resume_apart() {
+    let config = |m: &str, n: &str| {
+        format!("reload: manual\n{}    gpus: [0]\n  n:\n{}    gpus: [1]\n    match: {{host: n}}", actors(m), actor(n))
+    };
+    let gpulb = Gpulb::start(Host::with_gpus(2), &config("v1", "v1")).await;
+    for m in ["v1", "broken"] {
+        gpulb.reload(&config(m, "broken")).await.expect(1, &["halted"]);
+    }
+    gpulb.upgrade().await;
+    let of_n = gpulb.worker_pid(1).await;
+    gpulb.reload(&config("v2", "broken")).await.expect(1, &["except for an earlier edit: n on GPU 1"]);
+    assert_eq!((gpulb.on_gpu("0").await.header("x-tag"), gpulb.worker_pid(1).await), ("v2", of_n));
+}
+
+#[tokio::test]
 async fn it_applies_new_ports_and_threads_and_a_new_command_one_worker_at_a_time() {
     let mut gpulb = Gpulb::start(Host::with_gpus(2), &format!("reload: manual\n{}", actors("v1"))).await;
     let (port, old_admin, traffic) = (gpulb.address.port(), gpulb.admin, Traffic::to(gpulb.address));
