@@ -33,6 +33,7 @@ mod stream_validator;
 mod tunnel;
 
 use std::convert::Infallible;
+use std::hint::cold_path;
 use std::sync::Arc;
 
 use http::{HeaderValue, Request, Response};
@@ -90,7 +91,8 @@ impl Proxy {
             let routing = client.proxy.fleet.routing.load_full();
             let exchange = Exchange::begin(request, &client, &routing);
             // Boxed, so that a running stream or an idle connection does not keep this future's memory.
-            Box::pin(client.clone().answer(exchange, routing))
+            // Allocating first lets the compiler build the future in its box.
+            Box::into_pin(Box::write(Box::new_uninit(), client.clone().answer(exchange, routing)))
         })
     }
 }
@@ -117,6 +119,7 @@ impl Client {
     /// The request path. Rare steps are boxed, or every request's future would have to be large enough for them.
     async fn serve(&self, routing: &Routing, exchange: &mut Exchange) -> Result<Response<ProxyBody>, Failure> {
         if preflight::is_one(&exchange.head) {
+            cold_path();
             return Box::pin(preflight::answer(self, routing, exchange)).await;
         }
         let candidates = admission::admit(self, routing, exchange)?;
@@ -133,6 +136,7 @@ impl Client {
             };
             admission::authorize(upstream, &inspection, routing, exchange)?;
             if inspection.intent.is_broadcast() {
+                cold_path();
                 return Box::pin(broadcast::answer(self, &candidates, upstream, inspection, routing, exchange)).await;
             }
             let plan = Plan::new(&self.proxy, &candidates, upstream, inspection, routing, exchange)?;
@@ -146,12 +150,14 @@ impl Client {
                     Err(error) => Box::pin(forwarder.retry_or_fail(error, lease, exchange)).await.err(),
                 },
                 Ok(None) => {
+                    cold_path();
                     forwarder.prepare_for_a_relay(exchange);
                     let Some(answer) = Box::pin(relay::if_handed_over(self, exchange)).await else { continue };
                     return answer;
                 }
                 Err(failure) => Some(failure),
             };
+            cold_path();
             let Some(failure) = failure else { continue };
             match Box::pin(fallback::next(self, routing, &mut forwarder, failure, exchange)).await {
                 Ok(()) => sequence_start = forwarder.begin(exchange),

@@ -128,6 +128,8 @@ impl Code {
         matches!(self, Self::QueueFull | Self::QueueTimeout | Self::TooManyConnections)
     }
 
+    /// Cold, so that the compiler moves every path that fails out of the way of those that succeed.
+    #[cold]
     pub fn because(self, message: impl Into<String>) -> Failure {
         Failure { code: self, message: message.into() }
     }

@@ -102,22 +102,25 @@ impl ProxyBody {
         lease.generation().note_activity(if awaits_first_data { Route::default() } else { route });
         response.map(|body| {
             let client_wait = lease.generation().client_waits.join();
-            let mut relay = Relay {
-                body,
-                lease,
-                ends_with_status,
-                outcome,
-                counts_late_failure,
-                client_wait,
-                events,
-                awaits_first_data,
-                route,
-                time_to_finish,
-                id_finder: None,
-            };
+            let mut relay = Box::write(
+                Box::new_uninit(),
+                Relay {
+                    body,
+                    lease,
+                    ends_with_status,
+                    outcome,
+                    counts_late_failure,
+                    client_wait,
+                    events,
+                    awaits_first_data,
+                    route,
+                    time_to_finish,
+                    id_finder: None,
+                },
+            );
             // Nothing polls the body of a response to HEAD, so end that body now.
             let has_ended = relay.body.is_end_stream() || method == Method::HEAD;
-            if has_ended { relay.end() } else { Self::Worker(Box::new(relay)) }
+            if has_ended { relay.end() } else { Self::Worker(relay) }
         })
     }
 

@@ -162,8 +162,8 @@ impl Broadcast<'_> {
 
     async fn wait_for_a_worker(&self, device: Option<usize>) -> Result<(), Failure> {
         let upstream = self.model_group.first().copied().unwrap_or(self.upstream);
-        let plan = Plan::for_demand(device.map_or(Demand::Any, |slot| Demand::Only([slot].into_iter().collect())));
-        Forwarder::new(self.client, upstream, plan.unqueued(), self.deadline).until_a_worker_is_free().await
+        let plan = Plan::unqueued(device.map_or(Demand::Any, |slot| Demand::Only([slot].into_iter().collect())));
+        Forwarder::new(self.client, upstream, plan, self.deadline).until_a_worker_is_free().await
     }
 
     async fn cuda_status(mut self, name: Option<String>, call: Call) -> Result<Response<ProxyBody>, Failure> {

@@ -63,24 +63,27 @@ impl Exchange {
         let (head, body) = request.into_parts();
         // Until the request is routed, guess the client's API from the upstream with the least specific `match`.
         let api = routing.upstreams.last().map_or(Api::None, |upstream| upstream.config.api.on(head.uri.path()));
-        Box::new(Self {
-            sender: Sender::of(&client.peer, &head.headers, &routing.settings.trusted_proxies),
-            caller: Caller::Keyless,
-            flow: Flow::default(),
-            origin: None,
-            gets_own_reply: false,
-            is_relayed: false,
-            queue: None,
-            set_cookie: None,
-            head,
-            body: RequestBody::streaming(body, &routing.settings.listener_settings.limits, is_grpc),
-            kind: if is_grpc { Kind::Grpc } else { Kind::Http },
-            host: None,
-            upgrade: None,
-            placement: None,
-            record: Box::new(Record::new(client.peer.thread)),
-            api,
-        })
+        Box::write(
+            Box::new_uninit(),
+            Self {
+                sender: Sender::of(&client.peer, &head.headers, &routing.settings.trusted_proxies),
+                caller: Caller::Keyless,
+                flow: Flow::default(),
+                origin: None,
+                gets_own_reply: false,
+                is_relayed: false,
+                queue: None,
+                set_cookie: None,
+                head,
+                body: RequestBody::streaming(body, &routing.settings.listener_settings.limits, is_grpc),
+                kind: if is_grpc { Kind::Grpc } else { Kind::Http },
+                host: None,
+                upgrade: None,
+                placement: None,
+                record: Box::write(Box::new_uninit(), Record::new(client.peer.thread)),
+                api,
+            },
+        )
     }
 
     /// Starts the request's metrics, log line and trace. Not called for health checks.

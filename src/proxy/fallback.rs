@@ -78,8 +78,9 @@ async fn plan_for(
         return Ok(None);
     }
     enter(upstream, routing, exchange);
-    let plan = Plan::new(&client.proxy, &candidates, upstream, inspection, routing, exchange)?;
-    Ok(Some(Plan { placeable_at: Instant::now(), ..plan }))
+    let mut plan = Plan::new(&client.proxy, &candidates, upstream, inspection, routing, exchange)?;
+    plan.wanted.arrived = Instant::now();
+    Ok(Some(plan))
 }
 
 /// Like [`route::inspect`], but a request for a stored response that a fallback has made goes to that fallback.

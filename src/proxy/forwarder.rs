@@ -12,7 +12,7 @@ use http::{HeaderMap, Response, StatusCode, Version};
 use super::body::ProxyBody;
 use super::deadline::{Deadline, before_shutdown};
 use super::exchange::{Exchange, Queued};
-use super::locality::{Locality, SequenceStart};
+use super::locality::SequenceStart;
 use super::plan::Plan;
 use super::refusal::{self, Explainer};
 use super::stream_validator::StreamValidator;
@@ -61,42 +61,18 @@ pub(super) struct Fallback {
 }
 
 impl<'a> Forwarder<'a> {
+    #[inline(always)]
     pub fn new(client: &'a Client, upstream: &'a Upstream, plan: Plan, deadline: Deadline) -> Self {
-        let Plan {
-            locality,
-            route,
-            purpose,
-            flow,
-            owner,
-            placeable_at,
-            is_unqueued,
-            check,
-            prompt,
-            validator,
-            may_fall_back,
-        } = plan;
-        let Locality { demand, sticky, reason } = locality;
+        let Plan { wanted, reason, check, prefix, may_be_stored, validator, may_fall_back } = plan;
         Self {
             proxy: &client.proxy,
             upstream,
             thread: client.peer.thread,
-            wanted: schedule::Request {
-                demand,
-                sticky,
-                route,
-                purpose,
-                flow,
-                owner,
-                model: prompt.model,
-                is_unqueued,
-                arrived: placeable_at,
-                requeued: None,
-                deadline: deadline.at(),
-            },
+            wanted: schedule::Request { deadline: deadline.at(), ..wanted },
             deadline,
             validator,
-            prefix: prompt.prefix,
-            may_be_stored: prompt.may_be_stored,
+            prefix,
+            may_be_stored,
             check,
             reason,
             tries_left: upstream.workers.len() + SPARE_TRIES,

@@ -53,6 +53,17 @@ pub(super) fn of(
         }
         _ => return Ok(Locality { demand: named, sticky: session, reason: None }),
     };
+    of_an_inference(facts, named, session, upstream, inventory)
+}
+
+#[inline(never)]
+fn of_an_inference(
+    facts: &Facts,
+    named: Demand,
+    session: Option<StickyKey>,
+    upstream: &Upstream,
+    inventory: &Inventory,
+) -> Result<Locality, Failure> {
     let (regions, sequence) = (cuda_regions(facts, &upstream.replicas), sequence(facts));
     // Treat `prefer` as `strict`, because a region or a sequence cannot move to another GPU.
     let strict = if let Demand::Prefer(devices) = named { Demand::Only(devices) } else { named };

@@ -19,21 +19,18 @@ use crate::protocol::failure::Failure;
 use crate::protocol::inflate::Encoding;
 use crate::protocol::monitoring::{self, Check};
 use crate::protocol::{grpc, routes};
-use crate::schedule::{Demand, Flow, Owner, Purpose, Reason, StickyKey};
+use crate::schedule::{self, Demand, Prefix, Purpose, Reason, StickyKey};
 
 pub(super) struct Plan {
-    pub locality: Locality,
-    pub route: Route,
-    pub purpose: Purpose,
-    pub flow: Flow,
-    pub owner: Owner,
-    /// When the wait for a worker begins. The time that a client took to send what an `api` reads is no such wait.
-    pub placeable_at: Instant,
-    pub is_unqueued: bool,
+    /// The request as the scheduler sees it. The forwarder adds the deadline.
+    pub wanted: schedule::Request,
+    /// The reason for the demand, where the scheduler cannot know it.
+    pub reason: Option<Reason>,
     /// `Some` for a request that only looks at a pooled upstream.
     pub check: Option<Check>,
     /// What the worker will hold after this request, so that later requests can go to the same worker.
-    pub prompt: Prompt,
+    pub prefix: Option<Prefix>,
+    pub may_be_stored: bool,
     /// For a gRPC stream whose later messages may belong on another worker.
     pub validator: Option<Arc<StreamValidator>>,
     /// Whether the upstream has a fallback, and the request is free to go there.
@@ -42,6 +39,7 @@ pub(super) struct Plan {
 
 impl Plan {
     /// If the request needs a validator, this also routes the exchange's body through it.
+    #[inline(always)]
     pub fn new(
         proxy: &Proxy,
         candidates: &Candidates,
@@ -77,7 +75,8 @@ impl Plan {
             exchange.set_cookie = cookie;
             if exchange.set_cookie.is_some() { StickyKey::NewSession(key) } else { StickyKey::Session(key) }
         });
-        let mut locality = locality::of(&intent, named, session, route, upstream, inventory)?;
+        let Locality { demand, sticky, mut reason } =
+            locality::of(&intent, named, session, route, upstream, inventory)?;
         let validator = matches!(intent, Intent::Infer { has_more: true, .. }).then(|| {
             // The validator may end the body early.
             headers.remove(CONTENT_LENGTH);
@@ -87,53 +86,36 @@ impl Plan {
             exchange.body = validator.watch(std::mem::take(&mut exchange.body), encoding, limits.inspect);
             validator
         });
-        let prompt = if let Intent::Prompt(prompt) = intent { prompt } else { Prompt::default() };
-        if prompt.may_be_stored {
+        let Prompt { prefix, may_be_stored, .. } = if let Intent::Prompt(it) = intent { it } else { Prompt::default() };
+        if may_be_stored {
             // gpulb must read the response's id.
             exchange.head.headers.remove(ACCEPT_ENCODING);
         }
+        // The time that a client took to send what an `api` reads is no wait for a worker.
         let was_read = candidates.without_reading_the_body().is_none();
-        let mut placeable_at = if was_read && !exchange.is_relayed { Instant::now() } else { exchange.record.arrived };
+        let mut arrived = if was_read && !exchange.is_relayed { Instant::now() } else { exchange.record.arrived };
         if let Some(queue) = &exchange.queue {
             let waited = Duration::from_millis(queue.waited_ms.into());
-            placeable_at = Instant::now().checked_sub(waited).unwrap_or(placeable_at);
-            locality.reason = queue.is_a_fallback.then_some(Reason::Fallback).or(locality.reason);
+            arrived = Instant::now().checked_sub(waited).unwrap_or(arrived);
+            reason = queue.is_a_fallback.then_some(Reason::Fallback).or(reason);
         }
-        Ok(Self {
-            locality,
-            route,
-            purpose,
-            flow,
-            owner,
-            placeable_at,
-            is_unqueued,
-            check,
-            prompt,
-            validator,
-            may_fall_back,
-        })
+        let request = schedule::Request::new(demand, arrived);
+        let wanted = schedule::Request { sticky, route, purpose, flow, owner, model, is_unqueued, ..request };
+        Ok(Self { wanted, reason, check, prefix, may_be_stored, validator, may_fall_back })
     }
 
-    /// Returns a plan whose only constraint is `demand`.
-    pub fn for_demand(demand: Demand) -> Self {
-        let locality = Locality { demand, sticky: None, reason: None };
+    /// Returns a plan that takes no slot, and whose only constraint is `demand`.
+    pub fn unqueued(demand: Demand) -> Self {
+        let wanted = schedule::Request { is_unqueued: true, ..schedule::Request::new(demand, Instant::now()) };
         Self {
-            locality,
-            route: Route::default(),
-            purpose: Purpose::Unknown,
-            flow: Flow::default(),
-            owner: Owner::default(),
-            placeable_at: Instant::now(),
-            is_unqueued: false,
+            wanted,
+            reason: None,
             check: None,
-            prompt: Prompt::default(),
+            prefix: None,
+            may_be_stored: false,
             validator: None,
             may_fall_back: false,
         }
-    }
-
-    pub fn unqueued(self) -> Self {
-        Self { is_unqueued: true, ..self }
     }
 }
 

@@ -62,13 +62,14 @@ pub(super) async fn answer(
     {
         return Ok(reply(StatusCode::NO_CONTENT, headers));
     }
-    // A caller without a key must not fill the queue.
     if worker.is_none() && first.config.pool().is_some() {
         return Err(Code::GpuUnavailable.because(
             "no copy runs to answer this preflight, and a preflight starts none; set `cors`, so that gpulb answers it",
         ));
-    } else if worker.is_none() && exchange.caller.may_reach(&first.config) {
-        let plan = Plan::for_demand(Demand::Any).unqueued();
+    }
+    // A caller without a key must not fill the queue.
+    if worker.is_none() && exchange.caller.may_reach(&first.config) {
+        let plan = Plan::unqueued(Demand::Any);
         Forwarder::new(client, first, plan, Deadline::of(first, exchange)).until_a_worker_is_free().await?;
         worker = find_a_worker();
     }

@@ -67,6 +67,9 @@ pub(super) struct LatencyModel {
     skew: Mean,
     /// `exp(level) × skew`
     unit_seconds: f64,
+    /// From 0 to 1: how much the estimated speed differences between workers count in a worker's cost.
+    /// It changes only at a refresh, so that all costs use the same value.
+    pub trust: f64,
     samples_since_refresh: u32,
     refreshed: Instant,
 }
@@ -81,6 +84,8 @@ struct WorkerLatency {
     slowness: f64,
     /// `exp(slowness)`
     factor: f64,
+    /// `exp(slowness × trust)`
+    trusted_factor: f64,
 }
 
 impl LatencyModel {
@@ -97,6 +102,7 @@ impl LatencyModel {
             tenant_effect: Mean::default(),
             skew: Mean { value: 1.0, weight: 1.0 },
             unit_seconds: FIRST_GUESS.as_secs_f64(),
+            trust: 1.0,
             samples_since_refresh: 0,
             refreshed: now,
         }
@@ -111,6 +117,7 @@ impl LatencyModel {
             last_change: (now, 0.0),
             slowness: 0.0,
             factor: 1.0,
+            trusted_factor: 1.0,
         });
     }
 
@@ -119,9 +126,9 @@ impl LatencyModel {
         self.unit_seconds * self.workers[worker].factor * self.crowding.factor(others_in_flight as f64)
     }
 
-    /// Ranks workers as [`Self::seconds`] does, but scales their differences in slowness by `trust` (0 to 1).
-    pub fn cost(&self, worker: usize, others_in_flight: usize, trust: f64) -> f64 {
-        (self.workers[worker].slowness * trust).exp() * self.crowding.factor(others_in_flight as f64)
+    /// Ranks workers as [`Self::seconds`] does, but scales their differences in slowness by the trust.
+    pub fn cost(&self, worker: usize, others_in_flight: usize) -> f64 {
+        self.workers[worker].trusted_factor * self.crowding.factor(others_in_flight as f64)
     }
 
     /// From 0 if one more request beside `others_in_flight` others adds almost no delay, to 1 if that request only queues.
@@ -249,7 +256,7 @@ impl LatencyModel {
             let presumed = self.presumed(number);
             let worker = &mut self.workers[number];
             worker.slowness = presumed + worker.estimate.departure(presumed);
-            worker.factor = worker.slowness.exp();
+            (worker.factor, worker.trusted_factor) = (worker.slowness.exp(), (worker.slowness * self.trust).exp());
         }
     }
 }

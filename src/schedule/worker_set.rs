@@ -15,6 +15,8 @@ use crate::health::{Outcome, Route, Symptom};
 const ARRIVAL_MEMORY: f64 = 100.0;
 
 const SAMPLES_PER_TICK: usize = 128;
+/// After `SAMPLES_PER_TICK` in a tick, one grant in this many updates the pressure. A prime, so that it is not always the same worker's.
+const PRESSURE_STRIDE: u64 = 13;
 /// `pressure` is averaged over about this many requests per worker.
 const PRESSURE_MEMORY: f64 = 100.0;
 /// The requests in flight per worker at which a serial worker is busy half of the time.
@@ -68,9 +70,6 @@ pub(super) struct WorkerSet {
     workers_up: usize,
     /// Near 1 while workers are loaded to the point where more requests only queue.
     pressure: f64,
-    /// From 0 to 1: how much the estimated speed differences between workers count in a worker's cost.
-    /// It changes only at a refresh, so that all costs use the same value.
-    trust: f64,
     arrivals_per_second: f64,
     arrivals_since_observed: u32,
     samples_since_observed: usize,
@@ -93,7 +92,6 @@ impl WorkerSet {
             finished: 0,
             workers_up: 0,
             pressure: 0.0,
-            trust: 1.0,
             arrivals_per_second: 0.0,
             arrivals_since_observed: 0,
             samples_since_observed: 0,
@@ -194,8 +192,8 @@ impl WorkerSet {
     }
 
     fn refresh(&mut self, now: Instant) {
+        self.latency.trust = 1.0 - self.pressure.powf(1.5);
         self.latency.refresh(now);
-        self.trust = 1.0 - self.pressure.powf(1.5);
         (0..self.workers.len()).for_each(|number| self.reprice(number));
     }
 
@@ -216,8 +214,9 @@ impl WorkerSet {
             return Grant { worker: number, reason, start: None };
         }
         self.grants_made += 1;
-        if self.policy.balance == Balance::Gpu {
-            self.note_pressure(number);
+        let stride = if self.samples_since_observed > SAMPLES_PER_TICK { PRESSURE_STRIDE } else { 1 };
+        if self.policy.balance == Balance::Gpu && self.grants_made.is_multiple_of(stride) {
+            self.note_pressure(number, stride);
         }
         self.in_flight += 1;
         if demand.is_free() {
@@ -429,11 +428,12 @@ impl WorkerSet {
 
     /// Near saturation, no worker should have spare capacity while another worker queues requests.
     /// Request counts ensure that and speed estimates do not, so the estimates count less as pressure rises.
-    fn note_pressure(&mut self, chosen: usize) {
+    fn note_pressure(&mut self, chosen: usize, grants: u64) {
         let workers = self.workers_up.max(1) as f64;
         let each = self.in_flight as f64 / workers;
         let pressure = self.latency.saturation(self.workers[chosen].in_flight) * each / (each + HALF_LOADED);
-        self.pressure += (pressure - self.pressure) / (self.grants_made as f64).min(PRESSURE_MEMORY * workers);
+        let step = grants as f64 / (self.grants_made as f64).min(PRESSURE_MEMORY * workers);
+        self.pressure += (pressure - self.pressure) * step;
     }
 
     /// The extra delay, in seconds, on a worker that has finished nothing for longer than usual. Its long request
@@ -458,9 +458,9 @@ impl WorkerSet {
         let worker = &mut self.workers[number];
         worker.cost = match self.policy.balance {
             Balance::Gpu if worker.in_flight == 0 && self.latency.has_foreign_job(number) => {
-                self.latency.cost(number, 0, self.trust) * FOREIGN_JOB_PENALTY
+                self.latency.cost(number, 0) * FOREIGN_JOB_PENALTY
             }
-            Balance::Gpu => self.latency.cost(number, worker.in_flight, self.trust),
+            Balance::Gpu => self.latency.cost(number, worker.in_flight),
             Balance::LeastRequests => worker.in_flight as f64,
             Balance::RoundRobin => 0.0,
         };

@@ -65,7 +65,10 @@ impl Usage {
 impl UsageShard {
     pub fn count(&self, key: Option<Arc<str>>, usage: &Usage) {
         let mut by_key = self.0.lock();
-        let has_room = by_key.len() < MOST_KEYS || by_key.contains_key(&key);
+        if let Some(known) = by_key.get_mut(&key) {
+            return known.add(usage);
+        }
+        let has_room = by_key.len() < MOST_KEYS;
         by_key.entry(key.filter(|_| has_room)).or_default().add(usage);
     }
 }
