@@ -262,7 +262,6 @@ impl Upstream {
         self.workers.supervised()?.pool.as_ref()
     }
 
-    /// Whether the upstream is ready even with no worker.
     pub fn may_have_no_worker(&self) -> bool {
         self.pool().is_some_and(|pool| pool.min.value == 0)
     }

@@ -285,14 +285,18 @@ impl Fleet {
 
     pub fn refresh_readiness(&self) {
         let routing = self.routing.load();
-        let has_ready_worker = |upstream: &Upstream| {
-            let is_served = upstream.workers.iter().any(|worker| worker.state().is_serving());
-            (upstream.config.name.clone(), is_served || upstream.starts_on_demand())
+        let each = |needs_no_worker: fn(&Upstream) -> bool| {
+            let is_ready = |it: &Upstream| it.workers.iter().any(|it| it.state().is_serving()) || needs_no_worker(it);
+            routing.upstreams.iter().map(|upstream| (upstream.config.name.clone(), is_ready(upstream))).collect()
         };
         let fallbacks = routing.upstreams.iter().filter(|upstream| upstream.config.matches.is_none);
         self.readiness.send_modify(|readiness| {
             readiness.fallbacks = fallbacks.map(|upstream| upstream.config.name.clone()).collect();
-            readiness.set(routing.upstreams.iter().map(has_ready_worker).collect());
+            // The instance does not wait for the GPUs of a model that nobody may ever ask for.
+            if !readiness.has_been_ready {
+                readiness.set(each(|upstream| upstream.config.may_have_no_worker()));
+            }
+            readiness.set(each(Upstream::starts_on_demand));
         });
     }
 

@@ -11,3 +11,11 @@ pub fn random_number() -> u64 {
     use std::hash::BuildHasher;
     std::hash::RandomState::new().hash_one(())
 }
+
+/// A reader sees the old bytes or the new ones, and never a part.
+fn replace_file(path: &std::path::Path, bytes: &[u8]) -> std::io::Result<()> {
+    use std::io::Write;
+    let mut draft = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(path))?;
+    draft.write_all(bytes)?;
+    Ok(draft.persist(path).map(drop)?)
+}

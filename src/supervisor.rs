@@ -366,7 +366,8 @@ impl Reconciler {
             self.context.fleet.events.note("halt", upstream, &[], &sentence);
         }
         let message = sentence + &last_lines;
-        let ends_restarts_of = |upstream| halts && (!was_edit || self.rollout.is_halted_for(upstream));
+        let group_of = |upstream| self.rollout.halt_group_of(upstream);
+        let ends_restarts_of = |upstream| halts && (!was_edit || group_of(upstream) == group_of(id.upstream));
         self.pending.iter_mut().for_each(|pending| pending.note_rollout_failure(&place, ends_restarts_of, &message));
         if was_edit {
             self.rollout_failures.insert(id.upstream, (id, message));

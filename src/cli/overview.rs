@@ -106,7 +106,9 @@ fn upstream_row(upstream: &Upstream, workers: &[Worker]) -> [Cell; 9] {
     let own = || workers.iter().filter(|worker| worker.upstream == *name);
     let (ready, all) = (own().filter(|worker| worker.state.is_serving()).count(), own().count());
     let tone = match ready {
-        0 if may_have_no_worker(upstream) => Style::new(),
+        0 if may_have_no_worker(upstream) => {
+            upstream.pool.iter().find_map(|pool| pool.reason.as_ref()).map_or(Style::new(), |_| BUSY)
+        }
         0 => BAD,
         _ if ready < all => BUSY,
         _ => GOOD,

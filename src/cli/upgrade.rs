@@ -40,7 +40,7 @@ pub const SUBCOMMAND: &str = "take-over";
 
 const HELLO_TIMEOUT: Duration = Duration::from_secs(10);
 /// Requests wait for at most this long if the new process hangs while it reads the state.
-const CUT_TIMEOUT: Duration = Duration::from_secs(5);
+const SNAPSHOT_TIMEOUT: Duration = Duration::from_secs(5);
 /// How long to wait for workers that stop, sleep or wake. After that, the new process stops them.
 const LONGEST_WAIT_FOR_REST: Duration = Duration::from_secs(15);
 /// How long to wait for a client's change, such as a model load, which cannot be handed over.
@@ -147,7 +147,7 @@ impl Upgrader<'_> {
         let sockets = self.listeners.all().map(|listener| listener.socket.as_fd());
         let files =
             [stderr.as_fd(), first_process.as_fd()].into_iter().chain(sockets).chain(folder.iter().map(AsFd::as_fd));
-        candidate.link.set_write_timeout(Some(CUT_TIMEOUT / 2))?;
+        candidate.link.set_write_timeout(Some(SNAPSHOT_TIMEOUT / 2))?;
         frame::send(&candidate.link, &offer, &files.collect::<Vec<_>>())?;
         reporter.tell(&format!("gpulb {release} reads the config and looks for the GPUs"));
         let Prepared = candidate.receive(LONGEST_DISCOVERY + HELLO_TIMEOUT).await?;
@@ -205,7 +205,7 @@ impl Upgrader<'_> {
 }
 
 fn exchange(link: &UnixStream, snapshot: &Snapshot) -> std::io::Result<Ready> {
-    link.set_read_timeout(Some(CUT_TIMEOUT))?;
+    link.set_read_timeout(Some(SNAPSHOT_TIMEOUT))?;
     frame::send(link, snapshot, &[])?;
     let (ready, _) = frame::receive(link)?;
     frame::send(link, &Go, &[]).map(|()| ready)

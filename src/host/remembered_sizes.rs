@@ -1,9 +1,7 @@
 //! Reads and writes the file in which the pool remembers the models' sizes.
 
-use std::io::{self, Write};
+use std::io;
 use std::path::{Path, PathBuf};
-
-use tempfile::NamedTempFile;
 
 use crate::lifecycle::pool::Sizes;
 
@@ -27,15 +25,17 @@ pub fn read() -> Result<Sizes, String> {
 pub fn add(news: &Sizes) -> Result<(), String> {
     let advice = "so sizes are measured again after a restart; set XDG_STATE_HOME to a folder that gpulb may write";
     let path = path().ok_or_else(|| format!("this user has no home folder, {advice}"))?;
-    let mut sizes = read().unwrap_or_default();
-    sizes.merge(news);
-    replace(&path, &sizes.encode()).map_err(|error| format!("cannot write {} ({error}), {advice}", path.display()))
+    merge_into(&path, news).map_err(|error| format!("cannot write {} ({error}), {advice}", path.display()))
 }
 
-fn replace(path: &Path, text: &str) -> io::Result<()> {
-    let folder = path.parent().unwrap_or(path);
-    std::fs::create_dir_all(folder)?;
-    let mut draft = NamedTempFile::new_in(folder)?;
-    draft.write_all(text.as_bytes())?;
-    Ok(draft.persist(path).map(drop)?)
+/// Replaces a damaged file, but not one that cannot be read, or that a later release has written.
+fn merge_into(path: &Path, news: &Sizes) -> io::Result<()> {
+    let mut sizes = match std::fs::read(path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Sizes::default(),
+        Ok(bytes) if Sizes::is_of_a_later_release(&bytes) => return Err(io::Error::other("a later gpulb owns it")),
+        bytes => Sizes::decode(&bytes?).unwrap_or_default(),
+    };
+    sizes.merge(news);
+    std::fs::create_dir_all(path.parent().unwrap_or(path))?;
+    super::replace_file(path, sizes.encode().as_bytes())
 }

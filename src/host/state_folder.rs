@@ -3,7 +3,7 @@
 //! The instance locks its folder, so that a second instance with the same config gets another.
 
 use std::fs::{self, DirBuilder, File};
-use std::io::{self, Write};
+use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
@@ -82,9 +82,7 @@ impl StateFolder {
 
     /// Replaces the file at once. It need not reach the disk, since no worker outlives the host.
     pub fn write(&self, name: &str, bytes: &[u8]) -> io::Result<()> {
-        let mut draft = tempfile::NamedTempFile::new_in(&self.path)?;
-        draft.write_all(bytes)?;
-        Ok(draft.persist(self.path.join(name)).map(drop)?)
+        super::replace_file(&self.path.join(name), bytes)
     }
 
     pub fn remove(&self) {

@@ -86,8 +86,14 @@ impl<S: Clone + PartialEq> Rollout<S> {
         if !changed.is_empty() {
             self.members.values_mut().for_each(Member::note_edition);
         }
-        // A halted upstream may still be on a GPU that the edit gives to another, and must then try to move again.
         let mut resumed = self.halts.resume(changed);
+        resumed.extend(self.resume_those_in_the_way());
+        resumed
+    }
+
+    /// A halted upstream may still be on a GPU that an edit gives to another, and must then try to move again.
+    pub fn resume_those_in_the_way(&mut self) -> BTreeSet<u64> {
+        let mut resumed = BTreeSet::new();
         while let Some(upstream) = self.halted_upstream_in_the_way() {
             resumed.extend(self.halts.resume([upstream].into()));
         }

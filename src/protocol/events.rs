@@ -28,9 +28,7 @@ pub struct EventWatcher {
 impl EventWatcher {
     /// Returns `None` for a response that is no such stream, or is compressed.
     pub fn for_response(headers: &HeaderMap) -> Option<Self> {
-        let kind = headers.get(CONTENT_TYPE)?;
-        let is_a_stream = begins(kind, SERVER_SENT) || begins(kind, b"application/x-ndjson");
-        (is_a_stream && !headers.contains_key(CONTENT_ENCODING)).then(Self::default)
+        is_readable(headers, &[SERVER_SENT, b"application/x-ndjson"]).then(Self::default)
     }
 
     /// Reads the next chunk. After an ending, do not call this again.
@@ -74,6 +72,12 @@ impl EventWatcher {
 
 pub fn are_server_sent(headers: &HeaderMap) -> bool {
     headers.get(CONTENT_TYPE).is_some_and(|kind| begins(kind, SERVER_SENT))
+}
+
+/// Whether the body has one of these types, and is not compressed.
+pub(super) fn is_readable(headers: &HeaderMap, types: &[&[u8]]) -> bool {
+    headers.get(CONTENT_TYPE).is_some_and(|kind| types.iter().any(|name| begins(kind, name)))
+        && headers.get(CONTENT_ENCODING).is_none_or(|encoding| encoding == "identity")
 }
 
 fn begins(kind: &HeaderValue, name: &[u8]) -> bool {

@@ -3,12 +3,11 @@
 //! The reader follows the JSON's nesting, so a model's words and a tool's arguments are never taken for a count.
 
 use http::HeaderMap;
-use http::header::{CONTENT_ENCODING, CONTENT_TYPE};
 use memchr::{memchr, memchr2, memchr3};
 
 /// Longer than every name that matters.
 const LONGEST_NAME: usize = 32;
-const READABLE_TYPES: [&str; 3] = ["application/json", "text/event-stream", "application/x-ndjson"];
+const READABLE_TYPES: [&[u8]; 3] = [b"application/json", b"text/event-stream", b"application/x-ndjson"];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Tokens {
@@ -66,10 +65,7 @@ pub struct TokenCounter {
 impl TokenCounter {
     /// Returns `None` for a response that is not JSON, or is compressed.
     pub fn for_response(headers: &HeaderMap) -> Option<Self> {
-        let kind = headers.get(CONTENT_TYPE)?.as_bytes();
-        let is_it = |name: &&str| kind.get(..name.len()).is_some_and(|it| it.eq_ignore_ascii_case(name.as_bytes()));
-        let is_plain = headers.get(CONTENT_ENCODING).is_none_or(|encoding| encoding == "identity");
-        (is_plain && READABLE_TYPES.iter().any(is_it)).then(Self::default)
+        super::events::is_readable(headers, &READABLE_TYPES).then(Self::default)
     }
 
     pub fn feed(&mut self, mut chunk: &[u8]) {

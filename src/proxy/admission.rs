@@ -19,6 +19,8 @@ use crate::protocol::failure::{Code, Failure};
 
 /// No public DNS server resolves these domains.
 const LOCAL_DOMAINS: [&str; 3] = ["localhost", "local", "internal"];
+/// `HeaderMap` panics when it is full, and must have room for the headers that gpulb adds.
+const MOST_HEADERS: usize = 10_000;
 
 /// Checks the head, and rewrites it for a worker. Returns the upstreams that match it.
 pub(super) fn admit<'a>(
@@ -100,6 +102,10 @@ fn check_limits(
             "the request's path and headers are over {} (limits.headers); move data to the body, or raise the limit",
             ByteSize(limits.headers)
         )));
+    }
+    if head.headers.len() > MOST_HEADERS {
+        return Err(Code::HeadersTooLarge
+            .because(format!("the request has over {MOST_HEADERS} headers; move data to the body")));
     }
     Ok(())
 }

@@ -38,16 +38,13 @@ impl Pending {
     fn is_about(&self, place: &Place) -> bool {
         match &self.goal {
             Goal::Reloaded => true,
-            Goal::Restarted(..) => self.restarts_any(|upstream| upstream == place.upstream),
+            Goal::Restarted(fixed, copies) => {
+                fixed.iter().map(|(id, _)| id).chain(copies).any(|id| id.upstream == place.upstream)
+            }
             Goal::Drained(devices) | Goal::Undrained(devices) => is_on(place, devices),
             Goal::Loaded(loading) => loading.upstream == place.upstream,
             Goal::Unloaded(runs) => runs.iter().any(|(id, _)| id.upstream == place.upstream),
         }
-    }
-
-    fn restarts_any(&self, is_meant: impl Fn(u64) -> bool) -> bool {
-        let Goal::Restarted(fixed, copies) = &self.goal else { return false };
-        fixed.iter().map(|(id, _)| id).chain(copies).any(|id| is_meant(id.upstream))
     }
 
     pub fn tell(&self, about: &Place, news: &str) {
@@ -69,9 +66,10 @@ impl Pending {
         }
     }
 
-    /// A failure also ends the restarts of each upstream for which `ends_restarts_of` is true.
+    /// A failure also ends the restarts of the fixed workers of each upstream for which `ends_restarts_of` is true.
     pub fn note_rollout_failure(&mut self, place: &Place, ends_restarts_of: impl Fn(u64) -> bool, message: &str) {
-        if self.is_about(place) || self.restarts_any(ends_restarts_of) {
+        let is_ended = |(id, _): &(Id, u64)| ends_restarts_of(id.upstream);
+        if self.is_about(place) || matches!(&self.goal, Goal::Restarted(fixed, _) if fixed.iter().any(is_ended)) {
             self.rollout_failure = Some(message.to_owned());
         }
     }

@@ -199,3 +199,11 @@ async fn an_http2_client_may_finish_its_upload_before_it_reads_a_refusal() {
     }
     Reply::read(response.await.unwrap()).await.error(413, "too_large");
 }
+
+#[tokio::test]
+async fn too_many_headers_are_refused_whatever_the_limit() {
+    let gpulb = echo_with("headers: 1MiB").await;
+    let request = (0..24_574).fold(Request::get("/"), |request, number| request.header(format!("h{number}"), ""));
+    let response = send(gpulb.address, request.version(Version::HTTP_2).body(Body::empty()).unwrap()).await;
+    assert!(Reply::read(response).await.error(431, "too_large").contains("over 10000 headers"));
+}

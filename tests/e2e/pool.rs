@@ -101,6 +101,8 @@ async fn kserves_checks_over_grpc_and_ollamas_lists_start_nothing() {
     assert_eq!((&ready.body[5..], ready.trailers["grpc-status"].as_bytes()), (&[8, 1][..], &b"0"[..]));
     assert_eq!(gpulb.get("/api/tags", &[]).await.json()["models"][0]["name"], "smol");
     assert_eq!(gpulb.get("/api/ps", &[]).await.json(), json!({ "models": [] }));
+    let stopped = gpulb.post_json("/api/generate", &[], json!({"model": "smol", "keep_alive": 0})).await;
+    assert_eq!(stopped.json()["done_reason"], "unload");
     assert_eq!(gpulb.metric("gpulb_model_starts_total").await, Some(0.0));
 }
 
@@ -164,6 +166,16 @@ async fn sizes_are_measured_and_remembered_and_a_damaged_file_only_means_measuri
     let second = Gpulb::run_command(first.host.command(&["run"]), Host::with_gpus(0)).await;
     assert_eq!([second.gpu_of("c").await, second.gpu_of("b").await], ["0", "0"]);
     assert_eq!(second.rows().await, ["b ready", "c ready"]);
+}
+
+#[tokio::test]
+async fn a_later_releases_file_of_sizes_is_left_alone() {
+    let (host, file) = (host(1), r#"{"version": 2, "models": {}}"#);
+    std::fs::create_dir_all(host.path("state/gpulb")).unwrap();
+    host.write("state/gpulb/sizes.json", file);
+    let gpulb = Gpulb::spawn(host, &config(&[model("a", 45, "workers: 1")])).await;
+    gpulb.until_logged("a later gpulb owns it").await;
+    assert_eq!(gpulb.host.read("state/gpulb/sizes.json"), file);
 }
 
 #[test]

@@ -74,6 +74,11 @@ impl Sizes {
         Ok(sizes)
     }
 
+    pub fn is_of_a_later_release(bytes: &[u8]) -> bool {
+        let file: serde_json::Value = serde_json::from_slice(bytes).unwrap_or_default();
+        file["version"].as_u64().is_some_and(|version| version > FORMAT.into())
+    }
+
     pub fn encode(&self) -> String {
         let entry = |(command, measured): (u64, &Measured)| Entry {
             command: format!("{command:016x}"),

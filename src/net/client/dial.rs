@@ -148,14 +148,16 @@ pub(super) async fn prefers_http2(address: &Address) -> Result<bool, UnsentReaso
 
 async fn open_tcp(address: &Address) -> io::Result<TcpStream> {
     let stream = TcpStream::connect(address.host_and_port().unwrap_or_default()).await?;
+    // Another host can vanish without closing its connections.
+    if stream.peer_addr().is_ok_and(|peer| !peer.ip().is_loopback()) {
+        let keepalive = TcpKeepalive::new().with_time(KEEPALIVE_EVERY).with_interval(KEEPALIVE_EVERY).with_retries(3);
+        SockRef::from(&stream).set_tcp_keepalive(&keepalive)?;
+    }
     stream.set_nodelay(true).map(|()| stream)
 }
 
 async fn open_tls(address: &Address, ca: &Option<PathBuf>, offer: Offer) -> io::Result<TlsStream<TcpStream>> {
     let (stream, (host, _)) = (open_tcp(address).await?, address.host_and_port().unwrap_or_default());
-    // Another host can vanish without closing its connections.
-    let keepalive = TcpKeepalive::new().with_time(KEEPALIVE_EVERY).with_interval(KEEPALIVE_EVERY).with_retries(3);
-    SockRef::from(&stream).set_tcp_keepalive(&keepalive)?;
     tls::handshake(stream, host, ca, offer).await
 }
 

@@ -31,7 +31,7 @@ fn is_a_rejection(answer: &Answer) -> bool {
     [StatusCode::UNAUTHORIZED, StatusCode::FORBIDDEN].contains(&answer.head.status)
 }
 
-/// A list must not start a pooled model.
+/// A list or an unload must not start a pooled model.
 fn has_no_copy(upstream: &Upstream) -> bool {
     upstream.config.pool().is_some() && upstream.dispatcher.any_worker().is_none()
 }
@@ -96,6 +96,9 @@ impl<'a> Broadcast<'a> {
 
     /// Nothing is kept for a replay, because a worker that restarts has no model loaded.
     pub(super) async fn unload(self, model: u64, call: Call, named: Demand) -> Result<Response<ProxyBody>, Failure> {
+        if has_no_copy(self.upstream) {
+            return Ok(merged(&json!({"response": "", "done": true, "done_reason": "unload"}), [].into_iter()));
+        }
         let (mut answers, mut failures) = (Vec::new(), Vec::new());
         for Reply { upstream, worker, answer } in self.ask_every_worker(&call, named, QUICK_CALL).await? {
             match answer {

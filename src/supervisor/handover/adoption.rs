@@ -106,6 +106,8 @@ impl Reconciler {
             }
         }
         groups.into_values().for_each(|group| self.rollout.halt(group));
+        let in_the_way = self.rollout.resume_those_in_the_way();
+        self.rollout_failures.retain(|upstream, _| !in_the_way.contains(upstream));
     }
 
     fn adopt_upstream(
