@@ -276,9 +276,22 @@ impl Fleet {
 
     /// How many requests wait, by their key's name. A key with none is left out.
     pub fn queued_by_key(&self) -> BTreeMap<String, usize> {
+        self.count_by_key(Dispatcher::queued_by_key, self.quotas.queued())
+    }
+
+    /// Like [`Self::queued_by_key`], for the requests that hold a slot.
+    pub fn in_flight_by_key(&self) -> BTreeMap<String, usize> {
+        self.count_by_key(Dispatcher::in_flight_by_key, [])
+    }
+
+    fn count_by_key(
+        &self,
+        count: fn(&Dispatcher) -> Vec<(u64, usize)>,
+        more: impl IntoIterator<Item = (u64, usize)>,
+    ) -> BTreeMap<String, usize> {
         let (routing, mut by_id) = (self.routing.load(), BTreeMap::new());
-        let at_upstreams = routing.all_upstreams().into_iter().flat_map(|it| it.dispatcher.queued_by_key());
-        at_upstreams.chain(self.quotas.queued()).for_each(|(id, count)| *by_id.entry(id).or_default() += count);
+        let at_upstreams = routing.all_upstreams().into_iter().flat_map(|it| count(&it.dispatcher));
+        at_upstreams.chain(more).for_each(|(id, count)| *by_id.entry(id).or_default() += count);
         by_id.retain(|_, count| *count > 0);
         routing.settings.api_keys.iter().filter_map(|key| Some((key.name.to_string(), *by_id.get(&key.id)?))).collect()
     }

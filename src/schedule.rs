@@ -350,6 +350,11 @@ impl<W> Scheduler<W> {
         self.waiting.len_by_key()
     }
 
+    /// The key of each request that holds a slot.
+    pub fn keys_in_flight(&self) -> impl Iterator<Item = u64> {
+        self.worker_set.workers.iter().flat_map(|worker| worker.keys_in_flight())
+    }
+
     /// Counts the queued requests that want a worker on this inventory slot, not just any worker.
     pub fn queued_for(&self, slot: usize) -> usize {
         let is_for_it = |demand: &Demand| match demand {

@@ -39,6 +39,8 @@ pub struct Recent {
     pub requests_per_second: f64,
     /// An error is a response with the status 429, or 500 and up.
     pub errors_per_second: f64,
+    /// Responses with the status 401.
+    pub unauthorized_per_second: f64,
     pub latency_p50_seconds: Option<f64>,
     pub latency_p95_seconds: Option<f64>,
     pub first_byte_p95_seconds: Option<f64>,
@@ -139,6 +141,7 @@ impl Series {
         self.recent = Recent {
             requests_per_second: rate(all.codes.iter().map(|(_, count)| count).sum()),
             errors_per_second: rate(all.failures()),
+            unauthorized_per_second: rate(all.codes.iter().find(|(code, _)| *code == 401).map_or(0, |(_, it)| *it)),
             latency_p50_seconds: all.duration.quantile(0.5).map(rounded),
             latency_p95_seconds: all.duration.quantile(0.95).map(rounded),
             first_byte_p95_seconds: all.first_byte.quantile(0.95).map(rounded),

@@ -11,7 +11,7 @@ pub use crate::fleet::events::Event;
 use super::history::History;
 use crate::config::Origin;
 use crate::device::{Device, ids_of};
-use crate::fleet::pool::Placement;
+use crate::fleet::pool::{Placement, PoolRecord};
 use crate::fleet::{self, Fleet, WorkerStatus};
 use crate::host::gpu::Readings;
 use crate::lifecycle::State;
@@ -41,6 +41,8 @@ pub struct Status {
     pub unrouted: Recent,
     #[serde(default)]
     pub queued_by_key: BTreeMap<String, usize>,
+    #[serde(default)]
+    pub in_flight_by_key: BTreeMap<String, usize>,
 }
 
 /// Missing fields have defaults, because an upgraded binary may read the status of an older running instance.
@@ -80,6 +82,8 @@ pub struct Pooled {
     pub min: usize,
     /// Why it lacks a copy that it should have.
     pub reason: Option<String>,
+    /// The `reason` with the failed copy's last lines, if it does not start.
+    pub last_failure: Option<String>,
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -141,8 +145,11 @@ impl Status {
             in_flight: in_flight(&|worker| worker.upstream == upstream.config.name),
             queued: upstream.dispatcher.queued(),
             recent: history.of_upstream(&upstream.config.name),
-            pool: (upstream.config.pool())
-                .map(|pool| Pooled { min: pool.min.value, reason: upstream.pool_record.lock().reason.clone() }),
+            pool: upstream.config.pool().map(|pool| {
+                let PoolRecord { reason, last_lines, .. } = &*upstream.pool_record.lock();
+                let last_failure = reason.clone().filter(|_| !last_lines.is_empty()).map(|reason| reason + last_lines);
+                Pooled { min: pool.min.value, reason: reason.clone(), last_failure }
+            }),
         };
         let ready = fleet.readiness.borrow().is_ready();
         Self {
@@ -158,6 +165,7 @@ impl Status {
             started: humantime::format_rfc3339_millis(fleet.started).to_string(),
             unrouted: history.of_the_unrouted(),
             queued_by_key: fleet.queued_by_key(),
+            in_flight_by_key: fleet.in_flight_by_key(),
         }
     }
 }

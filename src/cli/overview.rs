@@ -1,5 +1,7 @@
 //! Formats the status as lines for a terminal, which `status` prints once and `top` refreshes.
 
+use std::collections::BTreeSet;
+
 use ratatui::style::Style;
 use ratatui::text::Line;
 
@@ -26,6 +28,10 @@ pub(super) fn of(status: &Status) -> Vec<Line<'static>> {
     lines.extend(
         unrouted.map(|rate| cell(format!("{} requests a second match no upstream", number(rate)), BUSY).into()),
     );
+    let keyless: f64 = status.upstreams.iter().map(|upstream| upstream.recent.unauthorized_per_second).sum();
+    if keyless > 0.0 {
+        lines.push(cell(format!("{} requests a second get 401 for a wrong key", number(keyless)), BUSY).into());
+    }
     let reason = |gpu: &Gpu| Some(cell(format!("GPU {}: {}", gpu.id, gpu.reason.as_ref()?), BAD).into());
     lines.extend(status.gpus.iter().filter_map(reason));
     lines.extend(status.workers.iter().filter_map(verdict_line));
@@ -38,9 +44,15 @@ pub(super) fn of(status: &Status) -> Vec<Line<'static>> {
     lines.extend(table(headings, status.gpus.iter().map(|gpu| gpu_row(gpu, &status.workers))));
     let headings = ["UPSTREAM", "READY", "RUN", "WAIT", "REQ/S", "ERR/S", "P50", "P95", "FIRST BYTE P95"];
     lines.extend(table(headings, status.upstreams.iter().map(|upstream| upstream_row(upstream, &status.workers))));
-    let headings = ["UPSTREAM", "WORKER", "GPU", "STATE", "PID", "RUN", "LIMIT", "RESTARTS", "LAST FAILURE"];
+    let headings = ["UPSTREAM", "WORKER", "GPU", "STATE", "PID", "RUN", "LIMIT", "RESTARTS", "MEM GiB", "LAST FAILURE"];
     lines.extend(table(headings, status.workers.iter().map(worker_row)));
-    lines.extend(table(["KEY", "WAIT"], status.queued_by_key.iter().map(|(key, count)| [plain(key), plain(count)])));
+    let counts = [&status.in_flight_by_key, &status.queued_by_key];
+    let keys = BTreeSet::from_iter(counts.iter().flat_map(|counts| counts.keys()));
+    let key_row = |key: &String| {
+        let [running, waiting] = counts.map(|counts| plain(counts.get(key).unwrap_or(&0)));
+        [plain(key), running, waiting]
+    };
+    lines.extend(table(["KEY", "RUN", "WAIT"], keys.into_iter().map(key_row)));
     let mut events: Vec<_> = status.pool_events.iter().chain(&status.events).collect();
     events.sort_by_key(|event| &event.time);
     let latest = events.into_iter().rev().take(EVENTS);
@@ -79,7 +91,6 @@ fn gpu_row(gpu: &Gpu, workers: &[Worker]) -> [Cell; 12] {
         ("drained", _) if states.iter().any(|state| *state != State::Stopped) => cell("GPU draining", BUSY),
         (condition, _) => cell(format!("GPU {condition}"), if condition == "drained" { BUSY } else { BAD }),
     };
-    let gib = |bytes: u64| number(bytes as f64 / f64::from(1 << 30));
     let memory = gpu.readings.memory_used_bytes.zip(gpu.readings.memory_total_bytes);
     [
         plain(&gpu.id),
@@ -137,7 +148,7 @@ fn verdict_line(worker: &Worker) -> Option<Line<'static>> {
     Some(cell(format!("{}, worker {}: {reason}", worker.upstream, worker.worker), style).into())
 }
 
-fn worker_row(worker: &Worker) -> [Cell; 9] {
+fn worker_row(worker: &Worker) -> [Cell; 10] {
     let cause = worker.last_failure.as_ref().and_then(|failure| failure.lines().next());
     [
         plain(&worker.upstream),
@@ -148,6 +159,7 @@ fn worker_row(worker: &Worker) -> [Cell; 9] {
         plain(worker.in_flight),
         or_none(worker.concurrency),
         plain(worker.restarts),
+        or_none(worker.gpu_memory.map(gib)),
         or_none(cause.map(|cause| cause.replace("its last lines:", "see `gpulb logs`"))),
     ]
 }
@@ -170,6 +182,10 @@ fn bar(percent: Option<u32>, style: Style) -> Cell {
 
 fn number(value: f64) -> String {
     if value > 0.0 && value < 9.95 { format!("{value:.1}") } else { format!("{value:.0}") }
+}
+
+fn gib(bytes: u64) -> String {
+    number(bytes as f64 / f64::from(1 << 30))
 }
 
 fn time(seconds: Option<f64>) -> Cell {
@@ -213,8 +229,8 @@ mod tests {
                 "0    backoff   ███··  61%  ·····   0%  0.5/80   2    0     12     0      41ms  1.5s  load 75%, affinity 25%",
                 "1    GPU lost  ·····   0%  -           -        0    0     0      0      -     -     -",
                 "",
-                "UPSTREAM  WORKER  GPU  STATE    PID  RUN  LIMIT  RESTARTS  LAST FAILURE",
-                "m         0       0    backoff  -    0    -      0         died\\u{7}; see `gpulb logs`",
+                "UPSTREAM  WORKER  GPU  STATE    PID  RUN  LIMIT  RESTARTS  MEM GiB  LAST FAILURE",
+                "m         0       0    backoff  -    0    -      0         -        died\\u{7}; see `gpulb logs`",
             ]
         );
     }

@@ -254,6 +254,10 @@ impl Dispatcher {
         self.state.lock().scheduler.queued_by_key().collect()
     }
 
+    pub fn in_flight_by_key(&self) -> Vec<(u64, usize)> {
+        self.state.lock().scheduler.keys_in_flight().map(|key| (key, 1)).collect()
+    }
+
     /// Counts one more request as queued, until the result is dropped.
     pub fn count_as_queued(&self) -> impl Sized + Send + use<> {
         self.held_by_keys.clone()

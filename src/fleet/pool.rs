@@ -16,6 +16,10 @@ pub struct PoolRecord {
     pub cold_starts: Histogram,
     /// Why it lacks a copy that it should have, as a phrase with the upstream as its subject.
     pub reason: Option<String>,
+    /// The output that explains `reason`, as text to append to it.
+    pub last_lines: String,
+    /// Why its last request found no room. `None` once a copy has started, or the config is edited.
+    pub shortage: Option<String>,
     /// Too few of its GPUs are in service for one copy.
     pub lacks_gpus: bool,
 }

@@ -196,6 +196,10 @@ impl Worker {
         self.running.get(self.position_of(start)).is_some_and(|running| running.is_limited)
     }
 
+    pub fn keys_in_flight(&self) -> impl Iterator<Item = u64> {
+        self.running.iter().map(|running| running.charge.flow.key)
+    }
+
     pub fn charge_of(&self, start: &Start) -> Option<Charge> {
         self.running.get(self.position_of(start)).map(|running| running.charge)
     }

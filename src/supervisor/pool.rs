@@ -54,6 +54,7 @@ impl Reconciler {
         let current = self.registry.upstreams().iter().filter(|upstream| !upstream.is_leaving);
         let mut settings = BTreeMap::new();
         for upstream in current {
+            upstream.record.lock().shortage = None;
             match &upstream.pool {
                 Some(pool) => drop(settings.insert(upstream.id, pool.clone())),
                 None => self.pool.forget(upstream.id),

@@ -158,6 +158,8 @@ def test_the_buttons_ask_first_and_each_result_stays_until_it_is_closed(page, gp
     assert [worker["restarts"] for worker in gpulb.workers()] == [0, 1, 1]
     press(page, "Close the result of Undrain GPU 1")
     expect(page.locator("#results pre")).to_have_text(["restarted 1 worker", "drained GPU 1"])
+    page.keyboard.press("Escape")
+    expect(page.locator("#results pre")).to_have_text(["drained GPU 1"])
 
 
 def test_the_dashboard_asks_for_a_token_and_says_when_it_is_stale(page, gpulb, tmp_path):
@@ -169,6 +171,7 @@ def test_the_dashboard_asks_for_a_token_and_says_when_it_is_stale(page, gpulb, t
         press(page, "Open")
         expect(page.locator(place)).to_contain_text(text)
     expect(page.locator("#login")).to_be_hidden()
+    expect(page.locator("#reload")).to_be_focused()
     page.set_viewport_size({"width": 1280, "height": 300})
     page.locator("#lines").scroll_into_view_if_needed()
     page.context.set_offline(True)
@@ -182,6 +185,10 @@ def test_a_gpu_is_draining_until_its_request_ends_and_the_last_worker_gets_a_war
     gpulb, page = host(1, {"m": {"command": ["python3", "-c", WORKER], "concurrency": 1}}, api_keys=keys)
     running, waiting = (request(gpulb, "/hold", **{"x-api-key": "team-key"}) for _ in range(2))
     expect(cell(page, "keys", '"team"', "Waiting now")).to_have_text("1")
+    expect(cell(page, "keys", '"team"', "Running now")).to_have_text("1")
+    assert request(gpulb, **{"x-api-key": "wrong"}).getresponse().status == 401
+    expect(page.locator("#unauthorized")).to_be_visible()
+    assert "last ready worker of m" in press(page, "Restart m", agree=False)
     expect(cell(page, "gpus", "0", "Workers")).to_contain_text("1 of 1")
     expect(cell(page, "upstreams", "m", "Limit")).to_have_text("1")
     assert "last ready worker of m" in press(page, "Drain GPU 0")
@@ -230,6 +237,22 @@ def test_the_timeline_says_for_which_model_a_copy_is_evicted(host):
     expect(page.locator("#timeline tbody tr")).to_have_text([re.compile(rf"\d\d:\d\d{step}") for step in steps])
 
 
+def test_a_model_that_has_no_room_or_does_not_start_shows_why(host, tmp_path):
+    (tmp_path / "0.used").write_text(str(70 * GIB))
+    large = {"command": ECHO, "workers": "0-1", "gpu_memory": "40GiB", "match": {"host": "large"}}
+    broken = {"command": ["sh", "-c", "echo no such model; exit 1"], "workers": "0-1", "gpu_memory": "1GiB"}
+    gpulb, page = host(1, {"large": large, "broken": broken})
+    assert [request(gpulb, host=name).getresponse().status for name in ("large", "broken")] == [503, 503]
+    expect(page.locator("#ready.bad")).to_have_text("ready, except broken, large")
+    expect(cell(page, "upstreams", "large", "State")).to_contain_text("needs 40.0 GiB")
+    expect(page.locator("#failures")).to_contain_text("no such model")
+    expect(page.locator("#timeline .state")).to_have_text(["failure", "start", "failure", "start", "no_room"])
+    (tmp_path / "0.used").write_text("0")
+    expect(cell(page, "gpus", "0", "Memory, GiB")).to_contain_text("free 80")
+    press(page, "Load large")
+    expect(cell(page, "upstreams", "large", "State")).to_have_text("1 of 1 ready")
+
+
 def test_the_timeline_has_each_crash_rollout_and_upgrade_with_its_time(page, gpulb, tmp_path):
     gpulb.crash(1)
     gpulb.crash(1)
@@ -244,7 +267,7 @@ def test_a_restart_in_a_halted_rollout_gives_that_cause(page, gpulb, tmp_path):
     write_config(tmp_path, upstreams={"m": {"command": ECHO}, "new": added})
     assert gpulb.command("reload").wait() == 1
     expect(page.locator("#timeline")).to_contain_text("halt")
-    press(page, "Restart new")
+    assert "does not apply the config file" in press(page, "Restart new")
     expect(page.locator("#results pre")).to_contain_text("rollout is halted")
 
 
@@ -291,7 +314,8 @@ def test_the_focus_stays_on_its_button_while_rows_and_labels_change(page, gpulb,
 
 def test_a_large_host_fits_a_phone_and_a_laptop(host):
     names = [f"some-team/a-model-with-a-long-name-{number}" for number in range(12)]
-    upstreams = {name: {"command": ECHO, "gpus": [n], "match": {"host": f"h{n}"}} for n, name in enumerate(names)}
+    model = {"command": ECHO, "concurrency": 16}
+    upstreams = {name: model | {"gpus": [n], "match": {"host": f"h{n}"}} for n, name in enumerate(names)}
     upstreams[names[11]] |= {"gpus": "all", "workers": "0-1"}
     gpulb, page = host(16, upstreams)
     for headers in [{}, {"x-gpu-affinity": "0"}]:
@@ -299,7 +323,7 @@ def test_a_large_host_fits_a_phone_and_a_laptop(host):
     expect(cell(page, "gpus", "0", "Why here").locator("div")).to_have_text(
         ["50% client asked for it", "50% best choice"]
     )
-    for width in (360, 390, 1280):
+    for width in (360, 390, 1120, 1280, 1440):
         page.set_viewport_size({"width": width, "height": 800})
         sticks_out = "all => all.filter(it => it.scrollWidth > it.clientWidth + 1).map(it => it.outerHTML.slice(0, 99))"
         assert page.locator("html, .scrolls, td").evaluate_all(sticks_out) == [], width

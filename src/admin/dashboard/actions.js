@@ -22,7 +22,7 @@ export function button(label, subject, query, { question = "", isUsable = true }
 /** @param {string} title @param {string} operation @param {Record<string, string>} query */
 async function operate(title, operation, query) {
   const [text, close, pressed] = [element("pre", "", "…"), element("button", "", "Close"), document.activeElement];
-  const result = element("div", "notice", element("strong", "", title), close, text);
+  const result = element("div", "notice", element("strong", "", title), element("span", "quiet", ` ${new Date().toLocaleTimeString("sv")}`), close, text);
   close.ariaLabel = `Close the result of ${title}`;
   close.addEventListener("click", () => {
     result.remove();
@@ -39,6 +39,12 @@ async function operate(title, operation, query) {
 }
 
 document.addEventListener("click", (/** @type {any} */ { target: { dataset, ariaDisabled, ariaLabel } }) => {
-  if (!dataset?.operation || ariaDisabled === "true" || (dataset.question && !confirm(dataset.question))) return;
-  operate(ariaLabel, dataset.operation, JSON.parse(dataset.query ?? "{}"));
+  if (!dataset?.operation || ariaDisabled === "true") return;
+  const isBehind = dataset.operation === "restart" && !find("#config-error").hidden;
+  const note = isBehind ? " A restart does not apply the config file, which has an error." : "";
+  if (!dataset.question || confirm(dataset.question + note)) operate(ariaLabel, dataset.operation, JSON.parse(dataset.query ?? "{}"));
+});
+
+document.addEventListener("keydown", ({ key }) => {
+  if (key === "Escape") find("#results button")?.click();
 });

@@ -1,9 +1,10 @@
 // The table of GPUs.
 
 import { button } from "./actions.js";
-import { bar, cell, chart, element, errors, isServing, number, rate, row, series, showTable, smooth, state, time } from "./parts.js";
+import { bar, cell, chart, element, errors, number, rate, row, series, showTable, smooth, state, time, warningAboutTheLast } from "./parts.js";
 
 const GIB = 2 ** 30;
+const COLOURS = ["own", "second", "third"];
 /** Less than this is the driver's own. */
 const LEAST_FOREIGN_BYTES = GIB / 20;
 /** @type {Record<string, string>} */
@@ -33,7 +34,7 @@ function reasons(counts) {
 /** @param {any} gpu @param {any[]} workers */
 function memory({ memory_used_bytes: used, memory_free_bytes: free, memory_total_bytes: total }, workers) {
   const own = workers.filter((worker) => runs(worker) && worker.gpu_memory);
-  const parts = own.map((worker, at) => ({ name: worker.upstream, bytes: worker.gpu_memory, kind: at % 2 ? "second" : "own" }));
+  const parts = own.map((worker, at) => ({ name: worker.upstream, bytes: worker.gpu_memory, kind: COLOURS[at % COLOURS.length] }));
   const rest = (used ?? 0) - parts.reduce((sum, part) => sum + part.bytes, 0);
   // The memory of a worker whose size is unknown is in the rest too.
   const isForeign = workers.filter(runs).every((worker) => worker.gpu_memory !== null);
@@ -51,21 +52,16 @@ function memory({ memory_used_bytes: used, memory_free_bytes: free, memory_total
 
 /** @param {any} worker */
 function workerLine({ upstream, state: name, in_flight, concurrency }) {
-  const slots = element("span", "quiet slots", concurrency ? ` ${in_flight} of ${concurrency}` : "");
+  const slots = element("span", "quiet slots", concurrency ? `${in_flight} of ${concurrency} slots` : "");
   slots.title = "Requests in flight, and the worker's limit";
-  return element("div", "", element("span", "name", upstream), state(name), slots);
+  return element("div", "", element("span", "name", upstream), state(name), " ", slots);
 }
 
 /** @param {string} id @param {any[]} workers Those on this GPU. @param {any[]} all */
 function questionBeforeADrain(id, workers, all) {
   const others = [...new Set(workers.flatMap((worker) => worker.gpus))].filter((other) => other !== id);
-  const served = new Set(all.filter((worker) => isServing(worker) && !workers.includes(worker)).map((worker) => worker.upstream));
-  const left = [...new Set(workers.filter(isServing).map((worker) => worker.upstream))].filter((name) => !served.has(name));
-  return [
-    left.length > 0 ? `Warning: this is the last ready worker of ${left.join(", ")}.` : "",
-    `Let GPU ${id}'s requests finish, then stop its workers?`,
-    others.length > 0 ? `They also run on ${others.join(", ")}, and stop there too.` : "",
-  ].join(" ").trim();
+  const also = others.length > 0 ? ` They also run on ${others.join(", ")}, and stop there too.` : "";
+  return `${warningAboutTheLast(workers, all)}Let GPU ${id}'s requests finish, then stop its workers?${also}`;
 }
 
 /** @param {any} gpu @param {any[]} all @param {any[] | undefined} points */
@@ -80,12 +76,12 @@ function gpuRow(gpu, all, points) {
     ? button("Undrain", name, query)
     : button("Drain", name, query, { question: questionBeforeADrain(id, workers, all) });
   const restart = button("Restart", name, query, {
-    question: `Restart the workers on ${name}, one at a time?`,
+    question: `${warningAboutTheLast(workers, all)}Restart the workers on ${name}, one at a time?`,
     isUsable: gpu.state === "ok" && workers.some((worker) => worker.supervised),
   });
   return row(
     id,
-    cell(element("strong", "", `${name} `), ...condition, element("small", "", gpu.name), ...reason),
+    cell(element("strong", "", `${name} `), ...condition, Object.assign(element("small", "", gpu.name), { title: gpu.name }), ...reason),
     cell(...workers.map(workerLine)),
     cell(...memory(gpu, workers)),
     cell(element("div", "", bar(gpu.own_utilization, "own")), element("div", "", bar(gpu.foreign_utilization, "foreign"))),

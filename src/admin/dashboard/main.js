@@ -17,7 +17,7 @@ let slow = { taken: 0 };
 function drawSummary({ version, ready, config_error, gpus, upstreams, workers }) {
   const served = new Set(workers.filter(isServing).map((worker) => worker.upstream));
   const lacking = upstreams.filter(({ name, pool }) => !served.has(name) && (pool?.min !== 0 || pool.reason)).map(({ name }) => name);
-  const cause = lacking.length > 0 ? `; no ready worker: ${lacking.join(", ")}` : "";
+  const cause = lacking.length > 0 ? `${ready ? ", except" : "; no ready worker:"} ${lacking.join(", ")}` : "";
   showReadiness((ready ? "ready" : "not ready") + cause, ready && !cause ? "good" : "bad");
   const simulated = gpus.some((gpu) => gpu.simulated) ? "simulated " : "";
   show(find("#summary"), [new Text(`version ${version} · ${gpus.length} ${simulated}GPUs · ${workers.length} workers`)]);
@@ -55,7 +55,10 @@ async function refresh() {
     showReadiness(needsToken ? "locked" : "unknown", "");
   }
   find("main").classList.toggle("stale", Boolean(trouble) || needsToken);
-  find("#login").hidden = !needsToken;
+  if (find("#login").hidden === needsToken) {
+    find("#login").hidden = !needsToken;
+    find(needsToken ? "#token" : "#reload").focus({ preventScroll: !needsToken });
+  }
   find("#trouble").hidden = !trouble;
   show(find("#trouble"), [new Text(trouble)]);
 }

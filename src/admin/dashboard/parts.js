@@ -5,7 +5,7 @@ const POINTS = 300;
 const CHART_HEIGHT = 100;
 const NONE = "–";
 /** @type {Record<string, string>} */
-const TONES = { ready: "good", ok: "good", unhealthy: "bad", backoff: "bad", lost: "bad", faulted: "bad", failure: "bad", halt: "bad", refusal: "bad" };
+const TONES = { ready: "good", ok: "good", unhealthy: "bad", backoff: "bad", lost: "bad", faulted: "bad", failure: "bad", halt: "bad", refusal: "bad", no_room: "bad" };
 
 /** @typedef {Node | string} Content */
 /** @typedef {number | null | undefined} Reading */
@@ -65,7 +65,7 @@ export const rate = (value) => value.toFixed(value > 0 && value < 10 ? 1 : 0);
 /** @param {Reading} seconds */
 export function time(seconds) {
   if (seconds == null) return NONE;
-  return seconds < 1 ? `${rate(seconds * 1000)} ms` : `${rate(seconds)} s`;
+  return seconds < 1 ? `${rate(seconds * 1000)}\u00a0ms` : `${rate(seconds)}\u00a0s`;
 }
 
 /** @param {Content[]} content */
@@ -85,6 +85,13 @@ export const find = (selector) => document.querySelector(selector);
 
 /** @param {any} worker */
 export const isServing = ({ state }) => state === "ready" || state === "busy";
+
+/** Empty unless an upstream has no ready worker but these. @param {any[]} workers @param {any[]} all */
+export function warningAboutTheLast(workers, all) {
+  const served = new Set(all.filter((worker) => isServing(worker) && !workers.includes(worker)).map((worker) => worker.upstream));
+  const left = [...new Set(workers.filter(isServing).map((worker) => worker.upstream))].filter((name) => !served.has(name));
+  return left.length > 0 ? `Warning: this is the last ready worker of ${left.join(", ")}. ` : "";
+}
 
 /** @param {string} key Names the row across refreshes. @param {HTMLElement[]} cells */
 export function row(key, ...cells) {

@@ -1,7 +1,7 @@
 // The table of upstreams.
 
 import { button } from "./actions.js";
-import { cell, chart, element, errors, find, isServing, number, rate, row, series, show, showTable, time } from "./parts.js";
+import { cell, chart, element, errors, find, isServing, number, rate, row, series, show, showTable, time, warningAboutTheLast } from "./parts.js";
 
 /** @param {any} pool @param {any[]} workers */
 function condition(pool, workers) {
@@ -18,7 +18,7 @@ function condition(pool, workers) {
 function upstreamRow({ name, in_flight, queued, recent, pool }, workers, points) {
   const query = { upstream: name };
   const restart = button("Restart", name, query, {
-    question: `Restart the workers of ${name}, one at a time?`,
+    question: `${warningAboutTheLast(workers.filter(isServing).slice(0, 1), workers)}Restart the workers of ${name}, one at a time?`,
     isUsable: workers.some((worker) => worker.supervised),
   });
   const which = pool?.min > 0 ? `all but ${pool.min} of its copies` : "its copies";
@@ -45,6 +45,12 @@ export function drawUpstreams({ upstreams, workers, unrouted }, history) {
   const rowOf = (/** @type {any} */ upstream) =>
     upstreamRow(upstream, workers.filter((worker) => worker.upstream === upstream.name), points.get(upstream.name));
   showTable("upstreams", upstreams.map(rowOf));
-  find("#unrouted").hidden = unrouted.requests_per_second === 0;
-  show(find("#unrouted span"), [new Text(rate(unrouted.requests_per_second))]);
+  showRate("unrouted", unrouted.requests_per_second);
+  showRate("unauthorized", upstreams.reduce((sum, { recent }) => sum + recent.unauthorized_per_second, 0));
+}
+
+/** @param {string} id @param {number} value */
+function showRate(id, value) {
+  find(`#${id}`).hidden = value === 0;
+  show(find(`#${id} span`), [new Text(rate(value))]);
 }

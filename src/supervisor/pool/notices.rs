@@ -75,7 +75,8 @@ impl Reconciler {
     pub(in crate::supervisor) fn announce(&mut self, notice: Notice) {
         match notice {
             Notice::Starts { id, cause, wakes } => {
-                self.count(id.upstream, |record| match wakes {
+                self.update_record(id.upstream, |record| record.shortage = None);
+                self.update_record(id.upstream, |record| match wakes {
                     true => record.wakes += 1,
                     false => record.starts[cause as usize] += 1,
                 });
@@ -83,7 +84,7 @@ impl Reconciler {
             }
             Notice::Stops { id, cause, sleeps } => {
                 let taker = if let StopCause::Evicted(taker) = cause { Some(taker) } else { None };
-                self.count(id.upstream, |record| record.evictions += u64::from(taker.is_some()));
+                self.update_record(id.upstream, |record| record.evictions += u64::from(taker.is_some()));
                 let failure = self.registry.note_failure(id).filter(|_| cause == StopCause::Failure);
                 let reason = failure.map_or_else(|| self.why_it_stops(cause), |cause| format!("because it {cause}"));
                 self.note_event(id, if sleeps { "sleep" } else { "stop" }, reason, taker.unwrap_or(id.upstream));
@@ -96,10 +97,17 @@ impl Reconciler {
                 ByteSize(held),
                 ByteSize(given)
             ),
-            Notice::ColdStart { upstream, waited } => self.count(upstream, |record| record.cold_starts.observe(waited)),
+            Notice::ColdStart { upstream, waited } => {
+                self.update_record(upstream, |record| record.cold_starts.observe(waited))
+            }
             Notice::GivesUp { upstream, cause, demand, refusal } => {
                 let [phrase, last_lines] = self.why_it_gets_no_copy(upstream, refusal);
                 let sentence = format!("{} {phrase}", self.name_of(upstream));
+                if matches!(refusal, Refusal::NoRoom(_))
+                    && self.pool.copies_of(upstream).all(|(_, it)| !it.is_serving())
+                {
+                    self.note_a_shortage(upstream, &phrase);
+                }
                 // Clients can ask thousands of times a second.
                 if self.registry.note_refusal(upstream, &sentence) {
                     warn!("{sentence}");
@@ -123,7 +131,15 @@ impl Reconciler {
         }
     }
 
-    fn count(&self, upstream: u64, change: impl FnOnce(&mut crate::fleet::pool::PoolRecord)) {
+    fn note_a_shortage(&self, upstream: u64, phrase: &str) {
+        self.update_record(upstream, |record| {
+            if record.shortage.replace(format!("found no room when it was last asked for: it {phrase}")).is_none() {
+                self.context.fleet.events.note("no_room", self.name_of(upstream), &[], phrase);
+            }
+        });
+    }
+
+    fn update_record(&self, upstream: u64, change: impl FnOnce(&mut crate::fleet::pool::PoolRecord)) {
         self.registry.upstream(upstream).inspect(|upstream| change(&mut upstream.record.lock()));
     }
 
@@ -160,13 +176,14 @@ impl Reconciler {
                 std::mem::replace(&mut upstream.record.lock().lacks_gpus, lacks_gpus) != lacks_gpus;
             let refusal = lacks_gpus.then_some(Refusal::Unavailable).or(self.pool.unmet_minimum(upstream.id));
             let refusal = refusal.or(self.pool.keeps_failing(upstream.id).then_some(Refusal::StartFailed));
-            upstream.record.lock().reason = match refusal {
-                Some(refusal) => self.why_it_gets_no_copy(upstream.id, refusal).into_iter().next(),
-                None => self.pool.awaits_room(upstream.id).then(|| match self.pool.is_held_up_by(upstream.id) {
-                    Some(other) => format!("waits for room on a GPU, where {} has a long request", self.name_of(other)),
-                    None => "waits for room on a GPU".to_owned(),
-                }),
-            };
+            let wait = self.pool.awaits_room(upstream.id).then(|| match self.pool.is_held_up_by(upstream.id) {
+                Some(other) => format!("waits for room on a GPU, where {} has a long request", self.name_of(other)),
+                None => "waits for room on a GPU".to_owned(),
+            });
+            let (phrase, last_lines) = refusal.map(|it| self.why_it_gets_no_copy(upstream.id, it).into()).unzip();
+            let mut record = upstream.record.lock();
+            record.reason = phrase.or(wait).or_else(|| record.shortage.clone());
+            record.last_lines = last_lines.unwrap_or_default();
         }
         if has_readiness_changed {
             self.context.fleet.refresh_readiness();
