@@ -24,7 +24,7 @@ async fn a_missing_or_stale_reading_is_null_and_no_fault() {
         "simulated": false, "memory_free_bytes": 7400,
         "utilization": 63, "foreign_utilization": 63, "memory_used_bytes": 500, "memory_total_bytes": 8000,
         "temperature_celsius": 50, "power_watts": 75.5, "own_utilization": 0, "in_flight": 0, "queued": 0,
-        "recent": {"requests_per_second": 0.0, "errors_per_second": 0.0, "latency_p50_seconds": null,
+        "recent": {"requests_per_second": 0.0, "errors_per_second": 0.0, "unauthorized_per_second": 0.0, "latency_p50_seconds": null,
                    "latency_p95_seconds": null, "first_byte_p95_seconds": null, "reasons": {}},
     });
     gpulb.until_status("/gpus/0", expected).await;
