@@ -15,8 +15,6 @@ use crate::health::{Outcome, Route, Symptom};
 const ARRIVAL_MEMORY: f64 = 100.0;
 
 const SAMPLES_PER_TICK: usize = 128;
-/// After `SAMPLES_PER_TICK` in a tick, one grant in this many updates the pressure. A prime, so that it is not always the same worker's.
-const PRESSURE_STRIDE: u64 = 13;
 /// `pressure` is averaged over about this many requests per worker.
 const PRESSURE_MEMORY: f64 = 100.0;
 /// The requests in flight per worker at which a serial worker is busy half of the time.
@@ -214,9 +212,8 @@ impl WorkerSet {
             return Grant { worker: number, reason, start: None };
         }
         self.grants_made += 1;
-        let stride = if self.samples_since_observed > SAMPLES_PER_TICK { PRESSURE_STRIDE } else { 1 };
-        if self.policy.balance == Balance::Gpu && self.grants_made.is_multiple_of(stride) {
-            self.note_pressure(number, stride);
+        if self.policy.balance == Balance::Gpu {
+            self.note_pressure(number);
         }
         self.in_flight += 1;
         if demand.is_free() {
@@ -428,12 +425,11 @@ impl WorkerSet {
 
     /// Near saturation, no worker should have spare capacity while another worker queues requests.
     /// Request counts ensure that and speed estimates do not, so the estimates count less as pressure rises.
-    fn note_pressure(&mut self, chosen: usize, grants: u64) {
+    fn note_pressure(&mut self, chosen: usize) {
         let workers = self.workers_up.max(1) as f64;
         let each = self.in_flight as f64 / workers;
         let pressure = self.latency.saturation(self.workers[chosen].in_flight) * each / (each + HALF_LOADED);
-        let step = grants as f64 / (self.grants_made as f64).min(PRESSURE_MEMORY * workers);
-        self.pressure += (pressure - self.pressure) * step;
+        self.pressure += (pressure - self.pressure) / (self.grants_made as f64).min(PRESSURE_MEMORY * workers);
     }
 
     /// The extra delay, in seconds, on a worker that has finished nothing for longer than usual. Its long request
