@@ -14,11 +14,25 @@ TARGETS = [target for panel in DASHBOARD["panels"] for target in panel["targets"
 CONFIG = """
 listen: 0
 admin: {listen: 0}
+api_keys: [{name: team, key: the-key-of-the-team}]
 upstreams:
   echo: {command: "{self} echo-worker", concurrency: 4}
   cold: {command: "{self} echo-worker", match: {path_prefix: /cold}, workers: 0-1}
   full: {command: sleep 600, match: {path_prefix: /full}, queue: {size: 0}}
   late: {command: sleep 600, match: {path_prefix: /late}, queue: {timeout: 10ms}}
+  llm: {command: python3 llm.py, match: {path_prefix: /v1}, api: openai, ready: tcp}
+"""
+# Token counts have no sample until a reply has carried some.
+LLM = """
+import http.server, os
+class Handler(http.server.BaseHTTPRequestHandler):
+    def do_POST(self):
+        self.rfile.read(int(self.headers["content-length"]))
+        self.send_response(200)
+        self.send_header("content-type", "application/json")
+        self.end_headers()
+        self.wfile.write(b'{"usage": {"prompt_tokens": 3, "completion_tokens": 2}}')
+http.server.HTTPServer(("127.0.0.1", int(os.environ["PORT"])), Handler).serve_forever()
 """
 MATCHER = r'(\w+)(=~|!=|=)"([^"]*)"'
 GROUPING = r"\b(?:by|without) \(([^)]*)\)"
@@ -28,10 +42,13 @@ GROUPING = r"\b(?:by|without) \(([^)]*)\)"
 def metrics(tmp_path_factory):
     folder = tmp_path_factory.mktemp("metrics")
     (folder / "config.yaml").write_text(CONFIG)
+    (folder / "llm.py").write_text(LLM)
     with background(folder / "log", BINARY, "run", "--config", "config.yaml", "--simulate", "1"):
         traffic, admin = addresses(folder / "log")
-        assert [get(f"{traffic}/{path}")[0] for path in ("", "full", "late")] == [200, 429, 503]
-        until("all are counted", lambda: get(f"{admin}/metrics")[1].count("\ngpulb_requests_total{") >= 3)
+        key = {"x-api-key": "the-key-of-the-team"}
+        assert [get(f"{traffic}/{path}", key)[0] for path in ("", "full", "late")] == [200, 429, 503]
+        assert get(f"{traffic}/v1/completions", key, body=b'{"prompt": "hello"}')[0] == 200
+        until("all are counted", lambda: get(f"{admin}/metrics")[1].count("\ngpulb_requests_total{") >= 4)
         return get(f"{admin}/metrics")[1]
 
 
@@ -51,7 +68,7 @@ def exported(metrics):
 def unknown(query, shown, exported):
     """The metrics, labels and label values in a query that do not exist, and the `shown` labels that it lacks."""
     missing, labels = [], set()
-    bare = re.sub(GROUPING, "(", re.sub(r"\[[^]]*]", "", query))
+    bare = re.sub(GROUPING, "(", re.sub(r"\[[^]]*]| (?:and|or|unless)(?= )", "", query))
     for name, matchers in re.findall(r"\b([a-z_]\w*)\b(?! *\()(\{[^}]*})?", bare):
         if name not in exported:
             missing.append(name)
@@ -72,7 +89,7 @@ def unknown(query, shown, exported):
 
 
 def test_a_wrong_name_would_be_found(exported):
-    query = 'sum by (gpu, card) (gpulb_workers{state=~"ready|fine", colour="red"}) + rate(gpulb_nothing[5m])'
+    query = 'sum by (gpu, card) (gpulb_workers{state=~"ready|fine", colour="red"}) and rate(gpulb_nothing[5m])'
     assert unknown(query, ["gpu", "state"], exported) == ["fine", "colour", "gpulb_nothing", "card", "state"]
 
 

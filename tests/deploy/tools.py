@@ -31,9 +31,9 @@ def until(what, condition):
     return result
 
 
-def get(url, headers=None, tls=None):
+def get(url, headers=None, tls=None, body=None):
     try:
-        with urllib.request.urlopen(urllib.request.Request(url, headers=headers or {}), context=tls) as reply:
+        with urllib.request.urlopen(urllib.request.Request(url, body, headers or {}), context=tls) as reply:
             return reply.status, reply.read().decode()
     except urllib.error.HTTPError as error:
         return error.code, error.read().decode()
