@@ -356,7 +356,8 @@ impl Dispatcher {
         if grant.has_a_slot() {
             backend.slots.iter().for_each(|slot| self.gpus.request_began(*slot, now));
         }
-        Lease { dispatcher: self.clone(), grant: Some(grant), backend, outcome: Outcome::Other, unqueued, permit: None }
+        let grant = Some(Box::new(grant));
+        Lease { dispatcher: self.clone(), grant, backend, outcome: Outcome::Other, unqueued, permit: None }
     }
 }
 

@@ -133,7 +133,7 @@ impl<'a> Forwarder<'a> {
                     self.fallback = None;
                     return Err(self.explainer().refused_by_its_key(refusal, limit));
                 }
-                Ok(permit) => permit,
+                Ok(permit) => permit.map(Box::new),
             },
             _ => None,
         };

@@ -9,16 +9,17 @@ use crate::health::{Outcome, Route};
 use crate::schedule::{Grant, Owner, Presence, Reason, StickyKey};
 
 /// Dropping the lease is the only way to release the slot, so no exit path can leak a slot.
+/// Its large parts are boxed, because a request moves its lease a dozen times.
 pub struct Lease {
     pub(super) dispatcher: Arc<Dispatcher>,
     /// `None` only while the lease is being dropped, and after [`Self::take`].
-    pub(super) grant: Option<Grant>,
+    pub(super) grant: Option<Box<Grant>>,
     pub(super) backend: Arc<Backend>,
     pub(super) outcome: Outcome,
     /// Makes a drain wait for a request that has no slot.
     pub(super) unqueued: Option<Arc<()>>,
     /// The place in its key's `max_in_flight`, which the request holds as long as its slot.
-    pub permit: Option<Permit>,
+    pub permit: Option<Box<Permit>>,
 }
 
 impl Lease {
@@ -44,7 +45,7 @@ impl Lease {
     }
 
     pub fn has_a_slot(&self) -> bool {
-        self.grant.as_ref().is_some_and(Grant::has_a_slot)
+        self.grant.as_deref().is_some_and(Grant::has_a_slot)
     }
 
     /// Call for a stream or a tunnel. An unqueued one is a heartbeat or the like, so a drain does not wait for it.
@@ -61,7 +62,7 @@ impl Lease {
     }
 
     pub fn route(&self) -> Route {
-        self.grant.as_ref().map(Grant::route).unwrap_or_default()
+        self.grant.as_deref().map(Grant::route).unwrap_or_default()
     }
 
     pub fn backend(&self) -> &Arc<Backend> {
@@ -106,7 +107,7 @@ impl Drop for Lease {
                 Outcome::Refused(symptom) if self.generation().client_waits.any() => Outcome::Full(symptom),
                 outcome => outcome,
             };
-            if let Some(ejection) = state.scheduler.release(now, grant, outcome) {
+            if let Some(ejection) = state.scheduler.release(now, *grant, outcome) {
                 state.serving[self.backend.number] = None;
                 self.generation().report(Some(ejection));
             }
